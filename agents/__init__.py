@@ -1,0 +1,1 @@
+"""The stages of the loop and, under `agents.live`, their Faust wiring."""

@@ -1,0 +1,1 @@
+"""bidloop: late conversions in, calibrated ONNX models out."""

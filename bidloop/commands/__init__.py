@@ -1,0 +1,1 @@
+"""One module per command. Each exposes a click `command` and imports its work lazily."""

@@ -1,0 +1,97 @@
+"""The config file: each package's settings, composed and checked together."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from agents.plan import Plan
+from agents.settings import FeatureSettings, JoinSettings, OutageSettings, PublishSettings
+from online_models.settings import ModelSettings, NetSettings
+from state.settings import StateSettings
+from streams.errors import InputError
+from streams.kafka_settings import KafkaSettings
+from streams.sources import Sources
+
+
+class Config(Sources):
+    """Everything that a config file says. The tables about logs come from `Sources`."""
+
+    join: JoinSettings = JoinSettings()
+    features: FeatureSettings = FeatureSettings()
+    model: ModelSettings = ModelSettings()
+    net: NetSettings = NetSettings()
+    publish: PublishSettings = PublishSettings()
+    outage: OutageSettings = OutageSettings()
+    kafka: KafkaSettings = KafkaSettings()
+    state: StateSettings = StateSettings()
+
+    @model_validator(mode="after")
+    def _features_exist(self) -> Self:
+        self.features.layout(self.feature_names(), timed=True)
+        return self
+
+    def plan(self, *, timed: bool = True) -> Plan:
+        """What the stages need to know. `timed` is false for logs without a time column."""
+        return Plan(
+            kinds=self.kinds(),
+            layout=self.features.layout(self.feature_names(), timed=timed),
+            timed=timed,
+            join=self.join if timed else self.join.without_time(),
+            features=self.features,
+            model=self.model,
+            net=self.net,
+            publish=self.publish,
+            outage=self.outage,
+        )
+
+
+def load_config(path: Path) -> Config:
+    """Read a TOML config. Paths in it are relative to its folder."""
+    try:
+        tables = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: the config cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the config is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: the config is not valid TOML: {error}.") from None
+    return parse_config(tables, folder=path.parent.absolute(), name=str(path))
+
+
+def parse_config(tables: Mapping[str, Any], *, folder: Path, name: str = "config") -> Config:
+    """Check a config's tables. Validators find `folder` in their context."""
+    try:
+        return Config.model_validate(tables, context={"folder": folder})
+    except ValidationError as error:
+        problems = (f"{name}: {_explain(problem)}" for problem in error.errors())
+        raise InputError("\n".join(problems)) from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    path = [part for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "extra_forbidden":
+        *tables, key = path
+        known = list(_section_at(tables).model_fields)
+        close = difflib.get_close_matches(key, known, n=1)
+        hint = f'Did you mean "{close[0]}"?' if close else f"Known keys: {', '.join(known)}."
+        where = f" under [{'.'.join(tables)}]" if tables else ""
+        return f'unknown key "{key}"{where}. {hint}'
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".") + "."
+    if not path:
+        return message
+    return " ".join([f"[{path[0]}]", *path[1:]]) + f": {message}"
+
+
+def _section_at(tables: list[str]) -> type[BaseModel]:
+    section: type[BaseModel] = Config
+    for table in tables:
+        if field := section.model_fields.get(table):
+            choices = (field.annotation, *get_args(field.annotation))
+            inner = (c for c in choices if isinstance(c, type) and issubclass(c, BaseModel))
+            section = next(inner, section)
+    return section

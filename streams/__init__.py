@@ -1,0 +1,1 @@
+"""What travels: events, batches, log readers, topics and their codecs."""

@@ -1,0 +1,108 @@
+"""What a joiner tells the learner: facts about auctions, each at the time it falls due."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+
+from streams.columns import Array, Columns, pack, unpack
+
+NOT_CONVERTED = 127
+"""In `Examples.outcome`: later than any bucket."""
+
+
+class Fact(IntEnum):
+    """What a row says. Rows of one instant are handled in this order."""
+
+    IMPRESSION = 0
+    """An impression arrived: score it."""
+    LONE_CLICK = 1
+    """A click arrived with features and no impression: score it. Its window opens."""
+    CLICK = 2
+    """A click joined its impression. Its window opens."""
+    CONVERSION = 3
+    """A click's first order arrived."""
+    CLICK_LABEL = 4
+    """An impression's window closed."""
+    BUCKET = 5
+    """One of a click's delay buckets closed. The last one closes its window."""
+
+
+@dataclass(frozen=True)
+class Examples(Columns):
+    """Rows in the order of `due`, then `fact`, then `key`."""
+
+    due: Array
+    fact: Array
+    key: Array
+    """The 64-bit hash of the auction's id."""
+    time: Array
+    """When the impression, or the click that stands alone, happened."""
+    codes: Array
+    """[n, C] uint32: the features, as `online_models.layout.Layout` arranges them."""
+    bucket: Array
+    """On BUCKET and CONVERSION rows, which bucket."""
+    outcome: Array
+    """On CLICK_LABEL rows, 1 if clicked. On BUCKET rows, the bucket in which the first order
+    arrived, or NOT_CONVERTED. On rows that open a click, 1 if its conversions can be observed."""
+    amounts: Array
+    """[n, 2] float32, NaN where unknown. On BUCKET rows, the first order's value and, at the
+    last bucket, net revenue. On scored rows, the incumbent model's p_click and p_conversion."""
+    id: Array
+    """On scored rows, the id as bytes, if the joiner was asked to keep ids."""
+    names: Array
+    """[n, E] bytes. On scored rows, the values of the exact fields."""
+
+    def sorted(self) -> Self:
+        return self[order_of(self.due, self.key, self.fact)]
+
+
+def order_of(*keys: Array) -> Array:
+    """The stable order by the first array, with ties broken by the last, the one before it, ...
+
+    Quick on sorted runs, which is how times arrive.
+    """
+    times, *tie_breakers = keys
+    order = np.argsort(times, kind="stable")
+    in_order = times[order]
+    same = in_order[1:] == in_order[:-1]
+    if same.any():
+        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        rows = order[tied]
+        order[tied] = rows[np.lexsort([*(key[rows] for key in tie_breakers), in_order[tied]])]
+    return order
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A stretch of one joiner's output.
+
+    The rows of a joiner are a pure function of its inputs and are numbered from 0, so a reader
+    can drop what it has seen and notice a gap, however the rows were cut into parcels.
+    """
+
+    partition: int
+    first: int
+    """The number of the first row."""
+    clock: int
+    """No later row of this joiner is due at or before this time."""
+    examples: Examples
+
+    def split(self, max_rows: int) -> list["Parcel"]:
+        """The same rows in parcels of at most `max_rows`."""
+        rows, parcels = self.examples, []
+        for start in range(0, max(len(rows), 1), max_rows):
+            end = start + max_rows
+            clock = int(rows.due[end]) - 1 if end < len(rows) else self.clock
+            parcels.append(Parcel(self.partition, self.first + start, clock, rows[start:end]))
+        return parcels
+
+    def to_bytes(self) -> bytes:
+        return pack(self.examples.arrays(), [self.partition, self.first, self.clock])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        arrays, (partition, first, clock) = unpack(data)
+        examples = Examples(**{name: array.copy() for name, array in arrays.items()})
+        return cls(partition, first, clock, examples)

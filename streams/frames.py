@@ -1,0 +1,109 @@
+"""Decoded events as columns: what log readers and topic decoders hand to the joiner.
+
+A frame holds events of one kind, in log order. `id`, `time` and `received` are always there and
+never null. Any other column may be absent, which means null in every row.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+import polars as pl
+
+MAX_ID_BYTES = 256
+"""The longest id, campaign or other value that is kept as text."""
+
+
+class Kind(StrEnum):
+    """The kinds of event, in the order in which those of one instant are handled."""
+
+    IMPRESSION = "impression"
+    CLICK = "click"
+    CONVERSION = "conversion"
+
+
+class Reason(StrEnum):
+    """Why an event was dropped."""
+
+    INVALID = "invalid"
+    FUTURE = "future"
+    DUPLICATE = "duplicate"
+    UNMATCHED = "unmatched"
+    OUTSIDE_WINDOW = "outside_window"
+
+
+EVENT_SCHEMA: Mapping[str, pl.DataType] = {
+    "id": pl.String(),
+    "time": pl.Int64(),  # epoch microseconds, like every time
+    "received": pl.Int64(),
+    "campaign": pl.String(),
+    "user": pl.String(),
+    "price": pl.Float64(),
+    "dwell_ms": pl.Float64(),
+    "observable": pl.Boolean(),  # null is true
+    "event_id": pl.String(),
+    "event": pl.String(),
+    "value": pl.Float64(),  # finite, or null where unknown
+    "incumbent_p_click": pl.Float64(),  # what the model in use today predicted, 0 to 1
+    "incumbent_p_conversion": pl.Float64(),
+    "has_features": pl.Boolean(),  # on clicks: it can stand alone. Null is false
+}
+
+
+def feature_column(name: str) -> str:
+    """The frame column of a feature. The prefix keeps it apart from the event's own fields."""
+    return f"features.{name}"
+
+
+@dataclass(frozen=True)
+class FeatureNames:
+    """The features that events carry, apart from `campaign`, which is a field of the event."""
+
+    categorical: tuple[str, ...] = ()
+    """String columns. Null and "" are both missing."""
+    numeric: tuple[str, ...] = ()
+    """Float32 columns. Null and NaN are both missing."""
+    multi_valued: tuple[str, ...] = ()
+    """List(String) columns, such as tags."""
+
+    def schema(self) -> dict[str, pl.DataType]:
+        """The frame columns that hold these features."""
+        return (
+            {feature_column(name): pl.String() for name in self.categorical}
+            | {feature_column(name): pl.Float32() for name in self.numeric}
+            | {feature_column(name): pl.List(pl.String) for name in self.multi_valued}
+        )
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A record that never became an event. It never quotes the record, which may be personal."""
+
+    kind: Kind
+    reason: Reason
+    source: str
+    """A file's name, or a topic and partition."""
+    position: int
+    """The line in the file, counted from 1, or the offset in the partition."""
+    problem: str
+    """Which field is wrong and how, such as 'column "time" is not a time'."""
+
+
+@dataclass(frozen=True)
+class LogSlice:
+    """The next stretch of the logs. Each frame is sorted by `received`, ties in log order."""
+
+    frames: Mapping[Kind, pl.DataFrame]
+    until: int | None
+    """No later slice holds an event received at or before this time. None if nothing is known
+    yet. The last slice gives the greatest `received` of all."""
+    rejections: Sequence[Rejection] = field(default_factory=tuple)
+    progress: float = 0.0
+    """The share of the logs read so far, from 0 to 1."""
+
+
+class Logs(Protocol):
+    """Logs that can be read from the start, any number of times."""
+
+    def __iter__(self) -> Iterator[LogSlice]: ...
