@@ -9,9 +9,11 @@ from typing import Any, Self, get_args
 from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
-from agents.settings import FeatureSettings, JoinSettings, OutageSettings, PublishSettings
-from online_models.settings import ModelSettings, NetSettings
+from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from online_models.net_settings import NetSettings
+from online_models.settings import ModelSettings
 from state.settings import StateSettings
 from streams.errors import InputError
 from streams.kafka_settings import KafkaSettings
@@ -32,16 +34,16 @@ class Config(Sources):
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
-        self.features.layout(self.feature_names(), timed=True)
+        self.plan()
         return self
 
     def plan(self, *, timed: bool = True) -> Plan:
         """What the stages need to know. `timed` is false for logs without a time column."""
-        return Plan(
-            kinds=self.kinds(),
-            layout=self.features.layout(self.feature_names(), timed=timed),
+        return Plan.of(
+            self.kinds(),
+            self.feature_names(),
             timed=timed,
-            join=self.join if timed else self.join.without_time(),
+            join=self.join,
             features=self.features,
             model=self.model,
             net=self.net,

@@ -1,0 +1,66 @@
+"""Everything that the stages need to know, with nothing about files or Kafka."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agents.feature_settings import FeatureSettings
+from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from online_models.layout import CAMPAIGN, Layout
+from online_models.net_settings import NetSettings
+from online_models.settings import ModelSettings
+from streams.frames import FeatureNames, Kind
+
+
+@dataclass(frozen=True)
+class Plan:
+    kinds: tuple[Kind, ...]
+    layout: Layout
+    timed: bool
+    join: JoinSettings
+    features: FeatureSettings
+    model: ModelSettings
+    net: NetSettings
+    publish: PublishSettings
+    outage: OutageSettings
+    watched: str = CAMPAIGN
+    """The field whose values the outage detector watches."""
+
+    @classmethod
+    def of(
+        cls, kinds: tuple[Kind, ...], names: FeatureNames, *, timed: bool = True, **tables: Any
+    ) -> "Plan":
+        """A plan from the config's tables, with defaults for those left out."""
+        join = tables.get("join", JoinSettings())
+        features = tables.get("features", FeatureSettings())
+        outage = tables.get("outage", OutageSettings())
+        parents = [c[c.index(CAMPAIGN) + 1] for c in features.hierarchy if CAMPAIGN in c[:-1]]
+        usual = [name for name in names.categorical if name == "advertiser"]
+        watched = outage.field or [*parents, *usual, CAMPAIGN][0]
+        return cls(
+            kinds=kinds,
+            layout=features.layout(names, timed=timed, also_exact=[watched]),
+            timed=timed,
+            join=join if timed else join.without_time(),
+            features=features,
+            model=tables.get("model", ModelSettings()),
+            net=tables.get("net", NetSettings()),
+            publish=tables.get("publish", PublishSettings()),
+            outage=outage,
+            watched=watched,
+        )
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The settings that stored state depends on. Any other may change between two runs."""
+        join = self.join.model_dump(mode="json", exclude={"reorder"})
+        model = self.model.model_dump(mode="json", exclude={"drift", "campaign_drift"})
+        return {
+            "inputs": [kind.value for kind in self.kinds],
+            "features": [
+                [f.name, f.source.name.lower(), f.size, f.width, list(f.edges)]
+                for f in self.layout.fields
+            ],
+            "features.hierarchy": [list(chain) for chain in self.layout.hierarchy],
+            "outage.field": self.watched,
+            **{f"join.{key}": value for key, value in join.items()},
+            **{f"model.{key}": value for key, value in model.items()},
+        }

@@ -1,0 +1,93 @@
+"""The tables of the config that are about time: [join], [publish] and [outage]."""
+
+from itertools import pairwise
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+
+from streams.durations import DAY, HOUR, MINUTE, SECOND, Duration, format_duration, parse_duration
+from streams.section import Section
+
+_LADDER = (
+    *(SECOND, 10 * SECOND, MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 6 * HOUR),
+    *(days * DAY for days in (1, 2, 4, 7, 14, 30, 60, 120, 365)),
+)
+MAX_BUCKETS = 24
+
+DurationOrNever = Annotated[
+    int | None,
+    BeforeValidator(lambda text: None if text == "never" else parse_duration(text)),
+    PlainSerializer(lambda micros: "never" if micros is None else format_duration(micros)),
+]
+
+
+class JoinSettings(Section):
+    """How long events wait for each other."""
+
+    click_window: Duration = Field(default="10m")  # type: ignore[assignment]
+    """How long after its arrival an impression can be clicked."""
+    conversion_window: Duration = Field(default="7d")  # type: ignore[assignment]
+    """How long after its click a conversion counts."""
+    grace: Duration = Field(default="1h")  # type: ignore[assignment]
+    """How long an event waits for its parent, and how late a conversion may arrive."""
+    reorder: Duration = Field(default="1m")  # type: ignore[assignment]
+    """How far out of order one input may be."""
+    buckets: tuple[Duration, ...] | None = Field(default=None, max_length=MAX_BUCKETS - 1)
+    """The edges of the delay buckets. By default they follow from the conversion window."""
+    goal: str | None = None
+    """The `event` that counts as a conversion. By default, any does."""
+
+    @model_validator(mode="after")
+    def _buckets_rise(self) -> Self:
+        if self.buckets and any(a >= b for a, b in pairwise((0, *self.edges))):
+            raise ValueError("buckets must rise, from above zero to at most conversion_window")
+        return self
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        """Where each delay bucket ends. The last is the conversion window.
+
+        >>> [format_duration(edge) for edge in JoinSettings().edges]
+        ['15m', '1h', '6h', '1d', '2d', '4d', '7d']
+        >>> [format_duration(edge) for edge in JoinSettings(conversion_window="2h").edges]
+        ['1m', '5m', '15m', '1h', '2h']
+        """
+        window = self.conversion_window
+        if self.buckets is not None:
+            return (*(edge for edge in self.buckets if edge != window), window)
+        finest = min(15 * MINUTE, window // 200)
+        return (*(edge for edge in _LADDER if finest <= edge <= window * 2 // 3), window)
+
+    @property
+    def closes(self) -> tuple[int, ...]:
+        """How long after a click each bucket closes."""
+        return (*self.edges[:-1], self.conversion_window + self.grace)
+
+    def without_time(self) -> Self:
+        """For logs with no time: a row is scored and learned in the same instant."""
+        nothing = dict.fromkeys(["click_window", "conversion_window", "grace", "reorder"], 0)
+        return self.model_copy(update=nothing | {"buckets": None})
+
+
+class PublishSettings(Section):
+    """When versions are made."""
+
+    every: DurationOrNever = Field(default="2h", ge=SECOND)  # type: ignore[assignment]
+    """The time between versions, or "never". A backtest also publishes at its end."""
+    on_drift: bool = True
+    """Publish early when a large campaign's rates move away from the version in service."""
+    keep: int = Field(default=20, ge=2)
+    """How many of the latest versions are kept."""
+
+
+class OutageSettings(Section):
+    """When silence from the postbacks is taken for an outage."""
+
+    detect: bool = True
+    missing: float = Field(default=15, ge=6, le=1e6)
+    """The alarm is raised once this many conversions were expected and none came."""
+    field: str | None = None
+    """The exact field whose values are watched one by one, beside the whole. By default the
+    campaign's parent in the hierarchy, else "advertiser" if that is a feature, else campaign."""
+    longest: Duration = Field(default="3d", gt=0)  # type: ignore[assignment]
+    """Silence for longer than this is believed, and learning resumes."""

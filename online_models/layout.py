@@ -1,0 +1,124 @@
+"""Which features there are, and how a value finds its slot.
+
+A row's features pass through three forms:
+
+- codes, uint32 [n, C]: what travels. A hash per categorical input (0 if missing), a second hash
+  per exact field, and the float32 bits of each number.
+- slots, int32 [n, W]: one per column. Each field owns a range of slots, so that a huge field
+  cannot trample a small one.
+- rows: where a table of weights keeps a slot. Only slots in use have one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+CAMPAIGN = "campaign"
+NO_SLOT = -1
+"""Stands for the padding of a multi-valued field, and for a missing campaign. It adds nothing."""
+CROSS_MULTIPLIER = 1_000_000_007
+CROSS_MODULUS = 2**31 - 1
+
+_MAGNITUDES = np.exp2(np.arange(-20, 61) / 2)
+DEFAULT_EDGES = tuple(
+    np.concatenate([-_MAGNITUDES[::-4], [0, 2.0**-100], _MAGNITUDES]).astype(np.float32).tolist()
+)
+"""Half octaves from 0.001 to a billion, coarser below zero. Zero has a bucket of its own."""
+
+
+class Source(IntEnum):
+    """Where a field's index, its slot less its offset, comes from."""
+
+    HASHED = 0
+    """MurmurHash3 of the text, modulo the size."""
+    EXACT = 1
+    """A vocabulary: no two values share a slot."""
+    NUMBER = 2
+    """How many of the edges are at or below the float32 value."""
+    HOUR = 3
+    """0 to 23, in UTC."""
+    WEEKDAY = 4
+    """0 for Monday, in UTC."""
+    CROSS = 5
+    """From 0, for each part: (so far × CROSS_MULTIPLIER + the part's index) mod CROSS_MODULUS.
+    Then modulo the size. A missing part has the index `size`, an unknown exact one `size + 1`."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    source: Source
+    size: int
+    width: int = 1
+    """How many columns it takes. More than one for a multi-valued field."""
+    edges: tuple[float, ...] = ()
+    parts: tuple[str, ...] = ()
+    offset: int = 0
+
+    @property
+    def missing_slot(self) -> int:
+        """The slot of an empty value."""
+        return NO_SLOT if self.width > 1 or self.name == CAMPAIGN else self.offset + self.size
+
+    @property
+    def rare_slot(self) -> int:
+        """Stands in for every slot of this field that is not in use."""
+        return self.offset + self.size + 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Fields in column order: campaign, other text, numbers, hour and weekday, crosses."""
+
+    fields: tuple[Field, ...]
+    hierarchy: tuple[tuple[str, ...], ...] = ()
+    """Chains of exact fields, each from child to ancestor."""
+
+    @classmethod
+    def of(cls, fields: Sequence[Field], hierarchy: Sequence[Sequence[str]] = ()) -> "Layout":
+        """The fields, given their offsets."""
+        placed, offset = [], 0
+        for field in fields:
+            placed.append(Field(**vars(field) | {"offset": offset}))
+            offset += field.size + 2
+        return cls(tuple(placed), tuple(map(tuple, hierarchy)))
+
+    def having(self, *sources: Source) -> list[Field]:
+        return [field for field in self.fields if field.source in sources]
+
+    @cached_property
+    def columns(self) -> tuple[Field, ...]:
+        """The field of each column of slots."""
+        return tuple(field for field in self.fields for _ in range(field.width))
+
+    def column_of(self, name: str) -> int:
+        return [field.name for field in self.columns].index(name)
+
+    @cached_property
+    def categorical(self) -> list[str]:
+        """The names of the text inputs. A multi-valued field repeats its name."""
+        return [f.name for f in self.columns if f.source in (Source.HASHED, Source.EXACT)]
+
+    @cached_property
+    def numeric(self) -> list[str]:
+        return [field.name for field in self.having(Source.NUMBER)]
+
+    @cached_property
+    def exact(self) -> list[str]:
+        return [field.name for field in self.having(Source.EXACT)]
+
+    @property
+    def code_width(self) -> int:
+        """Codes are the text inputs, then the numbers, then the exact fields' second hashes."""
+        return len(self.categorical) + len(self.numeric) + len(self.exact)
+
+    @property
+    def slot_count(self) -> int:
+        return self.fields[-1].rare_slot + 1

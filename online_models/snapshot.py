@@ -1,0 +1,70 @@
+"""The online models frozen at one moment, as plain arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from online_models.layout import NO_SLOT, Array, Layout
+
+HEADS = ("p_click", "p_conversion", "value")
+
+
+class Link(IntEnum):
+    """How a score becomes a prediction."""
+
+    LOGISTIC = 0
+    """1 / (1 + exp(−score))"""
+    HAZARD = 1
+    """1 − exp(−exp(score))"""
+    LOG = 2
+    """exp(score)"""
+
+    def predict(self, scores: Array) -> Array:
+        rate = np.exp(np.minimum(scores, 60))
+        if self is Link.LOGISTIC:
+            rate = rate / (1 + rate)
+        return -np.expm1(-rate) if self is Link.HAZARD else rate
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """One head. Whatever depends on the campaign alone, such as its delays, is in `weights`."""
+
+    link: Link
+    bias: float
+    weights: Array
+    """[R] float32."""
+    factors: Array
+    """[R, k] float32. k is 0 for a linear model."""
+    copied: bool = True
+    """False for a stock River model, whose weights cannot be copied: these are then zero."""
+
+    def score(self, rows: Array) -> Array:
+        """bias + Σ w + ½ Σ_k ((Σ f)² − Σ f²), over the columns of `rows`."""
+        factors = self.factors[rows]
+        pairs = np.square(factors.sum(axis=1)) - np.square(factors).sum(axis=1)
+        scores: Array = self.bias + self.weights[rows].sum(axis=1) + pairs.sum(axis=1) / 2
+        return scores
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    layout: Layout
+    slots: Array
+    """[R] int32, rising: the slots in use. The first is NO_SLOT, whose weights are zero, and
+    each field's rare and missing slots are among them."""
+    vocabulary: Mapping[str, Mapping[str, int]]
+    """For each exact field, the slot of each value."""
+    heads: Mapping[str, Scorer]
+    """Those of HEADS that the logs can train."""
+    hazard_shares: Array
+    """[c, K]: each delay bucket's share of the hazard, for each of the first c rows. These are
+    NO_SLOT and the campaign's slots. K is 0 unless conversions are learned from buckets."""
+
+    def rows_of(self, slots: Array) -> Array:
+        """The row of each slot, or of its field's rare slot where it is not in use."""
+        rare = np.searchsorted(self.slots, [field.rare_slot for field in self.layout.columns])
+        rows = np.minimum(np.searchsorted(self.slots, slots), len(self.slots) - 1)
+        return np.where((self.slots[rows] == slots) | (slots == NO_SLOT), rows, rare)
