@@ -1,0 +1,125 @@
+"""Auctions played out into the rows of the three logs and of the truth.
+
+Times in these frames are epoch milliseconds.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.random import Generator
+
+from bidloop.simulator.contexts import NUMBER, TAG_GROUPS, TAGS, TAGS_PER_GROUP
+from bidloop.simulator.delays import HOUR, MINUTE, Array
+from bidloop.simulator.effects import sigmoid
+from bidloop.simulator.market import Auctions, Market
+from bidloop.simulator.world import START
+
+
+@dataclass(frozen=True)
+class Events:
+    impressions: pl.DataFrame
+    clicks: pl.DataFrame
+    conversions: pl.DataFrame
+    """With `advertiser`, which decides whom an outage hits and is not logged."""
+    truth: pl.DataFrame
+
+
+def to_millis(seconds: Array) -> Array:
+    return START // 1000 + (seconds * 1000).astype(np.int64)
+
+
+class Player:
+    def __init__(self, market: Market, seed: int) -> None:
+        self._market = market
+        names = market.campaigns.names() | {field.name: field.names() for field in market.fields}
+        self._names = {name: pl.Series(name, values) for name, values in names.items()}
+        self._tags = pl.Series([*(f"tag-{n}" for n in range(TAG_GROUPS * TAGS_PER_GROUP)), None])
+        rng = np.random.default_rng([seed, 1])
+        self._first_id = rng.integers(1 << 62, dtype=np.uint64)
+        self._blind_spots = rng.standard_normal((2, len(names["campaign"])))
+
+    def play(self, auctions: Auctions, first: int, rng: Generator) -> Events:
+        """`first` is the position of the first of these auctions in the whole log."""
+        click_rng, order_rng, price_rng, incumbent_rng = rng.spawn(4)
+        count = len(auctions.time)
+        ids = self._ids(first, count)
+        impressions = pl.DataFrame({"id": ids, "time": to_millis(auctions.time)}).with_columns(
+            *self._features(auctions),
+            *self._incumbent(auctions, incumbent_rng),
+            price=(0.01 * auctions.p_click**0.5 * price_rng.lognormal(0, 0.5, count)).round(6),
+        )
+
+        luck = click_rng.random(count)
+        clicked = luck < auctions.p_click
+        rows = np.flatnonzero(clicked)
+        stray = np.flatnonzero(
+            ~clicked & (luck < auctions.p_click * (1 + self._market.world.stray_clicks))
+        )
+        wait = np.minimum(click_rng.lognormal(np.log(12), 1.0, len(rows)), 5 * MINUTE)
+        click_time = auctions.time[rows] + wait
+        stray_time = auctions.time[stray] + click_rng.uniform(15 * MINUTE, HOUR, len(stray))
+        clicks = pl.DataFrame(
+            {
+                "id": ids[np.append(rows, stray)],
+                "time": to_millis(np.append(click_time, stray_time)),
+            }
+        )
+
+        orders = self._market.orders.draw(auctions.buyers.take(rows), order_rng)
+        click, delay = orders["click"].to_numpy(), orders["delay"].to_numpy()
+        conversions = pl.DataFrame(
+            {
+                "id": ids[rows[click]],
+                "time": to_millis(click_time[click] + delay),
+                "event_id": f"order-{first}-" + pl.Series(np.arange(len(click))).cast(pl.String),
+                "event": orders["event"],
+                "value": orders["value"],
+                "advertiser": impressions["advertiser"][rows[click]],
+            }
+        )
+        counted = (orders["event"] == "purchase").to_numpy() & (delay <= self._market.orders.window)
+        bought, paid = rows[click[counted]], orders["value"].to_numpy()[counted]
+        launch = self._market.campaigns.launch[auctions.codes["campaign"]]
+        truth = impressions.select("id", "time", "campaign", "advertiser").with_columns(
+            launched=to_millis(launch),
+            p_click=auctions.p_click,
+            p_conversion=auctions.p_conversion,
+            value=auctions.value,
+            clicked=clicked,
+            converted=np.bincount(bought, minlength=count) > 0,
+            revenue=np.bincount(bought, paid, count).astype(np.float64),
+        )
+        if not self._market.world.named_events:
+            conversions = conversions.drop("event")
+        return Events(impressions, clicks, conversions, truth)
+
+    def _ids(self, first: int, count: int) -> pl.Series:
+        # Each step can be undone, so no two auctions share an id, and ids say nothing of time.
+        mixed = (np.arange(first, first + count, dtype=np.uint64) + self._first_id) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
+        return "a" + pl.Series(mixed ^ (mixed >> np.uint64(29))).cast(pl.String)
+
+    def _features(self, auctions: Auctions) -> list[pl.Series | pl.Expr]:
+        columns: list[pl.Series | pl.Expr] = [
+            self._names[name].gather(codes) for name, codes in auctions.codes.items()
+        ]
+        if auctions.number is not None and auctions.tags is not None:
+            tags = [pl.lit(self._tags.gather(codes)) for codes in auctions.tags]
+            columns.append(pl.Series(NUMBER, auctions.number, nan_to_null=True))
+            columns.append(pl.concat_str(tags, separator=",", ignore_nulls=True).alias(TAGS))
+        return columns
+
+    def _incumbent(self, auctions: Auctions, rng: Generator) -> list[pl.Series]:
+        """Half of the error's variance is the same for all of a campaign's auctions."""
+        noise = self._market.world.incumbent_noise
+        if noise is None:
+            return []
+        columns = []
+        truths = {"p_click": auctions.p_click, "p_conversion": auctions.p_conversion}
+        for (name, truth), blind_spot in zip(truths.items(), self._blind_spots, strict=True):
+            error = blind_spot[auctions.codes["campaign"]] + rng.standard_normal(len(truth))
+            guess = sigmoid(np.log(truth / (1 - truth)) + noise * error / 2**0.5)
+            columns.append(pl.Series(f"incumbent_{name}", guess, pl.Float32))
+        return columns
