@@ -1,0 +1,116 @@
+"""The status topic. Each part of a service has a partition, whose last record is its report."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from streams.cluster import Cluster
+from streams.kafka_settings import KafkaSettings
+
+HEARTBEAT_S = 5.0
+"""A running part reports at least this often, unless it is in the middle of a long step."""
+
+
+def now() -> int:
+    """The wall clock in epoch microseconds."""
+    return time.time_ns() // 1000
+
+
+class Report(BaseModel):
+    at: int = Field(default_factory=now)
+    worker: str = ""
+    stopped: str | None = None
+    """Why the worker gave up, if it did."""
+    offsets: dict[str, dict[int, int]] = {}
+    """By topic and partition, the next offset to read."""
+    checkpointed_at: int | None = None
+    checkpoint_problem: str | None = None
+
+
+class JoinerReport(Report):
+    events: dict[str, Any] = {}
+    clock: int | None = None
+    watermarks: dict[str, int | None] = {}
+    skew: int | None = None
+    """How far arrival times run ahead of the wall clock. Null while they come with ticks."""
+
+
+class LearnerReport(Report):
+    clock: int | None = None
+    generation: int = 0
+    weights_sha256: str | None = None
+    summary: dict[str, Any] = {}
+    earliest_rewind: int | None = None
+    last_cut: int | None = None
+
+
+class PublisherReport(Report):
+    version: int | None = None
+    trained_until: int | None = None
+    pinned: int | None = None
+    held_in_a_row: int = 0
+
+
+class RekeyerReport(Report):
+    drained_at: int | None = None
+    """Every record that was sent before this time has been copied."""
+
+
+class ReplayReport(Report):
+    until: int | None = None
+    """Every event received up to this time has been sent."""
+
+
+_SINGLE_PARTS = (LearnerReport, PublisherReport, RekeyerReport, ReplayReport)
+_R = TypeVar("_R", bound=Report)
+
+
+def report_partitions(kafka: KafkaSettings) -> int:
+    return len(_SINGLE_PARTS) + kafka.partitions
+
+
+def send_report(producer: Any, kafka: KafkaSettings, report: Report, unit: int = 0) -> Any:
+    """`unit` is a joiner's partition. Returns the producer's future."""
+    value = report.model_dump_json().encode()
+    partition = _partition(type(report), unit)
+    return producer.send(kafka.topic("status"), value, b"report", partition=partition)
+
+
+def read_report(cluster: Cluster, kind: type[_R], unit: int = 0) -> _R | None:
+    partition = cluster.kafka.topic("status"), _partition(kind, unit)
+    return _parse(kind, cluster.last([partition]).get(partition))
+
+
+@dataclass(frozen=True)
+class Reports:
+    """None stands for a part that has never reported."""
+
+    joiners: list[JoinerReport | None]
+    learner: LearnerReport | None
+    publisher: PublisherReport | None
+    rekeyer: RekeyerReport | None
+
+
+def read_reports(cluster: Cluster) -> Reports:
+    topic = cluster.kafka.topic("status")
+    replay = topic, _partition(ReplayReport, 0)
+    records = cluster.last(p for p in cluster.partitions(topic) if p != replay)
+
+    def of(kind: type[_R], unit: int = 0) -> _R | None:
+        return _parse(kind, records.get((topic, _partition(kind, unit))))
+
+    joiners = [of(JoinerReport, unit) for unit in range(cluster.kafka.partitions)]
+    return Reports(joiners, of(LearnerReport), of(PublisherReport), of(RekeyerReport))
+
+
+def _partition(kind: type[Report], unit: int) -> int:
+    return len(_SINGLE_PARTS) + unit if kind is JoinerReport else _SINGLE_PARTS.index(kind)
+
+
+def _parse(kind: type[_R], record: Any) -> _R | None:
+    try:
+        return kind.model_validate_json(record.value or b"") if record else None
+    except ValidationError:
+        return None
