@@ -20,11 +20,13 @@ class StateSettings(Section):
     """How often each stage copies its state there. Keep it far below the topics' retention."""
     keep_checkpoints: Duration = Field(default="3d")  # type: ignore[assignment]
     """How far back, on the learner's clock, `bidloop rewind` finds a checkpoint."""
+    start_from: Path | None = None
+    """A backtest's output folder. A new service takes over its open windows and its models."""
 
-    @field_validator("dir")
+    @field_validator("dir", "start_from")
     @classmethod
-    def _beside_the_config(cls, path: Path, info: ValidationInfo) -> Path:
-        return info.context["folder"] / path.expanduser() if info.context else path
+    def _beside_the_config(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return info.context["folder"] / path.expanduser() if path and info.context else path
 
     @field_validator("checkpoints")
     @classmethod

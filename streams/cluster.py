@@ -67,6 +67,13 @@ class Cluster:
         """Where committed records end. An open transaction holds this back."""
         return self._offsets(self._consumer.end_offsets, partitions)
 
+    def first_after(self, partitions: Iterable[Partition], time: int) -> dict[Partition, int]:
+        """The offset of each partition's first record that is stamped later than `time`."""
+        ends = self.ends(partitions)
+        asked = {TopicPartition(*partition): max(time // 1000 + 1, 0) for partition in ends}
+        found = self._consumer.offsets_for_times(asked, TIMEOUT_MS)
+        return ends | {(p.topic, p.partition): at.offset for p, at in found.items() if at}
+
     def read(self, spans: Mapping[Partition, range]) -> Iterator[Any]:
         """The records at these offsets, in order within each partition."""
         left = {TopicPartition(*partition): span for partition, span in spans.items() if span}

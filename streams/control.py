@@ -23,6 +23,8 @@ class Charter(BaseModel):
     fingerprint: dict[str, Any]
     backtest: str | None = None
     """The `weights_sha256` of the backtest that it started from."""
+    origin: dict[str, dict[int, int]] = {}
+    """By input topic and partition, the first offset that belongs to the service."""
 
 
 class Pin(BaseModel):

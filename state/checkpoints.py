@@ -1,0 +1,202 @@
+"""Copies of a stage's state, away from the worker: in a folder or an S3-compatible store.
+
+A checkpoint is a JSON manifest that names files by their SHA-256. RocksDB never changes a table
+file, so each checkpoint uploads only what is new. The manifest is written last.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import fsspec
+from pydantic import BaseModel, Field, ValidationError
+
+from streams.errors import InputError
+
+_ABANDONED_S = 6 * 3600  # an upload that no manifest names by then will never get one
+
+_log = logging.getLogger(__name__)
+
+
+class DamagedCheckpointError(Exception):
+    """A file of a checkpoint is missing or has changed."""
+
+
+class Checkpoint(BaseModel):
+    name: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]+$")
+    rank: tuple[int, ...]
+    """Of two checkpoints, the one with the greater rank is further on."""
+    saved_at: float = Field(default_factory=time.time)
+    facts: dict[str, Any]
+    files: dict[
+        Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Annotated[str, Field(pattern="^[0-9a-f]+$")]
+    ]
+
+
+class Checkpoints:
+    """The checkpoints under one path. A failure of the store is always an `OSError`."""
+
+    def __init__(self, place: str, path: str) -> None:
+        self._remote = place.startswith("s3://")
+        self.place = place
+        self._root = f"{place.removeprefix('s3://').rstrip('/')}/{path}"
+        self._manifests: dict[str, Checkpoint] = {}
+        self._table_digests: dict[str, str] = {}
+        try:
+            self._files = fsspec.filesystem(
+                "s3" if self._remote else "file", use_listings_cache=False
+            )
+        except ImportError:
+            raise InputError(
+                '[state] checkpoints in S3 need the extra "s3": pip install ".[s3]".'
+            ) from None
+
+    def newest_first(self) -> list[Checkpoint]:
+        found = {}
+        with self._reaching():
+            for name in self._names("manifests"):
+                if checkpoint := self._manifests.get(name) or self._read_manifest(name):
+                    found[name] = checkpoint
+        self._manifests = found
+        return sorted(found.values(), key=lambda c: (c.rank, c.saved_at), reverse=True)
+
+    def save(
+        self, files: Mapping[str, Path | bytes], rank: tuple[int, ...], facts: dict[str, Any]
+    ) -> Checkpoint:
+        digests = {name: self._digest(name, content) for name, content in files.items()}
+        self._table_digests = {n: d for n, d in digests.items() if n.endswith(".sst")}
+        checkpoint = Checkpoint(rank=rank, facts=facts, files=digests)
+        with self._reaching():
+            present = self._names("files")
+            for name, digest in digests.items():
+                if digest not in present:
+                    self._put(f"files/{digest}", files[name])
+            self._put(f"manifests/{checkpoint.name}", checkpoint.model_dump_json().encode())
+        return checkpoint
+
+    def read(self, checkpoint: Checkpoint, name: str) -> bytes:
+        with self._fetching(checkpoint, name) as path:
+            content: bytes = self._files.cat_file(path)
+        self._verify(checkpoint, name, content)
+        return content
+
+    def restore(self, checkpoint: Checkpoint, folder: Path) -> None:
+        """Replace the folder by the checkpoint's files, once all have arrived whole."""
+        arriving = folder.with_name(f"{folder.name}.arriving")
+        shutil.rmtree(arriving, ignore_errors=True)
+        arriving.mkdir(parents=True)
+        for name in checkpoint.files:
+            with self._fetching(checkpoint, name) as path:
+                self._files.get_file(path, str(arriving / name))
+            self._verify(checkpoint, name, arriving / name)
+        remove_folder(folder)
+        arriving.rename(folder)
+
+    def remove(self, unwanted: Iterable[Checkpoint]) -> None:
+        """Remove checkpoints, the files that only they name, and what dead writers left."""
+        theirs: set[str] = set()
+        with self._reaching():
+            for checkpoint in unwanted:
+                theirs.update(checkpoint.files.values())
+                self._delete(f"manifests/{checkpoint.name}")
+            needed = {digest for kept in self.newest_first() for digest in kept.files.values()}
+            for name in self._names("files") - needed:
+                with suppress(FileNotFoundError):
+                    path = f"{self._root}/files/{name}"
+                    if name in theirs or (
+                        time.time() - self._files.modified(path).timestamp() > _ABANDONED_S
+                    ):
+                        self._delete(f"files/{name}")
+
+    def _read_manifest(self, name: str) -> Checkpoint | None:
+        try:
+            text = self._files.cat_file(f"{self._root}/manifests/{name}")
+            return Checkpoint.model_validate_json(text)
+        except FileNotFoundError:  # another worker has just removed it
+            return None
+        except ValidationError:
+            _log.warning("Ignored the unreadable checkpoint %s/manifests/%s", self._root, name)
+            return None
+
+    def _digest(self, name: str, content: Path | bytes) -> str:
+        return self._table_digests.get(name) or _sha256(content)
+
+    def _verify(self, checkpoint: Checkpoint, name: str, content: Path | bytes) -> None:
+        if _sha256(content) != checkpoint.files[name]:
+            self._delete(f"files/{checkpoint.files[name]}")  # or later checkpoints would share it
+            raise DamagedCheckpointError(f"{name} of checkpoint {checkpoint.name} has changed")
+
+    def _names(self, folder: str) -> set[str]:
+        try:
+            paths = self._files.ls(f"{self._root}/{folder}", detail=False)
+        except FileNotFoundError:
+            return set()
+        return {path.rpartition("/")[2] for path in paths}
+
+    def _put(self, path: str, content: Path | bytes) -> None:
+        with _opened(content) as source:
+            if self._remote:  # an object appears whole by itself
+                with self._files.open(f"{self._root}/{path}", "wb") as target:
+                    shutil.copyfileobj(source, target)
+                return
+            partial, final = Path(self._root, "files", uuid.uuid4().hex), Path(self._root, path)
+            for folder in (partial.parent, final.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                    target.flush()
+                    os.fsync(target.fileno())
+                partial.replace(final)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(f"{self._root}/{path}")
+
+    @contextmanager
+    def _fetching(self, checkpoint: Checkpoint, name: str) -> Iterator[str]:
+        try:
+            with self._reaching():
+                yield f"{self._root}/files/{checkpoint.files[name]}"
+        except FileNotFoundError:
+            raise DamagedCheckpointError(
+                f"{name} of checkpoint {checkpoint.name} is gone"
+            ) from None
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
+                raise
+            raise OSError(f"the checkpoints in {self.place} cannot be reached: {error}") from None
+
+
+def remove_folder(folder: Path) -> None:
+    """By a rename first, so that a crash never leaves half of it under its name."""
+    leaving = folder.with_name(f"{folder.name}.leaving")
+    shutil.rmtree(leaving, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(leaving))
+
+
+def _opened(content: Path | bytes) -> BinaryIO:
+    return BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def _sha256(content: Path | bytes) -> str:
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
