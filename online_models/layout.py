@@ -72,6 +72,10 @@ class Field:
         """Stands in for every slot of this field that is not in use."""
         return self.offset + self.size + 1
 
+    def holds(self, slots: Any) -> Any:
+        """Whether a slot, or each of an array, is a value's own slot in this field."""
+        return (self.offset <= slots) & (slots < self.offset + self.size)
+
 
 @dataclass(frozen=True)
 class Layout:
