@@ -16,3 +16,12 @@ def with_preset(table: dict[str, Any], kind: Kind) -> dict[str, Any]:
         known = ", ".join(f'"{preset}"' for preset, kinds in PRESETS.items() if kind in kinds)
         raise ValueError(f'there is no preset "{name}" for {kind}s. There are: {known or "none"}')
     return PRESETS[name][kind] | table
+
+
+def optional_columns(preset: str | None) -> set[str]:
+    """The columns that a preset reads only where an export has them."""
+    return set()
+
+
+def reshaper(preset: str | None) -> None:
+    return None

@@ -66,9 +66,11 @@ class Source(Section):
     """A strptime format, or "seconds", "milliseconds", "microseconds", "nanoseconds", "excel"."""
     repeated_hour: Literal["earlier", "later"] | None = None
     """Which one a local time means when clocks go back. By default the earlier, with a warning."""
-    only: Filter = {}
+    missing: Names = ()
+    """Cells that stand for no value in any column, such as "NULL"."""
+    only: Filter = Field(default_factory=dict)
     """Read only rows that have these values, such as { type = "click" }."""
-    skip: Filter = {}
+    skip: Filter = Field(default_factory=dict)
     """Leave out rows that have any of these values. "*" is any value that is not empty."""
 
     id: Names | None = None
@@ -139,7 +141,7 @@ class FeatureSource(Source):
     """Features that are numbers."""
     multi_valued: Names = ()
     """Features with several values, such as tags: a JSON list, or text split at , ; and |."""
-    feature_columns: dict[str, str] = {}
+    feature_columns: dict[str, str] = Field(default_factory=dict)
     """The column of each feature that is named otherwise, such as { os = "device.os" }."""
     price: str | None = None
     """What the impression cost. One that cannot be read, such as a macro, is unknown."""
@@ -216,7 +218,7 @@ class Sources(Section):
     impressions: Impressions | None = None
     clicks: Clicks | None = None
     conversions: Conversions | None = None
-    currencies: dict[str, Factor] = {}
+    currencies: dict[str, Factor] = Field(default_factory=dict)
     """What one unit of each currency is worth in the one that you bid in."""
 
     _folder: Path = PrivateAttr(default=Path())

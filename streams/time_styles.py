@@ -148,11 +148,9 @@ def read_time(text: str, style: TimeStyle) -> Reading:
     return reading
 
 
-def date_parts(text: str) -> dict[str, str | None]:
-    """The named parts of a written date, or nothing if it is none."""
-    if basic := _BASIC_ISO.fullmatch(text):
-        text = "{}-{}-{}T{}:{}:{}{}".format(*basic.groups())
-    return next((found.groupdict() for date in _DATES if (found := date.fullmatch(text))), {})
+def match_date(text: str) -> re.Match[str] | None:
+    """The named parts of a written date."""
+    return next((found for date in _DATES if (found := date.fullmatch(text))), None)
 
 
 def _by_format(text: str, pattern: str) -> Reading:
@@ -191,9 +189,11 @@ def _by_shape(text: str, style: TimeStyle) -> Reading:
         if digits in COMPACT_BY_DIGITS and text.startswith("20"):
             return _by_format(text, COMPACT_BY_DIGITS[digits])
         raise ValueError(NO_UNIT)
-    parts = date_parts(text)
-    if not parts:
+    if basic := _BASIC_ISO.fullmatch(text):
+        text = "{}-{}-{}T{}:{}:{}{}".format(*basic.groups())
+    if not (found := match_date(text)):
         raise ValueError(NOT_A_TIME)
+    parts = found.groupdict()
     if parts.get("first"):
         if style.day_first is None:
             raise ValueError(OPEN_ORDER)

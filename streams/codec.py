@@ -1,0 +1,143 @@
+"""Events on topics: one JSON object to a record."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from streams.columns import Array
+from streams.frames import EVENT_SCHEMA, FeatureNames, Kind, Rejection, feature_column
+from streams.json_rows import JsonPath, JsonRows, paths_of
+from streams.layout import OUTCOMES, Layout
+from streams.mapping import Mapped, map_rows
+from streams.presets import reshaper
+from streams.sources import Sources
+
+__all__ = ["FORMAT", "MARK", "Decoder", "encode"]
+
+FORMAT = 1
+MARK = b'{"bidloop":%d,' % FORMAT
+"""How our own producers start a record. No table's mapping applies to such a record."""
+
+_BATCH = 8192  # records whose Python objects are alive at once
+_ALWAYS = {name: EVENT_SCHEMA[name] for name in ("id", "time", "received")}
+
+
+class Decoder:
+    """Reads one kind's records, by its table's mapping or by the event's own field names.
+
+    The own names apply to records that start with `MARK`, and to those that have `id` and `time`
+    but neither of the columns that the table names for them. What becomes of a record never
+    depends on the others in its batch.
+    """
+
+    def __init__(self, sources: Sources, kind: Kind) -> None:
+        self._kind = kind
+        self._own = Layout.canonical(sources, kind)
+        self._own_rows = JsonRows(_own_paths(self._own), self._own)
+        self._mapped = layout = _on_a_topic(Layout.of(sources, kind), self._own)
+        features = set(layout.features.values())
+        paths = {column: paths_of(column, column in features) for column in layout.wanted()}
+        paths |= {c: p for c, p in _own_paths(self._own).items() if c in features - layout.required}
+        self._renamed = {*layout.id, layout.columns["time"]} - {"id", "time"}
+        paths = {"id": [("id",)], "time": [("time",)]} | paths
+        self._mapped_rows = JsonRows(paths, layout, reshaper(layout.source.preset))
+
+    def decode(
+        self,
+        values: Sequence[bytes | None],
+        offsets: Sequence[int] | Array,
+        record_times_us: Sequence[int] | Array,
+        source: str,
+    ) -> tuple[pl.DataFrame, list[Rejection]]:
+        """The events in log order, each with its offset as `position`, and the rejections.
+
+        Records that the table's `only` or `skip` leave out are in neither.
+        """
+        positions, now = np.asarray(offsets, np.int64), np.asarray(record_times_us, np.int64)
+        records = [value or b"" for value in values]
+        parts = [
+            part
+            for at in range(0, len(records), _BATCH)
+            for part in self._map(*(whole[at : at + _BATCH] for whole in (records, positions, now)))
+        ]
+        frames = [part.frame for part in parts if len(part.frame)]
+        if len(frames) > 1:
+            frames = [pl.concat(frames, how="diagonal").sort("position")]
+        frame = frames[0] if frames else pl.DataFrame(schema=_ALWAYS | {"position": pl.Int64()})
+        rejected = sorted(rejection for part in parts for rejection in part.rejected)
+        return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
+
+    def _map(self, records: list[bytes], positions: Array, now: Array) -> list[Mapped]:
+        own = np.array([record.startswith(MARK) for record in records], np.bool_)
+        parts = []
+        if not own.all():
+            theirs = np.flatnonzero(~own)
+            rows = self._mapped_rows.read(
+                [records[at] for at in theirs.tolist()], positions[theirs]
+            )
+            at = np.searchsorted(positions, rows.positions)
+            if self._renamed and {"id", "time"} <= rows.columns.keys():
+                plain = rows.columns["id"].is_not_null() & rows.columns["time"].is_not_null()
+                for column in self._renamed & rows.columns.keys():
+                    plain &= rows.columns[column].is_null()
+                if plain.any():
+                    own[at[plain.to_numpy()]] = True
+                    return self._map_own(records, positions, now, own) + self._map(
+                        [records[at] for at in np.flatnonzero(~own).tolist()],
+                        positions[~own],
+                        now[~own],
+                    )
+            parts.append(map_rows(rows, self._mapped, now[at]))
+        return parts + self._map_own(records, positions, now, own)
+
+    def _map_own(
+        self, records: list[bytes], positions: Array, now: Array, own: Array
+    ) -> list[Mapped]:
+        if not own.any():
+            return []
+        if not own.all():
+            records = [records[at] for at in np.flatnonzero(own).tolist()]
+        rows = self._own_rows.read(records, positions[own])
+        return [map_rows(rows, self._own, now[np.searchsorted(positions, rows.positions)])]
+
+
+def _own_paths(layout: Layout) -> dict[str, list[JsonPath]]:
+    return {column: [tuple(column.split(".", 1))] for column in layout.wanted()}
+
+
+def _on_a_topic(layout: Layout, own: Layout) -> Layout:
+    """A record has an id and a time, and is one event: outcomes have topics of their own."""
+    outcomes = {*OUTCOMES, *(flag for flag, _ in OUTCOMES.values())}
+    if layout.kind is not Kind.CONVERSION:
+        outcomes.add("value")
+    columns = {name: column for name, column in layout.columns.items() if name not in outcomes}
+    return replace(
+        layout,
+        id=layout.id or ("id",),
+        columns={"time": "time", **columns},
+        features={**own.features, **layout.features},
+    )
+
+
+def encode(frame: pl.DataFrame, kind: Kind, names: FeatureNames) -> list[bytes]:
+    """Each event as the JSON that decodes to it again, under any config with these features."""
+    fields = [pl.lit(FORMAT).alias("bidloop")]
+    for name in EVENT_SCHEMA:
+        if name in ("time", "received"):
+            written = pl.col(name).cast(pl.Datetime("us")).dt.to_string("%Y-%m-%dT%H:%M:%S%.6fZ")
+            fields.append(written)
+        elif name in frame.columns and name != "has_features":
+            fields.append(pl.col(name))
+    features = [
+        # A float32's own shortest digits need not read back as it by way of a float64.
+        frame[column].cast(pl.Float64 if dtype == pl.Float32 else dtype).alias(name)
+        for column, dtype in names.schema().items()
+        if column in frame.columns and kind is not Kind.CONVERSION
+        for name in [column.removeprefix(feature_column(""))]
+    ]
+    records = frame.select(fields)
+    if features:
+        records = records.with_columns(features=pl.DataFrame(features).to_struct())
+    return records.write_ndjson().encode().split(b"\n")[:-1]

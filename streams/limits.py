@@ -1,0 +1,13 @@
+"""The limits on what is read. Each is checked before the memory that it guards is taken."""
+
+MAX_RECORD_BYTES = 1 << 20
+"""A line of a file, a Kafka record, or the body of a request once it is decompressed."""
+MAX_COLUMNS = 2000
+MAX_NESTING = 32
+"""Objects and lists within each other, in JSON."""
+MAX_DOCUMENT_BYTES = 256 << 20
+"""A file that can only be read whole: a workbook once unpacked, or one JSON document."""
+MAX_SHEET_CELLS = 30_000_000
+
+TOO_LONG = f"the record is longer than {MAX_RECORD_BYTES >> 20} MiB"
+TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep"

@@ -1,0 +1,90 @@
+"""From a table's `files` to a reader for each. A file's content tells its format, not its name."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from streams.errors import InputError
+from streams.layout import Layout
+from streams.logs.delimited import DelimitedFile
+from streams.logs.json_file import JsonFile
+from streams.logs.text import TextFile
+from streams.logs.typed import TypedFile
+from streams.logs.workbook import Workbook, is_workbook
+from streams.mapping import Rows
+
+_NOT_A_LOG = re.compile(r"[._]|~\$|(?i:readme)|.*\.(?i:toml|md|crc|md5|sha256)$")
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[\[{\]]|\{\s*["}])|.*[\r\n]\{"[^"\n]*" ?:', re.DOTALL)
+
+
+class LogFile(Protocol):
+    name: str
+    header: list[str]
+
+    def has(self, column: str) -> bool: ...
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
+        """The rows, cut at the same places whichever columns are asked for."""
+
+
+def find_files(patterns: Sequence[str], folder: Path, table: str) -> list[Path]:
+    """Each pattern's files by name, with numbers in order. A file that is named twice counts once."""
+    files: dict[Path, Path] = {}
+    for pattern in patterns:
+        found = _matches(pattern, folder) if pattern and "\0" not in pattern else []
+        if not found:
+            raise InputError(
+                f'{table} files: no file matches "{pattern}". '
+                f"Paths are relative to {folder.absolute()}."
+            )
+        for path in sorted(found, key=_naturally):
+            files.setdefault(path.resolve(), path)
+    return list(files.values())
+
+
+def _matches(pattern: str, folder: Path) -> list[Path]:
+    if pattern.startswith("~/"):
+        pattern = str(Path(pattern).expanduser())
+    paths = [folder / pattern]
+    if not paths[0].exists():
+        # Path.glob takes no absolute pattern.
+        paths = [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+        paths = [path for path in paths if not re.match(r"~\$|_SUCCESS", path.name)]
+    found = [path for path in paths if path.is_file()]
+    for inner in filter(Path.is_dir, paths):
+        for path in inner.rglob("*"):
+            if path.is_file() and not any(map(_NOT_A_LOG.match, path.relative_to(inner).parts)):
+                found.append(path)
+    return found
+
+
+def _naturally(path: Path) -> list[str]:
+    return [part.zfill(30) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
+
+
+def open_file(path: Path, name: str, layout: Layout, warn: Callable[[str], None]) -> LogFile | None:
+    """None if the file is empty."""
+    try:
+        with path.open("rb") as file:
+            magic = file.read(8)
+    except OSError as error:
+        raise InputError(f"{name}: the file cannot be read: {error.strerror}.") from None
+    if magic.startswith(b"PAR1"):
+        return TypedFile(path, name, layout)
+    if magic.startswith(b"PK\x03\x04") and is_workbook(path):
+        return Workbook(path, name, layout, warn)
+    text = TextFile(path, name, layout.source.encoding, warn)
+    start = next(text.chunks(1 << 16))
+    if b"\0" in start[:256] or start.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")):
+        raise InputError(
+            f"{name}: this is none of the formats that can be read: delimited text, JSON Lines, "
+            "Parquet or xlsx. If it is text, set encoding."
+        )
+    if _JSON.match(start[:4096]) and not layout.source.separator:
+        return JsonFile(text, layout)
+    head = text.head()
+    if not head.strip() and not any(block.data.strip() for block in text.blocks()):
+        return None
+    return DelimitedFile(text, head, layout)

@@ -1,0 +1,81 @@
+"""Finding the header among a file's first rows, and the config's columns in the header."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from streams.errors import InputError
+from streams.layout import Layout
+from streams.limits import MAX_COLUMNS
+
+HEAD_ROWS = 200
+
+
+def plain(name: str) -> str:
+    """A column's name without its case, spaces and punctuation.
+
+    >>> plain(" Click Time") == plain("click_time") == plain("clickTime")
+    True
+    """
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+
+
+def locate(layout: Layout, header: Sequence[str], file: str) -> dict[str, int]:
+    """Where in the header each column of the layout is. An exact name beats a similar one."""
+    if len(header) > MAX_COLUMNS:
+        raise too_wide(file)
+    plainly = [plain(name) for name in header]
+    features, found = set(layout.features.values()), {}
+    for column in layout.wanted():
+        for name in (f"features.{column}", column) if column in features else (column,):
+            similar = plain(name)
+            places = [at for at, cell in enumerate(header) if cell == name]
+            places = places or [at for at, cell in enumerate(plainly) if cell == similar]
+            if len(places) > 1:
+                raise InputError(
+                    f'{file}: columns {places[0] + 1} and {places[1] + 1} are both "{column}". '
+                    "Rename one of them."
+                )
+            if places:
+                found[column] = places[0]
+                break
+    return found
+
+
+def too_wide(file: str) -> InputError:
+    return InputError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns.")
+
+
+def usual_width(rows: Iterable[Sequence[str]]) -> int:
+    """How many cells most rows have."""
+    widths = Counter(len(row) for row in rows if any(row))
+    return max(widths, key=lambda width: (widths[width] * min(width, 3), width), default=0)
+
+
+def find_header(rows: Sequence[Sequence[str]], layout: Layout) -> tuple[int, int]:
+    """The row that names most of the layout's columns, and how many it names.
+
+    Where none names any, it is the first row that is as full as the rows below.
+    """
+    wanted = {plain(column) for column in layout.wanted()}
+    wanted |= {plain(f"features.{column}") for column in layout.features.values()}
+    scores = [len(wanted & set(map(plain, row[:MAX_COLUMNS]))) for row in rows]
+    if best := max(scores, default=0):
+        return scores.index(best), best
+    return first_full_row(rows), 0
+
+
+def first_full_row(rows: Sequence[Sequence[str]]) -> int:
+    """The first row below any title, which fills fewer cells."""
+    filled = [sum(map(bool, row)) for row in rows]
+    usual = sorted(filter(None, filled))
+    enough = min(max(usual[len(usual) // 2] * 0.6, 2), usual[-1]) if usual else 0
+    return next((at for at, count in enumerate(filled) if count >= enough), 0)
+
+
+def rows_above_warning(rows: Sequence[Sequence[str]], header: int, file: str) -> str | None:
+    """A title is passed over in silence, but not what may be events."""
+    width = sum(map(bool, rows[header]))
+    full = sum(sum(map(bool, row)) > max(width * 0.6, 2) for row in rows[:header])
+    return f"{file}: {full} full rows stand above the header, and are not read." if full else None

@@ -1,0 +1,132 @@
+"""JSON Lines, and JSON documents that hold a list of records or a single one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from streams.columns import Array
+from streams.errors import InputError
+from streams.json_rows import JsonPath, JsonRows, explain_json, over_the_limits, paths_of
+from streams.layout import Layout
+from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
+from streams.logs import headers
+from streams.logs.text import BLOCK_BYTES, TextFile
+from streams.mapping import Rows
+from streams.presets import reshaper
+
+_SAMPLE = 1000
+_BATCH = 16_384
+
+
+class JsonFile:
+    """A position is a line, or in a document the record's number."""
+
+    def __init__(self, text: TextFile, layout: Layout) -> None:
+        self.name, self._text, self._layout = text.name, text, layout
+        self._reshape = reshaper(layout.source.preset)
+        self._is_document = _is_document(text)
+        records = next(self._records(), ([], None))[0][:_SAMPLE]
+        seen = list(
+            dict.fromkeys(path for found in self._decoded(records) for path in _paths(found))
+        )
+        self.header = [".".join(path) for path in seen[:MAX_COLUMNS]]
+        features = set(layout.features.values())
+        self._paths = {column: paths_of(column, column in features) for column in layout.wanted()}
+        self._present = {column for column, paths in self._paths.items() if set(paths) & set(seen)}
+        plainly = [headers.plain(name) for name in self.header]
+        for column, paths in self._paths.items():
+            similar = {headers.plain(".".join(path)) for path in paths}
+            found = [seen[at] for at, name in enumerate(plainly) if name in similar]
+            if found and column not in self._present:
+                paths += found
+                self._present.add(column)
+
+    def has(self, column: str) -> bool:
+        """Records leave out what is empty, so a key that the config names may first come late."""
+        if column not in self._present and column in self._layout.required:
+            if any(column in rows.columns for rows in self.batches([column])) or self._null(column):
+                self._present.add(column)
+        return column in self._present
+
+    def _null(self, column: str) -> bool:
+        key = b'"%s"' % column.encode()
+        return any(key + b":null" in r.replace(b" ", b"") for rs, _ in self._records() for r in rs)
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
+        reader = JsonRows({c: self._paths[c] for c in columns}, self._layout, self._reshape)
+        for records, positions in self._records():
+            yield reader.read(records, positions)
+
+    def _decoded(self, records: list[bytes]) -> Iterator[dict[str, Any]]:
+        refused = over_the_limits(records) if records else {}
+        good = 0
+        for at, record in enumerate(records):
+            try:
+                if at not in refused:
+                    record = self._reshape(record) if self._reshape else record
+                    yield msgspec.json.decode(record, type=dict[str, Any])
+                    good += 1
+            except (ValueError, msgspec.DecodeError) as error:
+                refused[at] = explain_json(error)
+        if records and not good:
+            raise InputError(f"{self.name}: no record can be read. In the first, {refused[0]}.")
+
+    def _records(self) -> Iterator[tuple[list[bytes], Array]]:
+        if self._is_document:
+            records = self._document()
+            for start in range(0, len(records), _BATCH):
+                batch = [bytes(record) for record in records[start : start + _BATCH]]
+                yield batch, np.arange(len(batch)) + start + 1
+            return
+        for whole in self._text.blocks():
+            for start in range(0, len(whole.ends), _BATCH):
+                block = whole.part(start, start + _BATCH)
+                lines = block.lines()
+                filled = [at for at, line in enumerate(lines) if line and not line.isspace()]
+                if filled:
+                    yield [lines[at] for at in filled], np.array(filled) + block.first_line
+
+    def _document(self) -> Sequence[msgspec.Raw | bytes]:
+        data = bytearray()
+        for chunk in self._text.chunks(BLOCK_BYTES):
+            data += chunk
+            if len(data) > MAX_DOCUMENT_BYTES:
+                raise InputError(
+                    f"{self.name}: a JSON document may have {MAX_DOCUMENT_BYTES >> 20} MiB. "
+                    "Write JSON Lines, one event to a line."
+                )
+        document = bytes(data).removeprefix(b"\xef\xbb\xbf")
+        try:
+            whole = msgspec.json.decode(document, type=msgspec.Raw)
+            if bytes(memoryview(whole)[:1]) != b"[":
+                return [document]
+            return msgspec.json.decode(whole, type=list[msgspec.Raw])
+        except RecursionError:
+            raise InputError(f"{self.name}: {TOO_DEEP}.") from None
+        except (ValueError, msgspec.DecodeError) as error:
+            problem = explain_json(error).replace("the record", "it")
+            byte = problem.rpartition("(byte ")[2].rstrip(")")
+            line = document.count(b"\n", 0, int(byte)) + 1 if byte.isdecimal() else None
+            raise InputError(f"{self.name}{f', line {line}' if line else ''}: {problem}.") from None
+
+
+def _is_document(text: TextFile) -> bool:
+    """In JSON Lines, lines start and end with the braces of their record."""
+    head = next(text.chunks(1 << 16)).removeprefix(b"\xef\xbb\xbf").strip()
+    lines = [line.rstrip() for line in head.splitlines() if line.strip()]
+    if len(lines) > 1 and not head.startswith(b"["):
+        return not any(line.startswith(b"{") and line.endswith(b"}") for line in lines)
+    return head.startswith(b"[")
+
+
+def _paths(record: dict[str, Any], above: JsonPath = ()) -> Iterator[JsonPath]:
+    """The path of every value. Of a list of objects, only the first is looked into."""
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = {"0": value[0]}
+        if isinstance(value, dict):
+            yield from _paths(value, (*above, key))
+        else:
+            yield (*above, key)
