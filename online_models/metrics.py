@@ -118,34 +118,48 @@ class RankCounts:
     It starts from the scores of all positives, and counts negatives against them in batches.
     """
 
+    _LONGEST_QUEUE = 8
+    """Negatives wait until there are this many per distinct positive score: a search for each of
+    those scores then serves them all."""
+
     def __init__(self, positives: NDArray[Any]) -> None:
         self._scores, self._positives = np.unique(positives, return_counts=True)
-        # Slot i counts the negatives that lie under (or: not over) score i but no earlier one.
-        self._under = np.zeros(len(self._scores) + 1, np.int64)
-        self._not_over = np.zeros_like(self._under)
+        self._under = np.zeros(len(self._scores), np.int64)
+        self._tied = np.zeros_like(self._under)
+        self._negatives = 0
+        self._queue: list[NDArray[Any]] = []
+        self._queued = 0
 
     def add_negatives(self, scores: NDArray[Any]) -> None:
-        ordered = np.sort(scores)
-        if len(ordered) < len(self._scores):
-            np.add.at(self._under, self._scores.searchsorted(ordered, "right"), 1)
-            np.add.at(self._not_over, self._scores.searchsorted(ordered, "left"), 1)
-        else:
-            under = ordered.searchsorted(self._scores, "left")
-            not_over = ordered.searchsorted(self._scores, "right")
-            self._under += np.diff(under, prepend=0, append=len(ordered))
-            self._not_over += np.diff(not_over, prepend=0, append=len(ordered))
+        self._queue.append(np.array(scores))
+        self._queued += len(scores)
+        if self._queued >= self._LONGEST_QUEUE * len(self._scores):
+            self._count_queue()
 
     def auc(self) -> float | None:
-        pairs = int(self._positives.sum()) * int(self._under.sum())
-        beaten = (self._under + self._not_over).cumsum()[:-1] / 2
+        self._count_queue()
+        pairs = int(self._positives.sum()) * self._negatives
+        beaten = self._under + self._tied / 2
         return float((beaten * self._positives).sum() / pairs) if pairs else None
 
     def pr_auc(self) -> float | None:
+        self._count_queue()
         if not len(self._scores):
             return None
         found = self._positives[::-1].cumsum()[::-1]
-        mistaken = self._under.sum() - self._under.cumsum()[:-1]
+        mistaken = self._negatives - self._under
         return float(np.average(found / (found + mistaken), weights=self._positives))
+
+    def _count_queue(self) -> None:
+        if self._queued:
+            negatives = np.concatenate(self._queue)
+            negatives.sort()
+            under = negatives.searchsorted(self._scores, "left")
+            tied = np.flatnonzero(negatives.take(under, mode="clip") == self._scores)
+            self._tied[tied] += negatives.searchsorted(self._scores[tied], "right") - under[tied]
+            self._under += under
+            self._negatives += self._queued
+        self._queue, self._queued = [], 0
 
 
 class ScoreBins:

@@ -1,0 +1,142 @@
+"""Every figure in the report, from two passes over a backtest's closed labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bidloop.report.delays import Delays
+from bidloop.report.earnings import Earned, Ranking, Revenue
+from bidloop.report.outcomes import Outcomes, Rows, select
+from bidloop.report.scorecard import ONLINE, Json, Positives, Scorecard
+from streams.durations import parse_duration
+
+METRICS_FORMAT = 1
+_FAIR_SHARE = 0.2
+"""An edge is judged once this share of its closed clicks is settled."""
+
+
+def measure(out: Path, summary: Mapping[str, Any]) -> Json:
+    """The `metrics` of summary.json. A part that the logs cannot give is None.
+
+    `conversion` covers every click at the longest closed edge. `settled` leaves out the clicks
+    that were scored before the model could know that edge, and `ranking` covers the same time.
+    """
+    impressions, buckets = Outcomes(out, "impressions"), Outcomes(out, "buckets")
+    metrics: Json = {"format": METRICS_FORMAT}
+    metrics |= dict.fromkeys(["click", "conversion", "settled", "delay", "ranking"])
+    ranking, span = None, (0, 0)
+    if buckets.has("bucket"):
+        conversions = _Conversions(buckets, summary, with_clicks=impressions.has("p_click"))
+        metrics |= conversions.measure()
+        ranking, span = conversions.ranking, conversions.ranked_span
+    if impressions.has("p_click"):
+        metrics["click"] = _measure_clicks(impressions, summary["timed"], ranking, span)
+    return metrics | {"ranking": ranking and ranking.result()}
+
+
+def _models(outcomes: Outcomes, head: str) -> dict[str, str]:
+    """The column of each model that predicted this head."""
+    others = {model: f"{model}_{head}" for model in ("served", "incumbent")}
+    return {ONLINE: head} | {model: name for model, name in others.items() if outcomes.has(name)}
+
+
+def _measure_clicks(
+    impressions: Outcomes, timed: bool, ranking: Ranking | None, span: tuple[int, int]
+) -> Json | None:
+    models = _models(impressions, "p_click")
+
+    def read(*columns: str) -> Iterator[Rows]:
+        for rows in impressions.read(list({"scored_at", "clicked", *models.values(), *columns})):
+            yield rows | {"label": rows["clicked"]} | {m: rows[name] for m, name in models.items()}
+
+    positives = Positives(list(models))
+    for rows in read():
+        positives.add(rows)
+    if not positives.rows:
+        return None
+    scorecard = Scorecard(positives, timed)
+    for rows in read("campaign", *(ranking.columns if ranking else ())):
+        scorecard.add(rows)
+        if ranking:
+            inside = (span[0] <= rows["scored_at"]) & (rows["scored_at"] <= span[1])
+            ranking.add_traffic(select({name: rows[name] for name in ranking.columns}, inside))
+    return scorecard.result(list(impressions.campaigns))
+
+
+class _Conversions:
+    def __init__(self, buckets: Outcomes, summary: Mapping[str, Any], with_clicks: bool) -> None:
+        self._buckets, self._timed, self._with_clicks = buckets, summary["timed"], with_clicks
+        self._edges: Sequence[str] = summary["edges"]
+        self._last = len(self._edges) - 1
+        self._delays = Delays(summary.get("closes") or list(map(parse_duration, self._edges)))
+        self._models = _models(buckets, "p_conversion")
+        self.ranking: Ranking | None = None
+        self.ranked_span = 0, 0
+
+    def measure(self) -> Json:
+        for rows in self._buckets.read(
+            ["scored_at", "campaign", "bucket", "converted_in", "p_by_now", "p_conversion"]
+        ):
+            self._delays.add(rows | {"p_by_now": self._p_by_now(rows)})
+        closed, settled = self._delays.closed, self._delays.settled[0]
+        views = {"conversion": (int(np.flatnonzero(closed)[-1]), False)}
+        if len(fair := np.flatnonzero((settled > 0) & (settled >= _FAIR_SHARE * closed))):
+            views["settled"] = int(fair[-1]), True
+        delay = self._delays.result(self._edges, list(self._buckets.campaigns))
+        return self._score(views) | {"delay": delay if self._timed else None}
+
+    def _score(self, views: dict[str, tuple[int, bool]]) -> Json:
+        positives = {
+            name: Positives(list(self._models) if edge == self._last else [ONLINE])
+            for name, (edge, _) in views.items()
+        }
+        for name, rows in self._read(views):
+            positives[name].add(rows)
+        views = {name: view for name, view in views.items() if positives[name].rows}
+        if not views:
+            return {}
+        scorecards = {name: Scorecard(positives[name], self._timed) for name in views}
+        revenues = {name: Revenue() for name, (edge, _) in views.items() if edge == self._last}
+        ranked = list(views)[-1]
+        self.ranking = Ranking(self._earned(views[ranked][0]), self._with_clicks)
+        self.ranked_span = positives[ranked].first, positives[ranked].last
+        for name, rows in self._read(
+            views, "campaign", "p_click", "value", "first_value", "revenue"
+        ):
+            scorecards[name].add(rows)
+            if name in revenues:
+                revenues[name].add(rows)
+            if name == ranked:
+                self.ranking.add_clicks(rows)
+                if not self._with_clicks:
+                    self.ranking.add_traffic(rows)
+        return {
+            name: {"edge": self._edges[edge], "whole_window": edge == self._last}
+            | scorecards[name].result(list(self._buckets.campaigns))
+            | {"revenue": revenues[name].result() if name in revenues else None}
+            for name, (edge, _) in views.items()
+        }
+
+    def _read(self, views: dict[str, tuple[int, bool]], *more: str) -> Iterator[tuple[str, Rows]]:
+        """Each view's rows. A view is an edge, and whether only settled clicks count."""
+        columns = {"scored_at", "bucket", "converted_in", "p_by_now", *self._models.values(), *more}
+        for batch in self._buckets.read(list(columns)):
+            for name, (edge, only_settled) in views.items():
+                keep = batch["bucket"] == edge
+                if only_settled:
+                    keep &= batch["scored_at"] > self._delays.settled_from[edge]
+                if keep.any():
+                    rows = select(batch, keep)
+                    rows = rows | {model: rows[column] for model, column in self._models.items()}
+                    labelled = {"label": rows["converted_in"] >= 0, ONLINE: self._p_by_now(rows)}
+                    yield name, rows | labelled
+
+    def _p_by_now(self, rows: Rows) -> Any:
+        return np.where(rows["bucket"] == self._last, rows["p_conversion"], rows["p_by_now"])
+
+    def _earned(self, edge: int) -> Earned:
+        if self._buckets.has("value") and self._buckets.has("first_value"):
+            return "revenue" if edge == self._last else "first_value"
+        return "conversions"

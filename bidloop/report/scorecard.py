@@ -1,0 +1,202 @@
+"""How well one head's predictions met their labels: overall, by decile, period and campaign.
+
+Rows have `label`, `scored_at`, `campaign` and a column of predictions for each model.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bidloop.report.outcomes import Array, Rows, select
+from online_models.metrics import Z_95, Calibration, Mean, RankCounts, ScoreBins, log_losses
+from streams.durations import DAY, HOUR, MINUTE, SECOND
+
+Json = dict[str, Any]
+
+ONLINE = "online"
+OFF_BY = 1.1
+"""A campaign is off if it misses by this factor and then by three standard errors."""
+
+_STEPS = (SECOND, 10 * SECOND, MINUTE, 10 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY)
+_MOST_PERIODS = 40
+_POSITIVES_PER_PERIOD = 100
+_LARGEST_KEPT, _OFF_KEPT = 40, 20
+
+
+class Positives:
+    """The first of two passes: keeps the positives, and the span of time that the rows cover."""
+
+    def __init__(self, models: Sequence[str]) -> None:
+        self.models = models
+        self.rows, self.first, self.last = 0, 2**63, -(2**63)
+        self._found: list[Rows] = []
+
+    def add(self, rows: Rows) -> None:
+        rows = select(rows, ~np.isnan(rows[ONLINE]))
+        if len(times := rows["scored_at"]):
+            self.rows += len(times)
+            self.first = min(self.first, int(times.min()))
+            self.last = max(self.last, int(times.max()))
+            kept = {name: rows[name] for name in ("scored_at", *self.models)}
+            self._found.append(select(kept, rows["label"]))
+
+    def found(self) -> Rows:
+        names = "scored_at", *self.models
+        return {name: np.concatenate([part[name] for part in self._found]) for name in names}
+
+
+class _Score:
+    """One model on the rows that it predicted, paired there with the online model."""
+
+    def __init__(self, positives: Array) -> None:
+        self.ranks = RankCounts(positives[~np.isnan(positives)])
+        self.rows, self.actual, self.predicted, self.loss = 0, 0, 0.0, 0.0
+        self.excess = Mean()
+
+    def add(self, label: Array, predictions: Array, losses: Array) -> None:
+        self.ranks.add_negatives(predictions[~label])
+        self.rows += len(label)
+        self.actual += int(np.count_nonzero(label))
+        self.predicted += float(predictions.sum(dtype=np.float64))
+        self.loss += float(losses.sum())
+
+    def result(self) -> Json:
+        result = describe(Calibration(self.rows, self.predicted, self.actual)) | {
+            "log_loss": self.loss / self.rows,
+            "constant_log_loss": _entropy(self.actual / self.rows),
+            "auc": self.ranks.auc(),
+            "pr_auc": self.ranks.pr_auc(),
+        }
+        if self.excess.count > 1:
+            result["against_online"] = {
+                "online_log_loss": result["log_loss"] - self.excess.value,
+                "difference": self.excess.value,
+                "margin": Z_95 * self.excess.standard_error,
+            }
+        return result
+
+
+class Scorecard:
+    """The second pass, over the same rows."""
+
+    def __init__(self, positives: Positives, timed: bool) -> None:
+        found = positives.found()
+        self._span = positives.first, positives.last
+        self._origin = 0 if timed else positives.first
+        self._step = _period_length(positives, len(found[ONLINE]), timed)
+        self._scores = {model: _Score(found[model]) for model in positives.models}
+        self._found = found
+        self._periods: dict[int, _Score] = {}
+        self._bins = ScoreBins(2)
+        self._campaigns = np.zeros((3, 1))
+
+    def add(self, rows: Rows) -> None:
+        rows = select(rows, ~np.isnan(rows[ONLINE]))
+        label, online = rows["label"], rows[ONLINE]
+        if not len(label):
+            return
+        losses = log_losses(label, online)
+        self._scores[ONLINE].add(label, online, losses)
+        for model in self._scores.keys() - {ONLINE}:
+            shared = {"label": label, "own": rows[model], "losses": losses}
+            shared = select(shared, ~np.isnan(rows[model]))
+            own_losses = log_losses(shared["label"], shared["own"])
+            self._scores[model].add(shared["label"], shared["own"], own_losses)
+            self._scores[model].excess.add(own_losses - shared["losses"])
+        for score, part in self._by_period(rows["scored_at"]):
+            score.add(label[part], online[part], losses[part])
+
+        sums = online.astype(np.float64), label.astype(np.float64)
+        self._bins.add(online, *sums)
+        known = self._campaigns.shape[1]
+        totals = np.array([np.bincount(rows["campaign"], each, known) for each in (None, *sums)])
+        totals[:, :known] += self._campaigns
+        self._campaigns = totals
+
+    def result(self, campaigns: Sequence[str | None]) -> Json:
+        rows, (predicted, actual) = self._bins.quantiles(10)
+        scores = {model: score.result() for model, score in self._scores.items() if score.rows}
+        return {
+            "first": self._span[0],
+            "last": self._span[1],
+            **scores.pop(ONLINE),
+            **scores,
+            "deciles": [
+                describe(_calibration(each)) for each in zip(rows, predicted, actual, strict=True)
+            ],
+            "period_length": self._step,
+            "periods": [
+                {"start": self._origin + period * self._step} | score.result()
+                for period, score in sorted(self._periods.items())
+            ],
+            "campaigns": self._by_campaign(campaigns),
+        }
+
+    def _by_period(self, times: Array) -> Iterator[tuple[_Score, slice | Array]]:
+        first, last = (self._period_of(int(time)) for time in (times.min(), times.max()))
+        periods = None if first == last else self._period_of(times)
+        for period in range(first, last + 1):
+            part = slice(None) if periods is None else np.flatnonzero(periods == period)
+            if len(times[part]):
+                if period not in self._periods:
+                    inside = self._period_of(self._found["scored_at"]) == period
+                    self._periods[period] = _Score(self._found[ONLINE][inside])
+                yield self._periods[period], part
+
+    def _period_of(self, time: Any) -> Any:
+        return (time - self._origin) // self._step
+
+    def _by_campaign(self, names: Sequence[str | None]) -> Json:
+        rows, predicted, actual = self._campaigns
+        by_size = np.argsort(-np.maximum(predicted, actual), kind="stable")
+        tallies = [
+            (names[code], _calibration(self._campaigns[:, code]))
+            for code in by_size
+            if code and rows[code]
+        ]
+        off = [(name, tally) for name, tally in tallies if _is_off(tally)]
+        listed = dict(tallies[:_LARGEST_KEPT] + off[:_OFF_KEPT])
+        return {
+            "count": len(tallies),
+            "off": len(off),
+            "listed": [
+                {"name": name, "off": _is_off(tally)} | describe(tally)
+                for name, tally in listed.items()
+            ],
+        }
+
+
+def describe(tally: Calibration) -> Json:
+    low, high = tally.interval()
+    return {
+        "rows": tally.rows,
+        "actual": tally.actual,
+        "predicted": tally.predicted,
+        "ratio": tally.ratio,
+        "ratio_interval": [low, high] if tally.actual else None,
+    }
+
+
+def _calibration(sums: Any) -> Calibration:
+    rows, predicted, actual = sums
+    return Calibration(int(rows), float(predicted), int(actual))
+
+
+def _is_off(tally: Calibration) -> bool:
+    low, high = tally.interval(z=3)
+    return low > OFF_BY or high < 1 / OFF_BY
+
+
+def _period_length(positives: Positives, count: int, timed: bool) -> int:
+    periods = min(max(count // _POSITIVES_PER_PERIOD, 4), _MOST_PERIODS)
+    least = (positives.last - positives.first) // periods + 1
+    if not timed:
+        return least
+    return next((step for step in _STEPS if step >= least), math.ceil(least / DAY) * DAY)
+
+
+def _entropy(rate: float) -> float:
+    """The log loss of always predicting the rate."""
+    return -sum(share * math.log(share) for share in (rate, 1 - rate) if share > 0)

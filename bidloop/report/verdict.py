@@ -1,0 +1,186 @@
+"""The report's first words: what the metrics say, and how sure they are."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bidloop.report import figures
+from bidloop.report.plots import EARNED
+from bidloop.report.scorecard import Json
+
+Tone = Literal["good", "unsure", "bad", "note"]
+
+_CLOSE = 0.10
+"""Calibration is good if its whole interval is this close to 1."""
+_OFF = 0.05
+"""It is bad if its whole interval is further from 1 than this."""
+_MANY_DROPPED = 0.05
+_ENOUGH_POSITIVES = 100
+CROWDED = 0.1
+"""The collision rate from which a field is pointed out."""
+TOP_SHARE = 0.2
+"""The share of the traffic at which rankings are compared."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    tone: Tone
+    claim: str
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Tone
+    headline: str
+    findings: list[Finding]
+
+
+def judged_conversions(metrics: Json) -> Json | None:
+    """The fairest view of the conversion model that the logs allow."""
+    view: Json | None = metrics["settled"] or metrics["conversion"]
+    return view
+
+
+def judge(summary: Mapping[str, Any]) -> Verdict:
+    metrics = summary["metrics"]
+    predictions = list(_on_predictions(summary))
+    findings = [*predictions, *_on_ranking(metrics["ranking"]), *_on_logs(summary)]
+    if not predictions:
+        return Verdict(
+            "unsure", "Nothing to judge: no label closed before the logs ended.", findings
+        )
+    for tone, opening in (("bad", "Look before you bid"), ("unsure", "No fault is proven")):
+        if claims := [finding.claim for finding in findings if finding.tone == tone]:
+            joint = ": " if tone == "bad" else ", but "
+            headline = f"{opening}{joint}{claims[0][0].lower()}{claims[0][1:]}"
+            return Verdict("bad" if tone == "bad" else "unsure", headline, findings)
+    return Verdict("good", "The predictions held up on these logs.", findings)
+
+
+def _on_predictions(summary: Mapping[str, Any]) -> Iterator[Finding]:
+    metrics = summary["metrics"]
+    if clicks := metrics["click"]:
+        yield from _on_head(clicks, "click", "Clicks")
+    conversions = judged_conversions(metrics)
+    if not conversions:
+        return
+    subject = f"Conversions within {conversions['edge']}" if summary["timed"] else "Conversions"
+    if not metrics["settled"]:
+        yield Finding(
+            "unsure",
+            "The logs are too short to judge conversions.",
+            f"Every click that closed was scored before the model had seen {conversions['edge']} "
+            "go by.",
+        )
+        return
+    yield from _on_head(conversions, "conversion", subject)
+    if revenue := conversions["revenue"]:
+        yield _on_calibration(revenue, "Revenue is", "orders")
+    if not conversions["whole_window"]:
+        yield Finding(
+            "unsure",
+            f"Conversions later than {conversions['edge']} are untested.",
+            f"To test the whole {summary['edges'][-1]} window, give it logs over twice that long.",
+        )
+
+
+def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
+    yield _on_calibration(head, f"{subject} are", f"{noun}s")
+    if head["actual"] >= _ENOUGH_POSITIVES and head["log_loss"] >= head["constant_log_loss"]:
+        yield Finding(
+            "bad",
+            f"The {noun} model is no better than the average rate.",
+            f"Log loss {figures.digits(head['log_loss'])} against "
+            f"{figures.digits(head['constant_log_loss'])}.",
+        )
+    if off := head["campaigns"]["off"]:
+        listed = head["campaigns"]["listed"]
+        at_stake = sum(max(each["actual"], each["predicted"]) for each in listed if each["off"])
+        yield Finding(
+            "bad" if at_stake > 0.1 * head["actual"] else "note",
+            f"{noun.capitalize()}s are off in {off:,} of "
+            f"{figures.counted(head['campaigns']['count'], 'campaign')}.",
+            "By more than 10%, and by more than chance explains.",
+        )
+    if paired := head.get("incumbent", {}).get("against_online"):
+        yield _on_incumbent(head["incumbent"], paired, noun)
+    paired = head.get("served", {}).get("against_online")
+    if paired and paired["difference"] - paired["margin"] > 0.01 * paired["online_log_loss"]:
+        excess = figures.percent(paired["difference"] / paired["online_log_loss"])
+        yield Finding(
+            "bad",
+            f"Published versions predict {noun}s worse than the online model.",
+            f"Their log loss is {excess} higher. Try a shorter [publish] every.",
+        )
+
+
+def _on_calibration(tally: Json, subject: str, positives: str) -> Finding:
+    evidence = (
+        f"{figures.count(tally['predicted'])} predicted, {figures.count(tally['actual'])} actual"
+    )
+    if tally["ratio"] is None:
+        return Finding("unsure", f"There are no {positives} to judge by.", f"{evidence}.")
+    low, high = tally["ratio_interval"]
+    evidence += (
+        f" (ratio {figures.ratio(tally['ratio'])}, interval {figures.interval((low, high))})."
+    )
+    if low > 1 + _OFF or high < 1 - _OFF:
+        side = "over" if low > 1 else "under"
+        miss = figures.percent(abs(tally["ratio"] - 1))
+        return Finding("bad", f"{subject} {side}-predicted by {miss}.", evidence)
+    reach = max(high - 1, 1 - low)
+    claim = f"{subject} predicted to within {max(int(100 * reach + 0.999), 1):,}%"
+    if reach <= _CLOSE:
+        return Finding("good", f"{claim}.", evidence)
+    return Finding("unsure", f"{claim.replace(' to within', ' only to within')}.", evidence)
+
+
+def _on_incumbent(incumbent: Json, paired: Json, noun: str) -> Finding:
+    gain, margin = (paired[key] / incumbent["log_loss"] for key in ("difference", "margin"))
+    evidence = (
+        f"Log loss {figures.percent(abs(gain))} {'lower' if gain > 0 else 'higher'} "
+        f"(± {figures.percent(margin)}) on the same {figures.counted(incumbent['rows'], 'row')}."
+    )
+    if abs(gain) <= margin:
+        return Finding("note", f"bidloop and your present model are level on {noun}s.", evidence)
+    if gain > 0:
+        return Finding(
+            "good", f"bidloop predicts {noun}s better than your present model.", evidence
+        )
+    return Finding("bad", f"Your present model predicts {noun}s better.", evidence)
+
+
+def _on_ranking(ranking: Json | None) -> Iterator[Finding]:
+    if not ranking or ranking["conversions"] < _ENOUGH_POSITIVES:
+        return
+    top = ranking["shares"].index(TOP_SHARE)
+    by_clicks = ranking.get("click_rate")
+    yield Finding(
+        "note",
+        f"The best fifth by expected value holds {figures.percent(ranking['expected_value'][top])} "
+        f"of the {EARNED[ranking['earned']]}.",
+        f"The best fifth by click rate holds {figures.percent(by_clicks[top])}."
+        if by_clicks
+        else "",
+    )
+
+
+def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
+    for kind, counts in summary["events"].items():
+        # Repeats and events past their window are to be expected; the rest may be lost labels.
+        lost = {name: counts["dropped"].get(name, 0) for name in ("invalid", "future", "unmatched")}
+        if sum(lost.values()) > _MANY_DROPPED * counts["read"]:
+            reasons = ", ".join(f"{number:,} {name}" for name, number in lost.items() if number)
+            share = figures.percent(sum(lost.values()) / counts["read"])
+            yield Finding("note", f"{share} of the {kind}s could not be used.", f"{reasons}.")
+    if crowded := [f for f in summary.get("fields", []) if (f["collision_rate"] or 0) > CROWDED]:
+        yield Finding(
+            "note",
+            f"Many values collide in {figures.counted(len(crowded), 'field')}.",
+            "Raise the sizes of those marked as crowded under Fields.",
+        )
+    if outages := summary.get("outages"):
+        yield Finding("note", f"Postbacks fell silent {figures.counted(len(outages), 'time')}.")
+    if summary["model"]["delay"] == "oracle":
+        yield Finding("unsure", "The oracle looks ahead, so no live model could do this well.")
