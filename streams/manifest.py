@@ -102,7 +102,8 @@ class Version:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """The version in a folder, with its checksum verified."""
+        """The version in a folder, with its checksum verified. Of several, the newest."""
+        folder = find_version(folder)
         try:
             manifest = Manifest.parse((folder / MANIFEST_FILE).read_bytes())
             version = cls(manifest, (folder / MODEL_FILE).read_bytes())
@@ -115,3 +116,12 @@ class Version:
         except VersionError as error:
             raise VersionError(f"{folder}: {error}.") from None
         return version
+
+
+def find_version(folder: Path) -> Path:
+    """A version's own folder, given that, a backtest's output or the `models` folder in it."""
+    if (folder / MANIFEST_FILE).exists():
+        return folder
+    manifests = [*folder.glob(f"*/{MANIFEST_FILE}"), *folder.glob(f"models/*/{MANIFEST_FILE}")]
+    numbered = [path.parent for path in manifests if path.parent.name.isdecimal()]
+    return max(numbered, key=lambda path: int(path.name), default=folder)

@@ -3,7 +3,6 @@
 docs/model-contract.md is the specification. `streams.model_writer` is the writing side.
 """
 
-import json
 import logging
 import re
 import time
@@ -14,7 +13,7 @@ from typing import Any, Self
 
 from kafka import KafkaConsumer, TopicPartition
 from kafka.errors import KafkaTimeoutError
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
 
 from streams.errors import InputError
 from streams.manifest import Manifest, Version, VersionError
@@ -38,6 +37,14 @@ def manifest_key(number: int) -> str:
 
 def chunk_key(number: int, index: int) -> str:
     return f"chunk/{number}/{index}"
+
+
+def _version_in(current: bytes) -> int:
+    return _Current.model_validate_json(current).version
+
+
+class _Current(BaseModel):
+    version: StrictInt
 
 
 class Service(BaseModel):
@@ -94,12 +101,12 @@ class Catalog:
             return
         try:
             if key == CURRENT_KEY:
-                self.current = None if value is None else int(json.loads(value)["version"])
+                self.current = None if value is None else _version_in(value)
             elif key == SERVICE_KEY:
                 self.service = Service.model_validate_json(value or b"{}")
             elif key == HELD_KEY:
                 self.held = _HELD.validate_json(value or b"[]")
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        except ValidationError:
             _log.warning('Ignored the unreadable "%s" at offset %d of the model topic', key, offset)
 
     def _apply_manifest(self, number: int, value: bytes | None) -> None:

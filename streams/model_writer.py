@@ -75,14 +75,14 @@ class ModelWriter:
         with self._lock:
             known = self.catalog.manifests.get(number)
             written = known is not None and known.sha256 == version.manifest.sha256
-            if not written and number in self.catalog.service.served:
-                raise ValueError(f"version {number} has been in service, and cannot be replaced")
+            service = self.catalog.service
+            if not written and (number in service.served or number < service.rolled_back_below):
+                raise ValueError(f"version {number} is taken. Use `next_version`")
             is_newest = number >= self.next_version - 1
             with self._step():
                 if not (written and self.catalog.is_whole(number)):
                     self._write_version(version)
                 # A repeat after a crash must not bring back a version that was rolled back.
-                service = self.catalog.service
                 if service.pinned is None and is_newest and number >= service.rolled_back_below:
                     self._point_to(number, service)
                 self._remove_old()

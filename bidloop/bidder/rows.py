@@ -1,0 +1,177 @@
+"""Plain dicts as the input tensors of a version.
+
+Rows of strings and numbers never meet a Python loop per cell. Anything else takes a slower path,
+which converts what the contract allows and explains what it does not.
+"""
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from streams.errors import InputError
+from streams.manifest import Manifest
+
+Array = npt.NDArray[Any]
+Row = Mapping[str, Any]
+Tensors = dict[str, Array]
+
+LATEST_TIME = 10**10
+"""In the year 2286. Anything later is in milliseconds or finer."""
+
+_SEPARATORS = re.compile("[,;|]")
+_PLAIN_NUMBERS = {int, float, type(None)}
+
+
+class RowError(InputError, ValueError):
+    """A row holds something that the model cannot take."""
+
+
+class RowEncoder:
+    """Orders, pads and converts the fields that one manifest names. Other keys are ignored."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._categorical = tuple(manifest.categorical)
+        self._numeric = tuple(manifest.numeric)
+        self._blanks = ("",) * len(self._categorical)
+        self._nulls = (None,) * len(self._numeric)
+        self._timed = "time" in manifest.inputs
+        self._multi_valued = [
+            (name, [at for at, other in enumerate(self._categorical) if other == name])
+            for name, width in Counter(self._categorical).items()
+            if width > 1
+        ]
+
+    def encode(self, rows: Sequence[Row], shared: Row | None = None) -> Tensors:
+        """The tensors of these rows. What a row lacks comes from `shared`, or is missing."""
+        try:
+            rows = [_flat(row) if "features" in row else row for row in rows]
+            shared = _flat(shared) if shared and "features" in shared else shared
+            tensors = {}
+            if self._categorical:
+                tensors["categorical"] = self._texts(rows, shared)
+            if self._numeric:
+                tensors["numeric"] = self._numbers(rows, shared)
+            if self._timed:
+                tensors["time"] = _times(rows, shared)
+        except (TypeError, AttributeError):
+            raise RowError("give a list of rows, each a dict of fields") from None
+        return tensors
+
+    def _texts(self, rows: Sequence[Row], shared: Row | None) -> Array:
+        names, width = self._categorical, len(self._categorical)
+        cells = _cells(rows, names, self._blanks, shared)
+        for name, columns in self._multi_valued:
+            given, values = None, [""] * len(columns)
+            for start in range(0, len(cells), width):
+                if cells[start + columns[0]] is not given:  # a shared list is split once
+                    given = cells[start + columns[0]]
+                    values = _padded(name, given, len(columns))
+                for column, value in zip(columns, values, strict=True):
+                    cells[start + column] = value
+        try:
+            whole = "".join(cells)  # the quickest test that each one is a string
+        except TypeError:
+            cells = [
+                cell if type(cell) is str else _text(names[at % width], cell)
+                for at, cell in enumerate(cells)
+            ]
+            whole = "".join(cells)
+        if not whole.isascii():
+            try:
+                whole.encode()
+            except UnicodeEncodeError:
+                raise RowError("a value holds half a surrogate pair, which is no text") from None
+        return np.fromiter(cells, object, len(cells)).reshape(-1, width)
+
+    def _numbers(self, rows: Sequence[Row], shared: Row | None) -> Array:
+        names, width = self._numeric, len(self._numeric)
+        cells = _cells(rows, names, self._nulls, shared)
+        if _PLAIN_NUMBERS.issuperset(map(type, cells)):
+            with suppress(OverflowError):
+                return np.array(cells, np.float32).reshape(-1, width)
+        numbers = [_number(names[at % width], cell) for at, cell in enumerate(cells)]
+        return np.array(numbers, np.float32).reshape(-1, width)
+
+
+def _flat(row: Row) -> Row:
+    """A row that is shaped like an impression event keeps its features one level down."""
+    return {**row["features"], **row} if isinstance(row["features"], Mapping) else row
+
+
+def _cells(
+    rows: Sequence[Row], names: Sequence[str], missing: Sequence[Any], shared: Row | None
+) -> list[Any]:
+    defaults = list(map(shared.get, names, missing)) if shared else missing
+    cells: list[Any] = []
+    for row in rows:
+        cells += map(row.get, names, defaults)
+    return cells
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, int | Integral):
+        return str(int(value))
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else str(value)
+    raise RowError(f'"{name}" takes one string, integer or boolean, not {type(value).__name__}')
+
+
+def _padded(name: str, given: object, width: int) -> list[str]:
+    if isinstance(given, str):
+        values = [part.strip() for part in _SEPARATORS.split(given)]
+    elif isinstance(given, list | tuple | np.ndarray):
+        values = [value if type(value) is str else _text(name, value) for value in given]
+    elif isinstance(given, set | frozenset):
+        values = sorted(_text(name, value) for value in given)
+    else:
+        values = [_text(name, given)]
+    return [*filter(None, values), *[""] * width][:width]
+
+
+def _number(name: str, value: Any) -> float:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise RowError(f'"{name}" takes a number') from None
+
+
+def _times(rows: Sequence[Row], shared: Row | None) -> Array:
+    given = shared.get("time") if shared else None
+    default = int(time.time()) if given is None else _seconds(given)
+    seconds = [default if (own := row.get("time")) is None else _seconds(own) for row in rows]
+    return np.array(seconds, np.int64)
+
+
+def _seconds(moment: Any) -> int:
+    if type(moment) is int and 0 <= moment < LATEST_TIME:
+        return moment
+    if isinstance(moment, str):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(moment)
+    if isinstance(moment, datetime) and moment.tzinfo:
+        moment = moment.timestamp()
+    if isinstance(moment, Real) and not isinstance(moment, bool) and 0 <= moment < LATEST_TIME:  # type: ignore[operator]
+        return math.floor(moment)
+    raise RowError(
+        '"time" takes epoch seconds (not milliseconds), or a date and time with its offset, '
+        'such as "2026-03-01T12:00:00Z"'
+    )
