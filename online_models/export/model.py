@@ -1,0 +1,157 @@
+"""A student as a model file, and back. The file alone is enough to explain or re-export it."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from online_models.export.front import SLOTS, VOCABULARY, add_front, vocabulary_key
+from online_models.export.graph import Graph, Session
+from online_models.export.raw_rows import Signature, made_up_rows, slots_of
+from online_models.export.tail import FOUND, add_tail
+from online_models.layout import Array, Field, Layout, Source
+from online_models.net.contributions import AverageRow
+from online_models.net.student import Student
+from online_models.snapshot import HEADS, Link
+
+GRAPH_FORMAT = 1
+_NOTES = "bidloop"
+_CHECKED_ROWS = 64
+_TOLERANCE = 1e-3
+_SCORED_AT_ONCE = 512
+
+
+class GraphError(ValueError):
+    """A model file is not one that this release wrote, or disagrees with its student."""
+
+
+class ModelFile:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        notes = {entry.key: entry.value for entry in model.metadata_props}
+        self._notes: dict[str, Any] = json.loads(notes.get(_NOTES, "{}"))
+        if self._notes.get("format") != GRAPH_FORMAT:
+            raise GraphError(
+                f"its graph has format {self._notes.get('format')} and this release reads format "
+                f"{GRAPH_FORMAT}"
+            )
+        self.inputs = [value.name for value in model.graph.input]
+        self.outputs = [value.name for value in model.graph.output]
+
+    @classmethod
+    def of(cls, student: Student, average: AverageRow) -> Self:
+        graph = Graph()
+        add_front(graph, student.layout, student.vocabulary)
+        outputs = add_tail(graph, student)
+        model = graph.model(Signature.of(student.layout, student.vocabulary).inputs, outputs)
+        notes = {
+            "format": GRAPH_FORMAT,
+            "fields": [vars(field) for field in student.layout.fields],
+            "links": student.links,
+            "average": [a.astype(np.float64).round(5).tolist() for a in vars(average).values()],
+        }
+        model.metadata_props.add(key=_NOTES, value=json.dumps(notes, separators=(",", ":")))
+        return cls(model)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            model = onnx.load_model_from_string(data)
+        except Exception as error:  # protobuf's own classes
+            raise GraphError(f"it is not an ONNX model: {error}") from None
+        return cls(model)
+
+    def to_bytes(self) -> bytes:
+        return bytes(self._model.SerializeToString())
+
+    def graph(self) -> Graph:
+        return Graph.of(self._model)
+
+    def slots(self, rows: Mapping[str, Array]) -> Array:
+        """Run the front alone."""
+        front = self.graph().model(self.inputs, [SLOTS])
+        return Session(front.SerializeToString()).run(rows)[SLOTS]
+
+    def score(self, slots: Array) -> Array:
+        """Run the tail alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
+        predictions = np.full((len(slots), len(HEADS)), np.nan, np.float32)
+        for start in range(0, len(slots), _SCORED_AT_ONCE):
+            part = slice(start, start + _SCORED_AT_ONCE)
+            for name, values in self._tail.run({SLOTS: slots[part].astype(np.int64)}).items():
+                predictions[part, HEADS.index(name)] = values
+        return predictions
+
+    def check(self, student: Student, traffic: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Compare ONNX Runtime with numpy. Returns the made-up rows and their outputs.
+
+        Made-up strings seldom meet a slot in use, so the tail is also run on real `traffic`.
+        """
+        rows = made_up_rows(student.layout, student.vocabulary, _CHECKED_ROWS)
+        slots = slots_of(student.layout, student.vocabulary, rows)
+        outputs = Session(self.to_bytes()).run(rows)
+        if not np.array_equal(self.slots(rows), slots):
+            raise GraphError("the graph gives made-up rows other slots than the learner would")
+        traffic = traffic[-_CHECKED_ROWS:]
+        tail = dict(zip(HEADS, self.score(traffic).T, strict=True))
+        for found, wanted in ((outputs, student.predict(slots)), (tail, student.predict(traffic))):
+            for name in sorted(found.keys() & wanted.keys()):
+                if not np.isfinite(found[name]).all():
+                    raise GraphError(f"{name} is not finite")
+                if not np.allclose(found[name], wanted[name], rtol=_TOLERANCE, atol=1e-30):
+                    raise GraphError(f"{name} differs between ONNX Runtime and the net")
+        return rows, outputs
+
+    @cached_property
+    def _tail(self) -> Session:
+        heads = [name for name in self.outputs if name in HEADS]
+        return Session(self.graph().model([SLOTS], heads).SerializeToString())
+
+    @cached_property
+    def average(self) -> AverageRow:
+        return AverageRow(*map(np.array, self._notes["average"]))
+
+    @cached_property
+    def student(self) -> Student:
+        """The student that was written, to within float32's rounding."""
+        stored = {t.name: numpy_helper.to_array(t) for t in self._model.graph.initializer}
+        layout = Layout(tuple(_field(**field) for field in self._notes["fields"]))
+        heads, slots = len(stored["bias"]), np.array(self._lookup(FOUND)["keys_int64s"], np.int32)
+        factors = stored.get("factors", np.zeros((len(slots), 0), np.float32))
+        owners = stored.get("factor_heads", np.zeros((heads, heads), np.float32))[heads:]
+        depth = sum(f"w{depth}" in stored for depth in range(len(stored)))
+        return Student(
+            layout=layout,
+            vocabulary=self._vocabulary(layout),
+            links={name: Link(link) for name, link in self._notes["links"].items()},
+            slots=slots,
+            bias=stored["bias"],
+            weights=stored["weights"] + np.square(factors, dtype=np.float32) @ owners / 2,
+            factors=factors,
+            factor_heads=owners,
+            embeddings=stored["embeddings"],
+            layers=[(stored[f"w{d}"], stored[f"b{d}"]) for d in range(depth)],
+            shifts=stored["rises"].sum(axis=1).reshape(heads, -1).cumsum(axis=1),
+        )
+
+    def _vocabulary(self, layout: Layout) -> dict[str, dict[str, int]]:
+        lookup, exact = self._lookup(VOCABULARY), layout.having(Source.EXACT)
+        keys = [key.decode() for key in lookup.get("keys_strings", [])]
+        vocabulary: dict[str, dict[str, int]] = {field.name: {} for field in exact}
+        for field in exact:
+            prefix = vocabulary_key(field, "")
+            for key, index in zip(keys, lookup.get("values_int64s", []), strict=True):
+                if key.startswith(prefix) and key != prefix:
+                    vocabulary[field.name][key.removeprefix(prefix)] = field.offset + index
+        return vocabulary
+
+    def _lookup(self, output: str) -> dict[str, Any]:
+        nodes = (node for node in self._model.graph.node if node.output[0] == output)
+        return {a.name: onnx.helper.get_attribute_value(a) for n in nodes for a in n.attribute}
+
+
+def _field(source: int, edges: list[float], parts: list[str], **rest: Any) -> Field:
+    return Field(source=Source(source), edges=tuple(edges), parts=tuple(parts), **rest)

@@ -1,0 +1,1 @@
+"""The served model: the online models, a residual net and a calibration, and its gate."""

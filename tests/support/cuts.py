@@ -1,0 +1,141 @@
+"""Cuts from a toy market whose truth is known, and whose teacher is fixed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from agents.cuts import Cut, Labelled, Traffic
+from agents.feature_settings import FeatureSettings
+from agents.plan import Plan
+from online_models.export.raw_rows import slots_of
+from online_models.layout import NO_SLOT, Source
+from online_models.net_settings import NetSettings
+from online_models.snapshot import HEADS, Link, Scorer, Snapshot
+from streams.durations import DAY, HOUR
+from streams.frames import FeatureNames, Kind
+
+SHARES = np.array([0.5, 0.3, 0.2], np.float32)
+CAMPAIGNS = ["spring", "夏", "autumn", "winter"]
+NAMES = FeatureNames(categorical=("a", "b", "c", "site"), multi_valued=("tags",), numeric=("age",))
+FEATURES = FeatureSettings(size=4096, max_values=3, crosses=(("campaign", "a"),))
+
+
+class Toy:
+    """The truth is the teacher, plus `hidden` times an effect of three fields together, plus
+    `bias`. Columns 1 to 3 have two values each, and every other hashed one has `values`."""
+
+    def __init__(
+        self,
+        *,
+        hidden=0.0,
+        bias=0.0,
+        seed=0,
+        heads=HEADS,
+        names=NAMES,
+        features=FEATURES,
+        values=300,
+        copied=True,
+        factors=4,
+        **net,
+    ):
+        self.plan = Plan.of(tuple(Kind), names, features=features, net=NetSettings(**net))
+        self.hidden, self.bias, self.copied = hidden, bias, copied
+        self.rng, self.time = np.random.default_rng(seed), 20_000 * DAY
+        layout = self.plan.layout
+        vocabulary = {"campaign": {name: slot for slot, name in enumerate(CAMPAIGNS)}}
+        self.rows = self._raw_rows(20_000, values)
+        self.slots = slots_of(layout, vocabulary, self.rows)
+        special = [slot for f in layout.fields for slot in (f.missing_slot, f.rare_slot)]
+        in_use = np.unique([NO_SLOT, *special, *np.unique(self.slots)]).astype(np.int32)
+        scorers = {name: self._scorer(name, in_use, factors) for name in heads}
+        shares = np.tile(SHARES, (np.searchsorted(in_use, layout.fields[1].offset), 1))
+        self.teacher = Snapshot(layout, in_use, vocabulary, scorers, shares)
+        self._kept = {}
+
+    def score(self, head, slots):
+        """The teacher's."""
+        if head not in self.teacher.heads:
+            return np.full(len(slots), np.nan, np.float32)
+        return self.teacher.heads[head].score(self.teacher.rows_of(slots)).astype(np.float32)
+
+    def true_score(self, head, slots):
+        signs = np.where(slots[:, 1:4] == self.slots[0, 1:4], 1, -1).prod(axis=1)
+        return self.score(head, slots) + self.hidden * signs + self.bias
+
+    def cut(self, rows=4000, gate_rows=4000, cause="schedule"):
+        self.time += 2 * HOUR
+        slots, due = self._draw(rows)
+        scores = np.stack([self.score(head, slots) for head in HEADS], axis=1)
+        new = {
+            "traffic": Traffic(due, slots, scores),
+            "clicks": self._labelled("p_click", rows),
+            "buckets": self._labelled("p_conversion", rows // 2),
+            "values": self._labelled("value", rows // 20),
+        }
+        for name, sample in new.items():
+            both = type(sample).concat([self._kept.get(name, sample[:0]), sample])
+            self._kept[name] = both[-self.plan.net.sample :]
+        return Cut(
+            time=self.time,
+            cause=cause,
+            horizon=7 * DAY,
+            snapshot=self.teacher if self.copied else self._uncopied(),
+            gate_clicks=self._labelled("p_click", gate_rows),
+            gate_buckets=self._labelled("p_conversion", gate_rows),
+            **self._kept,
+        )
+
+    def _raw_rows(self, count, values):
+        rng, layout = self.rng, self.plan.layout
+        texts = np.empty((count, len(layout.categorical)), object)
+        for column, field in enumerate(layout.columns[: texts.shape[1]]):
+            ranks = rng.integers(2, size=count) if column < 4 else values ** rng.random(count) - 1
+            texts[:, column] = [f"v{rank}" for rank in ranks.astype(int).tolist()]
+            if field.width > 1:
+                texts[rng.random(count) < 0.5, column] = ""
+        texts[:, 0] = rng.choice(np.array(CAMPAIGNS, object), count)
+        numbers = rng.lognormal(1, 1, (count, len(layout.having(Source.NUMBER))))
+        time = rng.integers(1_700_000_000, 1_800_000_000, count)
+        rows = {"categorical": texts, "numeric": numbers.astype(np.float32), "time": time}
+        return {name: array for name, array in rows.items() if array.size}
+
+    def _scorer(self, head, in_use, factors):
+        link, bias = {
+            "p_click": (Link.LOGISTIC, -2.2),
+            "p_conversion": (Link.HAZARD, -1.5),
+            "value": (Link.LOG, 3.0),
+        }[head]
+        width = 0 if head == "value" else factors
+        weights = self.rng.normal(0, 0.15, len(in_use)).astype(np.float32)
+        vectors = self.rng.normal(0, 0.1, (len(in_use), width)).astype(np.float32)
+        weights[0], vectors[0] = 0, 0
+        return Scorer(link, bias, weights, vectors)
+
+    def _uncopied(self):
+        heads = {
+            name: Scorer(head.link, 0.0, 0 * head.weights, head.factors[:, :0], copied=False)
+            for name, head in self.teacher.heads.items()
+            if name != "value"
+        }
+        return replace(self.teacher, heads={**self.teacher.heads, **heads})
+
+    def _draw(self, count):
+        due = self.time - np.sort(self.rng.integers(2 * HOUR, size=count))[::-1]
+        return self.slots[self.rng.integers(len(self.slots), size=count)], due
+
+    def _labelled(self, head, count):
+        count *= head in self.teacher.heads
+        slots, due = self._draw(count)
+        bucket = self.rng.integers(len(SHARES), size=count).astype(np.int8)
+        offset = np.log(SHARES[bucket]) if head == "p_conversion" else np.float32(0)
+        truth = Link(HEADS.index(head)).predict(self.true_score(head, slots) + offset)
+        label = self.rng.gamma(2, truth / 2) if head == "value" else self.rng.random(count) < truth
+        score, weight = self.score(head, slots) + offset, np.ones(count, np.float32)
+        return Labelled(due, slots, score, label.astype(np.float32), weight, bucket)
+
+
+def spoiled(cut, head, change):
+    """The cut, with `change(weights)` in place of the weights of one head of its snapshot."""
+    scorer = cut.snapshot.heads[head]
+    heads = {**cut.snapshot.heads, head: replace(scorer, weights=change(scorer.weights.copy()))}
+    return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
