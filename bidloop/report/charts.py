@@ -1,7 +1,7 @@
 """Charts as inline SVG. Colours come from the page's styles, and all text is escaped."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -153,6 +153,19 @@ def ratio_bar(value: float | None, bounds: Sequence[float] | None) -> Markup:
         '<svg class="bar" viewBox="0 0 160 20" aria-hidden="true">{}{}'
         '<circle cx="{}" cy="10" r="3"/></svg>'
     ).format(_line("axis", 80, 0, 80, 20), _line("spread", low, 10, high, 10), dot)
+
+
+def strip(title: str, x: Axis, marks: Iterable[tuple[float, str, float]]) -> Markup:
+    """Upright marks along an axis, each given as its place, style and height from 0 to 1."""
+    placed = {(round(2 + 996 * x.share(at)), style, height) for at, style, height in marks}
+    lines = (
+        _line(style, across, 1 - height, across, 1)
+        for across, style, height in sorted(placed, key=lambda mark: (mark[2], mark[0]))
+    )
+    return Markup(
+        '<svg class="cuts" viewBox="0 0 1000 1" preserveAspectRatio="none" role="img">'
+        "<title>{}</title>{}</svg>"
+    ).format(title, Markup("").join(lines))
 
 
 def _line(style: str, *ends: float) -> Markup:

@@ -52,6 +52,10 @@ def interval(bounds: Sequence[float] | None) -> str:
     return NONE if bounds is None else f"{ratio(bounds[0])}–{ratio(bounds[1])}"
 
 
+def size(byte_count: int | None) -> str:
+    return NONE if byte_count is None else f"{digits(byte_count / 1e6, 2)} MB"
+
+
 def micros(time: int | str) -> int:
     """A time that the summary gives as ISO 8601 or as epoch microseconds."""
     if isinstance(time, str):

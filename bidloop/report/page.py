@@ -33,6 +33,7 @@ def write_report(out: Path, summary: Mapping[str, Any]) -> Path:
         "moment",
         "percent",
         "ratio",
+        "size",
         "span",
     ):
         environment.filters[name] = getattr(figures, name)

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from bidloop.report import figures
-from bidloop.report.charts import Axis, Point, Series, chart, linear_axis, log_axis, time_axis
+from bidloop.report.charts import (
+    Axis,
+    Point,
+    Series,
+    chart,
+    linear_axis,
+    log_axis,
+    strip,
+    time_axis,
+)
 from bidloop.report.scorecard import Json
 from online_models.metrics import Calibration
 
@@ -108,6 +117,18 @@ def earnings(ranking: Json) -> Markup:
     x = linear_axis("Share of the traffic bought, best first", [0, 1], _percent)
     y = linear_axis(f"share of all {EARNED[ranking['earned']]}", [0, 1], _percent)
     return chart("What each ranking earns", x, y, curves)
+
+
+def cuts(records: Sequence[Json]) -> Markup:
+    marks = [
+        (
+            figures.micros(record["time"]),
+            *(("unsure", 1.0) if record["version"] is None else ("good", 0.5)),
+        )
+        for record in records
+    ]
+    x = time_axis(marks[0][0], marks[-1][0])
+    return strip("Candidates over time. The tall ones were held.", x, marks)
 
 
 def _tally(group: Json) -> str:

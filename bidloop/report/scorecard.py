@@ -47,7 +47,7 @@ class Positives:
         return {name: np.concatenate([part[name] for part in self._found]) for name in names}
 
 
-class _Score:
+class Score:
     """One model on the rows that it predicted, paired there with the online model."""
 
     def __init__(self, positives: Array) -> None:
@@ -86,9 +86,9 @@ class Scorecard:
         self._span = positives.first, positives.last
         self._origin = 0 if timed else positives.first
         self._step = _period_length(positives, len(found[ONLINE]), timed)
-        self._scores = {model: _Score(found[model]) for model in positives.models}
+        self._scores = {model: Score(found[model]) for model in positives.models}
         self._found = found
-        self._periods: dict[int, _Score] = {}
+        self._periods: dict[int, Score] = {}
         self._bins = ScoreBins(2)
         self._campaigns = np.zeros((3, 1))
 
@@ -134,7 +134,7 @@ class Scorecard:
             "campaigns": self._by_campaign(campaigns),
         }
 
-    def _by_period(self, times: Array) -> Iterator[tuple[_Score, slice | Array]]:
+    def _by_period(self, times: Array) -> Iterator[tuple[Score, slice | Array]]:
         first, last = (self._period_of(int(time)) for time in (times.min(), times.max()))
         periods = None if first == last else self._period_of(times)
         for period in range(first, last + 1):
@@ -142,7 +142,7 @@ class Scorecard:
             if len(times[part]):
                 if period not in self._periods:
                     inside = self._period_of(self._found["scored_at"]) == period
-                    self._periods[period] = _Score(self._found[ONLINE][inside])
+                    self._periods[period] = Score(self._found[ONLINE][inside])
                 yield self._periods[period], part
 
     def _period_of(self, time: Any) -> Any:

@@ -60,12 +60,18 @@ def truth(checks: list[Json]) -> Table:
     rows = [
         [
             check["name"],
-            *map(figures.count, (check["predicted"], check["true"])),
-            figures.ratio(check["predicted"] / check["true"]),
+            *map(figures.count, (check["true"], check["online"])),
+            *(figures.ratio(check[model] / check["true"]) for model in ("online", "served")),
         ]
         for check in checks
     ]
-    return Table(["Simulated", "Predicted", "True", "Ratio"], rows)
+    return Table(["Truth, after the first window", "True", "Predicted", "Ratio", "Served"], rows)
+
+
+def gated_heads(records: list[Json]) -> dict[str, str]:
+    """The heads that the gate can judge by labels, with their names."""
+    names = {"p_click": "Clicks", "p_conversion": "Conversions"}
+    return {head: names[head] for head in names if any(head in each["heads"] for each in records)}
 
 
 def contributions(summary: Mapping[str, Any]) -> dict[str, dict[str, float]]:

@@ -174,6 +174,10 @@ def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
             reasons = ", ".join(f"{number:,} {name}" for name, number in lost.items() if number)
             share = figures.percent(sum(lost.values()) / counts["read"])
             yield Finding("note", f"{share} of the {kind}s could not be used.", f"{reasons}.")
+    records = summary.get("versions", [])
+    if (held := sum(record["version"] is None for record in records)) > len(records) / 4:
+        candidates = figures.counted(len(records), "candidate")
+        yield Finding("note", f"The gate held back {held:,} of {candidates}.")
     if crowded := [f for f in summary.get("fields", []) if (f["collision_rate"] or 0) > CROWDED]:
         yield Finding(
             "note",

@@ -1,0 +1,56 @@
+"""A comparison, as one table."""
+
+import click
+
+from bidloop.console import print_table
+from bidloop.report import figures
+from bidloop.report.scorecard import Json
+
+_TITLES = {"click": "Click", "conversion": "Conversion"}
+
+
+def print_comparison(comparison: Json) -> None:
+    entries = comparison["entries"]
+    heads = [head for head in _TITLES if entries[0][head]]
+    with_delay = comparison["window"] is not None
+    header = ["Model", *(["Delay"] if with_delay else [])]
+    left = len(header)
+    for head in heads:
+        header += [f"{_TITLES[head]}\nlog loss", "against\nthe first"]
+    header += [f"{_TITLES[heads[-1]]}\nratio", "\nAUC"]
+    rows = [_row(entry, entries[0], heads, with_delay) for entry in entries]
+    print_table(header, rows, left)
+
+    click.echo()
+    for head in heads:
+        own = entries[0][head]
+        positives = figures.counted(own["actual"], head)
+        rows_of = figures.counted(own["rows"], "impression" if head == "click" else "click")
+        within = f" within {comparison['window']}" if head == "conversion" and with_delay else ""
+        click.echo(f"Judged on the same {rows_of}, with {positives}{within}.")
+    if comparison["window"] != comparison["configured_window"]:
+        click.echo(
+            f"The logs are too short for {comparison['configured_window']}, so every method was "
+            f"given a window of {comparison['window']}."
+        )
+    click.echo("Lower log loss is better. ± is a paired 95% interval, and * marks one without 0.")
+    click.echo("Ratio is predicted over actual.", nl=False)
+    looks_ahead = any(entry["delay"] == "oracle" for entry in entries)
+    click.echo(" The oracle looks ahead: it is a bound, not a choice." if looks_ahead else "")
+
+
+def _row(entry: Json, first: Json, heads: list[str], with_delay: bool) -> list[str]:
+    cells = [entry["model"], *([entry["delay"] or figures.NONE] if with_delay else [])]
+    for head in heads:
+        own = entry[head] or {}
+        cells.append(figures.digits(own.get("log_loss")))
+        cells.append(_against(own, first[head]) if own and entry is not first else "")
+    own = entry[heads[-1]] or {}
+    return [*cells, figures.ratio(own.get("ratio")), figures.digits(own.get("auc"), 3)]
+
+
+def _against(own: Json, first: Json) -> str:
+    if not own["margin"] and not own["difference"]:
+        return "same "
+    difference, margin = (own[key] / first["log_loss"] for key in ("difference", "margin"))
+    return f"{difference:+.2%} ±{100 * margin:.2f}{'*' if abs(difference) > margin else ' '}"
