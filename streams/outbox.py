@@ -8,6 +8,7 @@ from kafka.errors import KafkaError
 
 from streams.cluster import open_producer
 from streams.kafka_settings import KafkaSettings
+from streams.limits import MAX_RECORD_BYTES
 
 RECORD_BYTES = 900_000
 """What we put into one record, safely under the 1 MiB that a broker takes by default."""
@@ -21,9 +22,8 @@ class Outbox:
     """
 
     def __init__(self, kafka: KafkaSettings, name: str, **options: Any) -> None:
-        self._producer = open_producer(
-            kafka, transactional_id=kafka.topic(name), compression_type="lz4", **options
-        )
+        options |= {"compression_type": "lz4", "max_request_size": 2 * MAX_RECORD_BYTES}
+        self._producer = open_producer(kafka, transactional_id=kafka.topic(name), **options)
         self._sent: list[Any] = []
         try:
             self._producer.init_transactions()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from streams.cluster import Cluster
+from streams.examples import NEVER
 from streams.kafka_settings import KafkaSettings
 
 HEARTBEAT_S = 5.0
@@ -16,6 +17,11 @@ HEARTBEAT_S = 5.0
 def now() -> int:
     """The wall clock in epoch microseconds."""
     return time.time_ns() // 1000
+
+
+def known_time(clock: int) -> int | None:
+    """None for a clock that has not started."""
+    return None if clock <= NEVER else clock
 
 
 class Report(BaseModel):
@@ -42,8 +48,17 @@ class LearnerReport(Report):
     generation: int = 0
     weights_sha256: str | None = None
     summary: dict[str, Any] = {}
-    earliest_rewind: int | None = None
-    last_cut: int | None = None
+    last_cut: tuple[int, int] | None = None
+    rewind_points: list[tuple[int, list[int]]] = []
+    """Each checkpoint's clock, with its offset in each partition of the examples."""
+
+    @property
+    def calibration(self) -> dict[str, float]:
+        return {}
+
+    @property
+    def open_outages(self) -> list[str]:
+        return []
 
 
 class PublisherReport(Report):
@@ -51,6 +66,8 @@ class PublisherReport(Report):
     trained_until: int | None = None
     pinned: int | None = None
     held_in_a_row: int = 0
+    last_cut: tuple[int, int] | None = None
+    """The generation and time of the last cut that it has decided on."""
 
 
 class RekeyerReport(Report):

@@ -10,10 +10,16 @@ from streams.cluster import TIMEOUT_MS, client_options
 from streams.errors import InputError
 from streams.frames import Kind
 from streams.kafka_settings import KafkaSettings
+from streams.limits import MAX_RECORD_BYTES
 from streams.reports import report_partitions
 
 _FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1"}
-_COMPACTED = {"cleanup.policy": "compact", "segment.bytes": str(64 << 20)}
+_COMPACTED = {
+    "cleanup.policy": "compact",
+    "segment.bytes": str(64 << 20),
+    "min.cleanable.dirty.ratio": "0.1",
+}
+_ANY_RECORD = {"max.message.bytes": str(2 * MAX_RECORD_BYTES)}
 _NEWEST_GIGABYTE = {"retention.bytes": str(1 << 30), "segment.bytes": str(256 << 20)}
 
 
@@ -64,8 +70,8 @@ def _needs(kafka: KafkaSettings, kinds: list[Kind]) -> dict[str, _Needs]:
         kafka.topic("status"): _Needs(report_partitions(kafka), _COMPACTED),
     }
     for kind in kinds:
-        needs[kafka.keyed_topic(kind)] = _Needs(kafka.partitions)
-        needs[kafka.input_topic(kind)] = _Needs(kafka.partitions, table=f"{kind}s")
+        needs[kafka.keyed_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD)
+        needs[kafka.input_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD, f"{kind}s")
     return needs
 
 

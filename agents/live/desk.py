@@ -1,0 +1,155 @@
+"""What every unit of work has in common: offsets to read from, checkpoints and a report."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from agents.live.fetches import Slices
+from agents.live.service import Service
+from state.checkpoints import Checkpoint, Checkpoints
+from streams.cluster import Cluster, Partition
+from streams.durations import SECOND
+from streams.errors import InputError
+from streams.reports import Report, now
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a role lends to one of its desks."""
+
+    service: Service
+    cluster: Cluster
+    folder: Path
+    """On the worker's own disk."""
+    unit: int
+    cleanup: ExitStack
+    """Unwound when the desk is closed, or fails to open."""
+
+
+class Desk(ABC):
+    """A stage with its state. After any error it is thrown away and opened anew."""
+
+    offsets: dict[Partition, int]
+    """Where to read next."""
+
+    def __init__(self, seat: Seat, name: str) -> None:
+        self.name, self.service, self.cluster = name, seat.service, seat.cluster
+        self.kafka, self.plan = seat.service.kafka, seat.service.plan
+        self.checkpoints = seat.service.checkpoints(name)
+        self._uploads = seat.cleanup.enter_context(ThreadPoolExecutor(1, "checkpoints"))
+        self._upload: Future[None] | None = None
+        self._next_checkpoint = 0.0
+        self._checkpointed: tuple[int, ...] | None = None
+        self._checkpointed_at: int | None = None
+        self._checkpoint_problem: str | None = None
+
+    def wanted(self) -> dict[Partition, int]:
+        """The offsets of the partitions that are not held back."""
+        return dict(self.offsets)
+
+    @abstractmethod
+    def step(self, slices: Slices) -> None:
+        """Take slices that start at `offsets`. Called several times a second, with or without."""
+
+    @abstractmethod
+    def describe(self) -> Report:
+        """The stage's own part of its report."""
+
+    def rank(self) -> tuple[int, ...]:
+        """Rises whenever there is something new to keep."""
+        return (sum(self.offsets.values()),)
+
+    def prepare_checkpoint(self) -> Callable[[], None] | None:
+        """Freeze the state. What is returned saves it, on another thread."""
+        return None
+
+    def discard_local_state(self) -> None:  # noqa: B027
+        """Called once closed, when a checkpoint has it all and another worker takes over."""
+
+    def checkpoint(self, *, at_once: bool = False) -> bool:
+        """Start a checkpoint if one is due, or make one and wait. True if the latest went well."""
+        if self._upload and (at_once or self._upload.done()):
+            self._upload.result()
+            self._upload = None
+        if not self._upload and (at_once or monotonic() >= self._next_checkpoint):
+            self._next_checkpoint = monotonic() + self.service.state.checkpoint_every / SECOND
+            if self.rank() == self._checkpointed:
+                self._checkpointed_at = now()
+            elif save := self.prepare_checkpoint():
+                self._upload = self._uploads.submit(self._save, save, self.rank())
+                if at_once:
+                    self._upload.result()
+        return self._checkpoint_problem is None
+
+    def report(self) -> Report:
+        report = self.describe()
+        report.worker = self.service.worker
+        report.checkpointed_at = self._checkpointed_at
+        report.checkpoint_problem = self._checkpoint_problem
+        for (topic, number), offset in self.offsets.items():
+            report.offsets.setdefault(topic, {})[number] = offset
+        return report
+
+    def pass_gap(self, partition: Partition) -> None:
+        """The partition lacks the offset that we need. Go on only if the operator says so."""
+        offset, start = self.offsets[partition], self.cluster.starts([partition])[partition]
+        where = f'partition {partition[1]} of "{partition[0]}"'
+        if offset >= start:
+            end = self.cluster.ends([partition])[partition]
+            if offset <= end:  # the answer came from a broker that had just lost its lead
+                return
+            resume = end
+            loss = (
+                f"The {self.name} has read {where} up to offset {offset}, but it now ends at "
+                f"{end}: the topic was made anew, or the brokers lost data."
+            )
+        else:
+            resume = start
+            loss = (
+                f"Offsets {offset} to {start - 1} of {where} ({start - offset:,} records at most) "
+                f"were deleted before the {self.name} could read them, and no checkpoint in "
+                f"{self.checkpoints.place} is that recent."
+            )
+        if not self.service.accept_loss:
+            raise InputError(
+                f"{loss} To go on from offset {resume} without them, start once with `bidloop run "
+                "--accept-loss`. To lose nothing, backtest your logs and start a new service from "
+                "that. Raise the topic's retention so that it outlasts a stop."
+            )
+        _log.warning("%s Going on from offset %d, as --accept-loss asks.", loss, resume)
+        self.offsets[partition] = resume
+        self._next_checkpoint = 0.0
+
+    def find_checkpoints(self, store: Checkpoints, *, can_do_without: bool) -> list[Checkpoint]:
+        """Newest first, and all of this service, format and config."""
+        try:
+            found = store.newest_first()
+        except OSError as error:
+            if not can_do_without:
+                raise
+            _log.warning("The %s goes on from its own disk: %s", self.name, error)
+            return []
+        for checkpoint in found:
+            self.service.stamp.check(checkpoint.facts["stamp"], f"A checkpoint in {store.place}")
+        return found
+
+    def _save(self, save: Callable[[], None], rank: tuple[int, ...]) -> None:
+        try:
+            save()
+        except OSError as error:
+            self._checkpoint_problem = str(error)
+            _log.error("The %s could not save a checkpoint, and will retry: %s", self.name, error)
+        else:
+            self._checkpointed, self._checkpointed_at = rank, now()
+            self._checkpoint_problem = None
+
+
+class StaleDeskError(Exception):
+    """The desk must be opened anew, since an order changes where it starts."""

@@ -1,0 +1,214 @@
+"""The learner on Kafka.
+
+Its state is a pure function of the examples and of the rewinds on the control topic. So any
+checkpoint that lies before all later rewinds is a true past, whoever wrote it, and a rewind is
+no more than a restart.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from pydantic import BaseModel
+
+from agents.cuts import Cut
+from agents.learner import Learner
+from agents.live.cut_topic import CutName, send_cut
+from agents.live.desk import Desk, Seat, StaleDeskError
+from agents.live.fetches import Slices
+from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
+from streams.cluster import Partition
+from streams.control import control_partition, read_control
+from streams.errors import InputError
+from streams.examples import Parcel
+from streams.outbox import Outbox
+from streams.reports import LearnerReport, known_time
+
+_FILE = "learner.bin"
+_WAITING_ROWS = 400_000
+_REWORK_S = 5.0
+_REWIND_POINTS = 24
+
+_log = logging.getLogger(__name__)
+
+
+class Position(BaseModel):
+    """Where a learner stands in one partition of the examples."""
+
+    offset: int = 0
+    rows: int = 0
+    """How many it has taken."""
+    lost: int = 0
+    """How many it has passed over with --accept-loss."""
+    waiting: deque[tuple[int, int]] = deque()
+    """The clock and the rows of each parcel that waits for a slower joiner."""
+
+
+class Facts(BaseModel):
+    stamp: dict[str, Any]
+    generation: int
+    clock: int
+    positions: list[Position]
+
+
+class LearnerDesk(Desk):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat, "learner")
+        self._outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
+        self._snapshots = Checkpoints(str(seat.folder), "snapshots")
+        self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
+        self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
+        self._learner, self._positions = self._restore() or self._begin()
+        self._learner.skips = self._control.skips()
+        self.offsets = {p: at.offset for p, at in zip(self._examples, self._positions, strict=True)}
+        self.offsets[self._orders] = self._control.end
+        last = self.cluster.last([(self.kafka.topic("cuts"), 0)]).values()
+        self._last_cut = next((CutName(*map(int, r.key.split(b"/")[:2])) for r in last), None)
+        self._kept: list[Checkpoint] = []
+        self._unsaved_s, self._snapshot_s = 0.0, 0.0
+
+    def wanted(self) -> dict[Partition, int]:
+        """A joiner that is far ahead of the slowest is held back."""
+        most = _WAITING_ROWS // len(self._examples)
+        ahead = {
+            partition
+            for partition, at in zip(self._examples, self._positions, strict=True)
+            if sum(rows + 100 for clock, rows in at.waiting) > most  # a parcel weighs something too
+        }
+        return {p: offset for p, offset in self.offsets.items() if p not in ahead}
+
+    def step(self, slices: Slices) -> None:
+        started, generation = monotonic(), self._control.generation
+        if orders := slices.get(self._orders):
+            self._control.apply(orders.records)
+            if self._control.generation != generation:
+                raise StaleDeskError
+        for partition, position in zip(self._examples, self._positions, strict=True):
+            for record in slices[partition].records if partition in slices else ():
+                self._push(Parcel.from_bytes(record.value), position)
+        self.offsets |= {partition: piece.end for partition, piece in slices.items()}
+        if not any(piece.records for piece in slices.values()):
+            return
+        newest = None
+        for step in self._learner.advance():
+            newest = step.cut or newest
+        if newest:
+            self._send(newest)
+        for position in self._positions:
+            while position.waiting and position.waiting[0][0] <= self._learner.clock:
+                position.waiting.popleft()
+        self._unsaved_s += monotonic() - started
+        if self._unsaved_s > max(_REWORK_S, 5 * self._snapshot_s):
+            self._snapshot()
+
+    def rank(self) -> tuple[int, ...]:
+        read = sum(self.offsets[partition] for partition in self._examples)
+        return self._learner.clock, self._control.generation, read
+
+    def describe(self) -> LearnerReport:
+        return LearnerReport(
+            clock=known_time(self._learner.clock),
+            generation=self._control.generation,
+            weights_sha256=self._learner.weights_sha256(),
+            summary=self._learner.summary(),
+            last_cut=self._last_cut,
+            rewind_points=[
+                (facts.clock, [position.offset for position in facts.positions])
+                for facts in (Facts.model_validate(kept.facts) for kept in self._kept)
+            ],
+        )
+
+    def prepare_checkpoint(self) -> Callable[[], None]:
+        data, rank, facts = self._learner.to_bytes(), self.rank(), self._facts()
+
+        def save() -> None:
+            self.checkpoints.save({_FILE: data}, rank, facts)
+            found = self.checkpoints.newest_first()
+            # A generation that we have not heard of yet is not ours to judge.
+            ours = [c for c in found if c.facts["generation"] <= facts["generation"]]
+            kept = thin_out([*filter(self._holds, ours)], self.service.state.keep_checkpoints)
+            self.checkpoints.remove(c for c in ours if c not in kept)
+            self._kept = kept
+
+        return save
+
+    def _push(self, parcel: Parcel, position: Position) -> None:
+        missing = parcel.first - position.lost - position.rows
+        if missing > 0 and not self.service.accept_loss:
+            raise InputError(
+                f"{missing:,} examples of joiner-{parcel.partition} are missing from "
+                f'"{self._examples[0][0]}". To go on without them, start once with '
+                "`bidloop run --accept-loss`."
+            )
+        position.lost += max(missing, 0)
+        parcel = replace(parcel, first=parcel.first - position.lost)
+        self._learner.push(parcel)
+        position.rows = max(position.rows, parcel.first + len(parcel.examples))
+        position.waiting.append((parcel.clock, len(parcel.examples)))
+
+    def _send(self, cut: Cut) -> None:
+        """After a crash or a rewind, cuts that are older than the last stay back."""
+        name, last = CutName(self._control.generation, cut.time), self._last_cut
+        if last is None or (name > last and name.time >= last.time):
+            send_cut(self._outbox, self.kafka.topic("cuts"), name, cut.to_bytes())
+            self._last_cut = name
+
+    def _facts(self) -> dict[str, Any]:
+        for partition, position in zip(self._examples, self._positions, strict=True):
+            position.offset = self.offsets[partition]
+        facts = Facts(
+            stamp=self.service.stamp.model_dump(),
+            generation=self._control.generation,
+            clock=self.rank()[0],
+            positions=self._positions,
+        )
+        return facts.model_dump(mode="json")
+
+    def _snapshot(self) -> None:
+        """To the worker's own disk, so that a restart has only seconds of work to do again."""
+        started = monotonic()
+        new = self._snapshots.save({_FILE: self._learner.to_bytes()}, self.rank(), self._facts())
+        self._snapshots.remove(c for c in self._snapshots.newest_first() if c.name != new.name)
+        self._unsaved_s, self._snapshot_s = 0.0, monotonic() - started
+
+    def _holds(self, checkpoint: Checkpoint) -> bool:
+        return self._control.holds(checkpoint.facts["generation"], checkpoint.facts["clock"])
+
+    def _restore(self) -> tuple[Learner, list[Position]] | None:
+        own = [*filter(self._holds, self.find_checkpoints(self._snapshots, can_do_without=False))]
+        shared = self.find_checkpoints(self.checkpoints, can_do_without=bool(own))
+        places = [(c, self._snapshots) for c in own]
+        places += [(c, self.checkpoints) for c in shared if self._holds(c)]
+        for checkpoint, store in sorted(places, key=lambda place: place[0].rank, reverse=True):
+            try:
+                learner = Learner.from_bytes(self.plan, store.read(checkpoint, _FILE))
+            except DamagedCheckpointError as error:
+                _log.warning("The learner tries an older state: %s", error)
+                store.remove([checkpoint])
+                continue
+            _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
+            return learner, Facts.model_validate(checkpoint.facts).positions
+        return None
+
+    def _begin(self) -> tuple[Learner, list[Position]]:
+        if backtest := self.service.backtest():
+            learner = Learner.from_bytes(self.plan, (backtest / "state" / _FILE).read_bytes())
+            learner.repartition(self.kafka.partitions)
+        else:
+            learner = Learner(self.plan, self.kafka.partitions)
+        return learner, [Position() for _ in self._examples]
+
+
+def thin_out(newest_first: list[Checkpoint], reach: int) -> list[Checkpoint]:
+    """The two newest, and the oldest of each 24th of `reach`, back to the first beyond it."""
+    if not newest_first:
+        return []
+    spacing, horizon = max(reach // _REWIND_POINTS, 1), newest_first[0].rank[0] - reach
+    points = list({c.rank[0] // spacing: c for c in newest_first}.values())
+    within = sum(c.rank[0] > horizon for c in points)
+    names = {c.name for c in (*newest_first[:2], *points[: within + 1])}
+    return [c for c in newest_first if c.name in names]

@@ -1,0 +1,159 @@
+"""The publisher on Kafka: it turns the newest cut into a version, and carries out pins."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from kafka.errors import KafkaError
+
+from agents.cuts import Cut
+from agents.live.cut_topic import CutAssembler, CutName
+from agents.live.desk import Desk, Seat
+from agents.live.fetches import Slices
+from agents.publisher import Publisher
+from state.checkpoints import DamagedCheckpointError
+from streams.cluster import Partition, client_options
+from streams.control import control_partition, read_control
+from streams.manifest import Version
+from streams.model_topic import ModelReader
+from streams.model_writer import ModelWriter
+from streams.reports import PublisherReport
+
+_FILE = "publisher.bin"
+_CHECKPOINTS_KEPT = 2
+
+_log = logging.getLogger(__name__)
+
+
+class PublisherDesk(Desk):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat, "publisher")
+        self._writer = ModelWriter(
+            self.kafka.topic("models"),
+            client_options(self.kafka),
+            keep=self.plan.publish.keep,
+            transactional_id=self.kafka.topic(self.name),
+        )
+        seat.cleanup.callback(self._close_writer)
+        self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
+        self._cuts = self.kafka.topic("cuts"), 0
+        self.offsets = {self._orders: self._control.end, self._cuts: 0}
+        self._considered: CutName | None = None
+        self._resume_at = self._held_in_a_row = 0
+        self._publisher = self._restore() or self._begin()
+        self.offsets[self._cuts] = self._resume_at
+        self._assembler = CutAssembler(self._considered)
+        self._apply_pin()
+
+    def step(self, slices: Slices) -> None:
+        if (orders := slices.get(self._orders)) and orders.records:
+            self._control.apply(orders.records)
+            self._apply_pin()
+        self.offsets |= {partition: piece.end for partition, piece in slices.items()}
+        if not (cuts := slices.get(self._cuts)):
+            return
+        assembler = self._assembler
+        assembler.take(cuts.records)
+        if assembler.waiting is None or assembler.newest is None:
+            return
+        if cuts.end >= self.cluster.ends([self._cuts])[self._cuts] or not cuts.records:
+            data, assembler.waiting = assembler.waiting, None
+            self._consider(assembler.newest, Cut.from_bytes(data))
+            if assembler.between_cuts:
+                self._resume_at = cuts.end
+            self.checkpoint(at_once=True)
+
+    def pass_gap(self, partition: Partition) -> None:
+        """Old cuts are meant to be deleted."""
+        if partition != self._cuts:
+            return super().pass_gap(partition)
+        self.offsets[partition] = self.cluster.starts([partition])[partition]
+        return None
+
+    def describe(self) -> PublisherReport:
+        catalog = self._writer.catalog
+        manifest = catalog.manifests.get(catalog.current or 0)
+        return PublisherReport(
+            version=catalog.current,
+            trained_until=manifest and round(manifest.trained_until_time().timestamp() * 1e6),
+            pinned=catalog.pinned,
+            held_in_a_row=self._held_in_a_row,
+            last_cut=self._considered,
+        )
+
+    def rank(self) -> tuple[int, ...]:
+        return (*(self._considered or (-1, 0)), sum(self.offsets.values()))
+
+    def prepare_checkpoint(self) -> Callable[[], None]:
+        data, rank = self._publisher.to_bytes(), self.rank()
+        facts = {
+            "stamp": self.service.stamp.model_dump(),
+            "considered": self._considered,
+            "resume_at": self._resume_at,
+            "held_in_a_row": self._held_in_a_row,
+        }
+
+        def save() -> None:
+            self.checkpoints.save({_FILE: data}, rank, facts)
+            self.checkpoints.remove(self.checkpoints.newest_first()[_CHECKPOINTS_KEPT:])
+
+        return save
+
+    def _consider(self, name: CutName, cut: Cut) -> None:
+        before, self._considered = self._considered, name
+        if name.generation < self._control.generation:
+            return  # it holds what a rewind has taken back
+        if name.generation > (before.generation if before else 0):
+            self._publisher = Publisher(self.plan)  # the net has learned from that too
+        self._publisher.next_version = self._writer.next_version
+        decision = self._publisher.consider(cut)
+        if decision.version:
+            self._writer.publish(decision.version)
+            _log.info("Published version %d", decision.version.manifest.version)
+        else:
+            self._writer.hold(decision.record)
+            _log.warning("The gate held a candidate back", extra={"facts": decision.record})
+        self._held_in_a_row = 0 if decision.version else self._held_in_a_row + 1
+
+    def _apply_pin(self) -> None:
+        wanted, catalog = self._control.pinned, self._writer.catalog
+        before = catalog.current
+        if wanted is None:
+            self._writer.unpin()
+        elif catalog.is_whole(wanted):
+            self._writer.pin(wanted)
+        else:
+            _log.error("Version %d cannot be pinned: it is no longer on the model topic", wanted)
+        if catalog.current is not None and catalog.current != before:
+            _log.info("Version %d is in service, as ordered", catalog.current)
+            with ModelReader(self.kafka.topic("models"), client_options(self.kafka)) as reader:
+                reader.catch_up()
+                self._publisher.serve(reader.fetch(catalog.current))
+
+    def _restore(self) -> Publisher | None:
+        for checkpoint in self.find_checkpoints(self.checkpoints, can_do_without=False):
+            try:
+                data = self.checkpoints.read(checkpoint, _FILE)
+            except DamagedCheckpointError as error:
+                _log.warning("The publisher tries an older state: %s", error)
+                self.checkpoints.remove([checkpoint])
+                continue
+            facts = checkpoint.facts
+            self._considered = CutName(*facts["considered"]) if facts["considered"] else None
+            self._resume_at, self._held_in_a_row = facts["resume_at"], facts["held_in_a_row"]
+            return Publisher.from_bytes(self.plan, data)
+        return None
+
+    def _begin(self) -> Publisher:
+        """A warm service serves the backtest's last version from its first minute."""
+        backtest = self.service.backtest()
+        if backtest is None or not (backtest / "state" / _FILE).exists():
+            return Publisher(self.plan)
+        versions = [path for path in backtest.glob("models/*") if path.name.isdecimal()]
+        if versions and self._writer.catalog.current is None:
+            self._writer.publish(Version.read(max(versions, key=lambda path: int(path.name))))
+        return Publisher.from_bytes(self.plan, (backtest / "state" / _FILE).read_bytes())
+
+    def _close_writer(self) -> None:
+        with suppress(KafkaError):
+            self._writer.close()

@@ -1,0 +1,116 @@
+"""What all workers of one service agree on, and how the first of them founds it."""
+
+import json
+import os
+import socket
+import uuid
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from agents.plan import Plan
+from state.checkpoints import Checkpoints
+from state.settings import StateSettings
+from state.stamp import Stamp, check_fingerprint
+from streams.cluster import Cluster, Partition
+from streams.control import Charter, read_control, send_order
+from streams.errors import InputError
+from streams.kafka_settings import KafkaSettings
+from streams.sources import Sources
+from streams.topics import ensure_topics
+
+
+@dataclass(frozen=True)
+class Service:
+    plan: Plan
+    sources: Sources
+    kafka: KafkaSettings
+    state: StateSettings
+    charter: Charter
+    accept_loss: bool = False
+    """The operator has agreed to go on past records that are gone or cannot be joined."""
+
+    @property
+    def worker(self) -> str:
+        return f"{socket.gethostname()}:{os.getpid()}"
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(service=self.charter.service, fingerprint=self.charter.fingerprint)
+
+    def checkpoints(self, unit: str) -> Checkpoints:
+        return Checkpoints(self.state.checkpoint_place, f"{self.charter.service}/{unit}")
+
+    def origin(self, partition: Partition) -> int:
+        topic, number = partition
+        return self.charter.origin.get(topic, {}).get(number, 0)
+
+    def backtest(self) -> Path | None:
+        """The backtest's folder, for a stage that has no state of its own yet."""
+        if self.charter.backtest is None:
+            return None
+        folder = self.state.start_from
+        if folder is None or _read_backtest(folder, self.plan)[0] != self.charter.backtest:
+            raise InputError(
+                f"This service began from a backtest with weights_sha256 {self.charter.backtest}, "
+                "and no checkpoint replaces it yet. Point start_from under [state] at its folder."
+            )
+        return folder
+
+
+def join_service(
+    plan: Plan, sources: Sources, kafka: KafkaSettings, state: StateSettings, *, accept_loss: bool
+) -> Service:
+    """Found the service, or check the config against that of its founder."""
+    inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
+    fingerprint = plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
+    ensure_topics(kafka, plan.kinds)
+    with Cluster(kafka) as cluster:
+        charter = read_control(cluster).charter
+        if charter is None:
+            send_order(kafka, _draft(cluster, plan, state.start_from, fingerprint))
+        while charter is None:  # of several founders, the first wins
+            charter = read_control(cluster).charter
+    where = f'the service with the prefix "{kafka.prefix}"'
+    check_fingerprint(charter.fingerprint, fingerprint, where)
+    if state.start_from and charter.backtest is None:
+        raise InputError(
+            f"[state] start_from is set, but {where} has already begun without a backtest. "
+            "Remove start_from, or start a new service under another prefix."
+        )
+    return Service(plan, sources, kafka, state, charter, accept_loss)
+
+
+def _draft(
+    cluster: Cluster, plan: Plan, backtest: Path | None, fingerprint: dict[str, Any]
+) -> Charter:
+    charter = Charter(service=uuid.uuid4().hex[:16], fingerprint=fingerprint)
+    inputs = [p for kind in plan.kinds for p in cluster.partitions(cluster.kafka.input_topic(kind))]
+    if backtest is None:
+        offsets = cluster.starts(inputs)
+    else:  # what the backtest has seen must not count twice
+        charter.backtest, end = _read_backtest(backtest, plan)
+        offsets = cluster.first_after(inputs, end)
+    for (topic, number), offset in offsets.items():
+        charter.origin.setdefault(topic, {})[number] = offset
+    return charter
+
+
+def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
+    """Its weights' hash and the end of its logs."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        fingerprint = json.loads((folder / "state" / "fingerprint.json").read_bytes())
+        weights, end = summary["weights_sha256"], _micros(summary["end"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"[state] start_from: {folder} is not the output of a backtest on logs with times "
+            f"({error}). Give the folder that `bidloop backtest --out` wrote."
+        ) from None
+    check_fingerprint(fingerprint, plan.fingerprint(), f"the backtest in {folder}")
+    return weights, end
+
+
+def _micros(time: str) -> int:
+    return round(datetime.fromisoformat(time).timestamp() * 1e6)

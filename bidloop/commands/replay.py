@@ -1,0 +1,50 @@
+"""`bidloop replay`."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from bidloop.time_option import Moment
+
+
+@click.command()
+@click.argument("config_path", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option("--after", type=Moment(), help="Send only what arrived after this time (UTC).")
+@click.option("--until", type=Moment(), help="Send only what had arrived by this time (UTC).")
+@click.option("--rate", type=click.IntRange(1), help="At most this many events a second.")
+def command(config_path: Path, after: int | None, until: int | None, rate: int | None) -> None:
+    """Send the config's log files to Kafka in order of arrival.
+
+    It goes on where the last replay to these topics ended, so nothing is sent twice.
+    """
+    from bidloop.config import load_config
+    from bidloop.console import print_table, progress_bar, warn
+    from streams.cluster import explained
+    from streams.durations import format_time
+    from streams.errors import InputError
+    from streams.logs import open_logs
+    from streams.replay import replay
+    from streams.topics import ensure_topics
+
+    config = load_config(config_path)
+    with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch, explained(config.kafka):
+        logs = open_logs(config, Path(scratch))
+        if not logs.timed:
+            raise InputError(
+                f"{config_path}: these logs have no time column, and the live loop goes by arrival "
+                "time. Name the column with `time`, or use `bidloop backtest`."
+            )
+        ensure_topics(config.kafka, config.kinds())
+        with progress_bar("Sending") as progress:
+            result = replay(
+                logs, config, config.kafka, after=after, until=until, rate=rate, progress=progress
+            )
+    if result.passed_over and result.after is not None and result.after != after:
+        warn(
+            f"{result.passed_over:,} events were not sent, since these topics have already had a "
+            f"replay up to {format_time(result.after)}. To start over, use another prefix."
+        )
+    rows = [[config.kafka.keyed_topic(kind), f"{count:,}"] for kind, count in result.sent.items()]
+    bad_rows = [["bad rows, sent as notes", f"{result.bad_rows:,}"]] if result.bad_rows else []
+    print_table(["Topic", "Sent"], rows + bad_rows)
