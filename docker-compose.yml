@@ -1,0 +1,123 @@
+# The whole loop on one machine, fed with simulated logs. See docs/operations.md.
+#
+#   docker compose up --build
+#   docker compose up --scale joiner=3
+#   docker compose --profile monitoring up
+#   docker compose exec learner bidloop status bidloop.toml
+name: bidloop
+
+x-bidloop: &bidloop
+  build: .
+  init: true
+  volumes:
+    - data:/data
+    - ./deploy/compose/bidloop.toml:/data/bidloop.toml:ro
+
+x-worker: &worker
+  <<: *bidloop
+  restart: unless-stopped
+  stop_grace_period: 30s
+  depends_on:
+    kafka: { condition: service_healthy }
+  healthcheck:
+    test:
+      - CMD
+      - python
+      - -c
+      - import urllib.request; urllib.request.urlopen("http://127.0.0.1:9464/readyz")
+    interval: 10s
+    timeout: 5s
+    start_period: 2m
+
+services:
+  kafka:
+    image: apache/kafka:4.1.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:9092:19092"]
+    volumes: ["kafka:/var/lib/kafka/data"]
+    environment:
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_LISTENERS: STACK://:9092,HOST://:19092,CONTROLLER://localhost:9093
+      KAFKA_ADVERTISED_LISTENERS: STACK://kafka:9092,HOST://127.0.0.1:9092
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: STACK:PLAINTEXT,HOST:PLAINTEXT,CONTROLLER:PLAINTEXT
+      KAFKA_INTER_BROKER_LISTENER_NAME: STACK
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+      KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+    healthcheck:
+      test: [CMD, /opt/kafka/bin/kafka-cluster.sh, cluster-id, --bootstrap-server, "kafka:9092"]
+      interval: 10s
+      timeout: 10s
+      start_period: 1m
+
+  joiner:
+    <<: *worker
+    command: [run, bidloop.toml, --role, joiner, --host, 0.0.0.0, --port, "9464"]
+
+  learner:
+    <<: *worker
+    command: [run, bidloop.toml, --role, learner, --host, 0.0.0.0, --port, "9464"]
+
+  publisher:
+    <<: *worker
+    command: [run, bidloop.toml, --role, publisher, --host, 0.0.0.0, --port, "9464"]
+
+  simulator:
+    <<: *bidloop
+    command: [simulate, --out, logs, --impressions, "300000", --days, "10", --format, parquet]
+
+  producer:
+    <<: *bidloop
+    command: [replay, bidloop.toml, --rate, "2000"]
+    restart: on-failure
+    depends_on:
+      kafka: { condition: service_healthy }
+      simulator: { condition: service_completed_successfully }
+
+  bidder:
+    <<: *bidloop
+    entrypoint: [python, /opt/examples/bidder.py]
+    command: [--brokers, "kafka:9092", --cache, bidder-cache]
+    restart: unless-stopped
+    depends_on:
+      kafka: { condition: service_healthy }
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports: ["127.0.0.1:3000:3000"]
+    depends_on: [prometheus]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/bidloop/dashboard.json
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/bidloop.yml:ro
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/bidloop.yml:ro
+      - ./deploy/grafana/dashboard.json:/etc/bidloop/dashboard.json:ro
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+
+volumes:
+  data:
+  kafka:
+  prometheus:
