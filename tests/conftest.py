@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,14 @@ from hypothesis import HealthCheck, settings
 from tests.support.kafka import broker  # noqa: F401
 from tests.support.needs import need
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
