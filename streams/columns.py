@@ -12,6 +12,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 _ALIGNMENT = 8
+_ARRAY = "\0array"
 _PLAIN_KINDS = "biufS"  # never objects: nothing that we read may be unpickled
 
 
@@ -46,6 +47,28 @@ def unpack(data: bytes) -> tuple[dict[str, Array], Any]:
         arrays[name] = array = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         offset += array.nbytes + -array.nbytes % _ALIGNMENT
     return arrays, header["facts"]
+
+
+def pack_tree(tree: Mapping[str, Any]) -> bytes:
+    """Nested dicts whose leaves are arrays or JSON, as bytes.
+
+    >>> unpack_tree(pack_tree({"head": {"weights": np.ones(2), "steps": 5}}))
+    {'head': {'weights': array([1., 1.]), 'steps': 5}}
+    """
+    arrays: dict[str, Array] = {}
+
+    def name_array(array: Array) -> dict[str, str]:
+        arrays[name := str(len(arrays))] = array
+        return {_ARRAY: name}
+
+    return pack(arrays, json.dumps(tree, default=name_array))
+
+
+def unpack_tree(data: bytes) -> Any:
+    arrays, text = unpack(data)
+    return json.loads(
+        text, object_hook=lambda node: arrays[node[_ARRAY]].copy() if _ARRAY in node else node
+    )
 
 
 @dataclass(frozen=True)

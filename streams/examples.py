@@ -8,6 +8,8 @@ import numpy as np
 
 from streams.columns import Array, Columns, pack, unpack
 
+NEVER = -(2**62)
+"""A clock before it has started."""
 NOT_CONVERTED = 127
 """In `Examples.outcome`: later than any bucket."""
 
@@ -22,7 +24,7 @@ class Fact(IntEnum):
     CLICK = 2
     """A click joined its impression. Its window opens."""
     CONVERSION = 3
-    """A click's first order arrived."""
+    """The first order of a click that can be observed arrived."""
     CLICK_LABEL = 4
     """An impression's window closed."""
     BUCKET = 5
@@ -37,6 +39,9 @@ class Examples(Columns):
     fact: Array
     key: Array
     """The 64-bit hash of the auction's id."""
+    opened: Array
+    """When the window that the row is about opened: on CONVERSION and BUCKET rows the click's,
+    and otherwise the impression's or the lone click's."""
     time: Array
     """When the impression, or the click that stands alone, happened."""
     codes: Array
@@ -48,11 +53,32 @@ class Examples(Columns):
     arrived, or NOT_CONVERTED. On rows that open a click, 1 if its conversions can be observed."""
     amounts: Array
     """[n, 2] float32, NaN where unknown. On BUCKET rows, the first order's value and, at the
-    last bucket, net revenue. On scored rows, the incumbent model's p_click and p_conversion."""
+    last bucket, net revenue. On scored rows, the incumbent model's p_click and p_conversion. On
+    CONVERSION rows, the seconds that the order took to arrive."""
     id: Array
     """On scored rows, the id as bytes, if the joiner was asked to keep ids."""
     names: Array
     """[n, E] bytes. On scored rows, the values of the exact fields."""
+
+    @classmethod
+    def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
+        """Rows of one fact. `bucket`, `outcome`, `amounts` and `id` may be left out."""
+        count = len(due)
+        columns = {
+            "bucket": np.zeros(count, np.int8),
+            "outcome": np.zeros(count, np.int8),
+            "amounts": np.full((count, 2), np.nan, np.float32),
+        }
+        given = {name: known[name].astype(a.dtype) for name, a in columns.items() if name in known}
+        columns |= {"id": np.zeros(count, "S1")} | known | given
+        return cls(due=due, fact=np.full(count, fact, np.int8), **columns)
+
+    @classmethod
+    def none(cls, code_width: int, exact_fields: int) -> Self:
+        times = np.empty(0, np.int64)
+        codes, names = np.empty((0, code_width), np.uint32), np.empty((0, exact_fields), "S1")
+        known = {"key": np.empty(0, np.uint64), "opened": times, "time": times}
+        return cls.of(Fact.IMPRESSION, times, codes=codes, names=names, **known)
 
     def sorted(self) -> Self:
         return self[order_of(self.due, self.key, self.fact)]

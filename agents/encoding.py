@@ -1,0 +1,190 @@
+"""From a frame of text to events of fixed width. No feature's text goes further than here,
+except the values of exact fields."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numba import njit
+
+from agents.plan import Plan
+from online_models.hashing import hash_texts
+from online_models.layout import CAMPAIGN, Layout, Source
+from online_models.slot_table import SECOND_SEED
+from streams.columns import Array, Columns
+from streams.frames import EVENT_SCHEMA, MAX_ID_BYTES, Kind, feature_column
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_u32 = np.uint32
+
+
+@dataclass(frozen=True)
+class Events(Columns):
+    """Events of one kind. Columns that the kind has no use for are zero."""
+
+    arrival: Array
+    time: Array
+    key: Array
+    """Kafka's murmur2 of the id in the lower half, and MurmurHash3 in the upper."""
+    codes: Array
+    names: Array
+    id: Array
+    incumbent: Array
+    observable: Array
+    has_features: Array
+    order: Array
+    """Equal for a conversion and its repeats."""
+    is_goal: Array
+    value: Array
+
+
+def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
+    """The frame's events, each arriving when it was received."""
+    count = frame.height
+    ids = _buffers(frame["id"])
+    key = hash_texts(*ids, 0).astype(np.uint64) << np.uint64(32) | _murmur2(*ids)
+    time = frame["time"].to_numpy(writable=True)
+    codes, names = _encode_features(plan.layout, frame if kind != Kind.CONVERSION else None, count)
+    value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
+    order, is_goal = np.zeros(count, np.uint64), np.ones(count, np.bool_)
+    if kind == Kind.CONVERSION:
+        event, event_id = _text(frame, "event"), _text(frame, "event_id")
+        alike = mix(time.view(np.uint64), _hash64(event), value.view(np.uint64))
+        named = _hash64(event_id)
+        order = mix(key, np.where((event_id != "").to_numpy(), named, alike))
+        if plan.join.goal is not None:
+            is_goal = (event == plan.join.goal).to_numpy(writable=True)
+    incumbent = [_column(frame, f"incumbent_{p}", np.nan) for p in ("p_click", "p_conversion")]
+    return Events(
+        arrival=frame["received"].to_numpy(writable=True),
+        time=time,
+        key=key,
+        codes=codes,
+        names=names,
+        id=_padded(*ids) if keep_ids else np.zeros(count, "S1"),
+        incumbent=np.stack(incumbent, axis=1).astype(np.float32),
+        observable=_column(frame, "observable", True),
+        has_features=_column(frame, "has_features", False),
+        order=order,
+        is_goal=is_goal,
+        value=value,
+    )
+
+
+def no_events(plan: Plan, kind: Kind) -> Events:
+    return encode(plan, kind, pl.DataFrame(schema=dict(EVENT_SCHEMA)), keep_ids=False)
+
+
+def mix(*parts: Array) -> Array:
+    """One 64-bit hash of several 64-bit columns."""
+    mixed = np.zeros(len(parts[0]), np.uint64)
+    for part in parts:
+        mixed = (mixed ^ part.astype(np.uint64)) * _ODD
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * _ODD
+        mixed ^= mixed >> np.uint64(29)
+    return mixed
+
+
+def partition_of(keys: Array, partitions: int) -> Array:
+    """Where Kafka's default partitioner sends the ids that have these keys."""
+    chosen: Array = (keys & np.uint64(0x7FFFFFFF)) % np.uint64(partitions)
+    return chosen
+
+
+def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> tuple[Array, Array]:
+    if frame is None:
+        return np.zeros((count, 0), np.uint32), np.zeros((count, 0), "S1")
+    codes, second_hashes, names = [], [], []
+    for field in layout.having(Source.HASHED, Source.EXACT):
+        column = CAMPAIGN if field.name == CAMPAIGN else feature_column(field.name)
+        if field.width > 1:
+            codes += list(_hash_lists(frame.get_column(column, default=None), count, field.width))
+            continue
+        texts = _buffers(_text(frame, column))
+        codes.append(hash_texts(*texts, 0))
+        if field.source is Source.EXACT:
+            second_hashes.append(hash_texts(*texts, SECOND_SEED))
+            names.append(_padded(*texts))
+    for name in layout.numeric:
+        codes.append(_column(frame, feature_column(name), np.nan).astype(np.float32).view(_u32))
+    return np.array(codes + second_hashes).T.copy(), np.stack(names, axis=1)
+
+
+def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
+    """[width, n]: the hashes of each list's first values, then zeros."""
+    codes = np.zeros((width, count), np.uint32)
+    if lists is not None and count:
+        lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
+        hashes = hash_texts(*_buffers(lists.filter(lengths > 0).explode()), 0)
+        row = np.repeat(np.arange(count), lengths)
+        place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
+        fits = place < width
+        codes[place[fits], row[fits]] = hashes[fits]
+    return codes
+
+
+def _text(frame: pl.DataFrame, name: str) -> pl.Series:
+    texts = frame.get_column(name, default=None)
+    if texts is None:
+        return pl.Series([""]).new_from_index(0, frame.height)
+    return texts.fill_null("") if texts.null_count() else texts
+
+
+def _column(frame: pl.DataFrame, name: str, missing: float | bool) -> Array:
+    column = frame.get_column(name, default=None)
+    if column is None:
+        return np.full(frame.height, missing)
+    return column.fill_null(missing).to_numpy(writable=True)
+
+
+def _hash64(texts: pl.Series) -> Array:
+    buffers = _buffers(texts)
+    hashes: Array = hash_texts(*buffers, 0).astype(np.uint64) << np.uint64(32)
+    return hashes | hash_texts(*buffers, SECOND_SEED)
+
+
+def _buffers(texts: pl.Series) -> tuple[Array, Array]:
+    """Arrow's offsets and UTF-8 bytes. Null is the empty text."""
+    if texts.null_count():
+        texts = texts.cast(pl.String).fill_null("")
+    array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+    _, offset_bytes, text_bytes = array.buffers()
+    offsets = np.frombuffer(offset_bytes, np.int64)[array.offset : array.offset + len(array) + 1]
+    data = np.frombuffer(text_bytes or b"", np.uint8)
+    offsets.flags.writeable = data.flags.writeable = False
+    return offsets, data
+
+
+def _padded(offsets: Array, data: Array) -> Array:
+    width = int(np.clip(np.diff(offsets).max(initial=1), 1, MAX_ID_BYTES))
+    texts: Array = _pad(offsets, data, width).view(f"S{width}")[:, 0]
+    return texts
+
+
+@njit(cache=True, nogil=True)
+def _pad(offsets: Array, data: Array, width: int) -> Array:
+    padded = np.zeros((len(offsets) - 1, width), np.uint8)
+    for i in range(len(padded)):
+        for at in range(min(offsets[i + 1] - offsets[i], width)):
+            padded[i, at] = data[offsets[i] + at]
+    return padded
+
+
+@njit(cache=True, nogil=True)
+def _murmur2(offsets: Array, data: Array) -> Array:
+    """The hash of Kafka's default partitioner."""
+    hashes, m = np.empty(len(offsets) - 1, np.uint32), _u32(0x5BD1E995)
+    for i in range(len(hashes)):
+        h = _u32(0x9747B28C ^ (offsets[i + 1] - offsets[i]))
+        for at in range(offsets[i], offsets[i + 1], 4):
+            word, size = _u32(0), min(4, offsets[i + 1] - at)
+            for byte in range(size):
+                word = _u32(word | (_u32(data[at + byte]) << _u32(8 * byte)))
+            if size == 4:
+                word = _u32(word * m)
+                h = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m))
+            else:
+                h = _u32((h ^ word) * m)
+        h = _u32((h ^ (h >> _u32(13))) * m)
+        hashes[i] = h ^ (h >> _u32(15))
+    return hashes

@@ -1,0 +1,82 @@
+"""The joiners' outputs as one stream, in an order that does not depend on the partitioning."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from streams.examples import NEVER, Examples, Parcel
+
+_ROWS_AT_ONCE = 1 << 15
+
+
+class GapError(Exception):
+    """Rows of a joiner are missing, so the learner would no longer repeat the backtest."""
+
+
+class Merge:
+    def __init__(self, empty: Examples, partitions: int, clock: int = NEVER) -> None:
+        self._expected = [0] * partitions
+        self._clocks = [clock] * partitions
+        self._ahead: list[list[Examples]] = [[] for _ in range(partitions)]
+        self._ready, self._empty = empty, empty
+
+    @property
+    def clock(self) -> int:
+        """The slowest joiner's."""
+        return min(self._clocks)
+
+    @property
+    def buffered(self) -> int:
+        return len(self._ready) + sum(len(rows) for ahead in self._ahead for rows in ahead)
+
+    def push(self, parcel: Parcel) -> None:
+        partition, expected = parcel.partition, self._expected[parcel.partition]
+        if parcel.first > expected:
+            raise GapError(
+                f"joiner {partition} continues at its row {parcel.first}, but the learner has "
+                f"seen only {expected} of its rows"
+            )
+        rows = parcel.examples[expected - parcel.first :]
+        if len(rows):
+            self._ahead[partition].append(rows)
+            self._expected[partition] += len(rows)
+        self._clocks[partition] = max(self._clocks[partition], parcel.clock)
+
+    def next_due(self) -> int | None:
+        """When the first row is due, of those that every joiner's clock has passed."""
+        if not len(self._ready):
+            self._gather()
+        return int(self._ready.due[0]) if len(self._ready) else None
+
+    def pop(self, until: int) -> tuple[Examples, int]:
+        """After `next_due`: the rows due by `until`, or by an earlier time that is returned too.
+
+        The rows of one instant stay together.
+        """
+        due = self._ready.due
+        if len(due):
+            until = min(until, int(due[min(len(due), _ROWS_AT_ONCE) - 1]))
+        count = int(due.searchsorted(until, side="right"))
+        rows, self._ready = self._ready[:count], self._ready[count:]
+        return rows, until
+
+    def state(self) -> dict[str, Any]:
+        ahead = [Examples.concat([self._empty, *parts]).arrays() for parts in self._ahead]
+        ready = self._ready.arrays()
+        return {"expected": self._expected, "clocks": self._clocks, "ahead": ahead, "ready": ready}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._expected, self._clocks = state["expected"], state["clocks"]
+        self._ahead = [[Examples(**rows)] if len(rows["due"]) else [] for rows in state["ahead"]]
+        self._ready = Examples(**state["ready"])
+
+    def _gather(self) -> None:
+        parts, clock = [self._empty], self.clock
+        for ahead in self._ahead:
+            while ahead and ahead[0].due[0] <= clock:
+                count = int(ahead[0].due.searchsorted(clock, side="right"))
+                parts.append(ahead[0][:count])
+                ahead[0] = ahead[0][count:]
+                if not len(ahead[0]):
+                    del ahead[0]
+        ready = Examples.concat(parts)
+        self._ready = ready.sorted() if len(self._ahead) > 1 else ready

@@ -1,0 +1,138 @@
+"""Drives the joiner, the learner and the publisher over logs."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agents.feedback import click_names
+from agents.joiner import Joiner
+from agents.learner import Learner
+from agents.plan import Plan
+from bidloop.backtesting.folder import RejectedRows, prepare
+from bidloop.backtesting.tables import Tables
+from bidloop.config import Config
+from bidloop.report import measure, write_report
+from state.store import Store
+from streams.columns import Array
+from streams.durations import format_duration
+from streams.examples import Fact, Parcel
+from streams.frames import LogSlice
+from streams.logs import Timeline
+
+if TYPE_CHECKING:
+    from bidloop.backtesting.versions import Versions
+
+
+def run_backtest(
+    config: Config,
+    logs: Timeline,
+    out: Path,
+    progress: Callable[[float], None] | None = None,
+    report: bool = True,
+) -> dict[str, Any]:
+    """Run the loop, write its results into `out` and return the summary."""
+    plan = config.plan(timed=logs.timed)
+    prepare(out)
+    learner, versions = Learner(plan, partitions=1), _versions(plan, out)
+    learner.serve = versions.serve if versions else None
+    if plan.model.delay == "oracle":
+        learner.converters = _look_ahead(plan, logs, out)
+
+    start = None
+    with (
+        Store(out / "state" / "joiner") as store,
+        closing(Tables(out, plan.timed)) as tables,
+        (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
+    ):
+        joiner, rejected = Joiner(plan, store, keep_ids=True), RejectedRows(file)
+        for piece, parcel in _join(plan, logs, joiner, store):
+            rejected.note(piece.rejections)
+            if start is None and len(parcel.examples):
+                start = int(parcel.examples.due[0])
+            learner.push(parcel)
+            for step in learner.advance():
+                if step.work:
+                    tables.add(step.work, learner.funnel.table.names)
+                if step.cut and versions:
+                    versions.consider(step.cut, learner.clock)
+            if progress:
+                progress(piece.progress)
+
+    if versions and start is not None:
+        versions.consider(learner.final_cut(), learner.clock)
+    _save_state(plan, learner, versions, out / "state")
+    summary = {
+        "events": joiner.counts.to_json(),
+        **_describe(plan, learner, start),
+        "versions": versions.records if versions else [],
+        "contributions": versions.publisher.contributions() if versions else [],
+        "warnings": list(logs.warnings),
+    }
+    summary["metrics"] = measure(out, summary)
+    (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
+    if report:
+        write_report(out, summary)
+    return summary
+
+
+def _join(
+    plan: Plan, logs: Timeline, joiner: Joiner, store: Store
+) -> Iterator[tuple[LogSlice, Parcel]]:
+    for piece in logs:
+        for rejection in piece.rejections:
+            joiner.reject(rejection.kind, rejection.reason)
+        for kind in plan.kinds:
+            if kind in piece.frames:
+                joiner.push(kind, piece.frames[kind])
+            if piece.until is not None:
+                joiner.tick(kind, piece.until)
+        parcel = joiner.advance()
+        store.commit()
+        yield piece, parcel
+
+
+def _look_ahead(plan: Plan, logs: Timeline, out: Path) -> Array:
+    """The oracle's first pass: which clicks will convert."""
+    converters = [np.empty(0, np.uint64)]
+    with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder) as store:
+        for _, parcel in _join(plan, logs, Joiner(plan, store), store):
+            orders = parcel.examples[parcel.examples.fact == Fact.CONVERSION]
+            converters.append(click_names(orders.key, orders.opened))
+    return np.sort(np.concatenate(converters))
+
+
+def _versions(plan: Plan, out: Path) -> "Versions | None":
+    if plan.publish.every is None:
+        return None
+    from bidloop.backtesting.versions import Versions  # ONNX is slow to import
+
+    return Versions(plan, out / "models")
+
+
+def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folder: Path) -> None:
+    """What a live service needs to start where the backtest ended."""
+    (folder / "learner.bin").write_bytes(learner.to_bytes())
+    if versions:
+        (folder / "publisher.bin").write_bytes(versions.publisher.to_bytes())
+    (folder / "fingerprint.json").write_text(json.dumps(plan.fingerprint()), "utf-8")
+
+
+def _describe(plan: Plan, learner: Learner, start: int | None) -> dict[str, Any]:
+    learned = learner.summary()
+    return {
+        "weights_sha256": learner.weights_sha256(),
+        "timed": plan.timed,
+        "start": start,
+        "end": None if start is None else learner.clock,
+        "edges": [format_duration(edge) for edge in plan.join.edges],
+        "closes": list(plan.join.closes),
+        "horizon": learned["horizon"],
+        "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
+        "fields": learner.funnel.table.usage(),
+        "outages": learned["outages"],
+    }

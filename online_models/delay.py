@@ -1,0 +1,141 @@
+"""Ways to learn conversions that come late: delay buckets, and the baselines to compare with.
+
+All read the same feedback, so they differ only in which examples they make of it, and when.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from online_models.heads import Batch, Head, Scores
+from online_models.layout import Array
+from online_models.snapshot import Link
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What each event of a batch says. Clicks that cannot be observed say nothing."""
+
+    asked: Array
+    """It is to be scored."""
+    clicked: Array
+    """An impression's label, or NaN."""
+    opens: Array
+    """A click's window opens."""
+    converts: Array
+    """A click's first order arrives, in `bucket`."""
+    closes: Array
+    """A click's `bucket` closes."""
+    bucket: Array
+    converted_in: Array
+    """Where a bucket closes: the bucket of the first order so far, or one beyond the last."""
+    first_value: Array
+    revenue: Array
+    will_convert: Array | None = None
+    """Where a window opens: what only the oracle knows."""
+
+
+HeadMaker = Callable[..., Head]
+"""Takes a link, and optionally `buckets` and `fake_negatives`."""
+
+
+def labels_where(chosen: Array, labels: Array) -> Array:
+    return np.where(chosen, labels, np.float32(np.nan))
+
+
+class DelayBuckets:
+    """When a bucket closes on a click that had not converted before: did it convert in it?"""
+
+    def __init__(self, make_head: HeadMaker, buckets: int) -> None:
+        self.heads = [make_head(Link.HAZARD, buckets=buckets)]
+
+    def run(self, batch: Batch, said: Feedback) -> Scores:
+        at_risk = said.closes & (said.converted_in >= said.bucket)
+        labels = labels_where(at_risk, said.converted_in == said.bucket)
+        return self.heads[0].run(batch, said.asked, labels, buckets=said.bucket)
+
+
+class Waiting:
+    """One label per click, as it stands when bucket `wait` closes. Later orders are ignored."""
+
+    def __init__(self, make_head: HeadMaker, wait: int) -> None:
+        self.heads, self._wait = [make_head(Link.LOGISTIC)], wait
+
+    def run(self, batch: Batch, said: Feedback) -> Scores:
+        due = said.closes & (said.bucket == self._wait)
+        labels = labels_where(due, said.converted_in <= self._wait)
+        return self.heads[0].run(batch, said.asked, labels)
+
+
+class Oracle:
+    """Knows each click's final label as it is clicked."""
+
+    def __init__(self, make_head: HeadMaker) -> None:
+        self.heads = [make_head(Link.LOGISTIC)]
+
+    def run(self, batch: Batch, said: Feedback) -> Scores:
+        if said.will_convert is None:
+            raise ValueError('delay = "oracle" looks ahead, which only a backtest can')
+        return self.heads[0].run(batch, said.asked, labels_where(said.opens, said.will_convert))
+
+
+class FakeNegativeWeighting:
+    """Ktena et al., 2019. Every click is a negative at once, and comes again as a positive if
+    it converts. The kernel weighs them, since the weights use the current prediction."""
+
+    def __init__(self, make_head: HeadMaker) -> None:
+        self.heads = [make_head(Link.LOGISTIC, fake_negatives=True)]
+
+    def run(self, batch: Batch, said: Feedback) -> Scores:
+        labels = labels_where(said.opens | said.converts, said.converts)
+        return self.heads[0].run(batch, said.asked, labels)
+
+
+class ElapsedSampling:
+    """ES-DFM, Yang et al., 2021. A click is labelled when bucket `wait` closes, and comes again
+    as a positive if it converts later. Positives weigh 1 + p_dp and negatives (1 + p_dp)·p_rn.
+
+    p_dp is the chance of such a delayed positive, and p_rn that an observed negative is a real
+    one. Two further models learn them from closed windows.
+    """
+
+    def __init__(self, make_head: HeadMaker, wait: int, last: int) -> None:
+        self.heads = [make_head(Link.LOGISTIC) for _ in range(3)]
+        self._wait, self._last = wait, last
+
+    def run(self, batch: Batch, said: Feedback) -> Scores:
+        main, delayed, fake = self.heads
+        observed = said.closes & (said.bucket == self._wait)
+        repeated = said.converts & (said.bucket > self._wait)
+        early, examples = said.converted_in <= self._wait, observed | repeated
+        positive = repeated | early
+
+        mature = said.closes & (said.bucket == self._last)
+        late = ~early & (said.converted_in <= self._last)
+        p_dp = _chance(delayed.run(batch, examples, labels_where(mature, late)))
+        p_rn = 1 - _chance(fake.run(batch, examples, labels_where(mature & ~early, late)))
+        importance = np.ones(len(examples), np.float32)
+        importance[examples] = (1 + p_dp) * np.where(positive[examples], 1, p_rn)
+        return main.run(batch, said.asked, labels_where(examples, positive), importance)
+
+
+DelayMethod = DelayBuckets | Waiting | Oracle | FakeNegativeWeighting | ElapsedSampling
+
+
+def delay_method(name: str, make_head: HeadMaker, buckets: int) -> DelayMethod:
+    last = buckets - 1
+    wait = min(1, last)  # an hour, for a window of days
+    methods: dict[str, Callable[[], DelayMethod]] = {
+        "buckets": lambda: DelayBuckets(make_head, buckets),
+        "naive": lambda: Waiting(make_head, wait),
+        "mature": lambda: Waiting(make_head, last),
+        "oracle": lambda: Oracle(make_head),
+        "fnw": lambda: FakeNegativeWeighting(make_head),
+        "es-dfm": lambda: ElapsedSampling(make_head, wait, last),
+    }
+    return methods[name]()
+
+
+def _chance(scores: Scores) -> Array:
+    return Link.LOGISTIC.predict(np.ascontiguousarray(scores.asked[:, 0]))

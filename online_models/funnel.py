@@ -1,0 +1,211 @@
+"""The online models together: P(click), P(conversion | click) and value, over shared features."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from online_models.delay import DelayBuckets, Feedback, delay_method
+from online_models.heads import Batch, Head, KalmanHead, Scores
+from online_models.hierarchy import Hierarchy
+from online_models.kalman import VARIANCE, WEIGHT
+from online_models.layout import CAMPAIGN, Array, Layout, Source
+from online_models.settings import ModelSettings
+from online_models.slot_table import SlotTable
+from online_models.snapshot import HEADS, Link, Scorer, Snapshot
+from online_models.stock import StockHead
+from online_models.value import ValueModel
+
+_REMEMBERED_ORDERS = 10_000.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    scores: Array
+    """[m, 3]: the asked events' scores, in the order of HEADS. NaN for none."""
+    hazards: Array
+    """[m, K]: their hazard in each bucket. NaN with a baseline."""
+    heads: Mapping[str, Scores]
+
+
+class Funnel:
+    def __init__(
+        self, layout: Layout, settings: ModelSettings, min_count: int, *, clicks: bool, buckets: int
+    ) -> None:
+        """Without `clicks` there is no click model, and with no `buckets` neither of the others."""
+        self.table, self._hierarchy = SlotTable(layout, min_count), Hierarchy(layout)
+        self._layout, self._settings = layout, settings
+        self._heads: list[Head] = []
+        self._click = self._add_head(Link.LOGISTIC) if clicks else None
+        self._delay = delay_method(settings.delay, self._add_head, buckets) if buckets else None
+        self._value = ValueModel(layout, settings, buckets) if buckets else None
+        self._heads += [self._value.head] if self._value else []
+        self._delays = np.zeros((2, buckets))
+        """Per bucket, clicks at risk and first orders, over all campaigns."""
+        conversion = self._delay.heads[0].link if self._delay else Link.HAZARD
+        self._links = Link.LOGISTIC, conversion, Link.LOG
+
+    def look_up(
+        self, codes: Array, times: Array, sighted: Array, names: Array, draws: Array
+    ) -> Batch:
+        """Find events' rows. Those `sighted` are new traffic, and bring their exact `names`."""
+        rows = self.table.look_up(codes, times, sighted)
+        for head in self._heads:
+            head.reserve(len(self.table.slot_of))
+        new = rows.compress(sighted, axis=0)
+        self.table.note_names(new, names.compress(sighted, axis=0))
+        self._hierarchy.observe(new, len(self.table.slot_of))
+        return Batch(rows, self.table.slot_of[rows[:, 0]] + 1, draws)
+
+    def run(self, batch: Batch, said: Feedback) -> Outcome:
+        asked = int(np.count_nonzero(said.asked))
+        scores = np.full((asked, len(HEADS)), np.nan, np.float32)
+        hazards = np.full((asked, self._delays.shape[1]), np.nan, np.float32)
+        heads = {}
+        if self._click:
+            heads["p_click"] = self._click.run(batch, said.asked, said.clicked)
+        if self._delay and self._value:
+            heads["p_conversion"] = self._delay.run(batch, said)
+            heads["value"] = self._value.run(batch, said)
+            buckets, converted_in = said.bucket[said.closes], said.converted_in[said.closes]
+            np.add.at(self._delays[0], buckets[converted_in >= buckets], 1.0)
+            np.add.at(self._delays[1], buckets[converted_in == buckets], 1.0)
+        for name, result in heads.items():
+            scores[:, HEADS.index(name)] = result.asked[:, 0]
+        if isinstance(self._delay, DelayBuckets):
+            hazards = np.exp(heads["p_conversion"].asked.clip(-np.inf, 30))
+            total = sum(hazards.T[1:], start=hazards[:, 0])
+            scores[:, 1] = np.log(np.maximum(total, np.finfo(np.float32).tiny))
+        return Outcome(scores, hazards, heads)
+
+    def predictions(self, scores: Array) -> Array:
+        columns = np.ascontiguousarray(scores.T)
+        predicted = [link.predict(c) for link, c in zip(self._links, columns, strict=True)]
+        return np.stack(predicted, axis=1)
+
+    def upkeep(self) -> None:
+        """What is done on the clock's grid and not per event."""
+        rows_of = self.exact_rows()
+        segments = self._segments(rows_of[CAMPAIGN])
+        for head in self._heads:
+            if isinstance(head, KalmanHead):
+                self._hierarchy.recentre(head, rows_of)
+        if self._value:
+            hazards = self._bucket_hazards(segments)
+            self._value.refresh(segments, hazards / hazards.sum(axis=1, keepdims=True))
+            self._delays *= _REMEMBERED_ORDERS / max(self._delays[1].sum(), _REMEMBERED_ORDERS)
+
+    def forget_stale(self) -> Array:
+        """One sweep for values that are no longer seen. Returns the slots that it freed."""
+        if self._settings.kind == "river":
+            return np.empty(0, np.int32)
+        rows = self.table.sweep()
+        slots: Array = self.table.slot_of[rows]
+        segments = slots[self._layout.fields[0].holds(slots)] + 1
+        for head in self._heads:
+            head.forget(rows, segments)
+        if self._value:
+            self._value.forget(segments)
+        self._hierarchy.forget(rows)
+        self.table.release(rows)
+        return slots
+
+    def exact_rows(self) -> dict[str, Array]:
+        """Each exact field's rows, sorted."""
+        rows = np.sort(np.fromiter(self.table.names, np.int32))
+        slots = self.table.slot_of[rows]
+        return {field.name: rows[field.holds(slots)] for field in self._layout.having(Source.EXACT)}
+
+    def snapshot(self) -> Snapshot:
+        rows = self.table.rows_in_use()
+        slots = self.table.slot_of[rows]
+        segments = slots[slots <= self._layout.fields[0].rare_slot] + 1
+        heads = {"p_click": self._click.scorer(rows)} if self._click else {}
+        shares = np.zeros((len(segments), 0), np.float32)
+        if self._delay and self._value:
+            heads["p_conversion"] = conversion = self._delay.heads[0].scorer(rows)
+            if isinstance(self._delay, DelayBuckets):
+                hazards = self._bucket_hazards(segments)
+                shares = (hazards / hazards.sum(axis=1, keepdims=True)).astype(np.float32)
+                if conversion.copied:
+                    heads["p_conversion"] = _shifted(conversion, np.log(hazards.sum(axis=1)))
+            value = self._value.head.scorer(rows)
+            if not np.isnan(value.bias):
+                shifts = self._value.common_shift + self._value.shifts[segments]
+                heads["value"] = _shifted(value, shifts)
+        return Snapshot(self._layout, slots, self.table.vocabulary(), heads, shares)
+
+    def weights_sha256(self) -> str:
+        digest = hashlib.sha256()
+        for head in self._heads:
+            if isinstance(head, StockHead):
+                digest.update(head.digest)
+                continue
+            state = head.state()
+            state["rows"] = self.table.slot_of[state["rows"]]
+            for array in state.values():
+                digest.update(array.tobytes())
+        if self._value:
+            digest.update(np.float64(self._value.common_shift).tobytes())
+            digest.update(self._value.shifts.tobytes())
+        return digest.hexdigest()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "table": self.table.state(),
+            "hierarchy": self._hierarchy.state(),
+            "heads": [head.state() for head in self._heads],
+            "value": self._value and self._value.state(self._all_segments()),
+            "delays": self._delays,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.table.restore(state["table"])
+        self._hierarchy.restore(state["hierarchy"])
+        for head, saved in zip(self._heads, state["heads"], strict=True):
+            head.reserve(len(self.table.slot_of))
+            head.restore(saved)
+        if self._value:
+            self._value.restore(state["value"], self._all_segments())
+        self._delays = state["delays"]
+
+    def _add_head(self, link: Link, buckets: int = 1, fake_negatives: bool = False) -> Head:
+        head: Head
+        if self._settings.kind == "river":
+            head = StockHead(self._settings, link, buckets)
+        else:
+            head = KalmanHead(self._layout, self._settings, link, buckets, None, fake_negatives)
+        head.reserve(len(self.table.slot_of))
+        self._heads.append(head)
+        return head
+
+    def _segments(self, campaign_rows: Array) -> Array:
+        return np.concatenate([[0], self.table.slot_of[campaign_rows] + 1])
+
+    def _all_segments(self) -> Array:
+        overflow = self._layout.fields[0].rare_slot + 1
+        return np.append(self._segments(self.exact_rows()[CAMPAIGN]), overflow)
+
+    def _bucket_hazards(self, segments: Array) -> Array:
+        """[c, K]: each bucket's hazard for a score of zero. Where the conversion model knows no
+        buckets, the common rates stand in, which have the right proportions."""
+        head = self._delay.heads[0] if self._delay else None
+        if isinstance(head, KalmanHead) and head.link is Link.HAZARD:
+            _, shared, offsets = head.model.weights
+            common = np.where(shared[:, VARIANCE] > 0, shared[:, WEIGHT], -np.inf)
+            common[0] = 0
+            own = offsets[segments % len(offsets), :, WEIGHT]  # one bucket has no offsets
+            hazards: Array = np.exp(common + own)
+            return hazards
+        at_risk, orders = self._delays
+        closed = (at_risk > 0) | (np.arange(len(at_risk)) == 0)
+        return np.tile(closed * (orders + 0.01) / (at_risk + 1), (len(segments), 1))
+
+
+def _shifted(scorer: Scorer, shifts: Array) -> Scorer:
+    """Add a shift per campaign. The first, for none, goes into the bias."""
+    weights = scorer.weights.copy()
+    weights[: len(shifts)] += shifts - shifts[0]
+    return replace(scorer, bias=scorer.bias + float(shifts[0]), weights=weights)

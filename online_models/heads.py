@@ -1,0 +1,131 @@
+"""A head: one model that scores and learns a stretch of events in their order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from online_models.estimators import KalmanFM, KalmanLR, KalmanModel, steps_of
+from online_models.kalman import FACTORS, WEIGHT, Loss
+from online_models.layout import Array, Layout
+from online_models.settings import ModelSettings
+from online_models.snapshot import Link, Scorer
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Events in order. Each array has a row per event."""
+
+    rows: Array
+    """[n, W]: its rows in the weight tables."""
+    segments: Array
+    """One more than its campaign's slot, so 0 for none."""
+    draws: Array
+    """From 0 to 1, fixed by the event. A negative is kept if this is below `keep_negatives`."""
+
+
+class Scores(NamedTuple):
+    asked: Array
+    """[m, K]: for the events that were to be scored, a score per bucket."""
+    learned: Array
+    """The positions of the events that were learned."""
+    before: Array
+    """The score of each of those just before, in its own bucket."""
+
+
+class Head(Protocol):
+    link: Link
+
+    def run(
+        self,
+        batch: Batch,
+        asked: Array,
+        labels: Array,
+        importance: Array | None = None,
+        buckets: Array | None = None,
+    ) -> Scores:
+        """Score the events that are `asked`, and learn those whose label is not NaN."""
+
+    def reserve(self, rows: int) -> None: ...
+
+    def forget(self, rows: Array, segments: Array) -> None: ...
+
+    def scorer(self, rows: Array) -> Scorer:
+        """These rows' weights, for the first bucket and without a campaign's offsets."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...
+
+
+def sample_negatives(labels: Array, draws: Array, keep: float) -> Array:
+    return labels if keep == 1 else np.where((labels == 0) & (draws >= keep), np.nan, labels)
+
+
+def segment_count(layout: Layout) -> int:
+    return layout.fields[0].rare_slot + 2
+
+
+class KalmanHead:
+    def __init__(
+        self,
+        layout: Layout,
+        settings: ModelSettings,
+        link: Link,
+        buckets: int = 1,
+        model: KalmanModel | None = None,
+        fake_negatives: bool = False,
+    ) -> None:
+        if model is None and settings.kind == "fm":
+            model = KalmanFM(0, settings.drift, settings.factors, settings.seed)
+        self.model, self.link = model or KalmanLR(0, settings.drift), link
+        self._by_campaign = link is Link.HAZARD and buckets > 1
+        self.model.lay_out(0, buckets, segment_count(layout) if self._by_campaign else 1)
+        keep = 1.0 if link is Link.LOG else settings.keep_negatives
+        self._loss = Loss(int(link), keep, fake_negatives)
+        self.priors = self.model.priors(len(layout.columns), len(layout.fields))
+        self.priors.drift[0] = settings.campaign_drift
+        self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
+
+    def run(
+        self,
+        batch: Batch,
+        asked: Array,
+        labels: Array,
+        importance: Array | None = None,
+        buckets: Array | None = None,
+    ) -> Scores:
+        labels = sample_negatives(labels, batch.draws, self._loss.keep_negatives)
+        learning = ~np.isnan(labels)
+        picks = np.flatnonzero(asked | learning)
+        steps = steps_of(
+            picks,
+            labels[picks],
+            None if importance is None else importance[picks],
+            None if buckets is None else buckets[picks],
+            batch.segments[picks] if self._by_campaign else None,
+        )
+        scores = self.model.run(batch.rows, steps, self.priors, self._loss)
+        learned = np.flatnonzero(learning[picks])
+        before = scores[learned, steps.buckets[learned]]
+        return Scores(scores.compress(asked[picks], axis=0), picks[learned], before)
+
+    def reserve(self, rows: int) -> None:
+        self.model.reserve(rows)
+
+    def forget(self, rows: Array, segments: Array) -> None:
+        self.model.weights.table[rows] = 0
+        if self._by_campaign:
+            self.model.weights.offsets[segments] = 0
+
+    def scorer(self, rows: Array) -> Scorer:
+        table = self.model.weights.table
+        factors = table[rows, FACTORS : FACTORS + self.model.factors]
+        return Scorer(self.link, self.model.bias, table[rows, WEIGHT], factors)
+
+    def state(self) -> dict[str, Any]:
+        return self.model.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.model.restore(state)

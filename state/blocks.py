@@ -1,0 +1,88 @@
+"""Numbered records in RocksDB, many to a key: ten times as fast as a key each."""
+
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from state.store import Store
+from streams.columns import Array
+
+_BLOCK_BYTES = 128 << 10
+_CACHE_BYTES = 16 << 20
+
+
+class Blocks:
+    """Records are appended, never changed, and deleted from the oldest on."""
+
+    def __init__(self, store: Store, prefix: bytes, record: np.dtype[Any]) -> None:
+        self._store, self._prefix, self._record = store, prefix, record
+        self._raw = np.dtype((np.void, record.itemsize))  # copied whole, not field by field
+        self._starts: list[int] = []
+        self._cache: OrderedDict[int, Array] = OrderedDict()
+        self._cached_bytes = 0
+        self.end = 0
+        """The number of the next record."""
+
+    def load(self) -> Iterator[Array]:
+        """Take up the stored blocks, and yield each. Call it once, before anything else."""
+        for key, value in self._store.scan(self._prefix):
+            records = np.frombuffer(value, self._record)
+            self._starts.append(int.from_bytes(key[-8:], "big"))
+            self.end = self._starts[-1] + len(records)
+            yield records
+
+    def append(self, records: Array) -> None:
+        per_block = max(_BLOCK_BYTES // self._record.itemsize, 1)
+        for first in range(0, len(records), per_block):
+            block = records[first : first + per_block]
+            self._store.put(self._key(self.end), block.tobytes())
+            self._starts.append(self.end)
+            self.end += len(block)
+
+    def read(self, numbers: Array) -> Array:
+        order = np.argsort(numbers, kind="stable")
+        wanted = numbers[order]
+        records = np.empty(len(numbers), self._raw)
+        done = 0
+        while done < len(wanted):
+            start = self._starts[bisect_right(self._starts, int(wanted[done])) - 1]
+            block = self._block(start)
+            upto = int(wanted.searchsorted(start + len(block)))
+            records[order[done:upto]] = block.take(wanted[done:upto] - start)
+            done = upto
+        return records.view(self._record)
+
+    def delete_before(self, number: int) -> None:
+        """Delete the blocks that hold only earlier records."""
+        deleted = 0
+        for start, end in pairwise(self._bounds()):
+            if end > number:
+                break
+            self._store.delete(self._key(start))
+            self._cached_bytes -= self._cache.pop(start, np.empty(0)).nbytes
+            deleted += 1
+        del self._starts[:deleted]
+
+    def _bounds(self) -> Iterator[int]:
+        yield from self._starts
+        yield self.end
+
+    def _block(self, start: int) -> Array:
+        if start in self._cache:
+            self._cache.move_to_end(start)
+            return self._cache[start]
+        value = self._store.get(self._key(start))
+        if value is None:
+            raise OSError(f"the state in {self._store.path} is damaged: a block is missing")
+        block = self._cache[start] = np.frombuffer(value, self._raw)
+        self._cached_bytes += block.nbytes
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return block
+
+    def _key(self, start: int) -> bytes:
+        return self._prefix + start.to_bytes(8, "big")

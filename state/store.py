@@ -1,0 +1,91 @@
+"""One RocksDB database, written in atomic steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from rocksdict import Checkpoint, DBCompressionType, Options, Rdict, WriteBatch
+
+_WRITE_BUFFER_BYTES = 16 << 20
+
+
+class Store:
+    """Bytes by key. Changes can be read at once, and reach the disk together at `commit`."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        options = Options(raw_mode=True)  # the other mode pickles
+        options.create_if_missing(True)
+        options.set_compression_type(DBCompressionType.none())
+        options.set_write_buffer_size(_WRITE_BUFFER_BYTES)
+        options.set_max_bytes_for_level_base(4 * _WRITE_BUFFER_BYTES)
+        options.set_keep_log_file_num(2)
+        options.set_max_log_file_size(1 << 20)
+        with self._naming_the_cause():
+            self._db = Rdict(str(self.path), options)
+        self._staged: dict[bytes, bytes | None] = {}
+        self._is_open = True
+
+    def get(self, key: bytes) -> bytes | None:
+        if key in self._staged:
+            return self._staged[key]
+        with self._naming_the_cause():
+            value: bytes | None = self._db.get(key)
+        return value
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._staged[key] = value
+
+    def delete(self, key: bytes) -> None:
+        self._staged[key] = None
+
+    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The committed keys that start with `prefix`, in order, with their values."""
+        with self._naming_the_cause():
+            cursor = self._db.iter()
+            cursor.seek(prefix)
+            while cursor.valid() and cursor.key().startswith(prefix):
+                yield cursor.key(), cursor.value()
+                cursor.next()
+            cursor.status()  # a damaged file only ends the scan early, unless this is asked
+
+    def commit(self) -> None:
+        batch = WriteBatch(raw_mode=True)
+        for key, value in self._staged.items():
+            if value is None:
+                batch.delete(key)
+            else:
+                batch.put(key, value)
+        with self._naming_the_cause():
+            self._db.write(batch)
+        self._staged.clear()
+
+    def checkpoint(self, folder: Path) -> None:
+        """Write what is committed to a new folder, which opens as a Store."""
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with self._naming_the_cause():
+            Checkpoint(self._db).create_checkpoint(str(folder))
+
+    def close(self) -> None:
+        """What was not committed is lost."""
+        if self._is_open:
+            self._is_open = False
+            with self._naming_the_cause():
+                self._db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if type(error) is not Exception:  # rocksdict raises the bare class
+                raise
+            raise OSError(f"the state in {self.path} cannot be used: {error}") from None
