@@ -1,6 +1,7 @@
 """Events on topics: one JSON object to a record."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +9,11 @@ import polars as pl
 
 from streams.columns import Array
 from streams.frames import EVENT_SCHEMA, FeatureNames, Kind, Rejection, feature_column
-from streams.json_rows import JsonPath, JsonRows, paths_of
+from streams.json_rows import JsonRows
+from streams.json_values import JsonPath, paths_of
 from streams.layout import OUTCOMES, Layout
-from streams.mapping import Mapped, map_rows
-from streams.presets import reshaper
+from streams.mapping import Mapped, Rows, map_rows
+from streams.presets import preset_of
 from streams.sources import Sources
 
 __all__ = ["FORMAT", "MARK", "Decoder", "encode"]
@@ -20,7 +22,7 @@ FORMAT = 1
 MARK = b'{"bidloop":%d,' % FORMAT
 """How our own producers start a record. No table's mapping applies to such a record."""
 
-_BATCH = 8192  # records whose Python objects are alive at once
+_BATCH_BYTES = 16 << 20
 _ALWAYS = {name: EVENT_SCHEMA[name] for name in ("id", "time", "received")}
 
 
@@ -42,7 +44,7 @@ class Decoder:
         paths |= {c: p for c, p in _own_paths(self._own).items() if c in features - layout.required}
         self._renamed = {*layout.id, layout.columns["time"]} - {"id", "time"}
         paths = {"id": [("id",)], "time": [("time",)]} | paths
-        self._mapped_rows = JsonRows(paths, layout, reshaper(layout.source.preset))
+        self._mapped_rows = JsonRows(paths, layout, preset_of(layout.source.preset).reshape)
 
     def decode(
         self,
@@ -57,10 +59,12 @@ class Decoder:
         """
         positions, now = np.asarray(offsets, np.int64), np.asarray(record_times_us, np.int64)
         records = [value or b"" for value in values]
+        sizes = np.cumsum(np.fromiter(map(len, records), np.int64, len(records))) // _BATCH_BYTES
+        cuts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(records)]
         parts = [
             part
-            for at in range(0, len(records), _BATCH)
-            for part in self._map(*(whole[at : at + _BATCH] for whole in (records, positions, now)))
+            for start, stop in itertools.pairwise(cuts)
+            for part in self._map(records[start:stop], positions[start:stop], now[start:stop])
         ]
         frames = [part.frame for part in parts if len(part.frame)]
         if len(frames) > 1:
@@ -69,38 +73,31 @@ class Decoder:
         rejected = sorted(rejection for part in parts for rejection in part.rejected)
         return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
 
-    def _map(self, records: list[bytes], positions: Array, now: Array) -> list[Mapped]:
-        own = np.array([record.startswith(MARK) for record in records], np.bool_)
-        parts = []
-        if not own.all():
-            theirs = np.flatnonzero(~own)
-            rows = self._mapped_rows.read(
-                [records[at] for at in theirs.tolist()], positions[theirs]
+    def _map(self, records: list[bytes], positions: Array, now: Array) -> Iterator[Mapped]:
+        def read(reader: JsonRows, chosen: Array) -> tuple[Rows, Array]:
+            rows = reader.read(
+                list(itertools.compress(records, chosen.tolist())), positions[chosen]
             )
-            at = np.searchsorted(positions, rows.positions)
-            if self._renamed and {"id", "time"} <= rows.columns.keys():
-                plain = rows.columns["id"].is_not_null() & rows.columns["time"].is_not_null()
-                for column in self._renamed & rows.columns.keys():
-                    plain &= rows.columns[column].is_null()
-                if plain.any():
-                    own[at[plain.to_numpy()]] = True
-                    return self._map_own(records, positions, now, own) + self._map(
-                        [records[at] for at in np.flatnonzero(~own).tolist()],
-                        positions[~own],
-                        now[~own],
-                    )
-            parts.append(map_rows(rows, self._mapped, now[at]))
-        return parts + self._map_own(records, positions, now, own)
+            return rows, np.searchsorted(positions, rows.positions)
 
-    def _map_own(
-        self, records: list[bytes], positions: Array, now: Array, own: Array
-    ) -> list[Mapped]:
-        if not own.any():
-            return []
+        own = np.array(records, f"S{len(MARK)}") == MARK
         if not own.all():
-            records = [records[at] for at in np.flatnonzero(own).tolist()]
-        rows = self._own_rows.read(records, positions[own])
-        return [map_rows(rows, self._own, now[np.searchsorted(positions, rows.positions)])]
+            rows, at = read(self._mapped_rows, ~own)
+            if (plain := self._use_own_names(rows)).any():
+                own[at[plain]] = True
+                rows, at = read(self._mapped_rows, ~own)
+            yield map_rows(rows, self._mapped, now[at])
+        if own.any():
+            rows, at = read(self._own_rows, own)
+            yield map_rows(rows, self._own, now[at])
+
+    def _use_own_names(self, rows: Rows) -> Array:
+        if not self._renamed or not {"id", "time"} <= rows.columns.keys():
+            return np.zeros(len(rows.positions), np.bool_)
+        plain = rows.columns["id"].is_not_null() & rows.columns["time"].is_not_null()
+        for column in self._renamed & rows.columns.keys():
+            plain &= rows.columns[column].is_null()
+        return plain.to_numpy()
 
 
 def _own_paths(layout: Layout) -> dict[str, list[JsonPath]]:

@@ -1,4 +1,4 @@
-"""JSON records as columns. msgspec skips whatever the layout does not ask for."""
+"""JSON records as columns of text. Only unusual values, such as escaped ones, pass through Python."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,28 +7,18 @@ from typing import Any
 import msgspec
 import numpy as np
 import polars as pl
-from msgspec.structs import astuple
+import pyarrow as pa
 
+from streams import json_scan
 from streams.cells import LIST_ITEM, text_of
 from streams.columns import Array
+from streams.json_scan import ABSENT, BOOLEAN, ESCAPED, ESCAPED_KEY, FLOAT, GOOD, PLAIN, STRINGS
+from streams.json_values import JsonPath, Reshape, decode_object
 from streams.layout import Layout
-from streams.limits import MAX_NESTING, MAX_RECORD_BYTES, TOO_DEEP, TOO_LONG
+from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.mapping import Rows
 
-JsonPath = tuple[str, ...]
-Reshape = Callable[[bytes], bytes]
-"""Rewrites a record before it is read. A ValueError says why it cannot."""
-
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_NOTHING = type(None)
-
-
-def paths_of(column: str, feature: bool) -> list[JsonPath]:
-    """Where a column may be: under its dotted path, or a key with dots, or in `features`."""
-    paths = [tuple(column.split(".")), (column,)]
-    if feature:
-        paths.insert(0, ("features", column))
-    return list(dict.fromkeys(paths))
+_FEATURES = ("features",)
 
 
 class JsonRows:
@@ -40,172 +30,137 @@ class JsonRows:
         layout: Layout,
         reshape: Reshape | None = None,
     ) -> None:
-        self._paths, self._reshape = paths, reshape
+        self._columns, self._reshape = list(paths), reshape
+        self._paths = json_scan.Paths.of([*paths.values(), [_FEATURES]])
+        self._has_features = bool(layout.features)
         self._numbers = set(layout.number_columns())
         self._numbers -= {*layout.id, *layout.columns_of((), layout.names.categorical)}
+        self._decimal_comma = layout.numbers.decimal == ","
         self._lists = set(layout.columns_of((), layout.names.multi_valued))
         self._optional = set(layout.columns.values()) - layout.required
-        self._tree = _Branch([path for choices in paths.values() for path in choices])
-        self._decode = msgspec.json.Decoder(self._tree.struct).decode
 
     def read(self, records: Sequence[bytes], positions: Array) -> Rows:
-        refused = over_the_limits(records)
-        decoded = self._decode_all(records, refused)
-        rows = Rows({}, np.delete(positions, list(refused)) if refused else positions)
+        records, refused = list(records), dict[int, str]()
+        if self._reshape:
+            self._rewrite(records, range(len(records)), refused)
+        data, fates, kinds, spans = self._scan(records, refused, rewritten=bool(self._reshape))
+        if (fates == ESCAPED_KEY).any():  # a key that may be one of ours, spelled another way
+            self._rewrite(records, np.flatnonzero(fates == ESCAPED_KEY).tolist(), refused)
+            data, fates, kinds, spans = self._scan(records, refused, rewritten=True)
+        for at in np.flatnonzero(fates != GOOD).tolist():
+            refused.setdefault(at, _why_not(records[at]))
+        if self._has_features:
+            filled = np.flatnonzero(kinds[-1] != ABSENT)
+            flat = (kinds[-1, filled] < STRINGS) | (data[spans[-1, filled, 0]] != ord("{"))
+            refused |= dict.fromkeys(filled[flat].tolist(), '"features" is not a JSON object')
+        if refused:
+            kept = np.delete(np.arange(len(records)), list(refused))
+            kinds, spans = kinds.take(kept, axis=1), spans.take(kept, axis=1)
+        rows = Rows({}, positions[kept] if refused else positions)
         rows.broken = [(int(positions[at]), problem) for at, problem in refused.items()]
-        leaves = self._tree.leaves(decoded) if decoded else {}
-        for column, paths in self._paths.items():
-            found = [leaves[path] for path in paths if path in leaves]
-            if not found:
-                continue
-            values = found[0]
-            for other in found[1:]:
-                values = [b if a is None else a for a, b in zip(values, other, strict=True)]
-            problems: dict[int, str] = {}
-            if column in self._lists:
-                rows.columns[column] = _lists(values, problems)
-            else:
-                rows.columns[column] = _scalars(values, column in self._numbers, problems)
-            # An object that merely shares a field's name, as OpenRTB's `user` does, is not that field.
-            if problems and column not in self._optional:
-                rows.problems[column] = problems
+        self._fill(rows, data, kinds[:-1], spans)
         return rows
 
-    def _decode_all(self, records: Sequence[bytes], refused: dict[int, str]) -> list[Any]:
-        decode, reshape = self._decode, self._reshape
-        decoded = []
-        for at, record in enumerate(records):
-            if at not in refused:
-                try:
-                    decoded.append(decode(reshape(record) if reshape else record))
-                except (ValueError, msgspec.DecodeError) as error:
-                    refused[at] = explain_json(error)
-        return decoded
+    def _scan(
+        self, records: list[bytes], refused: dict[int, str], rewritten: bool
+    ) -> tuple[Array, Array, Array, Array]:
+        lengths = np.fromiter(map(len, records), np.int64, len(records))
+        for at in np.flatnonzero(lengths > MAX_RECORD_BYTES).tolist():
+            records[at], lengths[at], refused[at] = b"", 0, TOO_LONG
+        joined = b"\0".join([*records, b""])
+        if not _is_utf8(joined):
+            garbled = (at for at, record in enumerate(records) if not _is_utf8(record))
+            refused |= dict.fromkeys(garbled, "the record is not UTF-8")
+        data = np.frombuffer(joined, np.uint8)
+        return data, *json_scan.scan(data, np.cumsum(lengths + 1) - 1, self._paths, rewritten)
+
+    def _rewrite(self, records: list[bytes], which: Sequence[int], refused: dict[int, str]) -> None:
+        for at in which:
+            try:
+                decoded = decode_object(records[at])
+                records[at] = msgspec.json.encode((self._reshape or dict)(decoded))
+            except ValueError as error:
+                records[at], refused[at] = b"", str(error)
+
+    def _fill(self, rows: Rows, data: Array, kinds: Array, spans: Array) -> None:
+        oddest = kinds.max(axis=1, initial=ABSENT)
+        present, size = np.flatnonzero(oddest), kinds.shape[1]
+        if not len(present):
+            return
+        offsets, text = json_scan.gather(data, spans[present])
+        valid = np.packbits(kinds[present] != ABSENT, bitorder="little")
+        buffers = [pa.py_buffer(array) for array in (valid, offsets, text)]
+        cells = pl.Series(pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers))
+        for place, number in enumerate(present.tolist()):
+            column, values = self._columns[number], cells.slice(place * size, size)
+            problems: dict[int, str] = {}
+            if column in self._lists:
+                odd = (kinds[number] != STRINGS) & (kinds[number] != ABSENT)
+                values = _respelled(values, kinds[number], odd, _as_list, problems)
+                values = values.str.json_decode(pl.List(pl.String))
+            elif oddest[number] > PLAIN and column in self._numbers:
+                odd = (kinds[number] > PLAIN) & ((kinds[number] != FLOAT) | self._decimal_comma)
+                values = _respelled(values, kinds[number], odd, _as_number, problems)
+            elif oddest[number] > BOOLEAN:
+                values = _respelled(
+                    values, kinds[number], kinds[number] > BOOLEAN, _as_text, problems
+                )
+            rows.columns[column] = values
+            if column in self._optional:  # an object such as OpenRTB's `user` is not that field
+                problems = {r: p for r, p in problems.items() if kinds[number, r] <= ESCAPED}
+            rows.problems[column] = problems
 
 
-def over_the_limits(records: Sequence[bytes]) -> dict[int, str]:
-    """The records that are too long or too deep to be decoded at all."""
-    lengths = np.fromiter(map(len, records), np.int64, len(records))
-    refused = dict.fromkeys(np.flatnonzero(lengths > MAX_RECORD_BYTES).tolist(), TOO_LONG)
-    opening = (np.frombuffer(b"".join(records) + b" ", np.uint8) | 0x20) == ord("{")  # or [
-    counts = np.add.reduceat(opening.view(np.uint8), np.cumsum(lengths) - lengths, dtype=np.int32)
-    for at in np.flatnonzero(counts > MAX_NESTING).tolist():
-        if at not in refused and nesting(records[at]) > MAX_NESTING:
-            refused[at] = TOO_DEEP
-    return refused
+def _respelled(
+    values: pl.Series,
+    kinds: Array,
+    odd: Array,
+    spell: Callable[[Any], str],
+    problems: dict[int, str],
+) -> pl.Series:
+    """The column, with the odd values decoded from their JSON and spelled as text."""
+    rows = np.flatnonzero(odd)
+    if not len(rows):
+        return values
+    spelled: list[str | None] = []
+    for row, kind, text in zip(rows.tolist(), kinds[rows].tolist(), values[rows], strict=True):
+        try:
+            spelled.append(spell(text if kind == PLAIN else msgspec.json.decode(text)))
+        except (TypeError, ValueError, msgspec.DecodeError) as error:
+            problems[row] = str(error) if isinstance(error, TypeError) else "cannot be decoded"
+            spelled.append(None)
+    return values.scatter(rows, pl.Series(spelled, dtype=pl.String))
 
 
-def nesting(record: bytes) -> int:
-    """How deep JSON goes, found without decoding it."""
-    chars = np.frombuffer(_STRING.sub(b"", record), np.uint8) | 0x20
-    steps = (chars == ord("{")).view(np.int8) - (chars == ord("}")).view(np.int8)
-    return int(np.cumsum(steps[steps != 0], dtype=np.int32).max(initial=0))
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise TypeError("is not a single value")
+    return text_of(value)
 
 
-def explain_json(error: Exception) -> str:
-    """Why a record cannot be decoded, in words that quote none of it."""
-    if isinstance(error, UnicodeDecodeError):
-        return "the record is not UTF-8"
-    if isinstance(error, msgspec.ValidationError):
-        if str(error).startswith("Expected `object") and " - at " not in str(error):
-            return "the record is not a JSON object"
-        return f"the record does not fit: {error}"
-    if isinstance(error, msgspec.DecodeError):
-        detail = str(error).removeprefix("JSON is malformed: ")
-        return f"the record is not valid JSON: {detail[0].lower()}{detail[1:]}"
-    return str(error)
+def _as_number(value: Any) -> str:
+    """With an exponent, a number reads the same under either decimal mark."""
+    return f"{value:.17e}" if isinstance(value, float | int) else _as_text(value)
 
 
-class _Branch:
-    """An object in the record, as a struct with a slot for each key that a path goes through."""
-
-    def __init__(self, paths: Sequence[JsonPath]) -> None:
-        self._below: dict[str, list[JsonPath]] = {}
-        for key, *rest in paths:
-            self._below.setdefault(key, []).append(tuple(rest))
-        self._branches = {
-            key: _Branch(rests)
-            for key, rests in self._below.items()
-            if all(rest and not rest[0].isdecimal() for rest in rests)
-        }
-        slots = [
-            (f"k{at}", self._branches[key].struct | None if key in self._branches else Any, None)
-            for at, key in enumerate(self._below)
-        ]
-        keys = {f"k{at}": key for at, key in enumerate(self._below)}
-        self.struct: Any = msgspec.defstruct("Record", slots, rename=keys, gc=False)
-
-    def leaves(self, objects: Sequence[Any]) -> dict[JsonPath, Sequence[Any]]:
-        """The values at each path that some record has."""
-        leaves: dict[JsonPath, Sequence[Any]] = {}
-        columns = zip(*map(astuple, objects), strict=True)
-        for (key, rests), values in zip(self._below.items(), columns, strict=True):
-            if values[0] is None and values.count(None) == len(values):
-                continue
-            if branch := self._branches.get(key):
-                empty = branch.struct()
-                below = branch.leaves([empty if value is None else value for value in values])
-                leaves |= {(key, *path): found for path, found in below.items()}
-            else:
-                for rest in rests:
-                    leaves[key, *rest] = [follow(v, rest) for v in values] if rest else values
-        return leaves
+def _as_list(value: Any) -> str:
+    listed = re.findall(LIST_ITEM, value) if isinstance(value, str) else value
+    listed = listed if isinstance(listed, list) else [listed]
+    if any(isinstance(item, dict | list) for item in listed):
+        raise TypeError("is not a list of single values")
+    return msgspec.json.encode([text_of(item) for item in listed if item is not None]).decode()
 
 
-def follow(value: Any, path: JsonPath) -> Any:
-    """What lies at a path within decoded JSON, or None. A number picks from a list."""
-    for key in path:
-        if isinstance(value, dict):
-            value = value.get(key)
-        elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
-            value = value[int(key)]
-        else:
-            return None
-    return value
-
-
-def _scalars(values: Sequence[Any], numbers: bool, problems: dict[int, str]) -> pl.Series:
-    """A column that reads the same whichever records happen to share the batch."""
-    types = set(map(type, values)) - {_NOTHING}
+def _why_not(record: bytes) -> str:
     try:
-        if types <= {str}:
-            return pl.Series(values, dtype=pl.String)
-        if numbers and types <= {int, float}:
-            return pl.Series(np.array(values, np.float64), nan_to_null=True)
-        if types == {int}:
-            return pl.Series(values, dtype=pl.Int64).cast(pl.String)
-    except (OverflowError, TypeError):  # an integer beyond 64 bits
-        pass
-    if types & {dict, list}:
-        nested = [at for at, value in enumerate(values) if isinstance(value, dict | list)]
-        problems |= dict.fromkeys(nested, "is not a single value")
-        values = [None if at in problems else value for at, value in enumerate(values)]
-    spell = _number_text if numbers else text_of
-    return pl.Series([v if v is None else spell(v) for v in values], dtype=pl.String)
+        decode_object(record)
+    except ValueError as error:
+        return str(error) if record else "the record is empty"
+    return "the record is not valid JSON"
 
 
-def _number_text(value: str | float) -> str:
-    """With an exponent, a float reads the same under either decimal mark."""
-    if isinstance(value, float):
-        return f"{value:.17e}"
-    return value if isinstance(value, str) else str(int(value))
-
-
-def _lists(values: Sequence[Any], problems: dict[int, str]) -> pl.Series:
-    """polars builds lists slowly from Python's, and quickly from JSON."""
-    lists: list[list[str] | None] = []
-    for at, value in enumerate(values):
-        if isinstance(value, str):
-            value = re.findall(LIST_ITEM, value)
-        listed = value if isinstance(value, list) else [value]
-        types = set(map(type, listed))
-        if types & {dict, list}:
-            problems[at] = "is not a list of single values"
-        if value is None or at in problems:
-            lists.append(None)
-        else:
-            lists.append(
-                listed if types == {str} else [text_of(v) for v in listed if v is not None]
-            )
-    encoded = msgspec.json.Encoder().encode_lines(lists).decode().split("\n")[:-1]
-    return pl.Series(encoded, dtype=pl.String).str.json_decode(pl.List(pl.String))
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False

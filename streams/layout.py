@@ -6,7 +6,7 @@ from typing import Self
 
 from streams.cells import NumberStyle
 from streams.frames import FeatureNames, Kind
-from streams.presets import optional_columns
+from streams.presets import preset_of
 from streams.sources import FeatureSource, Source, Sources
 from streams.time_styles import TimeStyle
 
@@ -67,7 +67,7 @@ class Layout:
             columns=defaults | named,
             names=sources.feature_names(),
             features=features,
-            required=frozenset(required - optional_columns(source.preset)),
+            required=frozenset(required - set(preset_of(source.preset).optional)),
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
             currencies=sources.currencies,
             times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),

@@ -8,13 +8,13 @@ import numpy as np
 
 from streams.columns import Array
 from streams.errors import InputError
-from streams.json_rows import JsonPath, JsonRows, explain_json, over_the_limits, paths_of
+from streams.json_values import JsonPath, decode_object, explain_json, paths_of
 from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.logs import headers
 from streams.logs.text import BLOCK_BYTES, TextFile
 from streams.mapping import Rows
-from streams.presets import reshaper
+from streams.presets import preset_of
 
 _SAMPLE = 1000
 _BATCH = 16_384
@@ -25,7 +25,7 @@ class JsonFile:
 
     def __init__(self, text: TextFile, layout: Layout) -> None:
         self.name, self._text, self._layout = text.name, text, layout
-        self._reshape = reshaper(layout.source.preset)
+        self._reshape = preset_of(layout.source.preset).reshape
         self._is_document = _is_document(text)
         records = next(self._records(), ([], None))[0][:_SAMPLE]
         seen = list(
@@ -45,33 +45,28 @@ class JsonFile:
 
     def has(self, column: str) -> bool:
         """Records leave out what is empty, so a key that the config names may first come late."""
-        if column not in self._present and column in self._layout.required:
-            if any(column in rows.columns for rows in self.batches([column])) or self._null(column):
-                self._present.add(column)
+        if column in self._layout.required - self._present and any(
+            column in rows.columns for rows in self.batches([column])
+        ):
+            self._present.add(column)
         return column in self._present
 
-    def _null(self, column: str) -> bool:
-        key = b'"%s"' % column.encode()
-        return any(key + b":null" in r.replace(b" ", b"") for rs, _ in self._records() for r in rs)
-
     def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
+        from streams.json_rows import JsonRows  # numba is slow to import, and CSV needs none
+
         reader = JsonRows({c: self._paths[c] for c in columns}, self._layout, self._reshape)
         for records, positions in self._records():
             yield reader.read(records, positions)
 
     def _decoded(self, records: list[bytes]) -> Iterator[dict[str, Any]]:
-        refused = over_the_limits(records) if records else {}
-        good = 0
-        for at, record in enumerate(records):
+        problems = []
+        for record in records:
             try:
-                if at not in refused:
-                    record = self._reshape(record) if self._reshape else record
-                    yield msgspec.json.decode(record, type=dict[str, Any])
-                    good += 1
-            except (ValueError, msgspec.DecodeError) as error:
-                refused[at] = explain_json(error)
-        if records and not good:
-            raise InputError(f"{self.name}: no record can be read. In the first, {refused[0]}.")
+                yield (self._reshape or dict)(decode_object(record))
+            except ValueError as error:
+                problems.append(error)
+        if records and len(problems) == len(records):
+            raise InputError(f"{self.name}: no record can be read. In the first, {problems[0]}.")
 
     def _records(self) -> Iterator[tuple[list[bytes], Array]]:
         if self._is_document:
@@ -106,7 +101,7 @@ class JsonFile:
         except RecursionError:
             raise InputError(f"{self.name}: {TOO_DEEP}.") from None
         except (ValueError, msgspec.DecodeError) as error:
-            problem = explain_json(error).replace("the record", "it")
+            problem = f"it {explain_json(error)}"
             byte = problem.rpartition("(byte ")[2].rstrip(")")
             line = document.count(b"\n", 0, int(byte)) + 1 if byte.isdecimal() else None
             raise InputError(f"{self.name}{f', line {line}' if line else ''}: {problem}.") from None
