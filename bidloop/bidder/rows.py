@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from streams.errors import InputError
+from streams.feature_text import LIST_ITEM, text_of
 from streams.manifest import Manifest
 
 Array = npt.NDArray[Any]
@@ -27,7 +27,7 @@ Tensors = dict[str, Array]
 LATEST_TIME = 10**10
 """In the year 2286. Anything later is in milliseconds or finer."""
 
-_SEPARATORS = re.compile("[,;|]")
+_CLOCKS = (int, float, np.integer, np.floating)
 _PLAIN_NUMBERS = {int, float, type(None)}
 
 
@@ -118,31 +118,27 @@ def _cells(
 
 
 def _text(name: str, value: object) -> str:
-    if isinstance(value, str):
-        return value
     if value is None:
         return ""
-    if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
-    if isinstance(value, int | Integral):
-        return str(int(value))
-    if isinstance(value, float | np.floating):
-        if math.isnan(value):
-            return ""
-        return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else str(value)
+    if type(value) is int or isinstance(value, str):
+        return f"{value}"
+    if isinstance(value, np.generic):  # through text, so that float32's 0.1 stays 0.1
+        value = float(str(value)) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, int | float):
+        return "" if value != value else text_of(value)  # a data frame's missing value is NaN
     raise RowError(f'"{name}" takes one string, integer or boolean, not {type(value).__name__}')
 
 
 def _padded(name: str, given: object, width: int) -> list[str]:
     if isinstance(given, str):
-        values = [part.strip() for part in _SEPARATORS.split(given)]
+        values = re.findall(LIST_ITEM, given)
     elif isinstance(given, list | tuple | np.ndarray):
-        values = [value if type(value) is str else _text(name, value) for value in given]
+        values = [_text(name, value) for value in given if value is not None]
     elif isinstance(given, set | frozenset):
         values = sorted(_text(name, value) for value in given)
     else:
         values = [_text(name, given)]
-    return [*filter(None, values), *[""] * width][:width]
+    return [*values, *[""] * width][:width]
 
 
 def _number(name: str, value: Any) -> float:
@@ -169,7 +165,7 @@ def _seconds(moment: Any) -> int:
             moment = datetime.fromisoformat(moment)
     if isinstance(moment, datetime) and moment.tzinfo:
         moment = moment.timestamp()
-    if isinstance(moment, Real) and not isinstance(moment, bool) and 0 <= moment < LATEST_TIME:  # type: ignore[operator]
+    if isinstance(moment, _CLOCKS) and not isinstance(moment, bool) and 0 <= moment < LATEST_TIME:
         return math.floor(moment)
     raise RowError(
         '"time" takes epoch seconds (not milliseconds), or a date and time with its offset, '

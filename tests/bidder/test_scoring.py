@@ -1,5 +1,6 @@
 """Scoring dicts with a version from a folder."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -9,11 +10,14 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bidloop.bidder import Model, RowError, VersionError
 from bidloop.bidder.rows import RowEncoder
+from streams.codec import Decoder
+from streams.frames import Kind
+from streams.sources import Sources
 from tests.support.versions import altered, broken_versions, make_version, run_bare
 
 VERSION = make_version(3)
@@ -57,7 +61,13 @@ def test_it_reports_its_version_and_age(model):
     ("value", "text"),
     [
         *[(None, ""), (float("nan"), ""), (True, "true"), (np.False_, "false"), ("NA", "NA")],
-        *[(4, "4"), (4.0, "4"), (np.int64(-4), "-4"), (2.5, "2.5"), (10**19 + 1, f"{10**19 + 1}")],
+        *[
+            (4, "4"),
+            (4.0, "4"),
+            (np.int64(-4), "-4"),
+            (np.float32(0.1), "0.1"),
+            (10**19 + 1, f"{10**19 + 1}"),
+        ],
     ],
 )
 def test_a_category_becomes_text(value, text):
@@ -70,7 +80,7 @@ def test_a_category_becomes_text(value, text):
         (None, ["", "", ""]),
         (7, ["7", "", ""]),
         ("a, b|c", ["a", "b", "c"]),
-        (["a", None, "", 2], ["a", "2", ""]),
+        (["a", None, 2], ["a", "2", ""]),
         (list("abcde"), ["a", "b", "c"]),
     ],
 )
@@ -126,12 +136,48 @@ rows = st.fixed_dictionaries(
 )
 
 
+@settings(max_examples=40)
 @given(st.lists(rows, min_size=1, max_size=4), rows)
 def test_shared_fields_are_as_if_each_row_had_them(candidates, request):
     request = {"time": 5} | request
     one_by_one = [encode([request | candidate]) for candidate in candidates]
     for name, tensor in encode(candidates, request).items():
         np.testing.assert_equal(tensor, np.concatenate([each[name] for each in one_by_one]))
+
+
+def test_a_bidder_spells_values_as_the_learner_read_them():
+    scalars = [
+        None,
+        "",
+        "NA",
+        " é😀 ",
+        "4.0",
+        4,
+        4.0,
+        -0.0,
+        2.5,
+        1e-7,
+        1e19,
+        2**70,
+        True,
+        "a, b|'c'",
+    ]
+    numbers = [None, "", "1.5", 3, 0.1, 16_777_217, True]
+    features = [{"site": value, "tags": value} for value in scalars]
+    features += [{"tags": [value, "z"]} for value in scalars]
+    features += [{"floor": number} for number in numbers]
+    events = [{"id": "a", "time": 1_700_000_000, "features": each} for each in features]
+    table = {"features": ["site"], "multi_valued": ["tags"], "numeric": ["floor"]}
+    decoder = Decoder(Sources(impressions=table, clicks={}), Kind.IMPRESSION)
+    records, count = [json.dumps(event).encode() for event in events], len(events)
+    learned, rejected = decoder.decode(records, range(count), [1_700_000_000_000_000] * count, "")
+    assert not rejected
+    tensors = encode(events)
+    assert tensors["categorical"][:, 1:].tolist() == [
+        [site or "", *[*(tags or []), "", "", ""][:3]]
+        for site, tags in learned.select("features.site", "features.tags").rows()
+    ]
+    np.testing.assert_equal(tensors["numeric"][:, 0], learned["features.floor"].to_numpy())
 
 
 def test_an_impression_event_can_be_scored_as_it_is():

@@ -50,6 +50,15 @@ def make_version(number=1, categorical=CATEGORICAL, numeric=NUMERIC, timed=True,
     return Version(manifest, onnx)
 
 
+def trained_version():
+    """A version from the publisher itself."""
+    from agents.publisher import Publisher
+    from tests.support.cuts import Toy
+
+    toy = Toy()
+    return Publisher(toy.plan).consider(toy.cut()).version
+
+
 def altered(version, /, **changes):
     return Version(version.manifest.model_copy(update=changes), version.onnx)
 
@@ -97,6 +106,14 @@ class ModelTopic:
         admin = KafkaAdminClient(**self.client)
         admin.delete_topics([self.name])
         admin.close()
+
+    def write_config(self, folder):
+        path = folder / "bidloop.toml"
+        path.write_text(
+            '[clicks]\nfeatures = ["site"]\n[conversions]\n'
+            f'[kafka]\nbrokers = ["{self.broker}"]\nprefix = "{self.prefix}"\n'
+        )
+        return path
 
     def send(self, records):
         producer = KafkaProducer(**self.client)

@@ -1,0 +1,64 @@
+"""bidloop serve"""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bidloop.server.settings import TOKEN_VARIABLE, ServerSettings
+
+if TYPE_CHECKING:
+    from bidloop.bidder import Model
+    from streams.kafka_settings import KafkaSettings
+
+
+def _setting(name: str, kind: Any, meaning: str) -> Any:
+    default = getattr(ServerSettings, name.replace("-", "_"))
+    return click.option(f"--{name}", type=kind, default=default, show_default=True, help=meaning)
+
+
+@click.command()
+@click.argument("source", type=click.Path(path_type=Path))
+@_setting("host", str, f"The address to listen on. Off loopback, set {TOKEN_VARIABLE}.")
+@_setting("port", click.IntRange(0, 65535), "The port, or 0 for any free one.")
+@_setting("workers", click.IntRange(1, 256), "Processes. Each uses one core.")
+@_setting("deadline-ms", click.FloatRange(0, min_open=True), "How long a request may queue.")
+@_setting("queue-rows", click.IntRange(1), "With this many rows queued, requests get 429.")
+@_setting("max-rows", click.IntRange(1), "The most rows in a request.")
+@_setting("max-bytes", click.IntRange(1), "The largest body.")
+@_setting("max-connections", click.IntRange(1), "The most connections to a worker.")
+@click.option("--coalesce/--no-coalesce", default=True, help="Score waiting requests together.")
+@click.option("--cache", type=click.Path(path_type=Path), help="Keeps the last good version.")
+def command(source: Path, cache: Path | None, **options: Any) -> None:
+    """Score requests over HTTP, as plain JSON or by the Open Inference Protocol.
+
+    SOURCE is a config, to follow its model topic, or the folder of a version or a backtest.
+    """
+    settings = ServerSettings(token=os.environ.get(TOKEN_VARIABLE, "").strip() or None, **options)
+
+    from bidloop.bidder import Model
+    from bidloop.server.workers import listen, serve
+    from streams.manifest import find_version
+
+    if source.is_dir():
+        open_model = partial(Model.load, find_version(source))
+        open_model()  # a bad version is the user's to hear of, before any worker starts
+    else:
+        from bidloop.config import load_config
+
+        kafka = load_config(source).kafka
+        kafka.client_options()  # likewise a missing password or certificate
+        open_model = partial(_follow, kafka, cache)
+    with listen(settings) as listener:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        click.echo(f"Listening on http://{host}:{listener.getsockname()[1]}", err=True)
+        serve(open_model, settings, listener)
+
+
+def _follow(kafka: "KafkaSettings", cache: Path | None) -> "Model":
+    from bidloop.bidder import Model
+
+    client = kafka.client_options()
+    return Model.follow(kafka.brokers, kafka.prefix, cache=cache or True, wait_s=0, client=client)

@@ -1,0 +1,1 @@
+"""The scoring server behind `bidloop serve`."""
