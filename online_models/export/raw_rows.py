@@ -51,6 +51,7 @@ def made_up_rows(layout: Layout, vocabulary: Vocabulary, count: int) -> dict[str
         known = [text for text in islice(vocabulary.get(name, ()), count) if text.isprintable()]
         choices = ["", "", *_TEXTS, *known, *(str(n) for n in range(8) if not known)]
         column[1:] = [choices[pick] for pick in rng.integers(len(choices), size=count - 1)]
+        column[1 : 1 + len(known[:3])] = known[:3]
     numbers = np.full((count, len(layout.numeric)), np.nan, np.float32)
     for column, field in zip(numbers.T, layout.having(Source.NUMBER), strict=True):
         column[1:] = rng.choice([np.nan, *_NUMBERS, *rng.choice(field.edges, 8)], count - 1)

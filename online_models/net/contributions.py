@@ -1,7 +1,7 @@
 """How much each field moves a score away from that of the average row."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def contributions(student: Student, average: AverageRow, slots: Array) -> tuple[
     slopes = np.broadcast_to(np.eye(heads), (len(rows), heads, heads))
     for depth in range(len(student.layers) - 1, 0, -1):
         moved = (flow[depth - 1] - usual[depth - 1]) @ student.layers[depth - 1][0]
-        through = secant(flow[depth] - usual[depth], moved)
+        through = _secant(flow[depth] - usual[depth], moved)
         slopes = slopes @ student.layers[depth][0].T * through[:, None]
     slopes = (slopes @ student.layers[0][0].T).reshape(len(rows), heads, *embedded.shape[1:])
     parts += np.einsum("nhfd,nfd->nfh", slopes, embedded - average.embedded)
@@ -55,11 +55,33 @@ def contributions(student: Student, average: AverageRow, slots: Array) -> tuple[
 
     moved = parts.sum(axis=1)
     calibrated_base = student.calibrate(base)
-    through = secant(student.calibrate(base + moved) - calibrated_base, moved)
+    through = _secant(student.calibrate(base + moved) - calibrated_base, moved)
     return calibrated_base[0], parts * through[:, None]
 
 
-def secant(rise: Array, run: Array, flat: Array | float = 1.0) -> Array:
-    """rise / run, or `flat` where there is no run."""
+def output_contributions(
+    student: Student, average: AverageRow, slots: Array
+) -> dict[str, tuple[float, Array]]:
+    """For each output, the average row's, and what each field adds [n, fields] in its own unit.
+
+    A field keeps its share of the score's move. In the product, shares go by the logarithms.
+    """
+    bases, parts = contributions(student, average, slots)
+    in_logs: dict[str, Any] = {}
+    for head, (name, link) in enumerate(student.links.items()):
+        own, base = parts[:, :, head], np.log(link.predict(bases[head]))
+        moved = own.sum(axis=1, keepdims=True)
+        rise = np.log(link.predict(bases[head] + moved)) - base
+        in_logs[name] = base, own * _secant(rise, moved)
+    in_logs["expected_value"] = tuple(map(sum, zip(*in_logs.values(), strict=True)))
+    outputs = {}
+    for name, (base, own) in in_logs.items():
+        moved = own.sum(axis=1, keepdims=True)
+        outputs[name] = float(np.exp(base)), own * np.exp(base) * _secant(np.expm1(moved), moved)
+    return outputs
+
+
+def _secant(rise: Array, run: Array) -> Array:
+    """rise / run, or 1 where there is no run."""
     moves = np.abs(run) > 1e-9
-    return np.where(moves, rise / np.where(moves, run, 1), flat)
+    return np.where(moves, rise / np.where(moves, run, 1), 1.0)

@@ -7,8 +7,14 @@ import numpy as np
 from agents.cuts import Cut, Labelled, Traffic
 from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
+from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
 from online_models.layout import NO_SLOT, Source
+from online_models.net.calibration import KNOTS
+from online_models.net.contributions import AverageRow
+from online_models.net.distiller import Distiller
+from online_models.net.lessons import lessons_of
+from online_models.net.slot_index import SlotIndex
 from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS, Link, Scorer, Snapshot
 from streams.durations import DAY, HOUR
@@ -21,13 +27,13 @@ FEATURES = FeatureSettings(size=4096, max_values=3, crosses=(("campaign", "a"),)
 
 
 class Toy:
-    """The truth is the teacher, plus `hidden` times an effect of three fields together, plus
+    """The truth is the teacher, plus `triple` times an effect of three fields together, plus
     `bias`. Columns 1 to 3 have two values each, and every other hashed one has `values`."""
 
     def __init__(
         self,
         *,
-        hidden=0.0,
+        triple=0.0,
         bias=0.0,
         seed=0,
         heads=HEADS,
@@ -39,28 +45,34 @@ class Toy:
         **net,
     ):
         self.plan = Plan.of(tuple(Kind), names, features=features, net=NetSettings(**net))
-        self.hidden, self.bias, self.copied = hidden, bias, copied
+        self.triple, self.bias, self.copied = triple, bias, copied
         self.rng, self.time = np.random.default_rng(seed), 20_000 * DAY
         layout = self.plan.layout
         vocabulary = {"campaign": {name: slot for slot, name in enumerate(CAMPAIGNS)}}
-        self.rows = self._raw_rows(20_000, values)
+        self.rows = self._raw_rows(8000, values)
         self.slots = slots_of(layout, vocabulary, self.rows)
         special = [slot for f in layout.fields for slot in (f.missing_slot, f.rare_slot)]
         in_use = np.unique([NO_SLOT, *special, *np.unique(self.slots)]).astype(np.int32)
         scorers = {name: self._scorer(name, in_use, factors) for name in heads}
-        shares = np.tile(SHARES, (np.searchsorted(in_use, layout.fields[1].offset), 1))
+        shares = np.tile(SHARES, (np.searchsorted(in_use, layout.fields[0].rare_slot) + 1, 1))
         self.teacher = Snapshot(layout, in_use, vocabulary, scorers, shares)
+        self._index = SlotIndex(in_use)
+        self._rare = np.searchsorted(in_use, [field.rare_slot for field in layout.columns])
         self._kept = {}
 
     def score(self, head, slots):
         """The teacher's."""
         if head not in self.teacher.heads:
             return np.full(len(slots), np.nan, np.float32)
-        return self.teacher.heads[head].score(self.teacher.rows_of(slots)).astype(np.float32)
+        return (
+            self.teacher.heads[head].score(self._index.find(slots, self._rare)).astype(np.float32)
+        )
 
     def true_score(self, head, slots):
         signs = np.where(slots[:, 1:4] == self.slots[0, 1:4], 1, -1).prod(axis=1)
-        return self.score(head, slots) + self.hidden * signs + self.bias
+        return (
+            self.score(head, slots) + self.triple * signs - np.log(np.cosh(self.triple)) + self.bias
+        )
 
     def cut(self, rows=4000, gate_rows=4000, cause="schedule"):
         self.time += 2 * HOUR
@@ -139,3 +151,21 @@ def spoiled(cut, head, change):
     scorer = cut.snapshot.heads[head]
     heads = {**cut.snapshot.heads, head: replace(scorer, weights=change(scorer.weights.copy()))}
     return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
+
+
+def distil(distiller, cut):
+    labelled = dict(zip(HEADS, (cut.clicks, cut.buckets, cut.values), strict=True))
+    return distiller.distil(cut.snapshot, lessons_of(cut.snapshot, cut.traffic, labelled))
+
+
+def busy_student(toy):
+    """A student in which the net and the calibration both matter."""
+    student = distil(Distiller(toy.plan.net, 0), toy.cut(rows=600, gate_rows=0))
+    *hidden, last = student.layers
+    last = tuple(toy.rng.normal(0, 0.3, array.shape).astype(np.float32) for array in last)
+    shifts = toy.rng.uniform(-0.3, 0.3, (len(student.links), len(KNOTS))).astype(np.float32)
+    return replace(student, layers=[*hidden, last], shifts=shifts)
+
+
+def exported(student, slots):
+    return ModelFile.of(student, AverageRow.of(student, slots))

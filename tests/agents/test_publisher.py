@@ -1,0 +1,125 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from agents import publisher as publishing
+from agents.publisher import Publisher
+from bidloop.bidder.scorer import Scorer
+from online_models.net_settings import NetSettings
+from online_models.snapshot import HEADS
+from streams.columns import pack, unpack
+from streams.errors import InputError
+from tests.support.cuts import Toy, spoiled
+
+
+def test_a_version_is_what_a_bidder_accepts_and_scores_as_the_decision_does():
+    toy = Toy(triple=0.5)
+    publisher = Publisher(toy.plan)
+    publisher.next_version = 7
+    decision = publisher.consider(toy.cut())
+    decision.version.verify_checksum()
+    manifest = decision.version.manifest
+    assert (manifest.version, manifest.horizon, publisher.next_version) == (7, "7d", 8)
+    assert manifest.trained_until == decision.record["time"] == "2024-10-04T02:00:00Z"
+    assert manifest.categorical == ["campaign", "a", "b", "c", "site", "tags", "tags", "tags"]
+    texts = {text for row in manifest.examples for text in row.categorical}
+    assert texts & {"spring", "autumn", "winter"}
+    assert not all(text.isascii() for text in texts)
+    assert set(manifest.examples[0].categorical) == {""}
+    served = Scorer(decision.version).run(toy.rows)
+    np.testing.assert_allclose(decision.score(toy.slots).T, [served[h] for h in HEADS], rtol=1e-5)
+    assert json.loads(json.dumps(decision.record, allow_nan=False)) == decision.record
+
+
+def test_a_restart_between_cuts_changes_no_version():
+    toy = Toy(triple=0.5, dropout=0.1)
+    steady, restarted = Publisher(toy.plan), Publisher(toy.plan)
+    for _ in range(3):
+        cut = toy.cut(2000)
+        restarted = Publisher.from_bytes(toy.plan, restarted.to_bytes())
+        assert restarted.consider(cut).version == steady.consider(cut).version is not None
+    assert (
+        Publisher.from_bytes(toy.plan, steady.to_bytes()).contributions() == steady.contributions()
+    )
+
+
+def test_the_net_starts_afresh_when_its_shape_is_changed():
+    toy = Toy()
+    publisher = Publisher(toy.plan)
+    publisher.consider(toy.cut(1000))
+    plan = replace(toy.plan, net=NetSettings(hidden=(16,), embedding=3))
+    decision = Publisher.from_bytes(plan, publisher.to_bytes()).consider(toy.cut(1000))
+    assert decision.record["version"] == 2
+
+
+def test_state_of_another_format_is_refused():
+    plan = Toy().plan
+    arrays, facts = unpack(Publisher(plan).to_bytes())
+    with pytest.raises(InputError, match="has format 99"):
+        Publisher.from_bytes(plan, pack(arrays, facts | {"format": 99}))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda weights: -3 * weights, "p_click has a log loss of"),
+        (lambda weights: np.append(weights[:-1], np.nan).astype(np.float32), "not finite"),
+        (lambda weights: np.sign(weights) * np.float32(3e38), "not finite"),
+    ],
+)
+def test_a_bad_candidate_is_held_with_its_reason_and_the_next_sound_one_passes(change, reason):
+    toy = Toy()
+    publisher = Publisher(toy.plan)
+    publisher.consider(toy.cut(1000))
+    held = publisher.consider(spoiled(toy.cut(1000), "p_click", change))
+    assert (held.version, held.record["version"], held.record["published"]) == (None, None, False)
+    assert reason in held.record["reason"]
+    json.dumps(held.record, allow_nan=False)
+    assert publisher.consider(toy.cut(1000)).record["version"] == 2
+
+
+def test_a_net_that_was_fed_false_labels_is_held_and_then_recovers():
+    toy = Toy(sample=4000)
+    publisher = Publisher(toy.plan)
+    publisher.consider(toy.cut())
+    cut = toy.cut()
+    inverted = replace(cut.clicks, label=1 - cut.clicks.label)
+    assert publisher.consider(replace(cut, clicks=inverted)).version is None
+    later = [publisher.consider(toy.cut()) for _ in range(publishing.HOLDS_BEFORE_RESTART)]
+    ratio = later[-1].score(toy.slots)[:, 0].mean() / toy.cut(20_000).clicks.label.mean()
+    assert ratio == pytest.approx(1, abs=0.15)
+
+
+def test_after_a_rollback_the_gate_compares_with_the_version_that_bidders_hold():
+    toy = Toy()
+    bad = Publisher(toy.plan).consider(spoiled(toy.cut(1000), "p_click", lambda w: -3 * w)).version
+    publisher = Publisher(toy.plan)
+    publisher.serve(bad)
+    figures = publisher.consider(toy.cut(1000)).record["heads"]["p_click"]
+    assert figures["log_loss_in_service"] > 1.1 * figures["log_loss"]
+
+
+def test_a_cut_before_any_traffic_is_held():
+    toy = Toy()
+    publisher = Publisher(toy.plan)
+    assert "learned nothing" in publisher.consider(toy.cut(0, 0)).record["reason"]
+    assert publisher.contributions() == []
+    assert publisher.consider(toy.cut(1, 0)).record["version"] == 1
+
+
+def test_a_model_too_large_for_its_format_is_held(monkeypatch):
+    monkeypatch.setattr(publishing, "MAX_MODEL_BYTES", 1000)
+    toy = Toy()
+    assert "the limit is 1,000" in Publisher(toy.plan).consider(toy.cut(500)).record["reason"]
+
+
+def test_the_field_that_matters_most_leads_the_contributions():
+    toy = Toy()
+    toy.teacher.heads["value"].weights[toy.teacher.slots == toy.slots[0, 2]] += 2
+    publisher = Publisher(toy.plan)
+    publisher.consider(toy.cut(1000))
+    first, *others = [row for row in publisher.contributions() if row["head"] == "value"]
+    assert (first["field"], first["mean_abs"]) == ("b", pytest.approx(1, abs=0.25))
+    assert len(others) == len(toy.plan.layout.fields) - 1
