@@ -47,7 +47,10 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
         "pinned": publisher.pinned,
         "generation": learner.generation,
         "calibration": learner.calibration,
-        "outages": learner.summary.get("outages", []),
+        "outages": [
+            outage | {key: _time(outage[key]) for key in ("start", "noticed", "end")}
+            for outage in learner.summary.get("outages", [])
+        ],
         "parts": parts,
     }
 
@@ -119,7 +122,8 @@ def _data_problems(events: dict[str, dict[str, Any]], reports: Reports) -> Itera
     for kind, counts in events.items():
         bad = counts["dropped"]["invalid"] + counts["dropped"]["future"]
         if bad > _BAD_SHARE * counts["read"]:
-            yield f"{bad / counts['read']:.0%} of {kind}s were rejected. The rejected topic says why."
+            share = bad / counts["read"]
+            yield f"{share:.0%} of {kind}s were rejected. The rejected topic says why."
         if counts["late"] > _BAD_SHARE * counts["read"] > 0:
             yield f"{counts['late']:,} {kind}s came late. Raise reorder under [join]."
     marks = {
@@ -140,7 +144,11 @@ def _model_problems(
     control: Control, learner: LearnerReport, publisher: PublisherReport
 ) -> Iterator[str]:
     for outage in learner.open_outages:
-        yield f"Conversions have stopped for {outage}. Check the postbacks. Learning skips the gap."
+        whose = "everyone" if outage["segment"] is None else f'"{outage["segment"]}"'
+        yield (
+            f"No conversions have come for {whose} since {format_time(outage['start'])}. Check "
+            "the postbacks. Until they are back, the model learns nothing from the silence."
+        )
     if publisher.pinned is not None:
         yield f"Version {publisher.pinned} is pinned. `bidloop models unpin` lets new ones in."
     if control.pinned != publisher.pinned:

@@ -31,7 +31,7 @@ class KafkaSettings(Section):
     """Partitions of each input topic, and so the most joiners that can share the work."""
     replication: int | None = Field(default=None, ge=1)
     """Copies of each topic that bidloop creates. By default, the broker's own setting."""
-    topics: dict[Literal["impressions", "clicks", "conversions"], str] = {}
+    topics: dict[Literal["impressions", "clicks", "conversions"], str] = Field(default_factory=dict)
     """Input topics that have names of their own, such as { clicks = "ads.clicks" }."""
     rekey: tuple[Literal["impressions", "clicks", "conversions"], ...] = ()
     """Inputs that are not partitioned by murmur2 of `id`. They are copied to a topic that is."""

@@ -11,6 +11,7 @@ from streams.cluster import Cluster
 from streams.codec import encode
 from streams.frames import Kind, Logs, LogSlice, Rejection
 from streams.kafka_settings import KafkaSettings
+from streams.limits import MAX_RECORD_BYTES
 from streams.marks import MARK_KEY, BadRow, Tick
 from streams.outbox import Outbox
 from streams.partitioning import partition_of
@@ -117,7 +118,8 @@ def _send_events(
         keys = frame["id"].cast(pl.Binary).to_list()
         partitions = partition_of(frame["id"], kafka.partitions).tolist()
         for value, key, partition in zip(values, keys, partitions, strict=True):
-            outbox.send(topic, value, key, partition=partition)
+            # A row at the limit outgrows it as JSON. Cut off, it is rejected and counted.
+            outbox.send(topic, value[: MAX_RECORD_BYTES + 1], key, partition=partition)
 
 
 def _send_bad_rows(outbox: Outbox, kafka: KafkaSettings, rejections: Sequence[Rejection]) -> None:

@@ -12,6 +12,7 @@ from streams.kafka_settings import KafkaSettings
 
 HEARTBEAT_S = 5.0
 """A running part reports at least this often, unless it is in the middle of a long step."""
+_ENOUGH_LABELS = 200  # chance alone then moves a ratio by 7%
 
 
 def now() -> int:
@@ -54,11 +55,16 @@ class LearnerReport(Report):
 
     @property
     def calibration(self) -> dict[str, float]:
-        return {}
+        """By head, predicted over observed, where there are enough labels to say."""
+        return {
+            head: tally["predicted"] / max(tally["observed"], 1)
+            for head, tally in self.summary.get("calibration", {}).items()
+            if max(tally["predicted"], tally["observed"]) >= _ENOUGH_LABELS
+        }
 
     @property
-    def open_outages(self) -> list[str]:
-        return []
+    def open_outages(self) -> list[dict[str, Any]]:
+        return [outage for outage in self.summary.get("outages", []) if outage["end"] is None]
 
 
 class PublisherReport(Report):

@@ -185,12 +185,13 @@ class LearnerDesk(Desk):
         places += [(c, self.checkpoints) for c in shared if self._holds(c)]
         for checkpoint, store in sorted(places, key=lambda place: place[0].rank, reverse=True):
             try:
-                learner = Learner.from_bytes(self.plan, store.read(checkpoint, _FILE))
+                data = store.read(checkpoint, _FILE)
             except DamagedCheckpointError as error:
                 _log.warning("The learner tries an older state: %s", error)
                 store.remove([checkpoint])
                 continue
             _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
+            learner = Learner.from_bytes(self.plan, data, own=not self.service.state.checkpoints)
             return learner, Facts.model_validate(checkpoint.facts).positions
         return None
 

@@ -5,7 +5,6 @@ import os
 import socket
 import uuid
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +62,11 @@ def join_service(
     plan: Plan, sources: Sources, kafka: KafkaSettings, state: StateSettings, *, accept_loss: bool
 ) -> Service:
     """Found the service, or check the config against that of its founder."""
+    if plan.model.kind == "river" and (state.checkpoints or state.start_from):
+        raise InputError(
+            "A stock River model's state is a pickle, which a worker reads only from its own "
+            'folder. Remove checkpoints and start_from under [state], or use kind = "fm" or "lr".'
+        )
     inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
     fingerprint = plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
     ensure_topics(kafka, plan.kinds)
@@ -102,7 +106,7 @@ def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         fingerprint = json.loads((folder / "state" / "fingerprint.json").read_bytes())
-        weights, end = summary["weights_sha256"], _micros(summary["end"])
+        weights, end = summary["weights_sha256"], int(summary["end"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"[state] start_from: {folder} is not the output of a backtest on logs with times "
@@ -110,7 +114,3 @@ def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
         ) from None
     check_fingerprint(fingerprint, plan.fingerprint(), f"the backtest in {folder}")
     return weights, end
-
-
-def _micros(time: str) -> int:
-    return round(datetime.fromisoformat(time).timestamp() * 1e6)

@@ -64,6 +64,6 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
         send_order(kafka, Rewind(to=to, skip_until=skip_until))
     skipped = "" if skip_until is None else f", skipping until {format_time(skip_until)}"
     click.echo(
-        f"Generation {control.generation + 1}: the learner goes back to {format_time(to)}{skipped}. "
-        "`bidloop status` shows when it has caught up."
+        f"Generation {control.generation + 1}: the learner goes back to {format_time(to)}{skipped}."
+        " `bidloop status` shows when it has caught up."
     )

@@ -108,7 +108,7 @@ class Loop:
                 if "files" in table:
                     table["files"] = [str(home / pattern) for pattern in table["files"]]
         place = {"kafka": {"brokers": [broker], "prefix": f"test-{uuid.uuid4().hex[:8]}"}}
-        for changes in (base, QUICK, place, tables):
+        for changes in (QUICK, base, place, tables):
             self._merge(changes)
         self.configure()
 
@@ -119,10 +119,13 @@ class Loop:
         self.config = load_config(self.path)
         self.kafka = self.config.kafka
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, disk=None, **options):
+        """`disk` is a state folder of its own, as on another machine."""
         self._started += 1
-        log = self.folder / f"worker-{self._started}.log"
-        self.workers.append(Worker(self.path, log, arguments, **options))
+        config = self.folder / f"worker-{self._started}.toml"
+        state = self.tables["state"] | ({"dir": disk} if disk else {})
+        config.write_text(to_toml(self.tables | {"state": state}))
+        self.workers.append(Worker(config, config.with_suffix(".log"), arguments, **options))
         return self.workers[-1]
 
     def command(self, *words, status=0):
@@ -206,3 +209,26 @@ class Loop:
 def outcome(summary):
     """What a backtest and a live service must agree on."""
     return summary["events"], summary["weights_sha256"]
+
+
+def simulated(folder, impressions=20_000, days=4, seed=3, **options):
+    """The config of a small simulated funnel."""
+    from bidloop.simulator import simulate
+
+    return simulate("retail", folder, impressions=impressions, days=days, seed=seed, **options)
+
+
+def event(id_, seconds_ago=0, **fields):
+    """An event of about now, as a user's producer writes it."""
+    return {"id": id_, "time": round((time.time() - seconds_ago) * 1000), **fields}
+
+
+SHORT_WINDOWS = {
+    "impressions": {"features": ["site"]},
+    "clicks": {},
+    "conversions": {},
+    "join": {"click_window": "2s", "conversion_window": "4s", "grace": "2s", "reorder": "1s"},
+    "publish": {"every": "never"},
+    "kafka": {"idle": "1s", "partitions": 2},
+}
+"""The tables of a service whose windows close while a test waits."""
