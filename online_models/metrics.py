@@ -184,7 +184,7 @@ class ScoreBins:
         middles = (self.rows.cumsum() - self.rows / 2) / max(self.rows.sum(), 1)
         groups = np.minimum((middles * count).astype(np.intp), count - 1)
         rows = np.bincount(groups, self.rows, count).astype(np.int64)
-        sums = np.array([np.bincount(groups, column, count) for column in self.sums])
+        sums = np.array([np.bincount(groups, column, count) for column in self.sums], np.float64)
         return rows[rows > 0], sums[:, rows > 0]
 
 

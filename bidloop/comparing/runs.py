@@ -14,8 +14,7 @@ from bidloop.report.verdict import judged_conversions
 from online_models.settings import ModelSettings
 from streams.durations import parse_duration
 from streams.errors import InputError
-from streams.frames import Logs
-from streams.logs import open_logs
+from streams.logs import Timeline, open_logs
 
 COMPARISON_FORMAT = 1
 _DELAYS = get_args(ModelSettings.model_fields["delay"].annotation)
@@ -32,7 +31,7 @@ def compare(config: Config, progress: Callable[[float], None] | None = None) -> 
 
 class _Comparison:
     def __init__(
-        self, config: Config, logs: Logs, scratch: Path, progress: Callable[[float], None]
+        self, config: Config, logs: Timeline, scratch: Path, progress: Callable[[float], None]
     ) -> None:
         self._config, self._logs, self._scratch, self._progress = config, logs, scratch, progress
         self._out = scratch / "run"

@@ -15,9 +15,8 @@ def print_comparison(comparison: Json) -> None:
     with_delay = comparison["window"] is not None
     header = ["Model", *(["Delay"] if with_delay else [])]
     left = len(header)
-    for head in heads:
-        header += [f"{_TITLES[head]}\nlog loss", "against\nthe first"]
-    header += [f"{_TITLES[heads[-1]]}\nratio", "\nAUC"]
+    header += [f"{_TITLES[head]}\nlog loss" for head in heads]
+    header += [f"{_TITLES[heads[-1]]}\nratio", "AUC"]
     rows = [_row(entry, entries[0], heads, with_delay) for entry in entries]
     print_table(header, rows, left)
 
@@ -33,24 +32,25 @@ def print_comparison(comparison: Json) -> None:
             f"The logs are too short for {comparison['configured_window']}, so every method was "
             f"given a window of {comparison['window']}."
         )
-    click.echo("Lower log loss is better. ± is a paired 95% interval, and * marks one without 0.")
-    click.echo("Ratio is predicted over actual.", nl=False)
-    looks_ahead = any(entry["delay"] == "oracle" for entry in entries)
-    click.echo(" The oracle looks ahead: it is a bound, not a choice." if looks_ahead else "")
+    click.echo("Log losses are against the first row, with paired 95% intervals. Lower is better,")
+    click.echo("and * marks a difference beyond chance. Ratio is predicted over actual.")
+    if any(entry["delay"] == "oracle" for entry in entries):
+        click.echo("The oracle looks ahead: it is a bound, not a choice.")
 
 
 def _row(entry: Json, first: Json, heads: list[str], with_delay: bool) -> list[str]:
     cells = [entry["model"], *([entry["delay"] or figures.NONE] if with_delay else [])]
     for head in heads:
-        own = entry[head] or {}
-        cells.append(figures.digits(own.get("log_loss")))
-        cells.append(_against(own, first[head]) if own and entry is not first else "")
+        if entry is first:
+            cells.append(figures.digits(first[head]["log_loss"]))
+        else:
+            cells.append(_against(entry[head], first[head]) if entry[head] else figures.NONE)
     own = entry[heads[-1]] or {}
     return [*cells, figures.ratio(own.get("ratio")), figures.digits(own.get("auc"), 3)]
 
 
 def _against(own: Json, first: Json) -> str:
     if not own["margin"] and not own["difference"]:
-        return "same "
+        return "same"
     difference, margin = (own[key] / first["log_loss"] for key in ("difference", "margin"))
-    return f"{difference:+.2%} ±{100 * margin:.2f}{'*' if abs(difference) > margin else ' '}"
+    return f"{'* ' if abs(difference) > margin else ''}{difference:+.2%} ±{100 * margin:.2f}"

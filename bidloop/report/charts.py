@@ -12,7 +12,7 @@ from streams.durations import DAY, HOUR, MINUTE, SECOND, to_datetime
 _WIDTH, _HEIGHT = 460, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 438, 10, 198
 _TIME_STEPS = (SECOND, 10 * SECOND, MINUTE, 10 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR)
-_WIDEST_RATIO = 3
+_WIDEST_RATIO = 2
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def chart(title: str, x: Axis, y: Axis, series: Sequence[Series]) -> Markup:
 
 
 def ratio_bar(value: float | None, bounds: Sequence[float] | None) -> Markup:
-    """A ratio and its interval against 1, from a third to three times, for a table's row."""
+    """A ratio and its interval against 1, from half to double, for a table's row."""
     if value is None or bounds is None:
         return Markup("")
     scale = Axis("", 1 / _WIDEST_RATIO, _WIDEST_RATIO, (), log=True)

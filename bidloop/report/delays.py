@@ -28,7 +28,7 @@ class Delays:
         self.closed = np.zeros(self._count, np.int64)
         self.settled = np.zeros((3, self._count))
         """By edge: clicks, predicted conversions and actual ones."""
-        self._life_table = np.zeros((2, self._count))
+        self._life_table: Array = np.zeros((2, self._count), np.int64)
 
     def add(self, rows: Rows) -> None:
         bucket, converted_in = rows["bucket"].astype(np.intp), rows["converted_in"]
@@ -49,7 +49,7 @@ class Delays:
         table = np.array(
             [np.bincount(cells[part], None, size) for part in (~converted | here, here)]
         )
-        table[:, :known] += self._life_table.astype(np.int64)
+        table[:, :known] += self._life_table
         self._life_table = table
 
     def result(self, edges: Sequence[str], campaigns: Sequence[str | None]) -> Json:

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 ONLINE = "online"
 OFF_BY = 1.1
-"""A campaign is off if it misses by this factor and then by three standard errors."""
+"""A campaign or a decile is off if it misses by this factor and then by three standard errors."""
 
 _STEPS = (SECOND, 10 * SECOND, MINUTE, 10 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY)
 _MOST_PERIODS = 40
@@ -63,7 +63,7 @@ class Score:
         self.loss += float(losses.sum())
 
     def result(self) -> Json:
-        result = describe(Calibration(self.rows, self.predicted, self.actual)) | {
+        result: Json = describe(Calibration(self.rows, self.predicted, self.actual)) | {
             "log_loss": self.loss / self.rows,
             "constant_log_loss": _entropy(self.actual / self.rows),
             "auc": self.ranks.auc(),
@@ -71,7 +71,7 @@ class Score:
         }
         if self.excess.count > 1:
             result["against_online"] = {
-                "online_log_loss": result["log_loss"] - self.excess.value,
+                "online_log_loss": self.loss / self.rows - self.excess.value,
                 "difference": self.excess.value,
                 "margin": Z_95 * self.excess.standard_error,
             }
@@ -90,7 +90,7 @@ class Scorecard:
         self._found = found
         self._periods: dict[int, Score] = {}
         self._bins = ScoreBins(2)
-        self._campaigns = np.zeros((3, 1))
+        self._campaigns: Array = np.zeros((3, 1))
 
     def add(self, rows: Rows) -> None:
         rows = select(rows, ~np.isnan(rows[ONLINE]))
@@ -124,7 +124,8 @@ class Scorecard:
             **scores.pop(ONLINE),
             **scores,
             "deciles": [
-                describe(_calibration(each)) for each in zip(rows, predicted, actual, strict=True)
+                _describe_group(_calibration(each))
+                for each in zip(rows, predicted, actual, strict=True)
             ],
             "period_length": self._step,
             "periods": [
@@ -161,10 +162,7 @@ class Scorecard:
         return {
             "count": len(tallies),
             "off": len(off),
-            "listed": [
-                {"name": name, "off": _is_off(tally)} | describe(tally)
-                for name, tally in listed.items()
-            ],
+            "listed": [{"name": name} | _describe_group(tally) for name, tally in listed.items()],
         }
 
 
@@ -177,6 +175,10 @@ def describe(tally: Calibration) -> Json:
         "ratio": tally.ratio,
         "ratio_interval": [low, high] if tally.actual else None,
     }
+
+
+def _describe_group(tally: Calibration) -> Json:
+    return describe(tally) | {"off": _is_off(tally)}
 
 
 def _calibration(sums: Any) -> Calibration:

@@ -27,7 +27,7 @@ def events(summary: Mapping[str, Any]) -> Table:
         for kind, each in counts.items()
         if each["read"]
     ]
-    names = [reason.replace("_", " ").capitalize() for reason in reasons]
+    names = [reason.replace("_", "\n").capitalize() for reason in reasons]
     return Table(["Events", "Read", "Used", "Waiting", *names], rows)
 
 

@@ -1,5 +1,6 @@
 """The report's first words: what the metrics say, and how sure they are."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,9 @@ _CLOSE = 0.10
 """Calibration is good if its whole interval is this close to 1."""
 _OFF = 0.05
 """It is bad if its whole interval is further from 1 than this."""
+_MUCH_AT_STAKE = 0.1
+"""Groups that are off make the verdict bad once they hold this share of the positives."""
+_MISSED_FOR_SURE = 10
 _MANY_DROPPED = 0.05
 _ENOUGH_POSITIVES = 100
 CROWDED = 0.1
@@ -76,7 +80,7 @@ def _on_predictions(summary: Mapping[str, Any]) -> Iterator[Finding]:
         return
     yield from _on_head(conversions, "conversion", subject)
     if revenue := conversions["revenue"]:
-        yield _on_calibration(revenue, "Revenue is", "orders")
+        yield _on_calibration(revenue, "Revenue", "is")
     if not conversions["whole_window"]:
         yield Finding(
             "unsure",
@@ -86,7 +90,7 @@ def _on_predictions(summary: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
-    yield _on_calibration(head, f"{subject} are", f"{noun}s")
+    yield _on_calibration(head, subject, "are")
     if head["actual"] >= _ENOUGH_POSITIVES and head["log_loss"] >= head["constant_log_loss"]:
         yield Finding(
             "bad",
@@ -94,17 +98,16 @@ def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
             f"Log loss {figures.digits(head['log_loss'])} against "
             f"{figures.digits(head['constant_log_loss'])}.",
         )
+    if paired := head.get("incumbent", {}).get("against_online"):
+        yield _on_incumbent(head["incumbent"], paired, noun)
     if off := head["campaigns"]["off"]:
-        listed = head["campaigns"]["listed"]
-        at_stake = sum(max(each["actual"], each["predicted"]) for each in listed if each["off"])
         yield Finding(
-            "bad" if at_stake > 0.1 * head["actual"] else "note",
+            _tone_of_misses([each for each in head["campaigns"]["listed"] if each["off"]], head),
             f"{noun.capitalize()}s are off in {off:,} of "
             f"{figures.counted(head['campaigns']['count'], 'campaign')}.",
             "By more than 10%, and by more than chance explains.",
         )
-    if paired := head.get("incumbent", {}).get("against_online"):
-        yield _on_incumbent(head["incumbent"], paired, noun)
+    yield from _on_deciles(head, noun)
     paired = head.get("served", {}).get("against_online")
     if paired and paired["difference"] - paired["margin"] > 0.01 * paired["online_log_loss"]:
         excess = figures.percent(paired["difference"] / paired["online_log_loss"])
@@ -115,25 +118,51 @@ def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
         )
 
 
-def _on_calibration(tally: Json, subject: str, positives: str) -> Finding:
-    evidence = (
-        f"{figures.count(tally['predicted'])} predicted, {figures.count(tally['actual'])} actual"
-    )
+def _on_calibration(tally: Json, subject: str, verb: str) -> Finding:
+    evidence = _evidence(tally)
     if tally["ratio"] is None:
-        return Finding("unsure", f"There are no {positives} to judge by.", f"{evidence}.")
+        if tally["predicted"] > _MISSED_FOR_SURE:
+            return Finding("bad", f"{subject} {verb} predicted, but none came.", evidence)
+        return Finding("unsure", f"There are no {subject.lower()} to judge by.", evidence)
     low, high = tally["ratio_interval"]
-    evidence += (
-        f" (ratio {figures.ratio(tally['ratio'])}, interval {figures.interval((low, high))})."
-    )
     if low > 1 + _OFF or high < 1 - _OFF:
         side = "over" if low > 1 else "under"
         miss = figures.percent(abs(tally["ratio"] - 1))
-        return Finding("bad", f"{subject} {side}-predicted by {miss}.", evidence)
+        return Finding("bad", f"{subject} {verb} {side}-predicted by {miss}.", evidence)
     reach = max(high - 1, 1 - low)
-    claim = f"{subject} predicted to within {max(int(100 * reach + 0.999), 1):,}%"
+    bound = f"{max(math.ceil(100 * reach), 1):,}%"
     if reach <= _CLOSE:
-        return Finding("good", f"{claim}.", evidence)
-    return Finding("unsure", f"{claim.replace(' to within', ' only to within')}.", evidence)
+        return Finding("good", f"{subject} {verb} calibrated to within {bound}.", evidence)
+    return Finding("unsure", f"{subject} may be off by up to {bound}.", evidence)
+
+
+def _on_deciles(head: Json, noun: str) -> Iterator[Finding]:
+    """Totals can be right while the highest bids, which win the most, are wrong."""
+    deciles = head["deciles"]
+    off = [each for each in deciles if each["off"]]
+    if not off or len(deciles) == 1:
+        return
+    worst = max(off, key=lambda each: abs(each["predicted"] - each["actual"]))
+    which = "highest" if worst is deciles[-1] else "lowest" if worst is deciles[0] else "middling"
+    side = "high" if worst["predicted"] > worst["actual"] else "low"
+    yield Finding(
+        _tone_of_misses(off, head),
+        f"The {which} {noun} predictions are too {side}.",
+        f"{_evidence(worst)} Deciles that are off: {len(off)} of {len(deciles)}.",
+    )
+
+
+def _tone_of_misses(groups: list[Json], head: Json) -> Tone:
+    at_stake = sum(max(each["actual"], each["predicted"]) for each in groups)
+    return "bad" if at_stake > _MUCH_AT_STAKE * head["actual"] else "note"
+
+
+def _evidence(tally: Json) -> str:
+    predicted, actual = figures.count(tally["predicted"]), figures.count(tally["actual"])
+    if tally["ratio"] is None:
+        return f"{predicted} predicted, {actual} actual."
+    ratio, interval = figures.ratio(tally["ratio"]), figures.interval(tally["ratio_interval"])
+    return f"{predicted} predicted, {actual} actual (ratio {ratio}, interval {interval})."
 
 
 def _on_incumbent(incumbent: Json, paired: Json, noun: str) -> Finding:
@@ -173,7 +202,8 @@ def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
         if sum(lost.values()) > _MANY_DROPPED * counts["read"]:
             reasons = ", ".join(f"{number:,} {name}" for name, number in lost.items() if number)
             share = figures.percent(sum(lost.values()) / counts["read"])
-            yield Finding("note", f"{share} of the {kind}s could not be used.", f"{reasons}.")
+            why = ": the parent is missing, or its window had closed" if lost["unmatched"] else ""
+            yield Finding("note", f"{share} of the {kind}s were not used.", f"{reasons}{why}.")
     records = summary.get("versions", [])
     if (held := sum(record["version"] is None for record in records)) > len(records) / 4:
         candidates = figures.counted(len(records), "candidate")

@@ -88,4 +88,4 @@ class Visitors:
 
 def _zipf(rng: Generator, size: int, count: int) -> Array:
     ranks = np.exp(rng.random(count, np.float32) * np.float32(np.log(size + 1)))
-    return np.minimum(ranks.astype(np.int32), size) - 1
+    return np.asarray(np.minimum(ranks.astype(np.int32), size) - 1)

@@ -1,5 +1,6 @@
 """A backtest's predictions against what the simulator knows."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,11 @@ def against_truth(truth: Path, predictions: Path, since: int) -> list[dict[str, 
         "conversions, new campaigns": (clicked & young, ["p_conversion"]),
         "revenue": (clicked, ["p_conversion", "value"]),
     }
-    totals = []
+    totals: list[dict[str, Any]] = []
     for name, (chosen, heads) in checks.items():
         spellings = {"true": "{}", "online": "{}_online", "served": "served_{}"}
         products = {
-            source: pl.reduce(
+            source: reduce(
                 pl.Expr.mul, [pl.col(spelling.format(head)).cast(pl.Float64) for head in heads]
             )
             for source, spelling in spellings.items()

@@ -19,6 +19,12 @@ def summarise(out, rows, **options):
         ({}, "good", "held up"),
         ({"p_click": pl.col("p_click") * 0.8}, "bad", "clicks are under-predicted by 20%"),
         ({"converted": pl.col("converted") & (pl.col("key") % 5 > 0)}, "bad", "within 3d are over"),
+        (
+            {"p_click": (pl.col("p_click") * 1.4 - 0.4 * 2 / 7).clip(0.03, 0.95)},
+            "bad",
+            "highest click predictions are too high",
+        ),
+        ({"converted": pl.lit(False)}, "bad", "predicted, but none came"),
         ({"paid": pl.col("paid") * 2}, "bad", "revenue is under-predicted"),
         ({"p_click": pl.col("p_click").shuffle(0)}, "bad", "no better than the average rate"),
         ({"served_p_click": pl.col("p_click") ** 1.5}, "bad", "published versions predict clicks"),
@@ -51,7 +57,7 @@ def test_the_headline_names_a_planted_fault(tmp_path, change, tone, words):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        (auctions(500), "only to within"),
+        (auctions(500), "may be off by up to"),
         (ROWS[:40_000], "later than 1d are untested"),
         (ROWS[:600], ""),
     ],
@@ -67,7 +73,7 @@ def test_the_closing_table_has_the_counts_the_verdict_and_the_way_on(tmp_path, c
     summary["events"]["click"]["dropped"]["outside_window"] = 1234
     print_closing(summary, tmp_path)
     printed = capsys.readouterr().out
-    for expected in ("Outside window", "1,234", f"{ROWS['clicked'].sum():,}", "held up"):
+    for expected in ("Outside", "1,234", f"{ROWS['clicked'].sum():,}", "held up"):
         assert expected in printed
     assert printed.endswith(f"{tmp_path / 'report.html'}\n")
     assert max(map(len, printed.splitlines()[:-1])) <= 80
