@@ -13,7 +13,7 @@ _PURPOSES = {
     "Try it": ("demo", "simulate"),
     "Learn from your logs": ("init", "check", "backtest", "compare"),
     "Run on Kafka": ("run", "replay", "collect", "status", "rewind"),
-    "Use the models": ("models", "serve", "explain"),
+    "Use the models": ("models", "serve", "explain", "export"),
 }
 
 
