@@ -1,9 +1,10 @@
 """bidloop serve"""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
     from streams.kafka_settings import KafkaSettings
 
 
-def _setting(name: str, kind: Any, meaning: str) -> Any:
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def _setting(name: str, kind: Any, meaning: str) -> Callable[[_Command], _Command]:
     default = getattr(ServerSettings, name.replace("-", "_"))
     return click.option(f"--{name}", type=kind, default=default, show_default=True, help=meaning)
 

@@ -36,7 +36,7 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self._handle, self._count = handle, count
         self._settings, self._connections = settings, connections
-        self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpRequestParser(self)
         self._waiting: deque[tuple[Request | Refusal, bool]] = deque()  # with "keep alive"
         self._expires = monotonic() + REQUEST_TIMEOUT_S
         self._answering = self._dispatching = self._paused = self._clogged = self._ended = False
@@ -143,7 +143,7 @@ class Connection(asyncio.Protocol):
         self._headers.pop(b"expect", None)
         lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._url)]
         lines += [b"%b: %b" % header for header in self._headers.items()]
-        self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpRequestParser(self)
         self._parse(b"\r\n".join([*lines, b"", rest]))
 
     def _refuse_size(self) -> None:

@@ -4,10 +4,10 @@ import hashlib
 import uuid
 
 import numpy as np
-import onnxruntime
 from kafka import KafkaAdminClient, KafkaProducer
 from onnx import TensorProto, helper, numpy_helper
 
+from bidloop.bidder.scorer import onnxruntime  # with its telemetry off
 from streams.manifest import ExampleRow, Manifest, Version
 
 CATEGORICAL = ("campaign", "site", "tags", "tags", "tags")
@@ -106,6 +106,13 @@ class ModelTopic:
         admin = KafkaAdminClient(**self.client)
         admin.delete_topics([self.name])
         admin.close()
+
+    def all_names(self):
+        """Of every topic on the broker."""
+        admin = KafkaAdminClient(**self.client)
+        names = admin.list_topics()
+        admin.close()
+        return names
 
     def write_config(self, folder):
         path = folder / "bidloop.toml"
