@@ -16,7 +16,7 @@ from online_models.layout import Array, Layout
 from online_models.net.adamw import AdamW
 from online_models.net.calibration import KNOTS, Calibrator
 from online_models.net.lessons import Lesson
-from online_models.net.losses import curvature, score_of, slope
+from online_models.net.losses import curvature, loss, score_of, slope
 from online_models.net.residual import BATCH, ResidualNet
 from online_models.net.student import Student
 from online_models.net_settings import NetSettings
@@ -30,7 +30,10 @@ _FIRST_STEPS_UNCOPIED = 300
 _FRESH_SHARE = 0.5
 _TRUST_MEMORY = 2000.0
 """In units of curvature, which for a rare event is about the number of positives."""
-_TRUST_PRIOR = 4.0
+_SHARES = np.linspace(0, 1, 6)
+_DOUBT = 3.0
+"""The log-likelihood that the whole residual must have gained before it is served."""
+_CENTRED_ROWS = 4096
 
 
 class Distiller:
@@ -43,7 +46,7 @@ class Distiller:
         """Forget the net and its calibration. The next student is learned afresh."""
         self._net: ResidualNet | None = None
         self._until = _EARLIEST
-        self._evidence = np.zeros((len(HEADS), 2))
+        self._gains = np.zeros((len(HEADS), len(_SHARES)))
         self._calibrators = [Calibrator() for _ in HEADS]
         self._names: dict[int, str] = {}
 
@@ -61,11 +64,11 @@ class Distiller:
             due = max(lessons, key=len).due
             self._learn(net, snapshot, lessons, int(due[len(due) * 3 // 4]), rng)
         self._learn(net, snapshot, lessons, _LATEST, rng)
-        return self._student(net, snapshot)
+        return self._student(net, snapshot, lessons)
 
     def trust(self, snapshot: Snapshot) -> dict[str, float]:
         """The share of each head's residual that is served: what would have done best so far."""
-        shares = np.clip(self._evidence[:, 0] / (self._evidence[:, 1] + _TRUST_PRIOR), 0, 1)
+        shares = _SHARES[np.argmax(self._gains - _DOUBT * _SHARES, axis=1)]
         return {
             name: float(share) * bool(self._task_weight(snapshot, name)) if head.copied else 1.0
             for name, share in zip(HEADS, shares, strict=True)
@@ -74,7 +77,7 @@ class Distiller:
 
     def state(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Arrays and JSON for `restore`."""
-        arrays = {"evidence": self._evidence}
+        arrays = {"gains": self._gains}
         arrays["tallies"] = np.stack([calibrator.tallies for calibrator in self._calibrators])
         facts = {"cuts": self._cuts, "until": self._until, "names": list(self._names.items())}
         if net := self._net:
@@ -86,7 +89,7 @@ class Distiller:
 
     def restore(self, layout: Layout, arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
         self._cuts, self._until, self._names = facts["cuts"], facts["until"], dict(facts["names"])
-        self._evidence = arrays["evidence"]
+        self._gains = arrays["gains"]
         self._calibrators = [Calibrator(tallies) for tallies in arrays["tallies"]]
         if "steps" in facts:
             tables: dict[str, Any] = {}
@@ -142,24 +145,27 @@ class Distiller:
         residual = net.residuals(lesson.slots)[:, head].astype(np.float64)
         if not np.isfinite(residual).all():
             return
-        scores = lesson.offset + self.trust(snapshot)[lesson.head] * residual
+        served = self.trust(snapshot)[lesson.head] * residual
+        if snapshot.heads[lesson.head].copied:
+            served -= _level(lesson, served)
+        scores = lesson.offset + served
         if link is not Link.LOG:
             weight = lesson.weight / lesson.weight.min()
             self._calibrators[head].observe(
                 scores - lesson.log_share, link.predict(scores), lesson.label, weight
             )
-        # One Newton step for the share a in loss(offset + a × residual), from a = 0.
-        bend = lesson.weight * curvature(link, lesson.offset)
-        pull = -lesson.weight * slope(link, lesson.offset, lesson.label)
-        self._evidence[head] *= np.exp(-bend.sum() / _TRUST_MEMORY)
-        self._evidence[head] += pull @ residual, bend @ np.square(residual)
+        tried = lesson.offset + np.outer(_SHARES, residual)
+        tried -= [[_level(lesson, share * residual)] for share in _SHARES]
+        losses = loss(link, tried, lesson.label) @ lesson.weight
+        fading = np.exp(-(lesson.weight @ curvature(link, lesson.offset)) / _TRUST_MEMORY)
+        self._gains[head] = fading * self._gains[head] + losses[0] - losses
 
     def _forget_renamed(self, net: ResidualNet, snapshot: Snapshot) -> None:
         """An exact field gives a forgotten value's slot to another, maybe between two cuts."""
         names = _names_of(snapshot, net.slots)
         net.forget(np.array([s for s, name in self._names.items() if names.get(s) != name], int))
 
-    def _student(self, net: ResidualNet, snapshot: Snapshot) -> Student:
+    def _student(self, net: ResidualNet, snapshot: Snapshot, lessons: Sequence[Lesson]) -> Student:
         trust = self.trust(snapshot)
         heads = {name: snapshot.heads[name] for name in trust}
         rare = np.array([field.rare_slot for field in snapshot.layout.fields], np.int32)
@@ -170,7 +176,13 @@ class Distiller:
         columns = [HEADS.index(name) for name in heads]
         shares = np.array(list(trust.values()), np.float32)
         layers = [(weights.copy(), bias.copy()) for weights, bias in hidden]
-        layers.append((last[:, columns] * shares, bias[columns] * shares))
+        last, bias = last[:, columns] * shares, bias[columns] * shares
+        for lesson in lessons:
+            if heads[lesson.head].copied and trust[lesson.head]:
+                latest = lesson[-_CENTRED_ROWS:]
+                residual = net.residuals(latest.slots)[:, HEADS.index(lesson.head)]
+                bias[list(heads).index(lesson.head)] -= _level(latest, trust[lesson.head] * residual)
+        layers.append((last, bias))
         widths = [head.factors.shape[1] for head in heads.values()]
         shifts = np.zeros((len(heads), len(KNOTS)), np.float32)
         for position, (name, head) in enumerate(heads.items()):
@@ -189,6 +201,18 @@ class Distiller:
             layers=layers,
             shifts=shifts,
         )
+
+
+def _level(lesson: Lesson, residual: Array) -> float:
+    """What to take from a residual so that it leaves the mean prediction as it is.
+
+    The online models follow the level from minute to minute, and the net would only lag them.
+    """
+    link, level = lesson.link, 0.0
+    wanted = lesson.weight @ link.predict(lesson.offset)
+    for _ in range(3):
+        level += float(np.log(lesson.weight @ link.predict(lesson.offset + residual - level) / wanted))
+    return level
 
 
 def _names_of(snapshot: Snapshot, slots: Array) -> dict[int, str]:

@@ -11,6 +11,8 @@ from online_models.snapshot import HEADS, Link, Snapshot
 
 _LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}
 """The rest of a target is the teacher's prediction. Conversions are few, and alone they overfit."""
+_HALF_SHARE_POSITIVES = 200
+"""With only so many positives in a sample, labels get half their share."""
 _LABEL_SHARE_UNCOPIED = 0.1
 
 
@@ -105,7 +107,8 @@ def _from_labels(snapshot: Snapshot, name: str, examples: Examples) -> Lesson:
         with np.errstate(divide="ignore"):
             log_share = np.log(hazard_shares(snapshot, examples))
     if snapshot.heads[name].copied:
-        share = _LABEL_SHARES[name]
+        positives = np.count_nonzero(examples.label)
+        share = _LABEL_SHARES[name] * positives / (positives + _HALF_SHARE_POSITIVES)
         target = share * examples.label + (1 - share) * link.predict(examples.score)
         offset, weight = examples.score, examples.weight
     else:
