@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from bidloop.backtesting import run_backtest
+from bidloop.backtesting.folder import prepare
 from bidloop.config import load_config
 from bidloop.console import progress_bar
 from bidloop.report import print_closing, write_report
@@ -22,6 +23,7 @@ _IMPRESSIONS, _DAYS, _EVERY = 400_000, 21, "12h"
 
 def run_demo(out: Path) -> None:
     """Simulate into `out`/logs, backtest into `out`, and set the predictions against the truth."""
+    prepare(out)
     with progress_bar("Simulating ") as progress:
         path = simulate(
             _WORLD, out / "logs", impressions=_IMPRESSIONS, days=_DAYS, progress=progress

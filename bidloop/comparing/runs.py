@@ -35,6 +35,7 @@ class _Comparison:
     ) -> None:
         self._config, self._logs, self._scratch, self._progress = config, logs, scratch, progress
         self._out = scratch / "run"
+        self._shortened = False
 
     def run(self) -> Json:
         summary = self._backtest(self._config, 0, 0.2)
@@ -80,8 +81,11 @@ class _Comparison:
             "served": {"model": "served net", "delay": own.delay},
             "incumbent": {"model": "present model", "delay": None},
         }
-        for contest in contests.values():
-            contest.enter(self._out, {"own": "", "served": "served_", "incumbent": "incumbent_"})
+        for head, contest in contests.items():
+            prefixes = {"own": "", "served": "served_", "incumbent": "incumbent_"}
+            if head == "p_conversion" and self._shortened:
+                del prefixes["incumbent"]  # it predicts the window that was configured
+            contest.enter(self._out, prefixes)
         rivals = list(_rivals(own, delays_matter))
         unpublished = self._config.publish.model_copy(update={"every": None})
         for done, model in enumerate(rivals):
@@ -98,6 +102,7 @@ class _Comparison:
         buckets = tuple(edge for edge in join.edges if edge < window)
         join = join.model_copy(update={"conversion_window": window, "buckets": buckets})
         self._config = self._config.model_copy(update={"join": join})
+        self._shortened = True
 
     def _backtest(self, config: Config, start: float, end: float) -> dict[str, Any]:
         def progress(share: float) -> None:

@@ -32,8 +32,8 @@ def print_comparison(comparison: Json) -> None:
             f"The logs are too short for {comparison['configured_window']}, so every method was "
             f"given a window of {comparison['window']}."
         )
-    click.echo("Log losses are against the first row, with paired 95% intervals. Lower is better,")
-    click.echo("and * marks a difference beyond chance. Ratio is predicted over actual.")
+    click.echo("Log losses are against the first row, with paired 95% intervals: lower is")
+    click.echo("better, and * marks a difference beyond chance. Ratio is predicted over actual.")
     if any(entry["delay"] == "oracle" for entry in entries):
         click.echo("The oracle looks ahead: it is a bound, not a choice.")
 

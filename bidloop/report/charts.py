@@ -83,7 +83,12 @@ def time_axis(first: int, last: int) -> Axis:
     finest = "%H:%M" if step >= MINUTE else "%H:%M:%S"
     daily = "%b %Y" if step > 50 * DAY else "%d %b"
     ticks = [
-        (time, to_datetime(time).strftime(finest if time % DAY else daily).removeprefix("0"))
+        (
+            time,
+            f"{to_datetime(time):{finest}}"
+            if time % DAY
+            else f"{to_datetime(time):{daily}}".lstrip("0"),
+        )
         for time in range(-(-first // step) * step, last + 1, step)
     ]
     return Axis("Scored at (UTC)", first, last, ticks)

@@ -29,7 +29,8 @@ def deciles(head: Json) -> Markup:
         spread = [bound / rows for bound in tally.actual_interval()]
         points.append(Point(tally.predicted / rows, tally.actual / rows, _tally(group), spread))
     values = [value for point in points for value in (point.x, point.y)]
-    x, y = (log_axis(title, values, _percent) for title in ("Predicted rate", "actual rate"))
+    actual = "actual rate" if all(point.y for point in points) else "actual rate; 0 is on the axis"
+    x, y = (log_axis(title, values, _percent) for title in ("Predicted rate", actual))
     perfect = Series("", "guide", [Point(x.low, x.low), Point(x.high, x.high)])
     return chart(
         "Calibration by decile", x, y, [perfect, Series("", "first", points, joined=False)]
@@ -63,9 +64,9 @@ def over_time(head: Json, timed: bool) -> list[Markup]:
         return chart(title, x, linear_axis(unit, values or [0, 1], _plain), all_series)
 
     ratios = series("", "first", "ratio")
-    ratio_axis = linear_axis(
-        "predicted / actual", [0.8, 1.2, *(p.y for p in ratios.points)], _plain
-    )
+    reaches = [min(end, 2.0) for point in ratios.points for end in point.spread or ()]
+    shown = [0.8, 1.2, *reaches, *(point.y for point in ratios.points)]
+    ratio_axis = linear_axis("predicted / actual", shown, _plain)
     perfect = Series("", "guide", [Point(x.low, 1), Point(x.high, 1)])
     return [
         chart("Calibration over time", x, ratio_axis, [perfect, ratios]),

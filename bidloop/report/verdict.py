@@ -11,6 +11,7 @@ from bidloop.report.scorecard import Json
 
 Tone = Literal["good", "unsure", "bad", "note"]
 
+_OPENINGS: dict[Tone, str] = {"bad": "Look before you bid", "unsure": "Not sure yet"}
 _CLOSE = 0.10
 """Calibration is good if its whole interval is this close to 1."""
 _OFF = 0.05
@@ -54,11 +55,9 @@ def judge(summary: Mapping[str, Any]) -> Verdict:
         return Verdict(
             "unsure", "Nothing to judge: no label closed before the logs ended.", findings
         )
-    for tone, opening in (("bad", "Look before you bid"), ("unsure", "No fault is proven")):
-        if claims := [finding.claim for finding in findings if finding.tone == tone]:
-            joint = ": " if tone == "bad" else ", but "
-            headline = f"{opening}{joint}{claims[0][0].lower()}{claims[0][1:]}"
-            return Verdict("bad" if tone == "bad" else "unsure", headline, findings)
+    for tone, opening in _OPENINGS.items():
+        if claim := next((finding.claim for finding in findings if finding.tone == tone), None):
+            return Verdict(tone, f"{opening}: {claim[0].lower()}{claim[1:]}", findings)
     return Verdict("good", "The predictions held up on these logs.", findings)
 
 

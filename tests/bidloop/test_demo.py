@@ -1,0 +1,38 @@
+import json
+
+import polars as pl
+import pytest
+from click.testing import CliRunner
+
+from bidloop import demo
+from bidloop.commands.demo import command
+from streams.errors import InputError
+
+
+@pytest.mark.slow
+def test_the_demo_runs_the_whole_loop_and_sets_it_against_the_truth(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_IMPRESSIONS", 40_000)
+    monkeypatch.setattr(demo, "_EVERY", "3d")
+    result = CliRunner().invoke(command, ["--out", tmp_path], catch_exceptions=False)
+    assert "figures are simulated" in result.stdout
+    assert max(len(line) for line in result.stdout.splitlines() if line.startswith("─")) <= 80
+    assert "simulated logs" in (tmp_path / "report.html").read_text("utf-8")
+    assert list(tmp_path.glob("models/*/model.onnx"))
+
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    truth = pl.read_parquet(tmp_path / "logs" / "truth.parquet")
+    assert summary["events"]["impression"]["used"] == len(truth) == 40_000
+    judged = summary["metrics"]["settled"]
+    scored = truth.filter(pl.col("time").dt.epoch("us").is_between(judged["first"], judged["last"]))
+    assert judged["actual"] == pytest.approx(scored["converted"].sum(), abs=2)
+    assert judged["revenue"]["actual"] == pytest.approx(scored["revenue"].sum(), rel=0.03)
+    clicks, conversions, *_ = summary["truth"]
+    assert clicks["online"] / clicks["true"] == pytest.approx(1, abs=0.05)
+    assert conversions["online"] / conversions["true"] == pytest.approx(1, abs=0.2)
+
+
+def test_the_demo_leaves_other_peoples_files_alone(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InputError, match="another folder"):
+        demo.run_demo(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
