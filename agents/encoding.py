@@ -12,10 +12,10 @@ from online_models.hashing import hash_texts
 from online_models.layout import CAMPAIGN, Layout, Source
 from online_models.slot_table import SECOND_SEED
 from streams.columns import Array, Columns
-from streams.frames import EVENT_SCHEMA, MAX_ID_BYTES, Kind, feature_column
+from streams.frames import EVENT_SCHEMA, MAX_ID_BYTES, Kind, feature_column, text_buffers
+from streams.partitioning import murmur2
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_u32 = np.uint32
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Events(Columns):
 def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
     """The frame's events, each arriving when it was received."""
     count = frame.height
-    ids = _buffers(frame["id"])
-    key = hash_texts(*ids, 0).astype(np.uint64) << np.uint64(32) | _murmur2(*ids)
+    ids = text_buffers(frame["id"])
+    key = hash_texts(*ids, 0).astype(np.uint64) << np.uint64(32) | murmur2(*ids)
     time = frame["time"].to_numpy(writable=True)
     codes, names = _encode_features(plan.layout, frame if kind != Kind.CONVERSION else None, count)
     value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
@@ -85,12 +85,6 @@ def mix(*parts: Array) -> Array:
     return mixed
 
 
-def partition_of(keys: Array, partitions: int) -> Array:
-    """Where Kafka's default partitioner sends the ids that have these keys."""
-    chosen: Array = (keys & np.uint64(0x7FFFFFFF)) % np.uint64(partitions)
-    return chosen
-
-
 def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> tuple[Array, Array]:
     if frame is None:
         return np.zeros((count, 0), np.uint32), np.zeros((count, 0), "S1")
@@ -100,13 +94,15 @@ def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> 
         if field.width > 1:
             codes += list(_hash_lists(frame.get_column(column, default=None), count, field.width))
             continue
-        texts = _buffers(_text(frame, column))
+        texts = text_buffers(_text(frame, column))
         codes.append(hash_texts(*texts, 0))
         if field.source is Source.EXACT:
             second_hashes.append(hash_texts(*texts, SECOND_SEED))
             names.append(_padded(*texts))
     for name in layout.numeric:
-        codes.append(_column(frame, feature_column(name), np.nan).astype(np.float32).view(_u32))
+        codes.append(
+            _column(frame, feature_column(name), np.nan).astype(np.float32).view(np.uint32)
+        )
     return np.array(codes + second_hashes).T.copy(), np.stack(names, axis=1)
 
 
@@ -115,7 +111,7 @@ def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
     codes = np.zeros((width, count), np.uint32)
     if lists is not None and count:
         lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
-        hashes = hash_texts(*_buffers(lists.filter(lengths > 0).explode()), 0)
+        hashes = hash_texts(*text_buffers(lists.filter(lengths > 0).explode()), 0)
         row = np.repeat(np.arange(count), lengths)
         place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
         fits = place < width
@@ -138,21 +134,9 @@ def _column(frame: pl.DataFrame, name: str, missing: float | bool) -> Array:
 
 
 def _hash64(texts: pl.Series) -> Array:
-    buffers = _buffers(texts)
+    buffers = text_buffers(texts)
     hashes: Array = hash_texts(*buffers, 0).astype(np.uint64) << np.uint64(32)
     return hashes | hash_texts(*buffers, SECOND_SEED)
-
-
-def _buffers(texts: pl.Series) -> tuple[Array, Array]:
-    """Arrow's offsets and UTF-8 bytes. Null is the empty text."""
-    if texts.null_count():
-        texts = texts.cast(pl.String).fill_null("")
-    array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
-    _, offset_bytes, text_bytes = array.buffers()
-    offsets = np.frombuffer(offset_bytes, np.int64)[array.offset : array.offset + len(array) + 1]
-    data = np.frombuffer(text_bytes or b"", np.uint8)
-    offsets.flags.writeable = data.flags.writeable = False
-    return offsets, data
 
 
 def _padded(offsets: Array, data: Array) -> Array:
@@ -168,23 +152,3 @@ def _pad(offsets: Array, data: Array, width: int) -> Array:
         for at in range(min(offsets[i + 1] - offsets[i], width)):
             padded[i, at] = data[offsets[i] + at]
     return padded
-
-
-@njit(cache=True, nogil=True)
-def _murmur2(offsets: Array, data: Array) -> Array:
-    """The hash of Kafka's default partitioner."""
-    hashes, m = np.empty(len(offsets) - 1, np.uint32), _u32(0x5BD1E995)
-    for i in range(len(hashes)):
-        h = _u32(0x9747B28C ^ (offsets[i + 1] - offsets[i]))
-        for at in range(offsets[i], offsets[i + 1], 4):
-            word, size = _u32(0), min(4, offsets[i + 1] - at)
-            for byte in range(size):
-                word = _u32(word | (_u32(data[at + byte]) << _u32(8 * byte)))
-            if size == 4:
-                word = _u32(word * m)
-                h = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m))
-            else:
-                h = _u32((h ^ word) * m)
-        h = _u32((h ^ (h >> _u32(13))) * m)
-        hashes[i] = h ^ (h >> _u32(15))
-    return hashes

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from agents.encoding import mix, partition_of
+from agents.encoding import mix
 from agents.plan import Plan
 from state.store import Store
 from state.window import Window
 from streams.columns import Array
+from streams.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]
 _CLICK_NOTES = [("converted", "?"), ("bucket", "i1"), ("first_value", "f4"), ("revenue", "f8")]
@@ -71,7 +72,7 @@ class JoinWindows:
         for name, key in (("impressions", "key"), ("clicks", "key"), ("orders", "click")):
             for records in getattr(other, name).stored(clock):
                 getattr(self, name).open(
-                    records[partition_of(records[key], partitions) == partition]
+                    records[partition_of_hashes(records[key], partitions) == partition]
                 )
         self._redo_notes(clock)
 

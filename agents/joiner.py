@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from agents.counts import LATE, USED, WAITING, Counts
-from agents.encoding import Events, encode, no_events, partition_of
+from agents.encoding import Events, encode, no_events
 from agents.inbox import Inbox
 from agents.join_windows import JoinWindows, as_float32
 from agents.plan import Plan
@@ -16,6 +16,7 @@ from streams.columns import Array
 from streams.durations import SECOND
 from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel, order_of
 from streams.frames import Kind, Reason
+from streams.partitioning import partition_of_hashes
 
 _PROGRESS = b"joiner/progress"
 
@@ -97,9 +98,11 @@ class Joiner:
         for kind, inbox in self._inboxes.items():
             held, waiting = other._inboxes[kind].held(), other._waiting[kind]
             inbox.watermark = other.watermarks[kind]
-            inbox.hold(held[partition_of(held.key, partitions) == self._partition])
+            inbox.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
             self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
-            self._wait(kind, waiting[partition_of(waiting.key, partitions) == self._partition])
+            self._wait(
+                kind, waiting[partition_of_hashes(waiting.key, partitions) == self._partition]
+            )
         self.advance()
 
     def _open_impressions(self, events: Events) -> list[Examples]:

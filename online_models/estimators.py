@@ -64,8 +64,8 @@ class KalmanModel:
         self, rows: Array, steps: Steps, priors: Priors, loss: Loss, values: Array | None = None
     ) -> Array:
         """Score and learn a batch in order. See `online_models.kalman.run`."""
-        lanes = (0,) * self.factors
-        scores: Array = kalman.run(self.weights, priors, loss, lanes, rows, values, steps)
+        scores = np.empty((len(steps.picks), len(self.weights.shared)), np.float32)
+        kalman.run(self.weights, priors, loss, (0,) * self.factors, rows, values, steps, scores)
         return scores
 
     def state(self) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from online_models.heads import KalmanHead
 from online_models.kalman import VARIANCE, WEIGHT
@@ -43,22 +44,11 @@ class Hierarchy:
         table, shared, _ = head.model.weights
         for child, _ in self._links:
             rows = rows_of[child]
-            rows = rows[(self._lowest[rows] == self._highest[rows]) & (self._highest[rows] > 0)]
-            parents, family = np.unique(self._highest[rows], return_inverse=True)
-            known = self._known(head, child, rows)
-            # The parent's own weight counts as one more sibling, pulling towards zero.
-            total = np.bincount(family, known * table[rows, WEIGHT], len(parents))
-            mean = (total - table[parents, WEIGHT]) / (np.bincount(family, known, len(parents)) + 1)
-            mean *= table[parents, VARIANCE] > 0
-            table[rows, WEIGHT] -= known * mean[family]
-            table[parents, WEIGHT] += mean
+            parents = np.where(self._lowest[rows] == self._highest[rows], self._highest[rows], 0)
+            _lift(table, rows, parents, self._prior(head, child), False)
         for root in self._roots:
             rows = rows_of[root]
-            known = self._known(head, root, rows)
-            if known.sum() > 1:
-                mean = (known * table[rows, WEIGHT]).sum() / known.sum()
-                table[rows, WEIGHT] -= known * mean
-                shared[0, WEIGHT] += mean
+            shared[0, WEIGHT] += _lift(table, rows, 0 * rows, self._prior(head, root), True)
 
     def forget(self, rows: Array) -> None:
         self._lowest[rows], self._highest[rows] = _UNSEEN, 0
@@ -69,8 +59,31 @@ class Hierarchy:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._lowest, self._highest = state["lowest"], state["highest"]
 
-    def _known(self, head: KalmanHead, field: str, rows: Array) -> Array:
-        """From 0 to 1: how far evidence has replaced each weight's prior."""
-        variance = head.model.weights.table[rows, VARIANCE].astype(np.float64)
-        prior = head.priors.variance[self._layout.column_of(field)]
-        return np.where(variance > 0, np.clip(1 - variance / prior, 0, 1), 0)
+    def _prior(self, head: KalmanHead, field: str) -> float:
+        return float(head.priors.variance[self._layout.column_of(field)])
+
+
+@njit(cache=True)
+def _lift(table: Array, rows: Array, parents: Array, prior: float, to_bias: bool) -> float:
+    """Move each family's mean weight to its parent. Or, with `to_bias`, return it.
+
+    A child counts as far as evidence has replaced its prior. A parent counts as one more child
+    that pulls the other way, since its own prior is zero too.
+    """
+    families = 1
+    for parent in parents:
+        families = max(families, parent + 1)
+    sums, counts, known = np.zeros(families), np.zeros(families), np.zeros(len(rows))
+    for i, row in enumerate(rows):
+        if table[row, VARIANCE] > 0 and (to_bias or table[parents[i], VARIANCE] > 0):
+            known[i] = max(1 - table[row, VARIANCE] / prior, 0.0)
+            sums[parents[i]] += known[i] * table[row, WEIGHT]
+            counts[parents[i]] += known[i]
+    for parent in parents:
+        if counts[parent] > 0:
+            sums[parent] = (sums[parent] - table[parent, WEIGHT]) / (counts[parent] + 1)
+            counts[parent] = 0
+            table[parent, WEIGHT] += 0.0 if to_bias else sums[parent]
+    for i, row in enumerate(rows):
+        table[row, WEIGHT] -= known[i] * sums[parents[i]]
+    return float(sums[0])

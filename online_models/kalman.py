@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from online_models.lanes import load, prefetch, store, total, zeros
 from online_models.layout import Array
 from online_models.snapshot import Link
 
@@ -27,7 +28,9 @@ MAX_VALUE_RATIO = 30.0
 """An order counts as at most this many times what was predicted."""
 
 _FAST = {"reassoc", "contract", "nsz", "arcp"}  # all but those that deny NaN and infinity
+_LOOK_AHEAD = 2
 _f32 = np.float32
+_index = np.uint32  # an index with no sign needs no test for counting from the end
 
 
 class Weights(NamedTuple):
@@ -73,7 +76,8 @@ class Loss(NamedTuple):
     """Weigh positives by 1 + p and negatives by (1 − p)(1 + p): Ktena et al., 2019."""
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy")
+# Without numba's runtime the kernel cannot allocate, but counts no references in its loop either.
+@njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy", _nrt=False)
 def run(
     weights: Weights,
     priors: Priors,
@@ -82,37 +86,33 @@ def run(
     rows: Array,
     values: Array | None,
     steps: Steps,
-) -> Array:
-    """The scores [m, K] before each step. A bucket that was never learned scores −∞.
+    scores: Array,
+) -> None:
+    """Fill `scores` [m, K] with those before each step. A bucket never learned scores −∞.
 
-    `lanes` has one item per factor. A tuple's length is part of its type, which lets the loops
-    over factors be unrolled and vectorised. `values` are the x, or None where all are 1.
+    `lanes` has one item per factor. `values` are the x, or None where all are 1.
     """
     table, shared, offsets = weights
-    k, width = len(lanes), rows.shape[1]
-    scores = np.empty((len(steps.picks), len(shared)), np.float32)
-    sums = np.empty(k, np.float32)
+    width, variances = rows.shape[1], FACTORS + len(lanes)
     for step in range(len(steps.picks)):
-        i, label = steps.picks[step], steps.labels[step]
+        i, label = _index(steps.picks[step]), steps.labels[step]
         bucket, segment = steps.buckets[step], steps.segments[step]
+        upcoming = _index(steps.picks[min(step + _LOOK_AHEAD, len(steps.picks) - 1)])
         learning = not np.isnan(label)
         if learning:
-            _start_weights(weights, priors, k, rows[i], bucket, segment)
+            _start_weights(weights, priors, rows[i], bucket, segment)
             if loss.link == Link.LOG and np.isnan(shared[0, WEIGHT]) and label > 0:
                 shared[0, WEIGHT] = math.log(label)  # the first order sets the currency's scale
 
-        linear, squares = _f32(0), _f32(0)
-        sums[:] = 0
+        linear, sums, squares = _f32(0), zeros(lanes), zeros(lanes)
         for j in range(width):
-            row, x = np.uint32(rows[i, j]), _f32(1) if values is None else values[i, j]
+            row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
+            prefetch(table, rows[upcoming, j], WEIGHT)
+            prefetch(table, rows[upcoming, j], table.shape[1] - 1)
             linear += table[row, WEIGHT] * x
-            for f in range(k):
-                factor = table[row, FACTORS + f] * x
-                sums[f] += factor
-                squares -= factor * factor
-        for f in range(k):
-            squares += sums[f] * sums[f]
-        base = shared[0, WEIGHT] + linear + squares / 2
+            factors = load(table, row, FACTORS, lanes) * x
+            sums, squares = sums + factors, squares + factors * factors
+        base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2
         scores[step, 0] = base + offsets[segment, 0, WEIGHT]
         for b in range(1, len(shared)):
             score = base + shared[b, WEIGHT] + offsets[segment, b, WEIGHT]
@@ -121,57 +121,55 @@ def run(
             continue
 
         g, h, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
-        spread = _f32(0)
+        linear, squares = _f32(0), zeros(lanes)
         for j in range(width):
-            row, x = np.uint32(rows[i, j]), _f32(1) if values is None else values[i, j]
-            spread += table[row, VARIANCE] * x * x
-            for f in range(k):
-                slope = (sums[f] - table[row, FACTORS + f] * x) * x
-                spread += table[row, FACTORS + k + f] * slope * slope
-        total = spread + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
-        total += shared[bucket, VARIANCE] if bucket else 0.0
-        d = 1 / (1 + h * total)
-        move = _f32(min(max(g * d, -limit / total), limit / total))
-        shrink, h32 = _f32(h * d), _f32(h)
-        factor_gain = _f32(h * priors.factor_drift)
+            row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
+            linear += table[row, VARIANCE] * x * x
+            slopes = (sums - load(table, row, FACTORS, lanes) * x) * x
+            squares = squares + load(table, row, variances, lanes) * slopes * slopes
+        spread = linear + total(squares) + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
+        spread += shared[bucket, VARIANCE] if bucket else 0.0
+        d = 1 / (1 + h * spread)
+        move = _f32(min(max(g * d, -limit / spread), limit / spread))
+        shrink, factor_gain = _f32(h * d), _f32(h * priors.factor_drift)
 
         for j in range(width):
-            row, x = np.uint32(rows[i, j]), _f32(1) if values is None else values[i, j]
+            row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
             if row == 0:
                 continue
             pull = table[row, VARIANCE] * x
             table[row, WEIGHT] -= pull * move
-            table[row, VARIANCE] += h32 * priors.drift[j] * x * x - shrink * pull * pull
-            for f in range(k):
-                pull = table[row, FACTORS + k + f] * (sums[f] - table[row, FACTORS + f] * x) * x
-                table[row, FACTORS + f] -= pull * move
-                table[row, FACTORS + k + f] += factor_gain - shrink * pull * pull
+            table[row, VARIANCE] += _f32(h) * priors.drift[j] * x * x - shrink * pull * pull
+            factors, unsure = load(table, row, FACTORS, lanes), load(table, row, variances, lanes)
+            pulls = unsure * (sums - factors * x) * x
+            store(table, row, FACTORS, factors - pulls * move)
+            store(table, row, variances, unsure + factor_gain - pulls * pulls * shrink)
         _update(shared[0], move, shrink, h * priors.shared_drift)
         if bucket:
             _update(shared[bucket], move, shrink, h * priors.shared_drift)
         if offsets[segment, bucket, VARIANCE] > 0:
             _update(offsets[segment, bucket], move, shrink, h * priors.offset_drift)
-    return scores
 
 
-@njit(inline="always")
+@njit(_nrt=False)
 def _update(pair: Array, move: float, shrink: float, gain: float) -> None:
     pair[WEIGHT] -= pair[VARIANCE] * move
     pair[VARIANCE] += gain - shrink * pair[VARIANCE] ** 2
 
 
-@njit(inline="always")
+@njit(_nrt=False)
 def _start_weights(
-    weights: Weights, priors: Priors, k: int, rows: Array, bucket: int, segment: int
+    weights: Weights, priors: Priors, rows: Array, bucket: int, segment: int
 ) -> None:
     """Give what is learned for the first time its variances, and factors that break symmetry."""
     table, shared, offsets = weights
+    k = (table.shape[1] - FACTORS) // 2
     for j in range(len(rows)):
-        row = np.uint32(rows[j])
+        row = _index(rows[j])
         if table[row, VARIANCE] == 0 and row:
             table[row, VARIANCE] = priors.variance[j]
             for f in range(k):
-                table[row, FACTORS + f] = priors.factor_scale * _noise(priors.seed, row, f)
+                table[row, FACTORS + f] = priors.factor_scale * _noise(priors.seed, rows[j], f)
                 table[row, FACTORS + k + f] = priors.factor_variance
     if shared[bucket, VARIANCE] == 0:
         shared[bucket, VARIANCE] = priors.bucket_variance

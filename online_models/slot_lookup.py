@@ -3,6 +3,7 @@
 import numpy as np
 from numba import njit
 
+from online_models.lanes import prefetch
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Array, Source
 
 MAX_PROBES = 64
@@ -15,11 +16,13 @@ STATE, OWNER = range(2)
 # A column's tallies.
 SEEN, COLLIDED = range(2)
 
+_LOOK_AHEAD = 4
+_index = np.uint32  # an index with no sign needs no test for counting from the end
 _HOUR = 3_600_000_000
 _THURSDAY = 3  # 1970-01-01
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
 def look_up(
     columns: Array,
     edges: Array,
@@ -33,25 +36,28 @@ def look_up(
     times: Array,
     sighted: Array,
     rows: Array,
+    index: Array,
     start: int,
     spare: int,
 ) -> tuple[int, int]:
     """Fill `rows` from `start` on. Only `sighted` events count towards admitting a value.
 
     New rows come from the end of `free[:spare]`. Returns where it stopped, which is early if
-    free rows ran short, and how many are left.
+    free rows ran short, and how many are left. `index` [W] is scratch.
     """
     width = len(columns)
-    index = np.empty(width, np.int64)
     numbers = codes.view(np.float32)
     for i in range(start, len(codes)):
         if spare < width:
             return i, spare
+        upcoming = min(i + _LOOK_AHEAD, len(codes) - 1)
         for j in range(width):
             source, size = columns[j, SOURCE], columns[j, SIZE]
-            code = np.int64(codes[i, columns[j, CODE]])
+            code = np.int64(codes[i, _index(columns[j, CODE])])
             owner = np.int32(0)
             if source == Source.HASHED:
+                later = np.int64(codes[upcoming, _index(columns[j, CODE])])
+                prefetch(cells, columns[j, OFFSET] + _modulo(later, size), STATE)
                 owner = np.int32(code)
                 index[j] = _modulo(code, size) if code else size
             elif source == Source.EXACT:
@@ -79,7 +85,7 @@ def look_up(
                     tallies[j, SEEN] += 1
                     tallies[j, COLLIDED] += 1
                 continue
-            slot = columns[j, OFFSET] + index[j]
+            slot = _index(columns[j, OFFSET] + index[j])
             row = cells[slot, STATE]
             if sighted[i]:
                 if row == 0:
@@ -94,7 +100,7 @@ def look_up(
                         slot_of[row] = slot
                     cells[slot, STATE] = row
             if row > 0:
-                age[row] = 0
+                age[_index(row)] = 0
                 rows[i, j] = row
             else:
                 rows[i, j] = columns[j, RARE_ROW]
@@ -103,12 +109,12 @@ def look_up(
     return len(codes), spare
 
 
-@njit
+@njit(error_model="numpy")
 def _modulo(code: int, size: int) -> int:
     return code & (size - 1) if size & (size - 1) == 0 else code % size
 
 
-@njit
+@njit(_nrt=False)
 def _probe(cells: Array, offset: int, size: int, index: int, owner: np.int32) -> int:
     """The index that `owner` holds, or else the first free one, or else the rare one."""
     first_free = size + 1
@@ -124,7 +130,7 @@ def _probe(cells: Array, offset: int, size: int, index: int, owner: np.int32) ->
     return first_free
 
 
-@njit
+@njit(_nrt=False)
 def _count_up_to(edges: Array, number: float) -> int:
     low, high = 0, len(edges)
     while low < high:

@@ -38,11 +38,19 @@ class SlotTable:
     def look_up(self, codes: Array, times: Array, sighted: Array) -> Array:
         """The rows [n, W] of these events. Those `sighted` count towards admitting a value."""
         rows = np.empty((len(codes), len(self.layout.columns)), np.int32)
-        done = 0
+        index, done = np.empty(rows.shape[1], np.int64), 0
         while True:
             state = self._cells, self.slot_of, self._age, self._free, self._tallies
             done, spare = slot_lookup.look_up(
-                *self._description, *state, codes, times, sighted, rows, done, len(self._free)
+                *self._description,
+                *state,
+                codes,
+                times,
+                sighted,
+                rows,
+                index,
+                done,
+                len(self._free),
             )
             self._free = self._free[:spare]
             if done == len(codes):
@@ -56,9 +64,10 @@ class SlotTable:
         named[list(self.names)] = True
         for position, column in enumerate(self._exact_columns):
             new = np.flatnonzero(~named[rows[:, column]])
-            found, first = np.unique(rows[new, column], return_index=True)
-            texts = (name.decode() for name in names[new[first], position].tolist())
-            self.names.update(zip(found.tolist(), texts, strict=True))
+            if len(new):
+                found, first = np.unique(rows[new, column], return_index=True)
+                texts = (name.decode() for name in names[new[first], position].tolist())
+                self.names.update(zip(found.tolist(), texts, strict=True))
 
     def sweep(self) -> Array:
         """Forget values unseen through SWEEPS_TO_FORGET whole sweeps. Returns their rows."""

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
+import numpy as np
 import polars as pl
+
+from streams.columns import Array
 
 MAX_ID_BYTES = 256
 """The longest id, campaign or other value that is kept as text."""
@@ -54,6 +57,18 @@ EVENT_SCHEMA: Mapping[str, pl.DataType] = {
 def feature_column(name: str) -> str:
     """The frame column of a feature. The prefix keeps it apart from the event's own fields."""
     return f"features.{name}"
+
+
+def text_buffers(texts: pl.Series) -> tuple[Array, Array]:
+    """Arrow's offsets and UTF-8 bytes. Null is the empty text."""
+    if texts.null_count():
+        texts = texts.cast(pl.String).fill_null("")
+    array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+    _, offset_bytes, text_bytes = array.buffers()
+    offsets = np.frombuffer(offset_bytes, np.int64)[array.offset : array.offset + len(array) + 1]
+    data = np.frombuffer(text_bytes or b"", np.uint8)
+    offsets.flags.writeable = data.flags.writeable = False
+    return offsets, data
 
 
 @dataclass(frozen=True)

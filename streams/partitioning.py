@@ -2,12 +2,12 @@
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
+from numba import njit
 
 from streams.columns import Array
+from streams.frames import text_buffers
 
-_SEED = np.uint32(0x9747B28C)
-_MIX = np.uint32(0x5BD1E995)
+_u32 = np.uint32
 
 
 def partition_of(ids: pl.Series, partitions: int) -> Array:
@@ -16,27 +16,31 @@ def partition_of(ids: pl.Series, partitions: int) -> Array:
     >>> partition_of(pl.Series(["a", "auction-17", "é"]), 4).tolist()
     [0, 1, 3]
     """
-    result = np.zeros(len(ids), np.int32)
     if partitions == 1 or not len(ids):
-        return result
-    column = ids.rechunk().to_arrow().cast(pa.large_binary())
-    _, offsets, data = column.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[column.offset :][: len(ids) + 1]
-    text, lengths = np.frombuffer(data or b"", np.uint8), np.diff(bounds)
-    for length in np.unique(lengths).tolist():
-        rows = np.flatnonzero(lengths == length)
-        padded = np.zeros((len(rows), length + -length % 4), np.uint8)
-        padded[:, :length] = text[bounds[rows, None] + np.arange(length)]
-        result[rows] = (_murmur2(padded.view("<u4"), length) & 0x7FFFFFFF) % partitions
-    return result
+        return np.zeros(len(ids), np.int32)
+    return partition_of_hashes(murmur2(*text_buffers(ids)), partitions)
 
 
-def _murmur2(words: Array, length: int) -> Array:
-    hashes = np.full(len(words), _SEED ^ np.uint32(length))
-    for column in range(length // 4):
-        word = words[:, column] * _MIX
-        hashes = (hashes * _MIX) ^ ((word ^ (word >> 24)) * _MIX)
-    if length % 4:
-        hashes = (hashes ^ words[:, -1]) * _MIX
-    hashes = (hashes ^ (hashes >> 13)) * _MIX
-    return hashes ^ (hashes >> 15)
+def partition_of_hashes(hashes: Array, partitions: int) -> Array:
+    """The same from murmur2 hashes, or from wider numbers whose lower half they are."""
+    return ((hashes & 0x7FFFFFFF) % partitions).astype(np.int32)
+
+
+@njit(cache=True, nogil=True)
+def murmur2(offsets: Array, data: Array) -> Array:
+    """The hash of Kafka's default partitioner."""
+    hashes, m = np.empty(len(offsets) - 1, np.uint32), _u32(0x5BD1E995)
+    for i in range(len(hashes)):
+        h = _u32(0x9747B28C ^ (offsets[i + 1] - offsets[i]))
+        for at in range(offsets[i], offsets[i + 1], 4):
+            word, size = _u32(0), min(4, offsets[i + 1] - at)
+            for byte in range(size):
+                word = _u32(word | (_u32(data[at + byte]) << _u32(8 * byte)))
+            if size == 4:
+                word = _u32(word * m)
+                h = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m))
+            else:
+                h = _u32((h ^ word) * m)
+        h = _u32((h ^ (h >> _u32(13))) * m)
+        hashes[i] = h ^ (h >> _u32(15))
+    return hashes

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from agents.ledger import PREDICTIONS
@@ -61,19 +60,34 @@ class _Table:
 
     def _array(self, column: Array, kind: pa.DataType) -> pa.Array:
         if kind == _CAMPAIGN:
-            names = pa.array(list(self.campaigns), pa.string())
+            names = _texts(np.array([name.encode() for name in self.campaigns], np.bytes_))
             return pa.DictionaryArray.from_arrays(self._array(column, pa.int32()), names)
         if kind == pa.string():
-            return pc.cast(pa.array(column, pa.binary()), kind)
+            return _texts(column)
+        if kind == pa.bool_():
+            return _from_buffers(kind, len(column), None, np.packbits(column, bitorder="little"))
+        known = None
         if kind == pa.float32():
-            missing = np.isnan(column)
+            known = np.packbits(column == column, bitorder="little")
         elif kind in (pa.int8(), pa.int32()):
-            missing = column < 0
-        else:
-            return pa.array(column, kind)
-        if missing.all():
-            return pa.nulls(len(column), kind)
-        return pa.array(column, kind, mask=missing if missing.any() else None)
+            known = np.packbits(column >= 0, bitorder="little")
+            column = column.astype(f"i{kind.byte_width}")
+        return _from_buffers(kind, len(column), known, column)
+
+
+def _texts(padded: Array) -> pa.Array:
+    lengths = np.strings.str_len(padded)
+    letters = padded.view(np.uint8).reshape(len(padded), padded.itemsize)
+    data = letters[np.arange(padded.itemsize) < lengths[:, None]]
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    return _from_buffers(pa.string(), len(padded), None, offsets, data)
+
+
+def _from_buffers(kind: pa.DataType, count: int, *buffers: Array | None) -> pa.Array:
+    """`pyarrow.array` would import pandas where that is installed, which takes a second."""
+    return pa.Array.from_buffers(
+        kind, count, [b if b is None else pa.py_buffer(b) for b in buffers]
+    )
 
 
 class Tables:

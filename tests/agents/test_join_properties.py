@@ -7,11 +7,12 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from agents.encoding import encode, partition_of
+from agents.encoding import encode
 from agents.joiner import Joiner
 from state.store import Store
 from streams.examples import NOT_CONVERTED, Examples, Fact
 from streams.frames import Kind
+from streams.partitioning import partition_of_hashes
 from tests.support.reference_join import ReferenceJoin
 from tests.support.timeline import (
     SCHEMA,
@@ -134,7 +135,7 @@ def test_partitions_that_adopt_one_joiners_state_go_on_as_it_would_have(seed, tm
     plan, events = random_plan(rng), random_log(rng, disorder=0)
     whole, expected_counts = at_once(plan, events, tmp_path / "whole")
     first, _ = at_once(plan, [e for e in events if e["received"] <= 70], tmp_path / "first", 70)
-    home = dict(zip(IDS, partition_of(keys_of(IDS), 3), strict=True))
+    home = dict(zip(IDS, partition_of_hashes(keys_of(IDS), 3), strict=True))
     parts, counts = [first], []
     for partition in range(3):
         with Store(tmp_path / "first") as source, Store(tmp_path / str(partition)) as store:
