@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ Tensors = dict[str, Array]
 LATEST_TIME = 10**10
 """In the year 2286. Anything later is in milliseconds or finer."""
 
+_WORTH_SHARING = 4  # with fewer rows, it is quicker to look up the shared fields for each
 _CLOCKS = (int, float, np.integer, np.floating)
 _PLAIN_NUMBERS = {int, float, type(None)}
 
@@ -39,42 +41,66 @@ class RowEncoder:
     """Orders, pads and converts the fields that one manifest names. Other keys are ignored."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._categorical = tuple(manifest.categorical)
+        self._categorical = _TextColumns(tuple(manifest.categorical))
+        self._fields = frozenset(manifest.categorical)
         self._numeric = tuple(manifest.numeric)
-        self._blanks = ("",) * len(self._categorical)
         self._nulls = (None,) * len(self._numeric)
         self._timed = "time" in manifest.inputs
-        self._multi_valued = [
-            (name, [at for at, other in enumerate(self._categorical) if other == name])
-            for name, width in Counter(self._categorical).items()
-            if width > 1
-        ]
 
     def encode(self, rows: Sequence[Row], shared: Row | None = None) -> Tensors:
         """The tensors of these rows. What a row lacks comes from `shared`, or is missing."""
         try:
-            rows = [_flat(row) if "features" in row else row for row in rows]
-            shared = _flat(shared) if shared and "features" in shared else shared
+            keys = set().union(*rows)
+            if "features" in keys:
+                rows = [_flat(row) for row in rows]
+                keys = set().union(*rows)
+            shared = shared and _flat(shared)
             tensors = {}
-            if self._categorical:
-                tensors["categorical"] = self._texts(rows, shared)
+            if self._categorical.names:
+                tensors["categorical"] = self._texts(rows, shared, keys)
             if self._numeric:
                 tensors["numeric"] = self._numbers(rows, shared)
             if self._timed:
-                tensors["time"] = _times(rows, shared)
+                tensors["time"] = _times(rows, shared, keys)
         except (TypeError, AttributeError):
             raise RowError("give a list of rows, each a dict of fields") from None
         return tensors
 
-    def _texts(self, rows: Sequence[Row], shared: Row | None) -> Array:
-        names, width = self._categorical, len(self._categorical)
+    def _texts(self, rows: Sequence[Row], shared: Row | None, keys: set[str]) -> Array:
+        if not shared or len(rows) < _WORTH_SHARING:
+            return self._categorical.encode(rows, shared)
+        texts = self._categorical.encode([shared], None).repeat(len(rows), axis=0)
+        places, own = _columns_among(self._categorical.names, self._fields & keys)
+        if places:
+            texts[:, places] = own.encode(rows, shared)
+        return texts
+
+    def _numbers(self, rows: Sequence[Row], shared: Row | None) -> Array:
+        names, width = self._numeric, len(self._numeric)
+        cells = _cells(rows, names, self._nulls, shared)
+        if _PLAIN_NUMBERS.issuperset(map(type, cells)):
+            with suppress(OverflowError):
+                return np.array(cells, np.float32).reshape(-1, width)
+        numbers = [_number(names[at % width], cell) for at, cell in enumerate(cells)]
+        return np.array(numbers, np.float32).reshape(-1, width)
+
+
+class _TextColumns:
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self._blanks = ("",) * len(names)
+        self._multi_valued = [
+            (name, [at for at, other in enumerate(names) if other == name])
+            for name, width in Counter(names).items()
+            if width > 1
+        ]
+
+    def encode(self, rows: Sequence[Row], shared: Row | None) -> Array:
+        names, width = self.names, len(self.names)
         cells = _cells(rows, names, self._blanks, shared)
         for name, columns in self._multi_valued:
-            given, values = None, [""] * len(columns)
             for start in range(0, len(cells), width):
-                if cells[start + columns[0]] is not given:  # a shared list is split once
-                    given = cells[start + columns[0]]
-                    values = _padded(name, given, len(columns))
+                values = _padded(name, cells[start + columns[0]], len(columns))
                 for column, value in zip(columns, values, strict=True):
                     cells[start + column] = value
         try:
@@ -92,19 +118,17 @@ class RowEncoder:
                 raise RowError("a value holds half a surrogate pair, which is no text") from None
         return np.fromiter(cells, object, len(cells)).reshape(-1, width)
 
-    def _numbers(self, rows: Sequence[Row], shared: Row | None) -> Array:
-        names, width = self._numeric, len(self._numeric)
-        cells = _cells(rows, names, self._nulls, shared)
-        if _PLAIN_NUMBERS.issuperset(map(type, cells)):
-            with suppress(OverflowError):
-                return np.array(cells, np.float32).reshape(-1, width)
-        numbers = [_number(names[at % width], cell) for at, cell in enumerate(cells)]
-        return np.array(numbers, np.float32).reshape(-1, width)
+
+@lru_cache(maxsize=64)
+def _columns_among(names: tuple[str, ...], keys: frozenset[str]) -> tuple[list[int], _TextColumns]:
+    places = [at for at, name in enumerate(names) if name in keys]
+    return places, _TextColumns(tuple(names[at] for at in places))
 
 
 def _flat(row: Row) -> Row:
     """A row that is shaped like an impression event keeps its features one level down."""
-    return {**row["features"], **row} if isinstance(row["features"], Mapping) else row
+    features = row.get("features")
+    return {**features, **row} if features and isinstance(features, Mapping) else row
 
 
 def _cells(
@@ -150,9 +174,11 @@ def _number(name: str, value: Any) -> float:
         raise RowError(f'"{name}" takes a number') from None
 
 
-def _times(rows: Sequence[Row], shared: Row | None) -> Array:
+def _times(rows: Sequence[Row], shared: Row | None, keys: set[str]) -> Array:
     given = shared.get("time") if shared else None
     default = int(time.time()) if given is None else _seconds(given)
+    if "time" not in keys:
+        return np.array([default] * len(rows), np.int64)
     seconds = [default if (own := row.get("time")) is None else _seconds(own) for row in rows]
     return np.array(seconds, np.int64)
 

@@ -137,7 +137,7 @@ rows = st.fixed_dictionaries(
 
 
 @settings(max_examples=40)
-@given(st.lists(rows, min_size=1, max_size=4), rows)
+@given(st.sampled_from([1, 5]).flatmap(lambda n: st.lists(rows, min_size=n, max_size=n)), rows)
 def test_shared_fields_are_as_if_each_row_had_them(candidates, request):
     request = {"time": 5} | request
     one_by_one = [encode([request | candidate]) for candidate in candidates]
