@@ -10,12 +10,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
-from bidloop.bidder.rows import Tensors
-from bidloop.bidder.scorer import Scorer, Scores
-from bidloop.server.messages import Refusal, Reply, Response
+from bidloop.bidder.rows import Row, RowError, Tensors
+from bidloop.bidder.scorer import Scorer
+from bidloop.server.messages import Outputs, Refusal, Reply, Response
 from bidloop.server.metrics import Metrics
 from bidloop.server.settings import ServerSettings
 
@@ -31,11 +32,12 @@ _log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Job:
     scorer: Scorer
-    """The version that the tensors were made for, which a swap does not change."""
-    tensors: Tensors
+    """The version in service when the request came, which a swap does not change."""
+    inputs: Tensors | list[Row]
+    """Rows are cheaper to encode together, so that is left until their batch is known."""
     rows: int
     deadline: float
-    render: Callable[[Scores], Response]
+    render: Callable[[int, Outputs], Response]
     reply: Reply
 
 
@@ -72,27 +74,47 @@ class Batcher:
             else:
                 batch.append(job)
                 rows += job.rows or 1
-        if batch:
-            for jobs in [batch] if self._settings.coalesce else [[job] for job in batch]:
-                for job, response in zip(jobs, self._score(jobs), strict=True):
-                    job.reply(response)
+        if self._settings.coalesce:
+            self._answer([job for job in batch if isinstance(job.inputs, list)])
+            self._answer([job for job in batch if not isinstance(job.inputs, list)])
+        else:
+            for job in batch:
+                self._answer([job])
         self._metrics.note_queue(self._rows)
         self._schedule()
 
-    def _score(self, jobs: list[Job]) -> list[Response]:
-        self._metrics.count_call(sum(job.rows for job in jobs))
-        scorer, tensors = jobs[0].scorer, jobs[0].tensors
+    def _answer(self, jobs: list[Job]) -> None:
+        if not jobs:
+            return
         try:
-            if len(jobs) == 1:
-                return [jobs[0].render(scorer.run(tensors))]
-            scores = scorer.run({k: np.concatenate([j.tensors[k] for j in jobs]) for k in tensors})
-            responses, start = [], 0
-            for job in jobs:
-                end = start + job.rows
-                share = {name: values[start:end] for name, values in scores.outputs.items()}
-                responses.append(job.render(Scores(scores.version, share)))
-                start = end
+            responses = self._score(jobs)
+        except RowError as error:
+            if len(jobs) > 1:  # a bad row fails its own request only
+                self._answer(jobs[: len(jobs) // 2])
+                self._answer(jobs[len(jobs) // 2 :])
+                return
+            responses = [Refusal(400, str(error)).response]
         except Exception:  # every request must get an answer
-            _log.exception("Version %d failed to score", scorer.manifest.version)
-            return [_FAILED] * len(jobs)
+            _log.exception("Version %d failed to score", jobs[0].scorer.manifest.version)
+            responses = [_FAILED] * len(jobs)
+        for job, response in zip(jobs, responses, strict=True):
+            job.reply(response)
+
+    def _score(self, jobs: list[Job]) -> list[Response]:
+        """The jobs hold either all rows or all tensors."""
+        scorer, parts = jobs[0].scorer, list[Any](job.inputs for job in jobs)
+        if isinstance(parts[0], list):
+            tensors = scorer.encoder.encode([row for rows in parts for row in rows])
+        elif len(parts) > 1:
+            tensors = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        else:
+            tensors = parts[0]
+        scores = scorer.run(tensors)
+        columns = [(name, values.tolist()) for name, values in scores.outputs.items()]
+        responses, start = [], 0
+        for job in jobs:
+            end = start + job.rows
+            responses.append(job.render(scores.version, {n: v[start:end] for n, v in columns}))
+            start = end
+        self._metrics.count_call(start)
         return responses

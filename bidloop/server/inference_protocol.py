@@ -8,8 +8,7 @@ import msgspec
 import numpy as np
 
 from bidloop.bidder.rows import LATEST_TIME, Array, Tensors
-from bidloop.bidder.scorer import Scores
-from bidloop.server.messages import Refusal, Request, Response, read_object
+from bidloop.server.messages import Outputs, Refusal, Request, Response, read_object
 from streams.manifest import Manifest
 
 MODEL_NAME = "bidloop"
@@ -61,17 +60,17 @@ class Inference:
     as_binary: dict[str, bool]
     """For each output that is wanted."""
 
-    def render(self, scores: Scores) -> Response:
+    def render(self, version: int, scores: Outputs) -> Response:
         outputs, tail = [], []
         for name, as_binary in self.as_binary.items():
             output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": [self.rows]}
             if as_binary:
-                tail.append(scores[name].astype("<f4").tobytes())
+                tail.append(np.array(scores[name], "<f4").tobytes())
                 output["parameters"] = {"binary_data_size": len(tail[-1])}
             else:
-                output["data"] = scores[name].tolist()
+                output["data"] = scores[name]
             outputs.append(output)
-        answer = {"model_name": MODEL_NAME, "model_version": str(scores.version)}
+        answer = {"model_name": MODEL_NAME, "model_version": str(version)}
         named = {} if self.id is None else {"id": self.id}
         head = msgspec.json.encode({**answer, **named, "outputs": outputs})
         if not tail:

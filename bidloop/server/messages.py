@@ -29,6 +29,9 @@ class Response:
     """Whole lines. They never hold text from a request."""
 
 
+Outputs = dict[str, list[float]]
+"""One request's share of a batch's scores."""
+
 Reply = Callable[[Response], None]
 """Called once for each request."""
 

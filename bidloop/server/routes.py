@@ -5,11 +5,19 @@ import logging
 import re
 from importlib.metadata import version
 
-from bidloop.bidder import Model, NoVersionError, RowError, Scores
+from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.scorer import Scorer
 from bidloop.server.batcher import Batcher, Job
 from bidloop.server.inference_protocol import MODEL_NAME, describe, read_inference
-from bidloop.server.messages import Refusal, Reply, Request, Response, json_response, read_object
+from bidloop.server.messages import (
+    Outputs,
+    Refusal,
+    Reply,
+    Request,
+    Response,
+    json_response,
+    read_object,
+)
 from bidloop.server.metrics import Metrics
 from bidloop.server.settings import ServerSettings
 
@@ -104,8 +112,8 @@ class Routes:
         if body or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
-        tensors, deadline = scorer.encoder.encode(rows, shared), self._deadline(request)
-        return Job(scorer, tensors, len(rows), deadline, _render_plain, reply)
+        inputs = scorer.encoder.encode(rows, shared) if shared else rows
+        return Job(scorer, inputs, len(rows), self._deadline(request), _render_plain, reply)
 
     def _read_tensors(self, request: Request, reply: Reply, scorer: Scorer) -> Job:
         asked = read_inference(request, scorer.manifest)
@@ -132,6 +140,5 @@ def _got(request: Request, response: Response) -> Response:
     return response
 
 
-def _render_plain(scores: Scores) -> Response:
-    outputs = {name: values.tolist() for name, values in scores.outputs.items()}
-    return json_response({"version": scores.version, **outputs})
+def _render_plain(number: int, outputs: Outputs) -> Response:
+    return json_response({"version": number, **outputs})

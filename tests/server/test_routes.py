@@ -64,16 +64,26 @@ def test_a_wrong_path_method_or_encoding_is_refused(server):
     assert server.ask("/score", b"...", {"Content-Encoding": "gzip"})[0] == 415
 
 
-@pytest.mark.parametrize(("coalesce", "calls"), [(True, 1), (False, 11)])
-def test_waiting_requests_share_a_call_and_each_gets_its_own_rows(model, coalesce, calls):
-    requests = [[{"site": f"{n}-{i}", "time": 0} for i in range(n % 4)] for n in range(12)]
-    requests[5] = [{"floor": "spoils only its own request"}]
+def own_rows(number):
+    return [{"site": f"{number}-{at}", "time": 0} for at in range(number % 4)]
+
+
+@pytest.mark.parametrize("shared", [{}, {"campaign": "a"}])
+@pytest.mark.parametrize(("coalesce", "calls"), [(True, 1), (False, 12)])
+def test_waiting_requests_share_a_call_and_each_gets_its_own_rows(model, shared, coalesce, calls):
     with ThreadedServer(model, coalesce=coalesce) as server:
-        answers = all_at_once(server, [{"rows": rows} for rows in requests])
+        answers = all_at_once(server, [{"rows": own_rows(n), "shared": shared} for n in range(12)])
         assert server.metrics()["model_calls_total"] == calls
-    assert (answers.pop(5)[0], len(requests.pop(5))) == (400, 1)
-    for rows, (_, answer) in zip(requests, answers, strict=True):
-        assert answer["p_click"] == pytest.approx(model.score(rows).p_click.tolist(), abs=1e-6)
+    for number, (_, answer) in enumerate(answers):
+        expected = model.score(own_rows(number), shared=shared).p_click.tolist()
+        assert answer["p_click"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_bad_row_spoils_only_its_own_request(server, model):
+    bodies = [{"rows": own_rows(1)}, {"rows": [{"floor": "x"}]}, {"rows": own_rows(2)}]
+    answers = all_at_once(server, [*bodies, {"rows": [{}], "shared": {"site": "a"}}])
+    assert [status for status, _ in answers] == [200, 400, 200, 200]
+    assert answers[2][1]["p_click"] == pytest.approx(model.score(own_rows(2)).p_click.tolist())
 
 
 def test_a_full_queue_sheds_load_and_recovers(model):
