@@ -18,17 +18,18 @@ NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/
 CURRENCY_SIGNS = "$€£¥₹₽₩"
 ROUNDED_ID = r"^-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+$"
 LIST_ITEM = r"""[^,;|\s\[\]{}"'](?:[^,;|]*[^,;|\s\[\]{}"'])?"""
+ROUNDED = "is an id that a spreadsheet has rounded (export it again, as text)"
 OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
 
 _EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
 _TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
 _FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
 _FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
-_NO_ID = (
+NO_ID = (
     r"^(?i:\s*|null|none|nan|n/a|#n/a|undefined|\\n|0{8}(?:-0{4}){3}-0{12}"
     r"|\$?\{+[\w.:-]*[g-z_][\w.:-]*\}+)$"
 )
-_FLOAT_ID = r"^(-?[0-9]+)\.0+$"
+FLOAT_ID = r"^(-?[0-9]+)\.0+$"
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{marks} '’]\d{{2,3}})*[{marks} '’]\d{{3}}(?:[{decimal}]\d*)?"
 
@@ -62,6 +63,11 @@ def text_of(value: str | float | bool) -> str:
     return str(value)
 
 
+def is_never(text: str) -> bool:
+    """Whether this is one of the ways in which exports leave out a time."""
+    return text.strip().lower() in NO_VALUE or text in ("0", "-1") or text.startswith("0000-00-00")
+
+
 def read_text(cells: pl.Series) -> Cells:
     if cells.dtype == pl.String:
         return Cells(cells, {})
@@ -89,13 +95,11 @@ def read_label(cells: pl.Series) -> Cells:
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
     text, problems = read_label(cells)
-    if text.str.contains(f"{_NO_ID}|{_FLOAT_ID}|{ROUNDED_ID}").any():
+    if text.str.contains(f"{NO_ID}|{FLOAT_ID}|{ROUNDED_ID}").any():
         rounded = text.str.contains(ROUNDED_ID).arg_true().to_list()
-        problems |= dict.fromkeys(
-            rounded, "is an id that a spreadsheet has rounded (export it again, as text)"
-        )
-        text = text.clone().scatter(text.str.contains(_NO_ID).arg_true(), None)
-        text = text.str.replace(_FLOAT_ID, "${1}")
+        problems |= dict.fromkeys(rounded, ROUNDED)
+        text = text.clone().scatter(text.str.contains(NO_ID).arg_true(), None)
+        text = text.str.replace(FLOAT_ID, "${1}")
     return Cells(text, problems)
 
 

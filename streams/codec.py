@@ -10,15 +10,14 @@ import polars as pl
 from streams.columns import Array
 from streams.frames import EVENT_SCHEMA, FeatureNames, Kind, Rejection, feature_column
 from streams.json_rows import JsonRows
-from streams.json_values import JsonPath, paths_of
+from streams.json_values import FORMAT, JsonPath, paths_of
 from streams.layout import OUTCOMES, Layout
 from streams.mapping import Mapped, Rows, map_rows
 from streams.presets import preset_of
 from streams.sources import Sources
 
-__all__ = ["FORMAT", "MARK", "Decoder", "encode"]
+__all__ = ["MARK", "Decoder", "encode"]
 
-FORMAT = 1
 MARK = b'{"bidloop":%d,' % FORMAT
 """How our own producers start a record. No table's mapping applies to such a record."""
 
@@ -43,7 +42,7 @@ class Decoder:
         paths = {column: paths_of(column, column in features) for column in layout.wanted()}
         paths |= {c: p for c, p in _own_paths(self._own).items() if c in features - layout.required}
         self._renamed = {*layout.id, layout.columns["time"]} - {"id", "time"}
-        paths = {"id": [("id",)], "time": [("time",)]} | paths
+        paths |= {name: [(name,)] for name in ("id", "time") if name not in paths}
         self._mapped_rows = JsonRows(paths, layout, preset_of(layout.source.preset).reshape)
 
     def decode(

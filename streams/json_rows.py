@@ -1,4 +1,4 @@
-"""JSON records as columns of text. Only unusual values, such as escaped ones, pass through Python."""
+"""JSON records as columns of text. Only odd values, such as escaped ones, pass through Python."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,9 @@ import pyarrow as pa
 from streams import json_scan
 from streams.cells import LIST_ITEM, text_of
 from streams.columns import Array
-from streams.json_scan import ABSENT, BOOLEAN, ESCAPED, ESCAPED_KEY, FLOAT, GOOD, PLAIN, STRINGS
+from streams.json_scan import ABSENT, BOOLEAN, ESCAPED_KEY, FLOAT, GOOD, PLAIN, STRINGS
 from streams.json_values import JsonPath, Reshape, decode_object
-from streams.layout import Layout
+from streams.layout import DISPENSABLE, Layout
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.mapping import Rows
 
@@ -37,7 +37,7 @@ class JsonRows:
         self._numbers -= {*layout.id, *layout.columns_of((), layout.names.categorical)}
         self._decimal_comma = layout.numbers.decimal == ","
         self._lists = set(layout.columns_of((), layout.names.multi_valued))
-        self._optional = set(layout.columns.values()) - layout.required
+        self._dispensable = set(layout.columns_of(DISPENSABLE)) - set(layout.features.values())
 
     def read(self, records: Sequence[bytes], positions: Array) -> Rows:
         records, refused = list(records), dict[int, str]()
@@ -106,9 +106,8 @@ class JsonRows:
                     values, kinds[number], kinds[number] > BOOLEAN, _as_text, problems
                 )
             rows.columns[column] = values
-            if column in self._optional:  # an object such as OpenRTB's `user` is not that field
-                problems = {r: p for r, p in problems.items() if kinds[number, r] <= ESCAPED}
-            rows.problems[column] = problems
+            if column not in self._dispensable:
+                rows.problems[column] = problems
 
 
 def _respelled(

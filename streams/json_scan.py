@@ -15,12 +15,12 @@ from streams.columns import Array
 from streams.json_values import JsonPath
 from streams.limits import MAX_NESTING
 
-# What a value is. PLAIN is an integer or a string without escapes, and STRINGS a list of such strings.
+# What a value is. PLAIN: an integer, or a string without escapes. STRINGS: a list of such strings.
 ABSENT, PLAIN, BOOLEAN, FLOAT, ESCAPED, STRINGS, NESTED = range(7)
 # What became of a record.
 GOOD, MALFORMED, DEEP, NOT_AN_OBJECT, ESCAPED_KEY = range(5)
 
-# The columns of the table of nodes, which has a row for each step of each path. Row 0 is the record.
+# The columns of the table of nodes, which has a row for the record and for each step of a path.
 _KEY, _KEY_END, _INDEX, _CHILD, _SIBLING = range(5)
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _MINUS, _PLUS, _DOT, _ZERO, _U, _E = b'"\\,:-+.0ue'
 _OBJECT, _LIST = b"{["

@@ -9,6 +9,9 @@ import numpy as np
 
 from streams.limits import MAX_NESTING, MAX_RECORD_BYTES, TOO_DEEP, TOO_LONG
 
+FORMAT = 1
+"""The version of the records that our own producers write."""
+
 JsonPath = tuple[str, ...]
 Reshape = Callable[[dict[str, Any]], dict[str, Any]]
 """Rewrites a record before it is read. A ValueError says why it cannot."""

@@ -14,6 +14,8 @@ OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted",
 """Each time of an outcome on the same row, with its flag and the kind of event that it is."""
 TIME_FIELDS = ("time", "received", *OUTCOMES)
 NUMBER_FIELDS = ("value", "price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion")
+DISPENSABLE = ("user", "price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion")
+"""Learning can do without these, so a value that cannot be read is unknown and its event stays."""
 
 _SHARED = ("time", "received", "campaign", "user", "currency")
 _SCORED = ("price", "dwell_ms", "observable", "incumbent_p_click", "incumbent_p_conversion")
@@ -39,6 +41,8 @@ class Layout:
     stands_alone: bool
     """There are no impressions, so no click waits for one."""
     currencies: Mapping[str, float]
+    exact: tuple[str, ...]
+    """The features whose values are kept as text, and so are limited in length."""
     times: TimeStyle = field(default_factory=TimeStyle)
     numbers: NumberStyle = field(default_factory=NumberStyle)
 
@@ -70,6 +74,7 @@ class Layout:
             required=frozenset(required - set(preset_of(source.preset).optional)),
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
             currencies=sources.currencies,
+            exact=sources.exact_features(),
             times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),
             numbers=NumberStyle(source.decimal),
         )
@@ -83,6 +88,7 @@ class Layout:
         return replace(
             plain,
             names=names,
+            exact=sources.exact_features(),
             features={} if kind is Kind.CONVERSION else {n: f"features.{n}" for n in listed},
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
         )

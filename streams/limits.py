@@ -1,5 +1,7 @@
 """The limits on what is read. Each is checked before the memory that it guards is taken."""
 
+LARGEST_NUMBER = 3.4e38
+"""Models compute in float32."""
 MAX_RECORD_BYTES = 1 << 20
 """A line of a file, a Kafka record, or the body of a request once it is decompressed."""
 MAX_COLUMNS = 2000

@@ -14,10 +14,10 @@ from streams.columns import Array
 from streams.durations import DAY
 from streams.frames import MAX_ID_BYTES, Kind, Reason, feature_column
 from streams.layout import OUTCOMES, Layout
+from streams.limits import LARGEST_NUMBER
 from streams.time_styles import TimeStyle
 from streams.times import NO_TIME, read_times
 
-_LARGEST = float(np.finfo(np.float32).max)
 _AHEAD = "lies more than a day in the future"
 
 
@@ -198,7 +198,8 @@ class _Reading:
         found: dict[str, pl.Series | None] = {}
         names, column = self._layout.names, self._layout.features.get
         for name in names.categorical:
-            found[name] = self._read(column(name), cells.read_text)
+            read = cells.read_label if name in self._layout.exact else cells.read_text
+            found[name] = self._read(column(name), read)
         for name in names.numeric:
             numbers = self._number(column(name))
             found[name] = None if numbers is None else numbers.cast(pl.Float32)
@@ -223,8 +224,8 @@ class _Reading:
     def _number(
         self,
         column: str | None,
-        low: float = -_LARGEST,
-        high: float = _LARGEST,
+        low: float = -LARGEST_NUMBER,
+        high: float = LARGEST_NUMBER,
         needed: bool = True,
     ) -> pl.Series | None:
         return self._read(column, partial(_within, self._layout.numbers, low, high), needed)

@@ -238,6 +238,11 @@ class Sources(Section):
                 "there are no clicks to learn from. "
                 'Add a [clicks] table, or clicked = "COLUMN" under [impressions]'
             )
+        if len(kinds) == 1:
+            raise ValueError(
+                "clicks alone have no outcome to learn. Add [conversions] or [impressions], "
+                'or converted_at = "COLUMN" under [clicks]'
+            )
         listed = Counter((*names.categorical, *names.numeric, *names.multi_valued))
         if twice := [name for name, count in listed.items() if count > 1]:
             raise ValueError(f'"{twice[0]}" has one type under [impressions], another in [clicks]')
@@ -262,6 +267,10 @@ class Sources(Section):
         """The kinds of event that can occur, with those that stand on other rows as outcomes."""
         found = {kind for t in self.tables().values() for kind in (t.kind, *t.outcome_kinds())}
         return tuple(kind for kind in Kind if kind in found or not found)
+
+    def exact_features(self) -> tuple[str, ...]:
+        """The features whose values the models keep as text. The whole config knows which."""
+        return ()
 
     def feature_names(self) -> FeatureNames:
         """The features of impressions and clicks together, apart from `campaign`."""

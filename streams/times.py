@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from streams.cells import NO_VALUE, read_text
+from streams.cells import is_never, read_text
 from streams.columns import Array
 from streams.durations import DAY, HOUR, MINUTE, SECOND
 from streams.time_styles import (
@@ -31,7 +31,6 @@ _DIRECTIVES = {
     "y": r"(?P<Y>[0-5]\d)",
     "f": r"(?P<f>\d{1,6})",
 } | {name: rf"(?P<{name}>\d\d)" for name in "mdHMS"}
-_NEVER = re.compile(r"0|-1|0000-00-00.*")
 
 
 @dataclass
@@ -98,7 +97,7 @@ def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
         try:
             times.micros[row], times.local[row] = read_time(cell, style)
         except ValueError as error:
-            if cell.strip().lower() not in NO_VALUE and not _NEVER.fullmatch(cell):
+            if not is_never(cell):
                 times.problems[row] = str(error)
 
 

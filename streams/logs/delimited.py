@@ -48,6 +48,7 @@ class DelimitedFile:
             if warning := headers.rows_above_warning(rows, at, self.name):
                 text.warn(warning)
             rows = rows[at + 1 :]
+        self.first_rows = rows
         self._places = headers.locate(layout, self.header, self.name)
         self._width = self._named = len(self.header)
         while not source.columns and self._named > 1 and not self.header[self._named - 1]:
@@ -143,7 +144,8 @@ class DelimitedFile:
         self, lines: list[str], next_line: int, places: list[int], more: bool
     ) -> tuple[_Cells, list[str]]:
         """Row by row. Also returns the lines of a last row that the next block may finish."""
-        rows, numbers, broken, at = [], [], {}, 0
+        rows: list[list[str]] = []
+        numbers, broken, at = [], {}, 0
         while at < len(lines):
             row, taken = self._next_row(lines, at)
             if row is None and more and at + taken == len(lines) and taken < _LINES_IN_A_CELL:
@@ -227,7 +229,8 @@ def split_head(head: bytes, separator: str) -> tuple[list[list[str]], list[int]]
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=separator != " "
     )
-    rows, last_lines = [], []
+    rows: list[list[str]] = []
+    last_lines = []
     for _ in lines:
         try:
             row = [cell.strip() for cell in next(reader, [])[: MAX_COLUMNS + 1]]

@@ -29,15 +29,14 @@ class LogFile(Protocol):
         """The rows, cut at the same places whichever columns are asked for."""
 
 
-def find_files(patterns: Sequence[str], folder: Path, table: str) -> list[Path]:
-    """Each pattern's files by name, with numbers in order. A file that is named twice counts once."""
+def find_files(patterns: Sequence[str], folder: Path, where: str) -> list[Path]:
+    """Each pattern's files by name, with numbers in order. A file named twice counts once."""
     files: dict[Path, Path] = {}
     for pattern in patterns:
         found = _matches(pattern, folder) if pattern and "\0" not in pattern else []
         if not found:
             raise InputError(
-                f'{table} files: no file matches "{pattern}". '
-                f"Paths are relative to {folder.absolute()}."
+                f'{where}no file matches "{pattern}". Paths are relative to {folder.absolute()}.'
             )
         for path in sorted(found, key=_naturally):
             files.setdefault(path.resolve(), path)

@@ -70,7 +70,7 @@ def first_full_row(rows: Sequence[Sequence[str]]) -> int:
     """The first row below any title, which fills fewer cells."""
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filter(None, filled))
-    enough = min(max(usual[len(usual) // 2] * 0.6, 2), usual[-1]) if usual else 0
+    enough = (middle := usual[len(usual) // 2]) - (middle > 3) if usual else 0
     return next((at for at, count in enumerate(filled) if count >= enough), 0)
 
 

@@ -61,7 +61,7 @@ def _open_files(layout: Layout, folder: Path, warn: Callable[[str], None]) -> li
     source, files = layout.source, []
     if not source.files:
         raise InputError(f'{source.table} names no logs. Set files = ["NAME.csv"].')
-    for path in find_files(source.files, folder, source.table):
+    for path in find_files(source.files, folder, f"{source.table} files: "):
         name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
         if file := open_file(path, name, layout, warn):
             files.append(file)

@@ -17,6 +17,8 @@ Warn = Callable[[str], None]
 _SAMPLE = 300
 _EXCEL_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 _SLASHED = r"^([0-9]{1,2})[-/]([0-9]{1,2})[-/]([0-9]{2,4})"
+_NO_SECONDS = r"\d+[-/.]\w+[-/.]\d+([ T]\d\d?:\d\d( ?[AP]M)?)?"
+_NULL_WORDS = {"NULL", "null", "\\N", "NaN", "nan", "N/A", "#N/A", "None"}
 _AMOUNT = rf"^[-+−( {CURRENCY_SIGNS}]*(?:{{}})[) {CURRENCY_SIGNS}]*$"
 _EITHER = r"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}"
 _DECIMAL = (
@@ -162,11 +164,8 @@ def damage(rows: Rows, layout: Layout) -> Iterator[str]:
             if floats:
                 yield f'column "{column}" has ids that end in ".0". They are read without it.'
         elif column not in categories:
-            if values and all(re.search(r"\d[-/.]\d+( \d\d?:\d\d( ?[AP]M)?)?$", v) for v in values):
-                if not any(
-                    re.fullmatch(r"[\d.]+", cell) and cell.count(".") < 2 for cell in values
-                ):
-                    yield f'column "{column}" has times without seconds, so delays are coarse.'
+            if values and all(re.fullmatch(_NO_SECONDS, cell) for cell in values):
+                yield f'column "{column}" has times without seconds, so delays are coarse.'
         elif values and floats == len(values):
             yield (
                 f'every value of column "{column}" ends in ".0", as when integers were saved as '
@@ -174,9 +173,8 @@ def damage(rows: Rows, layout: Layout) -> Iterator[str]:
             )
         elif any(re.match(ROUNDED_ID, cell) for cell in values):
             yield f'column "{column}" has values like 1.0E+19, which a spreadsheet has rounded.'
-        elif nulls := {"NULL", "null", "\\N", "NaN", "nan", "N/A", "#N/A", "None"} & set(values):
-            if word := min(nulls - set(layout.source.missing), default=None):
-                yield (
-                    f'column "{column}" holds "{word}", which is read as a value like any other. '
-                    f"If it stands for none, set missing = ['{word}']."
-                )
+        elif words := (_NULL_WORDS - set(layout.source.missing)) & set(values):
+            yield (
+                f'column "{column}" holds "{min(words)}", which is read as a value like any '
+                f"other. If it stands for none, set missing = ['{min(words)}']."
+            )

@@ -86,7 +86,7 @@ class Table:
         ]
 
     def _fitted(self, layout: Layout) -> Layout:
-        """The layout without the id and the time, if the files have none. All else must be there."""
+        """The layout, less the id and the time if the files have none."""
         for file in self.files:
             for column in layout.wanted():
                 if column in layout.required and not file.has(column):

@@ -1,4 +1,4 @@
-"""A text file as blocks of whole lines in UTF-8, whatever its compression, encoding and line end."""
+"""A text file as blocks of UTF-8 lines, whatever its compression, encoding and line ends."""
 
 import bz2
 import codecs
@@ -165,7 +165,8 @@ def _decompressed(path: Path, name: str) -> Iterator[io.BufferedIOBase]:
         elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", magic):
             yield bz2.BZ2File(file)
         elif magic.startswith(b"\xfd7zXZ\0"):
-            yield lzma.LZMAFile(file)
+            with lzma.LZMAFile(file) as unpacked:
+                yield unpacked
         elif magic.startswith(b"PK\x03\x04"):
             archive = zipfile.ZipFile(file)
             members = [n for n in archive.namelist() if not re.search(r"^__MACOSX|/$", n)]

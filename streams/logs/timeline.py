@@ -108,7 +108,7 @@ class Timeline:
 
 
 def _events(frame: pl.DataFrame, table: Table) -> Iterator[tuple[Kind, pl.DataFrame]]:
-    """The rows of a table, which hold all of each instant, and the events that are their outcomes."""
+    """A table's rows, which hold all of each instant, and the events that are their outcomes."""
     own_kind = table.layout.kind
     if not table.has_ids:
         frame = frame.with_columns(id=_ranked_ids(frame["received"]))

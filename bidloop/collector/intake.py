@@ -1,0 +1,88 @@
+"""From requests to the records for one topic. Requests that come together are decoded together."""
+
+import asyncio
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from bidloop.collector.bodies import Refused
+from streams.codec import Decoder, encode
+from streams.durations import format_time
+from streams.frames import Kind
+from streams.json_values import follow
+from streams.layout import Layout
+from streams.limits import MAX_RECORD_BYTES, TOO_LONG
+from streams.sources import Sources
+
+Records = list[tuple[bytes, bytes]]
+"""Keys and values."""
+
+
+class Intake:
+    def __init__(self, sources: Sources, kind: Kind) -> None:
+        self.kind, self._names = kind, sources.feature_names()
+        self._decoder, self._layout = Decoder(sources, kind), Layout.of(sources, kind)
+        self._waiting: list[tuple[list[bytes], asyncio.Future[Records]]] = []
+        self._decoder.decode([b'{"id":"a"}'], [0], [0], "")  # compiles, before any request waits
+
+    async def take(self, records: list[dict[str, Any]]) -> Records:
+        """All of a request's events, stamped as received now, or a refusal of them all."""
+        now = format_time(time.time_ns() // 1000)
+        values = [msgspec.json.encode(self._completed(record, now)) for record in records]
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._decode_waiting)
+        self._waiting.append((values, done := loop.create_future()))
+        return await done
+
+    def _completed(self, record: dict[str, Any], now: str) -> dict[str, Any]:
+        """A notice has no time of its own: it happens when it comes."""
+        layout = self._layout
+
+        def lacks(column: str) -> bool:
+            return record.get(column) is None and follow(record, column) is None
+
+        for needed in filter(lacks, () if "bidloop" in record else layout.source.only):
+            raise Refused(400, f'"{needed}" is missing, which tells what the record is')
+        column = layout.columns.get("time", "time")
+        renamed = {*layout.id, column} - {"id", "time"}
+        if "bidloop" in record or (not lacks("id") and all(map(lacks, renamed))):
+            # With "time" the event's own names apply, unless it is only the time that is renamed.
+            column = "time" if not lacks("time") or renamed != {column} else column
+        return record | {column: now} if lacks(column) else record
+
+    def _decode_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        try:
+            outcomes = self._decode([values for values, _ in waiting])
+        except Exception as error:  # or these requests would wait for ever
+            outcomes = [error] * len(waiting)
+        for (_, done), outcome in zip(waiting, outcomes, strict=True):
+            if isinstance(outcome, Exception) and not done.done():
+                done.set_exception(outcome)
+            elif isinstance(outcome, list) and not done.done():
+                done.set_result(outcome)
+
+    def _decode(self, requests: list[list[bytes]]) -> list[Records | Exception]:
+        now = time.time_ns() // 1000
+        values = [value for request in requests for value in request]
+        owners = [(at, n) for at, request in enumerate(requests) for n in range(len(request))]
+        frame, rejections = self._decoder.decode(
+            values, np.arange(len(values)), np.full(len(values), now), "request"
+        )
+        frame = frame.with_columns(received=pl.lit(now, pl.Int64))
+        problems = [(rejection.position, rejection.problem) for rejection in rejections]
+        taken: list[Records] = [[] for _ in requests]
+        encoded = encode(frame, self.kind, self._names)
+        for position, key, value in zip(frame["position"], frame["id"], encoded, strict=True):
+            taken[owners[position][0]].append((key.encode(), value))
+            if len(value) > MAX_RECORD_BYTES:
+                problems.append((position, TOO_LONG))
+        outcomes: list[Records | Exception] = list(taken)
+        for position, problem in sorted(problems, reverse=True):
+            request, number = owners[position]
+            outcomes[request] = Refused(400, f"record {number + 1}: {problem}")
+        return outcomes

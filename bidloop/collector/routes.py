@@ -1,0 +1,107 @@
+"""The collector's routes, and the token that guards them."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import partial
+
+from aiohttp import web
+
+from bidloop.collector.bodies import Refused, read_records
+from bidloop.collector.intake import Intake
+from bidloop.collector.sender import Sender
+from bidloop.config import Config
+from streams.errors import InputError
+from streams.frames import Kind
+from streams.presets import PRESETS
+from streams.sources import Conversions, Impressions
+
+TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
+SHORTEST_TOKEN = 16
+MAX_REQUESTS = 256
+"""Requests in progress at once."""
+BODY_SECONDS = 10
+
+
+def collector(config: Config, token: str, timeout: float = 5.0) -> web.Application:
+    """`timeout` is how many seconds a request waits for Kafka."""
+    if len(token) < SHORTEST_TOKEN:
+        raise InputError(
+            f"Set {TOKEN_VARIABLE} to a secret of at least {SHORTEST_TOKEN} characters, which "
+            "senders have to show. One way to make it: openssl rand -hex 16"
+        )
+    sender = Sender(config.kafka, config.kinds(), timeout)
+    places = asyncio.Semaphore(MAX_REQUESTS)
+
+    async def take(intake: Intake, request: web.Request) -> web.Response:
+        try:
+            if not _shows(request, token):
+                raise Refused(401, "the token is missing or wrong")
+            if places.locked():
+                raise Refused(503, "too many requests are in progress. Send it again")
+            async with places:
+                try:
+                    records = await asyncio.wait_for(read_records(request), BODY_SECONDS)
+                except TimeoutError:
+                    raise Refused(408, f"the body took over {BODY_SECONDS} seconds") from None
+                if events := await intake.take(records):
+                    await sender.send(intake.kind, events)
+        except Refused as refusal:
+            return _answer(refusal.status, error=str(refusal))
+        return _answer(200, written=len(events), skipped=len(records) - len(events))
+
+    async def health(_: web.Request) -> web.Response:
+        ready = await sender.is_ready()
+        return _answer(200 if ready else 503, kafka=ready)
+
+    async def connection(_: web.Application) -> AsyncIterator[None]:
+        connecting = asyncio.create_task(sender.connect())
+        yield
+        connecting.cancel()
+        with suppress(asyncio.CancelledError):
+            await connecting
+        await sender.close()
+
+    # Bodies are unzipped by hand, so that the limit holds before the memory is taken.
+    app = web.Application(handler_args={"auto_decompress": False})
+    for path, intake in _intakes(config):
+        for method in ("GET", "POST"):
+            app.router.add_route(method, path, partial(take, intake))
+    app.router.add_get("/health", health)
+    app.cleanup_ctx.append(connection)
+    return app
+
+
+def _intakes(config: Config) -> Iterator[tuple[str, Intake]]:
+    for kind in config.kinds():
+        yield f"/{kind}s", Intake(config, kind)
+    if Kind.IMPRESSION in config.kinds():
+        # A notice brings the features that `billing_url` took from the request, and a CPM.
+        money = {key: PRESETS["openrtb"].settings[key] for key in ("price_scale", "skip")}
+        names = config.feature_names()
+        notices = Impressions(
+            features=names.categorical,
+            numeric=names.numeric,
+            multi_valued=names.multi_valued,
+            **money,
+        )
+        sources = config.model_copy(update={"impressions": notices})
+        yield "/openrtb/billing", Intake(sources, Kind.IMPRESSION)
+    for name, preset in PRESETS.items():
+        if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
+            sources = config.model_copy(update={"conversions": Conversions(preset=name)})
+            yield f"/{name}", Intake(sources, Kind.CONVERSION)
+
+
+def _shows(request: web.Request, token: str) -> bool:
+    """In a header, or for senders that can only be given a URL, in the query."""
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    shown = bearer.strip() if scheme.lower() == "bearer" else request.query.get("token", "")
+    return hmac.compare_digest(shown.encode(errors="replace"), token.encode(errors="replace"))
+
+
+def _answer(status: int, **content: object) -> web.Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    headers |= {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(status, {})
+    return web.json_response(content, status=status, headers=headers)

@@ -1,0 +1,42 @@
+"""`bidloop collect`."""
+
+import logging
+import os
+from pathlib import Path
+
+import click
+
+
+@click.command("collect")
+@click.argument("config_path", metavar="CONFIG", type=click.Path(path_type=Path))
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=8081, show_default=True, type=click.IntRange(1, 65535))
+@click.option(
+    "--timeout",
+    default=5.0,
+    show_default=True,
+    type=click.FloatRange(0.1, 120),
+    help="Seconds to wait for Kafka before answering 503.",
+)
+def command(config_path: Path, host: str, port: int, timeout: float) -> None:
+    """Take notices, clicks and postbacks over HTTP, and write them to Kafka.
+
+    Senders show the token in BIDLOOP_COLLECT_TOKEN, as "Authorization: Bearer ..." or as ?token=.
+    """
+    from aiohttp import web
+
+    from bidloop.collector import TOKEN_VARIABLE, collector
+    from bidloop.config import load_config
+
+    app = collector(load_config(config_path), os.environ.get(TOKEN_VARIABLE, ""), timeout)
+    # These would repeat each failure to connect, or quote a malformed request with its token.
+    for name in ("aiokafka", "kafka", "aiohttp.server"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    web.run_app(
+        app,
+        host=host,
+        port=port,
+        access_log=None,  # URLs hold the token
+        shutdown_timeout=timeout + 1,
+        print=lambda _: click.echo(f"Collecting on http://{host}:{port}", err=True),
+    )

@@ -1,0 +1,203 @@
+"""The events, one at a time. These schemas say what `streams.codec` reads by the column."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from streams import cells
+from streams.cells import NumberStyle
+from streams.durations import to_datetime
+from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
+from streams.json_values import FORMAT
+from streams.limits import LARGEST_NUMBER
+from streams.time_styles import TimeStyle, parse_time
+
+__all__ = ["SCHEMAS", "Click", "Conversion", "Event", "Impression"]
+
+
+def _text(value: Any) -> str | None:
+    if hasattr(value, "item"):  # one of numpy's scalars
+        value = value.item()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, Mapping | list | tuple | set | bytes):
+        raise ValueError("is not a single value")
+    return cells.text_of(value)
+
+
+def _label(value: Any) -> str | None:
+    text = _text(value)
+    if text and len(text.encode()) > MAX_ID_BYTES:
+        raise ValueError(f"is longer than {MAX_ID_BYTES} bytes")
+    return text or None
+
+
+def _optional_id(value: Any) -> str | None:
+    text = _label(value)
+    if text is None or re.fullmatch(cells.NO_ID, text):
+        return None
+    if re.fullmatch(cells.ROUNDED_ID, text):
+        raise ValueError(cells.ROUNDED)
+    return found[1] if (found := re.fullmatch(cells.FLOAT_ID, text)) else text
+
+
+def _present(value: Any) -> Any:
+    if value is None:
+        raise ValueError("has no value")
+    return value
+
+
+def _time(value: Any) -> int | None:
+    if isinstance(value, datetime):
+        if value.tzinfo is None:
+            raise ValueError("is a datetime without a time zone")
+        value = value.isoformat()
+    text = _text(value)
+    return None if text is None or cells.is_never(text) else parse_time(text, TimeStyle())
+
+
+def _number(value: Any) -> float | None:
+    if not isinstance(value, float | int | Decimal):
+        value = None if (text := _text(value)) is None else cells.parse_number(text, NumberStyle())
+    if value is None or value != value:
+        return None
+    if abs(value) > LARGEST_NUMBER:
+        raise ValueError("is too large")
+    return float(value)
+
+
+def _flag(value: Any) -> bool | None:
+    return None if (text := _text(value)) is None else cells.parse_flag(text)
+
+
+def _list(value: Any) -> list[str] | None:
+    if value is None or isinstance(value, str):
+        return None if value is None else re.findall(cells.LIST_ITEM, value)
+    items = map(_text, value if isinstance(value, list | tuple) else [value])
+    return [item for item in items if item is not None]
+
+
+def _unknown_if_bad(read: Any, high: float | None = None) -> BeforeValidator:
+    """For what learning can do without, so that a bad value does not cost the event."""
+
+    def lenient(value: Any) -> Any:
+        try:
+            found = read(value)
+        except ValueError:
+            return None
+        return found if high is None or found is None or 0 <= found <= high else None
+
+    return BeforeValidator(lenient)
+
+
+Label = Annotated[str | None, BeforeValidator(_label)]
+Time = Annotated[
+    int | None,
+    BeforeValidator(_time),
+    PlainSerializer(lambda micros: f"{to_datetime(micros):%Y-%m-%dT%H:%M:%S.%fZ}"),
+]
+Amount = Annotated[float | None, _unknown_if_bad(_number, LARGEST_NUMBER)]
+Probability = Annotated[float | None, _unknown_if_bad(_number, 1)]
+
+
+class Event(BaseModel):
+    """What every event has. Times are epoch microseconds once they are read."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    id: Annotated[str | None, BeforeValidator(_optional_id), AfterValidator(_present)]
+    """The auction's id, shared by an impression, its click and their conversions."""
+    time: Annotated[Time, AfterValidator(_present)]
+    """When it happened."""
+    received: Time = None
+    """When it arrived. By default, the time of its Kafka record."""
+    campaign: Label = None
+    user: Annotated[str | None, _unknown_if_bad(_optional_id)] = None
+
+    @classmethod
+    def read(cls, record: Mapping[str, Any], names: FeatureNames) -> Self:
+        """The event, or a ValueError that names the field at fault and quotes no value."""
+        try:
+            return cls.model_validate(record, context=names)
+        except ValidationError as error:
+            first = error.errors()[0]
+            missing = first["type"] == "missing"
+            problem = "has no value" if missing else first["msg"].removeprefix("Value error, ")
+            raise ValueError(f'"{first["loc"][0]}" {problem}') from None
+
+    def to_json(self) -> bytes:
+        """The record, marked as one to which no table's mapping applies."""
+        fields = {"bidloop": FORMAT} | self.model_dump(exclude_none=True)
+        return json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+class Scored(Event):
+    """An event that can be scored."""
+
+    features: dict[str, str | float | list[str]] | None = None
+    """What the bidder knew at bid time. Only the features that the config lists are kept."""
+    price: Amount = None
+    dwell_ms: Amount = None
+    observable: Annotated[bool | None, BeforeValidator(_flag)] = None
+    """False where conversions cannot be traced back."""
+    incumbent_p_click: Probability = None
+    incumbent_p_conversion: Probability = None
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _typed(cls, given: Any, info: ValidationInfo) -> Any:
+        names: FeatureNames = info.context or FeatureNames()
+        if given is None or not names.schema():
+            return None
+        if not isinstance(given, Mapping):
+            raise ValueError("is not a JSON object")
+        readers = (names.categorical, _text), (names.numeric, _number), (names.multi_valued, _list)
+        found = {}
+        for listed, read in readers:
+            for name in listed:
+                try:
+                    found[name] = read(given.get(name))
+                except ValueError as error:
+                    raise ValueError(f'has "{name}", which {error}') from None
+        return {name: value for name, value in found.items() if value is not None}
+
+
+class Impression(Scored):
+    """An ad that was shown and billed."""
+
+
+class Click(Scored):
+    """A click. With features of its own, it needs no impression."""
+
+
+class Conversion(Event):
+    """An order, an install or whatever else a click led to."""
+
+    event_id: Annotated[str | None, BeforeValidator(_optional_id)] = None
+    """The order's own id, by which repeats are known."""
+    event: Label = None
+    value: Annotated[float | None, BeforeValidator(_number)] = None
+    """The revenue, negative for a refund. A missing value is not zero."""
+    currency: Label = None
+
+
+SCHEMAS: Mapping[Kind, type[Event]] = {
+    Kind.IMPRESSION: Impression,
+    Kind.CLICK: Click,
+    Kind.CONVERSION: Conversion,
+}

@@ -1,0 +1,100 @@
+import json
+from datetime import timedelta
+
+import pytest
+from click.testing import CliRunner
+
+from bidloop.checking import survey
+from bidloop.cli import cli
+from streams.errors import InputError
+from tests.support.examples import example_config
+from tests.support.logs import FUNNEL, funnel_rows, write_funnel
+
+ROWS = funnel_rows(600)
+
+
+def check(config):
+    result = CliRunner().invoke(cli, ["check", str(config), "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def changed(table, **changes):
+    rows = [row | {key: change(row) for key, change in changes.items()} for row in ROWS[table]]
+    return ROWS | {table: rows}
+
+
+def shifted(table, **delta):
+    return changed(table, time=lambda row: row["time"] + timedelta(**delta))
+
+
+def with_ids(spell):
+    return {
+        table: changed(table, id=lambda row: spell(int(row["id"], 16)))[table] for table in ROWS
+    }
+
+
+def test_sound_logs_give_their_rates_and_no_mistake(tmp_path):
+    clicks = ROWS["clicks"]
+    config = write_funnel(tmp_path, ROWS | {"clicks": clicks + clicks[:10]})
+    found = check(config)
+    assert found["mistakes"] == []
+    assert found["events"][1]["repeats"] == pytest.approx(10 / (len(clicks) + 10))
+    rates = [len(clicks) / 600, len(ROWS["conversions"]) / len(clicks)]
+    assert [(j["matched"], j["rate"], j["within"]) for j in found["joins"]] == [
+        (1, r, 1) for r in rates
+    ]
+    assert 80e6 < found["joins"][0]["delays"][1] < 120e6  # uniform from 1 to 200 seconds
+    assert (
+        "Nothing looks wrong" in CliRunner().invoke(cli, ["check", str(config), "--strict"]).stdout
+    )
+
+
+CLICKED = {row["id"] for row in ROWS["clicks"]}
+BOUGHT = {row["id"] for row in ROWS["conversions"]}
+MISTAKES = {
+    "time zone may be off by 8h": shifted("conversions", hours=-8),
+    "time zone may be off by 330m": shifted("conversions", hours=5.5),
+    "raise conversion_window": shifted("conversions", days=9),
+    "differ only in case": changed("clicks", id=lambda row: row["id"].upper()),
+    "differ only in leading zeros": changed("clicks", id=lambda row: "00" + row["id"]),
+    'ids that end in ".0"': with_ids(str) | {"clicks": with_ids("{}.0".format)["clicks"]},
+    "a spreadsheet has rounded": with_ids(lambda n: f"{10**14 + n}0000"),
+    "0.0% of the conversions have their click": changed("conversions", id=lambda r: "x" + r["id"]),
+    '"site" predicts clicks too well': changed("impressions", site=lambda r: r["id"] in CLICKED),
+    '"floor" predicts conversions too well': changed(
+        "impressions", floor=lambda row: row["time"].timestamp() if row["id"] in BOUGHT else None
+    ),
+    '"site" is nearly unique': changed("impressions", site=lambda row: row["id"]),
+    '"country" is empty': changed("impressions", country=lambda row: None),
+    "of the clicks repeat another": ROWS | {"clicks": ROWS["clicks"] * 2},
+    "Raise grace": changed("conversions", received=lambda row: row["time"] + timedelta(days=8)),
+    "received well before": changed(
+        "clicks", received=lambda row: row["time"] - timedelta(hours=2)
+    ),
+    "first is clicks.csv, line 2": ROWS | {"clicks": [{"id": "a", "time": "?"}, *ROWS["clicks"]]},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_likely_mistake_is_named(tmp_path, message):
+    mistakes = check(write_funnel(tmp_path, MISTAKES[message], FUNNEL))["mistakes"]
+    assert any(message in mistake for mistake in mistakes), mistakes
+
+
+def test_strict_fails_on_a_mistake(tmp_path):
+    config = write_funnel(tmp_path, MISTAKES["differ only in case"])
+    result = CliRunner().invoke(cli, ["check", str(config), "--strict"])
+    assert isinstance(result.exception, InputError)
+    assert "differ only in case" in result.stdout
+
+
+def test_a_long_log_is_sampled_by_whole_auctions(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
+    found = check(write_funnel(tmp_path, ROWS))
+    assert (found["sampled"], found["events"][0]["read"]) == (True, 600)
+    assert [join["matched"] for join in found["joins"]] == [1, 1]
+
+
+def test_talkingdatas_strong_features_are_no_leak(tmp_path, public_data):
+    found = check(example_config("talkingdata", public_data, tmp_path))
+    assert (found["mistakes"], found["joins"][0]["delays"][1]) == ([], 198e6)

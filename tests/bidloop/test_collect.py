@@ -1,0 +1,228 @@
+"""`bidloop collect` and `bidloop.Producer`, against a real broker."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
+from http.client import HTTPConnection
+
+import polars as pl
+import psutil
+import pytest
+
+import bidloop
+from bidloop.config import load_config
+from streams import openrtb
+from streams.cluster import Cluster
+from streams.codec import Decoder
+from streams.errors import InputError
+from streams.frames import Kind
+from streams.partitioning import partition_of
+from tests.support.kafka import Broker, free_port, wait_for
+from tests.support.logs import filled, micros
+
+pytestmark = [pytest.mark.kafka, pytest.mark.slow]
+
+TOKEN = "0123456789abcdef"
+T = "2024-03-20T10:00:00Z"
+CONFIG = """
+[impressions]
+features = ["os", "size", "creative"]
+numeric = ["floor"]
+[clicks]
+id = "auction"
+time = "ts"
+[conversions]
+[currencies]
+USD = 1
+EUR = 2
+[kafka]
+brokers = ["{}"]
+prefix = "collect-{}"
+"""
+
+
+def write_config(folder, address):
+    (folder / "bidloop.toml").write_text(CONFIG.format(address, uuid.uuid4().hex))
+    return folder / "bidloop.toml"
+
+
+def stored(config_path, kind):
+    """The topic's events as a joiner reads them, by id."""
+    config = load_config(config_path)
+    with Cluster(config.kafka) as cluster:
+        partitions = cluster.partitions(config.kafka.input_topic(kind))
+        records = [record for partition in partitions for record in cluster.read_all(partition)]
+    values, times = [r.value for r in records], [r.timestamp * 1000 for r in records]
+    frame, rejections = Decoder(config, kind).decode(values, range(len(values)), times, "")
+    assert rejections == []
+    assert frame["id"].cast(pl.Binary).to_list() == [record.key for record in records]
+    assert partition_of(frame["id"], 4).tolist() == [record.partition for record in records]
+    return {event["id"]: event for event in filled(frame)}
+
+
+class Collector:
+    def __init__(self, config, process, port):
+        self.config, self.process, self.port = config, process, port
+
+    def ask(self, path, body=None, token=TOKEN, headers=()):
+        headers = dict(headers) | ({"Authorization": f"Bearer {token}"} if token else {})
+        body = json.dumps(body) if isinstance(body, dict | list) else body
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        try:
+            connection.request("GET" if body is None else "POST", path, body, headers)
+            answer = connection.getresponse()
+            return answer.status, json.loads(answer.read())
+        except ConnectionRefusedError:
+            assert self.process.poll() is None
+            return None, None
+        finally:
+            connection.close()
+
+
+@contextmanager
+def collecting(config, timeout):
+    port = free_port()
+    command = [sys.executable, "-m", "bidloop", "collect", config, f"--port={port}"]
+    environment = os.environ | {"BIDLOOP_COLLECT_TOKEN": TOKEN}
+    with subprocess.Popen([*command, f"--timeout={timeout}"], env=environment) as process:
+        try:
+            yield Collector(config, process, port)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def service(broker, tmp_path_factory):
+    with collecting(write_config(tmp_path_factory.mktemp("collect"), broker), 30) as running:
+        wait_for(lambda: running.ask("/health")[0] == 200, "the collector")
+        yield running
+
+
+def test_it_does_not_start_without_a_token(tmp_path):
+    command = [sys.executable, "-m", "bidloop", "collect", write_config(tmp_path, "127.0.0.1:1")]
+    environment = os.environ | {"BIDLOOP_COLLECT_TOKEN": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (done.returncode, "BIDLOOP_COLLECT_TOKEN" in done.stderr) == (2, True)
+
+
+def test_events_are_mapped_stamped_and_stored_before_the_answer(service):
+    before = time.time() * 1e6
+    lines = f'{{"auction": "c1", "ts": "{T}", "received": "{T}"}}\n{{"id": "c2"}}\n'.encode()
+    zipped = service.ask("/clicks", gzip.compress(lines), headers={"Content-Encoding": "gzip"})
+    assert zipped == (200, {"written": 2, "skipped": 0})
+    assert service.ask(f"/clicks?auction=c3&token={TOKEN}", token=None)[0] == 200
+    assert service.ask("/clicks", "auction=c4&ts=1710928800")[0] == 200
+    clicks = stored(service.config, Kind.CLICK)
+    assert clicks["c1"]["time"] == clicks["c4"]["time"] == micros(T)
+    for stamp in (clicks["c1"]["received"], clicks["c2"]["time"], clicks["c3"]["time"]):
+        assert before < stamp < time.time() * 1e6
+
+
+def test_a_billing_notice_becomes_the_impression_that_the_bidder_scored(service):
+    imp = {"id": "1", "banner": {"w": 300, "h": 250}, "bidfloor": 0.5}
+    (offer,) = openrtb.read_request({"id": "r&1", "imp": [imp], "device": {"os": "iOS"}})
+    url = openrtb.billing_url("", TOKEN, offer, campaign="spring", creative="a b+é")
+    assert service.ask(url.replace("${AUCTION_PRICE}", "AUDIT"), token=None)[1]["skipped"] == 1
+    url = url.replace("${AUCTION_PRICE}", "2.0").replace("${AUCTION_CURRENCY}", "EUR")
+    assert service.ask(url, token=None) == (200, {"written": 1, "skipped": 0})
+    event = stored(service.config, Kind.IMPRESSION)["r&1:1"]
+    assert (event["campaign"], event["price"]) == ("spring", 0.004)
+    features = [event[f"features.{name}"] for name in ("os", "size", "creative", "floor")]
+    assert features == ["ios", "300x250", "a b+é", 0.5]
+
+
+def test_postbacks(service):
+    flyer = "/appsflyer?event_time=2024-03-20+10:00:00.000&event_name=buy&event_revenue_USD=3"
+    adjust = "/adjust?created_at=1710928800&revenue=250&revenue_float=2.5&currency=EUR&click_id="
+    assert service.ask(f"{flyer}&clickid=f1&blocked_reason=")[1]["written"] == 1
+    assert service.ask(f"{flyer}&clickid=f2&blocked_reason=bots")[1]["skipped"] == 1
+    assert service.ask(f"{adjust}j1&activity_kind=event")[1]["written"] == 1
+    assert service.ask(f"{adjust}j2&activity_kind=session")[1]["skipped"] == 1
+    assert service.ask(f"{adjust}j3")[0] == 400
+    assert service.ask(f"{adjust}{{click_id}}&activity_kind=event")[0] == 400
+    orders = stored(service.config, Kind.CONVERSION)
+    found = {id: (order["time"], order["value"]) for id, order in orders.items()}
+    assert found == {"f1": (micros(T), 3), "j1": (micros(T), 5)}
+
+
+def test_a_refused_request_writes_nothing_and_takes_little_memory(service):
+    good, zipped = {"id": "no"}, {"Content-Encoding": "gzip"}
+    bomb = gzip.compress(bytes(300 << 20))
+    memory = psutil.Process(service.process.pid).memory_info().rss
+    for status, problem, request in [
+        (401, "token", {"body": good, "token": None}),
+        (401, "token", {"body": good, "token": TOKEN[::-1]}),
+        (400, 'record 2: column "time"', {"body": [good, good | {"time": "?"}]}),
+        (400, "currency JPY", {"body": good | {"value": 1, "currency": "JPY"}}),
+        (400, "not valid JSON", {"body": "{"}),
+        (400, "not UTF-8", {"body": b"id=\xff"}),
+        (400, "given twice", {"body": "id=no&id=yes"}),
+        (400, "nested", {"body": "[" * 100_000}),
+        (400, "gzip", {"body": gzip.compress(b"id=no")[:-4], "headers": zipped}),
+        (413, "1,000 records", {"body": [good] * 1001}),
+        (413, "1 MiB", {"body": " " * (2**20 + 1)}),
+        (413, "1 MiB", {"body": bomb, "headers": zipped}),
+        (415, "gzip", {"body": good, "headers": {"Content-Encoding": "br"}}),
+    ]:
+        answer = service.ask("/conversions", **request)
+        assert (answer[0], problem in answer[1]["error"]) == (status, True), answer
+    assert psutil.Process(service.process.pid).memory_info().rss - memory < 100 << 20
+    assert "no" not in stored(service.config, Kind.CONVERSION)
+
+
+def test_requests_that_come_together_get_their_own_answers(service):
+    bodies = [{"auction": f"m{n}", "ts": "?" if n % 3 == 0 else T} for n in range(90)]
+    with ThreadPoolExecutor(16) as pool:
+        statuses = [answer[0] for answer in pool.map(lambda b: service.ask("/clicks", b), bodies)]
+    assert statuses == [400, 200, 200] * 30
+    found = {id for id in stored(service.config, Kind.CLICK) if id.startswith("m")}
+    assert found == {f"m{n}" for n in range(90) if n % 3}
+
+
+def test_503_while_kafka_is_away_and_success_once_it_is_back(tmp_path):
+    kafka = Broker(tmp_path / "kafka")
+    with collecting(write_config(tmp_path, kafka.address), 2) as service:
+
+        def click(id):
+            return service.ask("/clicks", {"id": id})[0]
+
+        assert wait_for(lambda: click("early"), "the collector") == 503
+        with kafka:
+            wait_for(lambda: click("first") == 200, "the first write")
+            kafka.process.send_signal(signal.SIGSTOP)
+            assert (click("frozen"), service.ask("/health")[0]) == (503, 503)
+        assert click("killed") == 503
+        with kafka:
+            wait_for(lambda: click("again") == 200, "a write after the restart")
+            assert {"first", "again"} <= stored(service.config, Kind.CLICK).keys()
+
+
+def test_the_producer_checks_each_event_and_sends_it_by_its_id(broker, tmp_path):
+    config, before = write_config(tmp_path, broker), time.time() * 1e6
+    with bidloop.Producer(config) as producer:
+        for number in range(20):
+            producer.impression(number, {"os": 17, "floor": 0.5, "other": []}, campaign="c")
+        producer.click(3, time=datetime.fromisoformat(T))
+        producer.conversion(3, event_id="o1", value=10, currency="eur")
+        for problem, fields in [
+            ("no rate for JPY", {"value": 1, "currency": "JPY"}),
+            ('no field "revenue"', {"revenue": 1}),
+            ('"value" is not a number', {"value": "ten"}),
+            ("without a time zone", {"time": datetime(2024, 3, 20)}),
+            ("in the future", {"time": "2099-01-01T00:00:00Z"}),
+        ]:
+            with pytest.raises(InputError, match=problem):
+                producer.conversion("bad", **fields)
+    shown = stored(config, Kind.IMPRESSION)
+    assert (len(shown), shown["3"]["features.os"], shown["3"]["features.floor"]) == (20, "17", 0.5)
+    assert before < shown["3"]["time"] < time.time() * 1e6
+    assert stored(config, Kind.CLICK)["3"]["time"] == micros(T)
+    assert [order["value"] for order in stored(config, Kind.CONVERSION).values()] == [20]
