@@ -24,7 +24,8 @@ from streams.errors import InputError
 from streams.examples import NEVER, Examples, Fact, Parcel
 from streams.frames import Kind
 
-_UNTIMED_CELL = 4096
+_UNTIMED_CELLS = 256, 8192
+"""The fewest and most rows between two upkeeps, in a log without time."""
 
 
 class Learner:
@@ -45,8 +46,7 @@ class Learner:
         self.funnel = Funnel(
             plan.layout, plan.model, plan.features.min_count, clicks=clicks, buckets=buckets
         )
-        first_edge = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
-        self._cell = first_edge if plan.timed else _UNTIMED_CELL
+        self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
         self._ledger, self._cutter = Ledger(plan), Cutter(plan, self._freeze)
         self._guard = OutageGuard(plan, self._empty, self._cell)
         by_buckets = buckets > 0 and plan.model.delay == "buckets"
@@ -75,7 +75,7 @@ class Learner:
         while self.clock < self._merge.clock:
             next_due = self._merge.next_due()
             if self._cell_ends is None and next_due is not None:
-                self._cell_ends = on_grid(next_due, self._cell)
+                self._cell_ends = on_grid(next_due, self._cell_at(next_due))
             stops = [self._merge.clock, *self._cutter.stops(next_due)]
             stops += [] if self._cell_ends is None else [self._cell_ends]
             rows, self.clock = self._merge.pop(min(stops))
@@ -129,6 +129,13 @@ class Learner:
         for name, part in learner._parts().items():
             part.restore(state[name])
         return learner
+
+    def _cell_at(self, time: int) -> int:
+        """The grid on which the models are kept up. It depends on no setting that may change."""
+        if self._plan.timed:
+            return self._cell
+        fewest, most = _UNTIMED_CELLS
+        return min(max(1 << (time // 32).bit_length(), fewest), most)
 
     def _handle(self, rows: Examples) -> Work:
         batch = self._look_up(rows)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
 from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from online_models.layout import CAMPAIGN
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
 from state.settings import StateSettings
@@ -36,6 +37,18 @@ class Config(Sources):
     def _features_exist(self) -> Self:
         self.plan()
         return self
+
+    @field_validator("model")
+    @classmethod
+    def _river_has_it(cls, model: ModelSettings) -> ModelSettings:
+        if model.kind == "river":
+            from online_models.stock import stock_classifier  # River is slow to import
+
+            stock_classifier(model)
+        return model
+
+    def exact_features(self) -> tuple[str, ...]:
+        return tuple(name for name in self.plan().layout.exact if name != CAMPAIGN)
 
     def plan(self, *, timed: bool = True) -> Plan:
         """What the stages need to know. `timed` is false for logs without a time column."""

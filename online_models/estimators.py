@@ -24,6 +24,7 @@ class KalmanModel:
     """About 5%, midway between the rates that ads see."""
     total_variance = 1.5
     """The prior variance of a score, shared among its fields."""
+    factor_variance = 0.007
     factors = 0
     seed = 0
 
@@ -47,11 +48,11 @@ class KalmanModel:
 
     def priors(self, columns: int, fields: int) -> Priors:
         """Priors that suit base rates from 0.1% to 25%, for rows of so many fields."""
+        variances = min(0.5, self.total_variance / max(fields, 1)), self.factor_variance
         return Priors(
-            variance=np.full(columns, min(0.5, self.total_variance / max(fields, 1)), np.float32),
+            variance=np.full((columns, 2), variances, np.float32),
+            evidence=np.zeros((columns, 2, 2)),
             drift=np.full(columns, self.drift, np.float32),
-            factor_scale=0.03,
-            factor_variance=0.01,
             factor_drift=float(self.drift),
             bucket_variance=1.0,
             offset_variance=0.1,

@@ -91,6 +91,7 @@ class Funnel:
         segments = self._segments(rows_of[CAMPAIGN])
         for head in self._heads:
             if isinstance(head, KalmanHead):
+                head.adapt_priors(self.table.slot_of)
                 self._hierarchy.recentre(head, rows_of)
         if self._value:
             hazards = self._bucket_hazards(segments)

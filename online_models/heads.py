@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel, steps_of
+from online_models.field_priors import FieldPriors
 from online_models.kalman import FACTORS, WEIGHT, Loss
 from online_models.layout import Array, Layout
 from online_models.settings import ModelSettings
@@ -87,6 +88,7 @@ class KalmanHead:
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
+        self._field_priors = FieldPriors(layout, self.priors)
 
     def run(
         self,
@@ -111,6 +113,9 @@ class KalmanHead:
         before = scores[learned, steps.buckets[learned]]
         return Scores(scores.compress(asked[picks], axis=0), picks[learned], before)
 
+    def adapt_priors(self, slot_of: Array) -> None:
+        self._field_priors.adapt(self.model.weights.table, slot_of)
+
     def reserve(self, rows: int) -> None:
         self.model.reserve(rows)
 
@@ -125,7 +130,8 @@ class KalmanHead:
         return Scorer(self.link, self.model.bias, table[rows, WEIGHT], factors)
 
     def state(self) -> dict[str, Any]:
-        return self.model.state()
+        return self.model.state() | self._field_priors.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.model.restore(state)
+        self._field_priors.restore(state)

@@ -1,7 +1,7 @@
 """Cold start: what siblings have in common moves up to their parent, where a newcomer finds it.
 
 An online model gives a parent and its first child equal credit, and later drift goes to whichever
-weight moves most easily. So the children's mean weight is moved into the parent again and again.
+weight moves most easily. So what the children share is moved into the parent again and again.
 That leaves the scores of well-known children as they are.
 """
 
@@ -42,13 +42,13 @@ class Hierarchy:
     def recentre(self, head: KalmanHead, rows_of: Mapping[str, Array]) -> None:
         """`rows_of` gives each exact field's rows, sorted."""
         table, shared, _ = head.model.weights
-        for child, _ in self._links:
+        for child, parent in self._links:
             rows = rows_of[child]
             parents = np.where(self._lowest[rows] == self._highest[rows], self._highest[rows], 0)
-            _lift(table, rows, parents, self._prior(head, child), False)
+            _lift(table, rows, parents, self._prior(head, child), self._prior(head, parent))
         for root in self._roots:
             rows = rows_of[root]
-            shared[0, WEIGHT] += _lift(table, rows, 0 * rows, self._prior(head, root), True)
+            shared[0, WEIGHT] += _lift(table, rows, 0 * rows, self._prior(head, root), np.inf)
 
     def forget(self, rows: Array) -> None:
         self._lowest[rows], self._highest[rows] = _UNSEEN, 0
@@ -60,16 +60,16 @@ class Hierarchy:
         self._lowest, self._highest = state["lowest"], state["highest"]
 
     def _prior(self, head: KalmanHead, field: str) -> float:
-        return float(head.priors.variance[self._layout.column_of(field)])
+        return float(head.priors.variance[self._layout.column_of(field), 0])
 
 
 @njit(cache=True)
-def _lift(table: Array, rows: Array, parents: Array, prior: float, to_bias: bool) -> float:
-    """Move each family's mean weight to its parent. Or, with `to_bias`, return it.
-
-    A child counts as far as evidence has replaced its prior. A parent counts as one more child
-    that pulls the other way, since its own prior is zero too.
+def _lift(table: Array, rows: Array, parents: Array, prior: float, parent_prior: float) -> float:
+    """Move weight between each family and its parent until the priors are in balance:
+    Σ child / prior = parent / parent_prior. A child follows as far as evidence has replaced its
+    prior. With no `parent_prior` the parent is the bias, and what it gains is returned.
     """
+    to_bias, pull = np.isinf(parent_prior), prior / parent_prior
     families = 1
     for parent in parents:
         families = max(families, parent + 1)
@@ -77,11 +77,13 @@ def _lift(table: Array, rows: Array, parents: Array, prior: float, to_bias: bool
     for i, row in enumerate(rows):
         if table[row, VARIANCE] > 0 and (to_bias or table[parents[i], VARIANCE] > 0):
             known[i] = max(1 - table[row, VARIANCE] / prior, 0.0)
-            sums[parents[i]] += known[i] * table[row, WEIGHT]
+            sums[parents[i]] += table[row, WEIGHT]
             counts[parents[i]] += known[i]
     for parent in parents:
         if counts[parent] > 0:
-            sums[parent] = (sums[parent] - table[parent, WEIGHT]) / (counts[parent] + 1)
+            sums[parent] = (sums[parent] - pull * table[parent, WEIGHT]) / (
+                counts[parent] + max(pull, 0.1)
+            )
             counts[parent] = 0
             table[parent, WEIGHT] += 0.0 if to_bias else sums[parent]
     for i, row in enumerate(rows):

@@ -5,9 +5,12 @@ The score is  bias + Σ w·x + ½ Σ_k ((Σ f·x)² − Σ f²·x²) + b_bucket 
 Every weight has a variance v. With the loss's gradient g and curvature h in the score, each
 weight's ∂score/∂w = x, and a drift q:
 
-    d = 1 / (1 + h·Σ v·x²)        w −= v·g·x·d        v += h·(q − v²·x²·d)
+    w −= v·g·x / (1 + h·Σ v·x²)
+    v += h·q − c·v²·x² / (1 + c·Σ v·x²),  where c = (h + g²) / 2
 
-The drift keeps v from reaching zero, so the model never freezes as AdaGrad does.
+The drift keeps v from reaching zero, so the model never freezes as AdaGrad does. On average c is
+h. But where predictions start far too high, h alone would claim more certainty than the labels
+give, and they would come down slowly. Orders have heavy tails, so for them c is h.
 """
 
 import math
@@ -29,6 +32,10 @@ MAX_VALUE_RATIO = 30.0
 
 _FAST = {"reassoc", "contract", "nsz", "arcp"}  # all but those that deny NaN and infinity
 _LOOK_AHEAD = 2
+_FACTOR_SCALE = 0.3
+"""How far from zero factors start, in standard deviations of their prior."""
+_SMALL_SLOPE, _ONE_IN = 0.04, 8
+"""Of the examples with a smaller gradient, only one in so many adds to the evidence."""
 _f32 = np.float32
 _index = np.uint32  # an index with no sign needs no test for counting from the end
 
@@ -44,11 +51,11 @@ class Weights(NamedTuple):
 
 class Priors(NamedTuple):
     variance: Array
-    """[W] float32: where a weight's variance starts, by column."""
+    """[W, 2] float32: by column, where the variance of a weight and of a factor starts."""
+    evidence: Array
+    """[W, 2, 2] float64, for `online_models.field_priors`. The kernel adds to it."""
     drift: Array
     """[W] float32."""
-    factor_scale: float
-    factor_variance: float
     factor_drift: float
     bucket_variance: float
     offset_variance: float
@@ -121,6 +128,18 @@ def run(
             continue
 
         g, h, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
+        # A score's last bits are as good as a coin, and the same in any batch.
+        share = 1 if abs(g) > _SMALL_SLOPE else _ONE_IN
+        if values is None and _f32(base).view(np.int32) % share == 0:
+            for j in range(width):
+                row = _index(rows[i, j])
+                factors = load(table, row, FACTORS, lanes)
+                pairs = total(load(table, row, variances, lanes) * (sums - factors) * factors)
+                # Each is ∂score / ∂log(prior), times the prior.
+                for part, lever in enumerate((table[row, WEIGHT] * table[row, VARIANCE], pairs)):
+                    priors.evidence[j, part, 0] += share * g * lever
+                    priors.evidence[j, part, 1] += share * h * lever * lever
+
         linear, squares = _f32(0), zeros(lanes)
         for j in range(width):
             row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
@@ -129,9 +148,9 @@ def run(
             squares = squares + load(table, row, variances, lanes) * slopes * slopes
         spread = linear + total(squares) + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
         spread += shared[bucket, VARIANCE] if bucket else 0.0
-        d = 1 / (1 + h * spread)
-        move = _f32(min(max(g * d, -limit / spread), limit / spread))
-        shrink, factor_gain = _f32(h * d), _f32(h * priors.factor_drift)
+        move = _f32(min(max(g / (1 + h * spread), -limit / spread), limit / spread))
+        c = h if loss.link == Link.LOG else (h + g * g / steps.importance[step]) / 2
+        shrink, factor_gain = _f32(c / (1 + c * spread)), _f32(h * priors.factor_drift)
 
         for j in range(width):
             row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
@@ -167,10 +186,11 @@ def _start_weights(
     for j in range(len(rows)):
         row = _index(rows[j])
         if table[row, VARIANCE] == 0 and row:
-            table[row, VARIANCE] = priors.variance[j]
+            table[row, VARIANCE] = priors.variance[j, 0]
+            scale = _FACTOR_SCALE * math.sqrt(priors.variance[j, 1])
             for f in range(k):
-                table[row, FACTORS + f] = priors.factor_scale * _noise(priors.seed, rows[j], f)
-                table[row, FACTORS + k + f] = priors.factor_variance
+                table[row, FACTORS + f] = scale * _noise(priors.seed, rows[j], f)
+                table[row, FACTORS + k + f] = priors.variance[j, 1]
     if shared[bucket, VARIANCE] == 0:
         shared[bucket, VARIANCE] = priors.bucket_variance
     if segment and offsets[segment, bucket, VARIANCE] == 0:

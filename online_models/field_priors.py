@@ -1,0 +1,65 @@
+"""Each field's prior variance, tuned on the loss of predictions made before learning.
+
+One prior cannot suit a field that decides everything and one that is noise. The kernel adds up
+the loss's slope and curvature in the log of each field's prior, for weights and for factors. Here
+they give a Newton step, and the field's weights become what they would be under the new prior.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Priors
+from online_models.layout import Array, Layout
+
+_FIRST_PRECISION, _MOST_PRECISION = 1.0, 30.0
+"""Of the log of a prior. The limit lets it go on moving."""
+_LEAST_STEP, _MOST_STEP = 0.15, 0.7
+_LOWEST, _HIGHEST = 0.02, np.array([20.0, 6.0])
+"""How far the priors of weights and of factors may move from their start."""
+
+
+class FieldPriors:
+    def __init__(self, layout: Layout, priors: Priors) -> None:
+        self._priors, self._fields = priors, layout.fields
+        self._first = np.array([layout.column_of(field.name) for field in layout.fields])
+        self._start = priors.variance[self._first].astype(np.float64)
+        self._precision = np.full_like(self._start, _FIRST_PRECISION)
+
+    def adapt(self, table: Array, slot_of: Array) -> None:
+        variance, evidence = self._priors.variance, self._priors.evidence
+        now = variance[self._first].astype(np.float64)
+        slope, curvature = np.add.reduceat(evidence, self._first).transpose(2, 0, 1)
+        slope, curvature = slope / now, curvature / now**2
+        step = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
+        moved = np.abs(step) > _LEAST_STEP
+        new = np.clip(now * np.exp(step), self._start * _LOWEST, self._start * _HIGHEST)
+        for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
+            field = self._fields[f]
+            columns = slice(self._first[f], self._first[f] + field.width)
+            precision = self._precision[f, part] + curvature[f, part]
+            self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
+            if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
+                variance[columns, part] = new[f, part]
+                rows = np.flatnonzero((slot_of >= field.offset) & (slot_of <= field.rare_slot))
+                _replace_prior(table, rows, part, now[f, part], new[f, part])
+
+    def state(self) -> dict[str, Any]:
+        variance, evidence = self._priors.variance, self._priors.evidence
+        return {"priors": variance, "evidence": evidence, "precision": self._precision}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._priors.variance[:], self._priors.evidence[:] = state["priors"], state["evidence"]
+        self._precision = state["precision"]
+
+
+def _replace_prior(table: Array, rows: Array, of_factors: int, old: float, new: float) -> None:
+    """Precision is the prior's plus the data's, and mean × precision is the data's alone."""
+    rows, end = rows[table[rows, VARIANCE] > 0], (table.shape[1] + FACTORS) // 2
+    means = slice(FACTORS, end) if of_factors else slice(WEIGHT, VARIANCE)
+    variances = slice(end, None) if of_factors else slice(VARIANCE, FACTORS)
+    before = np.minimum(table[rows, variances].astype(np.float64), old)
+    after = 1 / (1 / before - 1 / old + 1 / new)
+    table[rows, means] *= after / before
+    table[rows, variances] = after
