@@ -8,6 +8,7 @@ from typing import Any, Literal
 from bidloop.report import figures
 from bidloop.report.plots import EARNED
 from bidloop.report.scorecard import Json
+from streams.durations import parse_duration
 
 Tone = Literal["good", "unsure", "bad", "note"]
 
@@ -19,6 +20,8 @@ _OFF = 0.05
 _MUCH_AT_STAKE = 0.1
 """Groups that are off make the verdict bad once they hold this share of the positives."""
 _MISSED_FOR_SURE = 10
+_WINDOWS_TO_TEST = 16 / 7
+"""One to warm up, one to close, and enough between them for a fifth of the clicks to settle."""
 _MANY_DROPPED = 0.05
 _ENOUGH_POSITIVES = 100
 CROWDED = 0.1
@@ -81,10 +84,12 @@ def _on_predictions(summary: Mapping[str, Any]) -> Iterator[Finding]:
     if revenue := conversions["revenue"]:
         yield _on_calibration(revenue, "Revenue", "is")
     if not conversions["whole_window"]:
+        window = summary["edges"][-1]
         yield Finding(
             "unsure",
             f"Conversions later than {conversions['edge']} are untested.",
-            f"To test the whole {summary['edges'][-1]} window, give it logs over twice that long.",
+            f"Testing the whole {window} window takes about "
+            f"{figures.span(_WINDOWS_TO_TEST * parse_duration(window))} of logs.",
         )
 
 

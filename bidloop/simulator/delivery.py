@@ -49,7 +49,8 @@ class Delivery:
         """The rows that the log gains before this time, or all that are left."""
         events = pl.concat(self._in_flight).sort("written", maintain_order=True)
         due = len(events) if before is None else events["written"].search_sorted(before, "left")
-        self._in_flight = [events[np.arange(due, len(events))]]
+        # Copied, or a few waiting rows would keep the text of their whole chunk alive.
+        self._in_flight = [pl.DataFrame(events[due:].to_arrow())]
         return events[:due].drop("written")
 
     def _through_outage(self, events: pl.DataFrame) -> pl.DataFrame:

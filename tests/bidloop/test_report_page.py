@@ -10,6 +10,8 @@ from streams.frames import Kind
 from tests.support.needs import need
 from tests.support.outcomes import START, auctions, write_outcomes
 
+pytestmark = pytest.mark.slow
+
 MARKUP = [
     '<img src=x onerror="document.title=1">',
     "</svg></table><script>document.title=1</script>",

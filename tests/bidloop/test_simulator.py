@@ -8,10 +8,12 @@ from click.testing import CliRunner
 
 from bidloop.commands.simulate import command
 from bidloop.simulator import HELD_OUT, START, TUNING, WORLDS, Outage, World, logs, simulate
+from bidloop.simulator.delivery import Delivery
 from bidloop.simulator.market import Market
 from bidloop.simulator.orders import Buyers, Orders
 from streams.durations import DAY, HOUR, MINUTE
 from streams.errors import InputError
+from streams.frames import Kind
 
 BUSY = replace(WORLDS["messy"], click_rate=0.4, conversion_rate=0.3, huge_orders=0)
 KINDS = ("impressions", "clicks", "conversions")
@@ -133,6 +135,18 @@ def test_an_outage_only_holds_postbacks_back(tmp_path, advertiser):
     )
     assert sound.filter(hit).height > 10
     assert read(tmp_path / "broken", "conversions").sort(pl.all()).equals(expected.sort(pl.all()))
+
+
+def test_waiting_events_do_not_keep_their_chunk_in_memory():
+    delivery = Delivery(Kind.CLICK, World(), end=10**9)
+    ids = "a-long-auction-id-" + pl.Series(range(50_000)).cast(pl.String)
+    delivery.send(
+        pl.DataFrame({"id": ids, "time": np.arange(50_000) * 1000}), np.random.default_rng(0)
+    )
+    delivery.collect(49_990_000)
+    waiting = delivery.collect(None)
+    held = waiting.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size()
+    assert 0 < held < 1000 * len(waiting)
 
 
 def test_the_seed_decides_the_bytes(tmp_path):
