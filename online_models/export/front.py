@@ -1,6 +1,6 @@
 """From strings, numbers and the time to slots, as online_models.layout defines them.
 
-Each step handles all columns of its kind at once, since a node costs more than its arithmetic.
+A step handles all columns of its kind at once, since a node costs more than its arithmetic.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,38 +14,33 @@ from online_models.export.raw_rows import Signature
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, NO_SLOT, Field, Layout, Source
 
 SLOTS = "slots"
-VOCABULARY = "vocabulary"
 _HOURS_A_WEEK = 168
 _FIRST_WEEKDAY = 3  # 1 January 1970 was a Thursday
 
 
 class _Indices:
-    """Blocks of columns, each holding slots less their fields' offsets, and where each went."""
+    """Slots less their fields' offsets, which arrive in blocks of columns."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._blocks: list[str] = []
-        self._columns: list[int] = []
+        self._places: dict[int, tuple[str, int]] = {}
+        self._widths: dict[str, int] = {}
 
     def append(self, block: str, columns: Sequence[int]) -> None:
-        self._blocks.append(block)
-        self._columns += columns
-
-    def append_constant(self, index: int, column: int) -> None:
-        self._blocks = [self._graph.add("Pad", self._joined(), [0, 0, 0, 1], index)]
-        self._columns.append(column)
+        """A column that is appended again replaces the earlier one."""
+        self._places |= {column: (block, place) for place, column in enumerate(columns)}
+        self._widths[block] = len(columns)
 
     def take(self, columns: Sequence[int]) -> str:
-        """Where a column was appended twice, the later one counts."""
-        if list(columns) == self._columns:
-            return self._joined()
-        places = {column: place for place, column in enumerate(self._columns)}
-        return self._graph.add("Gather", self._joined(), [places[c] for c in columns], axis=1)
-
-    def _joined(self) -> str:
-        if len(self._blocks) > 1:
-            self._blocks = [self._graph.add("Concat", *self._blocks, axis=1)]
-        return self._blocks[0]
+        """Whole runs are sliced, which is several times faster than gathering each column."""
+        places = enumerate(self._places[column] for column in columns)
+        parts = []
+        for (block, _), run in groupby(places, lambda item: (item[1][0], item[1][1] - item[0])):
+            own = [place for _, (_, place) in run]
+            if len(own) < self._widths[block]:
+                block = self._graph.add("Slice", block, own[:1], [own[-1] + 1], [1])
+            parts.append(block)
+        return self._graph.add("Concat", *parts, axis=1) if parts[1:] else parts[0]
 
 
 def add_front(graph: Graph, layout: Layout, vocabulary: Mapping[str, Mapping[str, int]]) -> None:
@@ -59,52 +54,48 @@ def add_front(graph: Graph, layout: Layout, vocabulary: Mapping[str, Mapping[str
         graph.declare("categorical", TensorProto.STRING, len(texts))
         if columns(Source.HASHED):
             indices.append(_hashed(graph, [fields[c] for c in texts]), texts)
-        if exact := [c for c in texts if fields[c].source is Source.EXACT]:
-            values = graph.add("Gather", "categorical", [texts.index(c) for c in exact], axis=1)
-            indices.append(_exact(graph, values, [fields[c] for c in exact], vocabulary), exact)
+        for place, column in enumerate(texts):
+            if (field := fields[column]).source is Source.EXACT:
+                indices.append(_exact(graph, place, field, vocabulary[field.name]), [column])
     if numbers := columns(Source.NUMBER):
         indices.append(_bucketed(graph, [fields[c] for c in numbers]), numbers)
     if calendar := columns(Source.HOUR, Source.WEEKDAY):
         indices.append(_calendar(graph, [fields[c] for c in calendar]), calendar)
     if 0 not in texts:
-        indices.append_constant(NO_SLOT, column=0)
+        indices.append(graph.add("Clip", indices.take([1]), NO_SLOT, NO_SLOT), [0])
     for _, group in groupby(columns(Source.CROSS), key=lambda column: len(fields[column].parts)):
         crosses = list(group)
         indices.append(_crossed(graph, layout, indices, [fields[c] for c in crosses]), crosses)
     graph.add("Add", indices.take(range(len(fields))), [f.offset for f in fields], out=SLOTS)
 
 
-def vocabulary_key(field: Field, text: str) -> str:
-    """All exact fields share one lookup, so each value is prefixed with its field's offset."""
-    return f"{field.offset}:{text}"
+def lookup_name(field: Field) -> str:
+    """The node that holds an exact field's vocabulary."""
+    return f"vocabulary{field.offset}"
 
 
 def _hashed(graph: Graph, fields: Sequence[Field]) -> str:
     hashes = graph.add("MurmurHash3", "categorical", seed=0, positive=1)
     hashes = graph.add("Cast", hashes, to=TensorProto.INT64)
-    indices = graph.add("Mod", hashes, [field.size for field in fields])
+    sizes = np.array([field.size for field in fields])
+    if (sizes & (sizes - 1)).any():
+        indices = graph.add("Mod", hashes, sizes)
+    else:
+        indices = graph.add("BitwiseAnd", hashes, sizes - 1)
     missing = [field.missing_slot - field.offset for field in fields]
     return graph.add("Where", graph.add("Equal", hashes, 0), missing, indices)  # "" hashes to 0
 
 
-def _exact(
-    graph: Graph, values: str, fields: Sequence[Field], vocabulary: Mapping[str, Mapping[str, int]]
-) -> str:
-    known = {
-        vocabulary_key(field, text).encode(): slot - field.offset
-        for field in fields
-        for text, slot in {**vocabulary.get(field.name, {}), "": field.missing_slot}.items()
-    }
-    prefixes = np.array([vocabulary_key(field, "") for field in fields], object)
-    indices = graph.add(
+def _exact(graph: Graph, place: int, field: Field, known: Mapping[str, int]) -> str:
+    slots = {**known, "": field.missing_slot}
+    return graph.add(
         "LabelEncoder",
-        graph.add("StringConcat", prefixes, values),
-        keys_strings=list(known),
-        values_int64s=np.array(list(known.values())),
-        default_int64=2**31,
-        out=VOCABULARY,
+        graph.add("Slice", "categorical", [place], [place + 1], [1]),
+        keys_strings=[text.encode() for text in slots],
+        values_int64s=np.array(list(slots.values())) - field.offset,
+        default_int64=field.rare_slot - field.offset,
+        out=lookup_name(field),
     )
-    return graph.add("Min", indices, [field.rare_slot - field.offset for field in fields])
 
 
 def _bucketed(graph: Graph, fields: Sequence[Field]) -> str:

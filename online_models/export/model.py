@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from online_models.export.front import SLOTS, VOCABULARY, add_front, vocabulary_key
+from online_models.export.front import SLOTS, add_front, lookup_name
 from online_models.export.graph import Graph, Session
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.export.tail import FOUND, add_tail
@@ -125,7 +125,7 @@ class ModelFile:
         depth = sum(f"w{depth}" in stored for depth in range(len(stored)))
         return Student(
             layout=layout,
-            vocabulary=self._vocabulary(layout),
+            vocabulary={f.name: self._vocabulary(f) for f in layout.having(Source.EXACT)},
             links={name: Link(link) for name, link in self._notes["links"].items()},
             slots=slots,
             bias=stored["bias"],
@@ -137,16 +137,10 @@ class ModelFile:
             shifts=stored["rises"].sum(axis=1).reshape(heads, -1).cumsum(axis=1),
         )
 
-    def _vocabulary(self, layout: Layout) -> dict[str, dict[str, int]]:
-        lookup, exact = self._lookup(VOCABULARY), layout.having(Source.EXACT)
-        keys = [key.decode() for key in lookup.get("keys_strings", [])]
-        vocabulary: dict[str, dict[str, int]] = {field.name: {} for field in exact}
-        for field in exact:
-            prefix = vocabulary_key(field, "")
-            for key, index in zip(keys, lookup.get("values_int64s", []), strict=True):
-                if key.startswith(prefix) and key != prefix:
-                    vocabulary[field.name][key.removeprefix(prefix)] = field.offset + index
-        return vocabulary
+    def _vocabulary(self, field: Field) -> dict[str, int]:
+        lookup = self._lookup(lookup_name(field))
+        pairs = zip(lookup.get("keys_strings", []), lookup.get("values_int64s", []), strict=True)
+        return {key.decode(): field.offset + index for key, index in pairs if key}
 
     def _lookup(self, output: str) -> dict[str, Any]:
         nodes = (node for node in self._model.graph.node if node.output[0] == output)

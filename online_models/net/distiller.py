@@ -23,11 +23,11 @@ from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS, Link, Snapshot
 
 _EARLIEST, _LATEST = -(2**62), 2**62
-_LEAST_COUNT = 20
+_LEAST_COUNT = 100
 _LEAST_COUNT_UNCOPIED = 3
-_PASSES_UNCOPIED = 4
+_PASSES_UNCOPIED = 8
 _FIRST_STEPS_UNCOPIED = 300
-_FRESH_SHARE = 0.5
+_FRESH_SHARE = 0.85
 _TRUST_MEMORY = 2000.0
 """In units of curvature, which for a rare event is about the number of positives."""
 _SHARES = np.linspace(0, 1, 6)

@@ -22,9 +22,9 @@ FEWEST_POSITIVES = 20
 ENOUGH_POSITIVES = 200
 """With fewer, labels show only gross faults, so the candidate must agree with its teacher too."""
 LARGE_CAMPAIGNS = 20
-AGREEMENT_ROWS = 4096
+AGREEMENT_ROWS = 2048
 AGREEMENT_RATIO, AGREEMENT_CAMPAIGN_RATIO, AGREEMENT_DIVERGENCE = 1.15, 1.5, 0.15
-_FEWEST_CAMPAIGN_ROWS = 200
+_FEWEST_CAMPAIGN_ROWS = 100
 _UNCOPIED_LATITUDE = 2
 """A teacher that cannot be copied is known only by past scores, which lag and jitter."""
 

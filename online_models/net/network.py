@@ -88,7 +88,7 @@ def backward(
     by_field = (slopes @ learned.T).reshape(-1, width)
     example, column = np.nonzero(rows)
     parts = by_field.take(example * fields + field_of_column(layout)[column], axis=0)
-    owners = rows[example, column].astype(np.intp)
-    sums = [np.bincount(owners, part, len(embeddings)) for part in parts.T]
-    gradients["embeddings"] = np.stack(sums, axis=1, dtype=embeddings.dtype)
+    cells = rows[example, column, None] * np.intp(width) + np.arange(width)
+    gradients["embeddings"] = np.zeros_like(embeddings)
+    np.add.at(gradients["embeddings"].reshape(-1), cells.reshape(-1), parts.reshape(-1))
     return gradients

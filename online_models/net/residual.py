@@ -17,8 +17,9 @@ from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS, Snapshot
 
 BATCH = 256
-_EMBEDDING_SCALE = 0.1
-_FACTOR_GAIN = 1.0
+_EMBEDDING_SCALE = 0.02
+_FACTOR_GAIN = 6.0
+"""Brings factors near the unit scale that the first layer's initial weights expect."""
 _COUNTED_ROWS = 16_384
 _SCORED_AT_ONCE = 2048
 
