@@ -3,6 +3,7 @@
 from bidloop.bidder.model import Model, NoVersionError
 from bidloop.bidder.rows import RowError
 from bidloop.bidder.scorer import Scores
+from online_models.shading import Shader
 from streams.manifest import VersionError
 
-__all__ = ["Model", "NoVersionError", "RowError", "Scores", "VersionError"]
+__all__ = ["Model", "NoVersionError", "RowError", "Scores", "Shader", "VersionError"]
