@@ -1,6 +1,7 @@
 """The state of a live service, put together from its parts' reports and Kafka's offsets."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from agents.counts import Counts
@@ -8,32 +9,33 @@ from bidloop.config import Config
 from streams.cluster import Cluster, Partition
 from streams.control import Control, read_control
 from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
+from streams.examples import NEVER
 from streams.reports import LearnerReport, PublisherReport, Report, Reports, now, read_reports
 
 _SILENT = MINUTE
 _CLOCK_GAP = 10 * MINUTE
 _BAD_SHARE = 0.01
 _HELD = 3
+_PATIENCE_S = 3
+
+_Offsets = dict[str, dict[int, int]]
 
 
 def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
     """What `bidloop status --json` prints. docs/operations.md describes each key."""
     control = read_control(cluster)
-    reports = read_reports(cluster)  # before the ends, so that a lag is never understated
-    parts = _parts(config, cluster, control, reports)
+    reading = _reading(config, cluster)
+    origin = control.charter.origin if control.charter else {}
+    caught_up, reports = _follow(cluster, control, reading, origin)
+    ends = cluster.ends(partition for partitions in reading.values() for partition in partitions)
+    named = _by_name(reports)
+    parts = [
+        _describe(name, named[name], _lag(named[name], partitions, ends, origin))
+        for name, partitions in reading.items()
+    ]
     joiners = [report for report in reports.joiners if report]
     events = sum((Counts.from_json(report.events) for report in joiners), Counts()).to_json()
     learner, publisher = reports.learner or LearnerReport(), reports.publisher or PublisherReport()
-    clocks = [report.clock if report else None for report in reports.joiners]
-    slowest = None if None in clocks else min(clock for clock in clocks if clock is not None)
-    caught_up = (
-        not any(part["lag"] for part in parts)
-        and len(joiners) == len(clocks)
-        and reports.learner is not None
-        and learner.generation == control.generation
-        and (slowest is None or (learner.clock is not None and learner.clock >= slowest))
-        and (learner.last_cut or ()) <= (publisher.last_cut or ())
-    )
     problems = [*_part_problems(parts), *_data_problems(events, reports)]
     return {
         "caught_up": caught_up,
@@ -66,41 +68,85 @@ def roughly(micros: float) -> str:
     return f"{max(micros, 0) / size:,.0f} {unit}"
 
 
-def _parts(
-    config: Config, cluster: Cluster, control: Control, reports: Reports
-) -> list[dict[str, Any]]:
-    kafka = config.kafka
-    reading: list[tuple[str, Report | None, list[Partition]]] = [
-        (f"joiner-{n}", report, [(kafka.keyed_topic(kind), n) for kind in config.kinds()])
-        for n, report in enumerate(reports.joiners)
-    ]
-    if kafka.rekey:
-        topics = [kafka.input_topic(kind) for kind in config.kinds() if f"{kind}s" in kafka.rekey]
-        reading.insert(
-            0, ("rekeyer", reports.rekeyer, [p for t in topics for p in cluster.partitions(t)])
+def _reading(config: Config, cluster: Cluster) -> dict[str, list[Partition]]:
+    """For each part, in the order in which events pass them, the partitions that make its lag."""
+    kafka, kinds = config.kafka, config.kinds()
+    rekeyed = [kafka.input_topic(kind) for kind in kinds if f"{kind}s" in kafka.rekey]
+    reading = {"rekeyer": [p for t in rekeyed for p in cluster.partitions(t)]} if rekeyed else {}
+    for number in range(kafka.partitions):
+        reading[f"joiner-{number}"] = [(kafka.keyed_topic(kind), number) for kind in kinds]
+    return reading | {"learner": cluster.partitions(kafka.topic("examples")), "publisher": []}
+
+
+def _follow(
+    cluster: Cluster, control: Control, reading: dict[str, list[Partition]], origin: _Offsets
+) -> tuple[bool, Reports]:
+    """Whether what has been sent by now passes all parts within moments, and the last reports.
+
+    Under steady traffic no part is ever at its very end, so each is only asked to get as far as
+    the one before it had got.
+    """
+    deadline, reports = time.monotonic() + _PATIENCE_S, read_reports(cluster)
+
+    def soon(condition: Callable[[], object]) -> bool:
+        nonlocal reports
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+            reports = read_reports(cluster)
+        return True
+
+    def have_read(role: str) -> bool:
+        parts = {name: own for name, own in reading.items() if name.startswith(role)}
+        ends = cluster.ends(partition for own in parts.values() for partition in own)
+        return soon(
+            lambda: all(
+                (report := _by_name(reports)[name]) and not _lag(report, own, ends, origin)
+                for name, own in parts.items()
+            )
         )
-    reading.append(("learner", reports.learner, cluster.partitions(kafka.topic("examples"))))
-    reading.append(("publisher", reports.publisher, []))
-    ends = cluster.ends(partition for *_, partitions in reading for partition in partitions)
-    origin = control.charter.origin if control.charter else {}
-    parts = []
-    for name, report, partitions in reading:
-        offsets = origin | (report.offsets if report else {})
-        parts.append(
-            {
-                "name": name,
-                "worker": report.worker if report else None,
-                "reported_s_ago": round((now() - report.at) / SECOND, 1) if report else None,
-                "lag": sum(
-                    max(ends[t, n] - offsets.get(t, {}).get(n, 0), 0) for t, n in partitions
-                ),
-                "clock": _time(getattr(report, "clock", None)),
-                "checkpointed_at": _time(report.checkpointed_at if report else None),
-                "checkpoint_problem": report.checkpoint_problem if report else None,
-                "stopped": report.stopped if report else None,
-            }
-        )
-    return parts
+
+    if not (have_read("rekeyer") and have_read("joiner") and soon(lambda: reports.learner)):
+        return False, reports
+    clocks = [NEVER if r is None or r.clock is None else r.clock for r in reports.joiners]
+    needed = control.generation, min(clocks)
+
+    def has_learned() -> bool:
+        learner = reports.learner or LearnerReport()
+        clock = NEVER if learner.clock is None else learner.clock
+        return (learner.generation, clock) >= needed
+
+    if not soon(has_learned):
+        return False, reports
+    cut = (reports.learner or LearnerReport()).last_cut or ()
+    published = soon(lambda: ((reports.publisher or PublisherReport()).last_cut or ()) >= cut)
+    return published, reports
+
+
+def _by_name(reports: Reports) -> dict[str, Report | None]:
+    named = {name: getattr(reports, name) for name in ("rekeyer", "learner", "publisher")}
+    return named | {f"joiner-{number}": report for number, report in enumerate(reports.joiners)}
+
+
+def _lag(
+    report: Report | None, partitions: list[Partition], ends: dict[Partition, int], origin: _Offsets
+) -> int:
+    offsets = origin | (report.offsets if report else {})
+    return sum(max(ends[t, n] - offsets.get(t, {}).get(n, 0), 0) for t, n in partitions)
+
+
+def _describe(name: str, report: Report | None, lag: int) -> dict[str, Any]:
+    return {
+        "name": name,
+        "worker": report.worker if report else None,
+        "reported_s_ago": round((now() - report.at) / SECOND, 1) if report else None,
+        "lag": lag,
+        "clock": _time(getattr(report, "clock", None)),
+        "checkpointed_at": _time(report.checkpointed_at if report else None),
+        "checkpoint_problem": report.checkpoint_problem if report else None,
+        "stopped": report.stopped if report else None,
+    }
 
 
 def _part_problems(parts: list[dict[str, Any]]) -> Iterator[str]:

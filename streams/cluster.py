@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from time import monotonic
 from typing import Any, Self
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
-from kafka.errors import KafkaError, KafkaTimeoutError
+from kafka.errors import KafkaError, KafkaTimeoutError, LeaderNotAvailableError
 
 from streams.kafka_settings import KafkaSettings
 
@@ -119,7 +120,12 @@ class Cluster:
         return self._consumer.position(partition, TIMEOUT_MS) or 0
 
     def _offsets(self, ask: Any, partitions: Iterable[Partition]) -> dict[Partition, int]:
-        asked = [TopicPartition(*partition) for partition in partitions]
-        return (
-            {(p.topic, p.partition): n for p, n in ask(asked, TIMEOUT_MS).items()} if asked else {}
-        )
+        # One topic at a time: of several, kafka-python skips those that it has no metadata for.
+        offsets: dict[Partition, int] = {}
+        for topic, group in groupby(sorted(partitions), key=lambda partition: partition[0]):
+            try:
+                found = ask([TopicPartition(*partition) for partition in group], TIMEOUT_MS)
+            except KeyError:
+                raise LeaderNotAvailableError(f"a partition of {topic} has no leader") from None
+            offsets |= {(topic, p.partition): offset for p, offset in found.items()}
+        return offsets

@@ -21,8 +21,8 @@ def log_to_stderr(*, as_json: bool) -> None:
     for ours in ("agents", "bidloop", "state", "streams"):
         logging.getLogger(ours).setLevel(logging.INFO)
     logging.getLogger("agents.live.faust_hooks").setLevel(logging.WARNING)  # Faust's own chatter
-    # Its timers warn of drift whenever a step keeps the interpreter busy.
-    logging.getLogger("mode.timers").setLevel(logging.ERROR)
+    for timer in ("mode.timers", "kafka.net.selector"):  # they warn whenever a step is busy
+        logging.getLogger(timer).setLevel(logging.ERROR)
 
 
 class _Lines(logging.Formatter):

@@ -184,6 +184,8 @@ class Loop:
         while time.monotonic() < deadline:
             running = [worker for worker in self.workers if worker.process.poll() is None]
             assert running, "no worker runs:\n" + self.workers[-1].text()[-3000:]
+            for worker in self.workers:
+                assert not worker.said("unexpected error"), worker.text()[-3000:]
             try:
                 status = self.status()
                 if (status["caught_up"] or not caught_up) and condition(status):

@@ -1,0 +1,192 @@
+"""A seeded run of crashes, lost disks, freezes and broker restarts, against the backtest.
+
+python -m benchmarks.faults [--seed N]
+
+The seed fixes the logs and the order, victims and delays of the faults. Where exactly a kill
+falls is up to the machine.
+"""
+
+import argparse
+import hashlib
+import json
+import random
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from kafka.errors import KafkaError
+
+from bidloop.bidder import Model
+from streams.examples import Parcel
+from tests.support.kafka import Broker, wait_for
+from tests.support.live import Loop, outcome, simulated
+
+LONG = {"kill": 50, "wipe": 10, "freeze": 5, "broker": 3}
+SESSION_S = 3
+
+
+class Crew:
+    """Workers with all roles, each on a disk of its own."""
+
+    def __init__(self, loop):
+        self.loop, self.workers = loop, []
+
+    def resize(self, size):
+        while len(self.workers) < size:
+            self.workers.append(self.loop.start(disk=self._disk(len(self.workers))))
+        while len(self.workers) > size:
+            self.workers[-1].wait_until_it_says("Metrics and health")
+            assert self.workers.pop().stop() == 0
+
+    def at_work(self):
+        """The numbers of the workers that hold state, once there is one."""
+
+        def holding():
+            for worker in self.workers:
+                assert worker.process.poll() is None, f"a worker died:\n{worker.text()[-3000:]}"
+            return [n for n, worker in enumerate(self.workers) if worker.said("is at work")]
+
+        return wait_for(holding, "a worker to take up work", seconds=240)
+
+    def kill(self, number, *, wipe):
+        self.workers[number].kill()
+        if wipe:
+            shutil.rmtree(self._disk(number))
+        self.workers[number] = self.loop.start(disk=self._disk(number))
+
+    def freeze(self, number):
+        """Until the group has given its work to others."""
+        before = sum(worker.said("is at work") for worker in self.workers)
+        self.workers[number].freeze()
+        deadline = time.monotonic() + 10 * SESSION_S
+        time.sleep(SESSION_S + 1)
+        while len(self.workers) > 1 and time.monotonic() < deadline:
+            if sum(worker.said("is at work") for worker in self.workers) > before:
+                break
+            time.sleep(0.2)
+        time.sleep(1)
+        self.workers[number].thaw()
+
+    def _disk(self, number):
+        return self.loop.folder / f"disk-{number}"
+
+
+def send(loop, until):
+    while True:
+        try:
+            return loop.replay(until=until)
+        except KafkaError:  # the broker is restarting
+            time.sleep(1)
+
+
+def bid(loop, stopping):
+    """Score all along. Returns the versions that answered."""
+    held = []
+    with Model.follow(loop.kafka.brokers[0], loop.kafka.prefix, cache=False, wait_s=0) as model:
+        while not stopping.wait(0.1):
+            assert model.ready or not held, "the bidder lost its model"
+            if model.ready:
+                scores = model.score([{"device": "phone"}])
+                assert all(np.isfinite(values).all() for values in scores.outputs.values())
+                held.append(scores.version)
+    assert held == sorted(held), "the version went down without a rollback"
+    return sorted(set(held))
+
+
+def check_model_topic(loop):
+    """Whenever `current` moved, the version was whole. Returns how often it moved."""
+    records, moves = {}, 0
+    for record in loop.read("models"):
+        records[record.key.decode()] = record.value
+        if record.key == b"current":
+            number, moves = json.loads(record.value)["version"], moves + 1
+            manifest = json.loads(records[f"manifest/{number}"])
+            chunks = [records[f"chunk/{number}/{index}"] for index in range(manifest["chunks"])]
+            assert hashlib.sha256(b"".join(chunks)).hexdigest() == manifest["sha256"]
+    return moves
+
+
+def check_one_history(loop):
+    """Kafka holds each joiner's rows exactly once. Returns how many there are."""
+    rows = Counter()
+    for record in loop.read("examples"):
+        parcel = Parcel.from_bytes(record.value)
+        assert parcel.first == rows[parcel.partition]
+        rows[parcel.partition] += len(parcel.examples)
+    return rows.total()
+
+
+def run(folder, seed, faults, impressions, say=print):
+    """Workers go 1, 3, 2 over the run, and each fault falls while new events are on their way."""
+    chance = random.Random(seed)
+    order = [fault for fault, count in faults.items() for _ in range(count)]
+    chance.shuffle(order)
+    config = simulated(folder / "logs", impressions, days=10, format="parquet", seed=seed)
+    tables = {
+        "kafka": {"session_timeout": f"{SESSION_S}s"},
+        "state": {"checkpoints": folder / "checkpoints", "checkpoint_every": "10s"},
+        "publish": {"every": "6h"},
+    }
+    stopping = threading.Event()
+    with (
+        Broker(folder / "kafka") as broker,
+        Loop(broker.address, folder, config, **tables) as loop,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        expected, crew = loop.backtest(), Crew(loop)
+        ends = np.linspace(expected["start"], expected["end"], len(order) + 2, dtype=np.int64)
+        bidding = threads.submit(bid, loop, stopping)
+        try:
+            for step, fault in enumerate(order):
+                share = step / len(order)
+                crew.resize(1 if share < 0.15 else 3 if share < 0.6 else 2)
+                pick, delay = chance.random(), chance.uniform(0, 1.5)
+                victims = crew.at_work()
+                sending = threads.submit(send, loop, int(ends[step + 1]))
+                victim = victims[int(pick * len(victims))]
+                time.sleep(delay)
+                if fault == "broker":
+                    broker.kill()
+                    broker.start()
+                elif fault == "freeze":
+                    crew.freeze(victim)
+                else:
+                    crew.kill(victim, wipe=fault == "wipe")
+                sending.result()
+                say(f"seed {seed}, {step + 1}/{len(order)}: {fault}, {len(crew.workers)} workers")
+            send(loop, None)
+            status = loop.wait_until(lambda status: status["version"], seconds=300)
+            crew.at_work()
+            time.sleep(1)
+        finally:
+            stopping.set()
+        assert outcome(status) == outcome(expected), f"seed {seed}: {status} is not {expected}"
+        return {
+            "events": sum(counts["read"] for counts in status["events"].values()),
+            "examples, each sent once": check_one_history(loop),
+            "versions, each whole": check_model_topic(loop),
+            "versions that the bidder held": len(bidding.result()),
+            "checkpoints restored": sum(w.said("restored checkpoint") for w in loop.workers),
+            "stages fenced or cut off": sum(w.said("another worker took") for w in loop.workers),
+            "weights_sha256, as in the backtest": status["weights_sha256"],
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--impressions", type=int, default=300_000)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        figures = run(Path(folder), options.seed, LONG, options.impressions)
+    for name, figure in (LONG | figures).items():
+        print(f"{name}: {figure}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+import os
+import time
+
+import pytest
+
+from state.checkpoints import Checkpoints, DamagedCheckpointError
+from state.slots import claim_slot
+from state.stamp import Stamp
+from streams.errors import InputError
+from tests.support.kafka import free_port
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def place(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        yield str(tmp_path / "odd [name]*")
+        return
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    s3fs.S3FileSystem.clear_instance_cache()
+    s3fs.S3FileSystem().mkdir("bucket")
+    yield "s3://bucket/some/path"
+    server.stop()
+
+
+def test_another_worker_restores_the_newest_and_removal_spares_shared_files(place, tmp_path):
+    table = tmp_path / "1.sst"
+    table.write_bytes(os.urandom(100_000))
+    writer = Checkpoints(place, "service/joiner-0")
+    assert writer.newest_first() == []
+    new = writer.save({"1.sst": table, "CURRENT": b"new", "EMPTY": b""}, (10,), {"clock": 5})
+    old = writer.save({"1.sst": table, "CURRENT": b"old"}, (9,), {})
+
+    reader = Checkpoints(place, "service/joiner-0")
+    assert reader.newest_first() == [new, old]
+    writer.remove([old])
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state" / "stale").touch()
+    reader.restore(new, tmp_path / "state")
+
+    restored = {path.name: path.read_bytes() for path in (tmp_path / "state").iterdir()}
+    assert restored == {"1.sst": table.read_bytes(), "CURRENT": b"new", "EMPTY": b""}
+    assert reader.newest_first() == [new]
+    with pytest.raises(DamagedCheckpointError, match="is gone"):
+        reader.read(old, "CURRENT")
+
+
+def test_a_changed_file_is_noticed_spares_the_local_state_and_is_uploaded_again(tmp_path):
+    store = Checkpoints(str(tmp_path), "unit")
+    checkpoint = store.save({"a": b"weights"}, (1,), {})
+    (tmp_path / "unit/files" / checkpoint.files["a"]).write_bytes(b"weigh")
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/own").touch()
+
+    with pytest.raises(DamagedCheckpointError, match="has changed"):
+        store.restore(checkpoint, tmp_path / "state")
+    assert (tmp_path / "state/own").exists()
+    assert store.read(store.save({"a": b"weights"}, (2,), {}), "a") == b"weights"
+
+
+def test_an_upload_in_progress_stays_and_an_abandoned_one_goes(tmp_path):
+    store = Checkpoints(str(tmp_path), "unit")
+    store.save({"a": b"weights"}, (1,), {})
+    fresh, abandoned = tmp_path / "unit/files/0a", tmp_path / "unit/files/0b"
+    fresh.touch(), abandoned.touch()
+    os.utime(abandoned, (0, time.time() - 86_400))
+    store.remove([])
+    assert fresh.exists() and not abandoned.exists()
+
+
+def test_a_manifest_cannot_name_a_file_outside_the_state(tmp_path):
+    store = Checkpoints(str(tmp_path), "unit")
+    manifest = tmp_path / "unit/manifests" / store.save({"a": b""}, (1,), {}).name
+    manifest.write_text(manifest.read_text().replace('"a":', '"../a":'))
+    assert store.newest_first() == []
+
+
+def test_workers_on_one_disk_get_a_folder_each_and_a_restart_gets_its_own_back(tmp_path):
+    with claim_slot(tmp_path, "joiner") as first, claim_slot(tmp_path, "joiner") as second:
+        assert first != second
+    with claim_slot(tmp_path, "joiner") as again:
+        assert again == first
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format": 2}, "state format 2, and this release reads format 1"),
+        ({"service": "bb"}, "belongs to another service"),
+        ({"fingerprint": {"join.grace": "2h"}}, 'join.grace was "2h", and is now "1h"'),
+    ],
+)
+def test_state_with_another_stamp_is_refused(change, words):
+    stamp = Stamp(service="aa", fingerprint={"join.grace": "1h"})
+    stamp.check(stamp.model_dump(), "here")
+    with pytest.raises(InputError, match=words):
+        stamp.check(stamp.model_dump() | change, "here")
