@@ -16,8 +16,8 @@ import polars as pl
 from bidloop.backtesting import run_backtest
 from bidloop.config import load_config, parse_config
 from bidloop.guessing import guess_config
-from streams.cells import text_of
 from streams.errors import InputError
+from streams.feature_text import text_of
 from streams.frames import Kind
 from streams.logs import open_logs
 

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from streams.feature_text import LIST_ITEM, text_of
 from streams.frames import MAX_ID_BYTES
 
 NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
 """How exports spell an absent time, number or flag. Not so in text, where "NA" is Namibia."""
 CURRENCY_SIGNS = "$€£¥₹₽₩"
 ROUNDED_ID = r"^-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+$"
-LIST_ITEM = r"""[^,;|\s\[\]{}"'](?:[^,;|]*[^,;|\s\[\]{}"'])?"""
 ROUNDED = "is an id that a spreadsheet has rounded (export it again, as text)"
 OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
 
-_EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
 _TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
 _FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
 _FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
@@ -30,6 +29,7 @@ NO_ID = (
     r"|\$?\{+[\w.:-]*[g-z_][\w.:-]*\}+)$"
 )
 FLOAT_ID = r"^(-?[0-9]+)\.0+$"
+_ODD_ID = f"^(?:{NO_ID[1:-1]}|{FLOAT_ID[1:-1]}|{ROUNDED_ID[1:-1]})$"
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{marks} '’]\d{{2,3}})*[{marks} '’]\d{{3}}(?:[{decimal}]\d*)?"
 
@@ -47,20 +47,6 @@ class NumberStyle:
     decimal: str | None = None
     sign: str = ""
     """The one currency sign that amounts may carry."""
-
-
-def text_of(value: str | float | bool) -> str:
-    """A JSON or spreadsheet value as the text that is hashed.
-
-    >>> text_of(4.0), text_of(True), text_of(1e19)
-    ('4', 'true', '1e+19')
-    """
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, float) and value.is_integer():
-        exact = abs(value) < _EXACT_BELOW
-        return str(int(value)) if exact else np.format_float_scientific(value, trim="-")
-    return str(value)
 
 
 def is_never(text: str) -> bool:
@@ -95,7 +81,7 @@ def read_label(cells: pl.Series) -> Cells:
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
     text, problems = read_label(cells)
-    if text.str.contains(f"{NO_ID}|{FLOAT_ID}|{ROUNDED_ID}").any():
+    if text.str.contains(_ODD_ID).any():
         rounded = text.str.contains(ROUNDED_ID).arg_true().to_list()
         problems |= dict.fromkeys(rounded, ROUNDED)
         text = text.clone().scatter(text.str.contains(NO_ID).arg_true(), None)

@@ -22,6 +22,7 @@ from pydantic import (
 from streams import cells
 from streams.cells import NumberStyle
 from streams.durations import to_datetime
+from streams.feature_text import LIST_ITEM, text_of
 from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
 from streams.json_values import FORMAT
 from streams.limits import LARGEST_NUMBER
@@ -37,7 +38,7 @@ def _text(value: Any) -> str | None:
         return None
     if isinstance(value, Mapping | list | tuple | set | bytes):
         raise ValueError("is not a single value")
-    return cells.text_of(value)
+    return text_of(value)
 
 
 def _label(value: Any) -> str | None:
@@ -87,7 +88,7 @@ def _flag(value: Any) -> bool | None:
 
 def _list(value: Any) -> list[str] | None:
     if value is None or isinstance(value, str):
-        return None if value is None else re.findall(cells.LIST_ITEM, value)
+        return None if value is None else re.findall(LIST_ITEM, value)
     items = map(_text, value if isinstance(value, list | tuple) else [value])
     return [item for item in items if item is not None]
 

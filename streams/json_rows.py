@@ -10,8 +10,8 @@ import polars as pl
 import pyarrow as pa
 
 from streams import json_scan
-from streams.cells import LIST_ITEM, text_of
 from streams.columns import Array
+from streams.feature_text import LIST_ITEM, text_of
 from streams.json_scan import ABSENT, BOOLEAN, ESCAPED_KEY, FLOAT, GOOD, PLAIN, STRINGS
 from streams.json_values import JsonPath, Reshape, decode_object
 from streams.layout import DISPENSABLE, Layout

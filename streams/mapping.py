@@ -78,8 +78,12 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     frame = pl.DataFrame(events | {name: pl.Series(array) for name, array in arrays.items()})
     if kind is Kind.CLICK:
         frame = frame.with_columns(has_features=_has_features(frame, layout))
+    if not keep.all():
+        frame = frame.filter(keep)
+        if keep.mean() < 0.5:  # copied, or these few would keep their whole block in memory
+            frame = frame.with_columns(pl.col(pl.String) + "")
     return Mapped(
-        frame if keep.all() else frame.filter(keep),
+        frame,
         sorted(rejected),
         int(len(chosen) - chosen.sum()),
         reading.notes,
@@ -87,12 +91,12 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
 
 
 def arrivals(rows: Rows, layout: Layout) -> Array:
-    """When the chosen rows arrived, from their times and filters alone."""
+    """When the chosen rows arrived, from their times and filters alone. Some may be bad rows."""
     reading = _Reading(rows, layout)
-    received = reading.times(0)["received"]
-    keep = reading.chosen()
-    keep[list(reading.problems)] = False
-    chosen: Array = received[keep]
+    received = reading.time_of("received")
+    if (received == NO_TIME).any():
+        received = np.where(received == NO_TIME, reading.time_of("time"), received)
+    chosen: Array = received[reading.chosen() & (received != NO_TIME)]
     return chosen
 
 
@@ -147,7 +151,7 @@ class _Reading:
     def times(self, now: int | Array) -> dict[str, Array]:
         if "time" not in self._layout.columns:
             return {}
-        time, received = self._times("time"), self._times("received")
+        time, received = self.time_of("time"), self.time_of("received")
         self._fail(self._layout.columns["time"], time == NO_TIME, "holds no time")
         default = time if isinstance(now, int) else now
         return {"time": time, "received": np.where(received == NO_TIME, default, received)}
@@ -159,7 +163,7 @@ class _Reading:
         for name, (flag_name, _) in OUTCOMES.items():
             if name not in columns and flag_name not in columns:
                 continue
-            when = self._times(name) if name in columns else time.copy()
+            when = self.time_of(name) if name in columns else time.copy()
             when[(when == 0) & (time > 0)] = NO_TIME  # how some databases spell "never"
             if flag_name in columns:
                 flags = self._read(columns[flag_name], cells.read_flag)
@@ -207,7 +211,7 @@ class _Reading:
             found[name] = self._read(column(name), cells.read_list)
         return {feature_column(name): found for name, found in found.items() if found is not None}
 
-    def _times(self, name: str) -> Array:
+    def time_of(self, name: str) -> Array:
         column = self._layout.columns.get(name, "")
         if column not in self._columns:
             return np.full(self._size, NO_TIME)

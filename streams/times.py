@@ -108,6 +108,12 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
         reading = read_time(first, style)
     except ValueError:
         return np.zeros(len(rows), np.bool_)
+    unit = UNITS.get(style.format or UNIT_BY_DIGITS.get(len(first), ""), 0)
+    if unit >= 1 and first.isdigit() and len(first) < 19:  # the commonest, by a shorter way
+        counts = text.cast(pl.Int64, strict=False).fill_null(0).to_numpy()
+        whole: Array = (counts >= 10 ** (len(first) - 1)) & (counts <= LATEST // int(unit))
+        times.micros[rows[whole]] = counts[whole] * int(unit)
+        return whole
     chars = np.frombuffer(text.str.join("").cast(pl.Binary).item(), np.uint8).reshape(len(rows), -1)
     chars = np.ascontiguousarray(chars.T)
     spans = _spans(first, style) if first.isascii() else {}

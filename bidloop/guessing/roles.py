@@ -203,7 +203,8 @@ def _features(guess: Guess, labels: list[pl.Series]) -> None:
 
 def _feature_type(column: Column, headerless: bool) -> str:
     probe, numbers = column.probe, column.numbers
-    listed = probe.str.contains(r"^[^\s,;|]+(?:[,;|] ?[^\s,;|]+)+$").sum() > len(probe) / 10
+    lists = probe.filter(probe.str.contains(r"^[^\s,;|]+(?:[,;|] ?[^\s,;|]+)+$"))
+    listed = len(lists) > len(probe) / 10 and lists.n_unique() > 1
     several = listed and (numbers is None or column.named("tags|segments|ids"))
     if column.is_list or several:
         return "multi_valued"

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin. polars reads the regular blocks, and Python's csv module the others."""
+"""CSV, TSV and their kin. Blocks with odd quotes or quoted line breaks go to the csv module."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from streams.errors import InputError
 from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.logs import headers
+from streams.logs.cell_scan import PADDING, split
 from streams.logs.text import UNDECODABLE, Block, TextFile
 from streams.mapping import Rows
 
@@ -19,7 +20,6 @@ SEPARATORS = ",\t;|\x01 "
 
 _CELLS_AT_ONCE = 4_000_000
 _LINES_IN_A_CELL = 100
-_QUOTE, _LINE_FEED, _SPACE = b'"\n '
 _BAD_QUOTE = "the row has a quote that is not closed properly"
 
 
@@ -30,7 +30,7 @@ class _Cells:
     columns: list[pl.Series]
     lines: Array
     widths: Array
-    blank: Array
+    """0 for a blank row."""
     broken: dict[int, str] = field(default_factory=dict)
     """By row."""
 
@@ -65,8 +65,7 @@ class DelimitedFile:
     def has(self, column: str) -> bool:
         return column in self._places
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
-        """The batches hold the same rows whichever columns are asked for."""
+    def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
         columns = [column for column in columns if self.has(column)]
         places = sorted({self._places[column] for column in columns}) or [0]
         step = max(_CELLS_AT_ONCE // self._width, 1)
@@ -76,69 +75,22 @@ class DelimitedFile:
             for start in range(max(self._skipped + 1 - whole.first_line, 0), len(whole.ends), step):
                 block = whole.part(start, start + step)
                 line = block.first_line + len(block.ends)
-                cells = None if unclosed else self._regular(block, places)
+                cells = None if unclosed else self._regular(block, places, rough)
                 if cells is None:
                     lines = unclosed + block.data.decode().split("\n")[:-1]
                     cells, unclosed = self._irregular(lines, line, places, more=True)
-                yield self._rows(cells, places, columns, block)
+                yield self._rows(cells, places, columns, block, rough)
         if unclosed:
             cells, _ = self._irregular(unclosed, line, places, more=False)
-            yield self._rows(cells, places, columns, None)
+            yield self._rows(cells, places, columns, None, rough)
 
-    def _regular(self, block: Block, places: list[int]) -> _Cells | None:
-        """A block in which each line is a row and every quote is where it belongs."""
-        chars = np.frombuffer(block.data, np.uint8)
-        separators = chars == ord(self.separator)
-        starts = np.concatenate([[0], block.ends[:-1] + 1])
-        lengths = block.ends - starts
-        quoted = False
-        if b'"' in block.data:
-            quotes = np.flatnonzero(chars == _QUOTE)
-            edges = (ord(self.separator), _LINE_FEED)
-            before, after = chars[quotes - 1], chars[quotes + 1]
-            quoted = (
-                bool(np.isin(before, edges).any()) or f'{self.separator} "'.encode() in block.data
-            )
-            if quoted:
-                if (
-                    (np.searchsorted(quotes, block.ends) % 2).any()
-                    or not np.isin(before[::2], (*edges, _QUOTE)).all()
-                    or not np.isin(after[1::2], (*edges, _QUOTE)).all()
-                ):
-                    return None
-                separators &= ~np.logical_xor.accumulate(chars == _QUOTE)
-        if lengths.max() > MAX_RECORD_BYTES:
+    def _regular(self, block: Block, places: list[int], rough: bool) -> _Cells | None:
+        """A block in which each line is a row."""
+        if np.diff(block.ends, prepend=-1).max() > MAX_RECORD_BYTES + 1:
             return None
-        counter = np.uint16 if lengths.max() < 1 << 16 else np.uint32
-        widths = np.add.reduceat(separators.view(np.uint8), starts, dtype=counter).astype(int) + 1
-        names = self.separator.join(f'"{at}"' if quoted else f"c{at}" for at in range(self._width))
-        frame = pl.read_csv(
-            names.encode() + b"\n" + block.data,
-            separator=self.separator,
-            quote_char='"' if quoted else None,
-            infer_schema=False,
-            columns=places,
-            truncate_ragged_lines=True,
-        )
-        if len(frame) != len(starts):
-            return None
-        if self._is_padded(block.data, chars, separators):
-            frame = frame.select(pl.all().str.strip_chars())
-        blank = np.zeros(len(starts), np.bool_)
-        filler = self.separator.encode() + b' \t"'
-        for row in np.flatnonzero(np.isin(chars[starts], [*filler, _LINE_FEED])).tolist():
-            blank[row] = not block.data[starts[row] : block.ends[row]].strip(filler)
-        lines = np.arange(len(starts)) + block.first_line
-        return _Cells(frame.get_columns(), lines, widths, blank)
-
-    def _is_padded(self, data: bytes, chars: Array, separators: Array) -> bool:
-        if not data.isascii() or (self.separator != "\t" and b"\t" in data):
-            return True
-        if b" " not in data:
-            return False
-        spaces = np.flatnonzero(chars == _SPACE)
-        beside = np.concatenate([spaces - 1, spaces + 1])
-        return bool(separators[beside].any() or np.isin(chars[beside], (_QUOTE, _LINE_FEED)).any())
+        found = split(block.data, block.ends, self.separator, places, rough)
+        lines = np.arange(len(block.ends)) + block.first_line
+        return found and _Cells(found.columns, lines, found.widths)
 
     def _irregular(
         self, lines: list[str], next_line: int, places: list[int], more: bool
@@ -156,16 +108,15 @@ class DelimitedFile:
                 row, taken = lines[at].split("\t"), 1
             elif row is None:
                 broken[len(rows)] = _BAD_QUOTE
-            rows.append([cell.strip() for cell in row or ["?"]])
+            rows.append([cell.strip(PADDING) for cell in row or ["?"]])
             numbers.append(next_line - len(lines) + at)
             at += 1 if row is None else taken
         columns = [
             pl.Series([(row[p] or None) if p < len(row) else None for row in rows], dtype=pl.String)
             for p in places
         ]
-        widths = np.array([len(row) for row in rows], np.int64)
-        blank = np.array([not any(row) for row in rows], np.bool_)
-        return _Cells(columns, np.array(numbers, np.int64), widths, blank, broken), lines[at:]
+        widths = np.array([len(row) * any(row) for row in rows], np.int64)
+        return _Cells(columns, np.array(numbers, np.int64), widths, broken), lines[at:]
 
     def _next_row(self, lines: list[str], at: int) -> tuple[list[str] | None, int]:
         """The row that starts at a line, or None, and how many lines were looked at."""
@@ -186,9 +137,12 @@ class DelimitedFile:
         return row, reader.line_num
 
     def _rows(
-        self, cells: _Cells, places: list[int], columns: list[str], block: Block | None
+        self, cells: _Cells, places: list[int], columns: list[str], block: Block | None, rough: bool
     ) -> Rows:
-        keep, broken = ~cells.blank & ~self._headers_again(cells, places), cells.broken
+        found = dict(zip(places, cells.columns, strict=True))
+        if rough:
+            return Rows({column: found[self._places[column]] for column in columns}, cells.lines)
+        keep, broken = (cells.widths > 0) & ~self._headers_again(cells, places), cells.broken
         for row in np.flatnonzero(keep & (cells.widths > self._width)).tolist():
             broken.setdefault(row, f"the row has more than {self._width} cells (check its quotes)")
         keep[list(broken)] = False
@@ -201,13 +155,12 @@ class DelimitedFile:
                 f"{self.name} has rows with fewer cells than its {self._named} columns. "
                 "The last columns are read as empty there."
             )
-        found = dict(zip(places, cells.columns, strict=True))
         if not keep.all():
             mask = pl.Series(keep)
             found = {place: column.filter(mask) for place, column in found.items()}
         rows = Rows({column: found[self._places[column]] for column in columns}, cells.lines[keep])
         rows.broken = [(int(cells.lines[row]), problem) for row, problem in broken.items()]
-        if not block or (not block.data.isascii() and UNDECODABLE.encode() in block.data):
+        if not block or block.is_garbled():
             for name, column in rows.columns.items():
                 garbled = column.str.contains(UNDECODABLE, literal=True).arg_true().to_list()
                 rows.problems[name] = dict.fromkeys(garbled, "is garbled (set encoding)")
@@ -219,7 +172,7 @@ class DelimitedFile:
         for place, column in zip(places, cells.columns, strict=True):
             if same.any():
                 name = self.header[place] if place < len(self.header) else ""
-                same &= column.eq_missing(name).to_numpy()
+                same &= (column == name).fill_null(False).to_numpy()
         return same
 
 

@@ -25,8 +25,11 @@ class LogFile(Protocol):
 
     def has(self, column: str) -> bool: ...
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
-        """The rows, cut at the same places whichever columns are asked for."""
+    def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
+        """The rows, cut at the same places whichever columns are asked for.
+
+        With `rough`, rows that are blank or broken may be among them, if that is quicker.
+        """
 
 
 def find_files(patterns: Sequence[str], folder: Path, where: str) -> list[Path]:

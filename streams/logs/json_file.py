@@ -8,6 +8,7 @@ import numpy as np
 
 from streams.columns import Array
 from streams.errors import InputError
+from streams.json_rows import JsonRows
 from streams.json_values import JsonPath, decode_object, explain_json, paths_of
 from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
@@ -51,9 +52,7 @@ class JsonFile:
             self._present.add(column)
         return column in self._present
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
-        from streams.json_rows import JsonRows  # numba is slow to import, and CSV needs none
-
+    def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
         reader = JsonRows({c: self._paths[c] for c in columns}, self._layout, self._reshape)
         for records, positions in self._records():
             yield reader.read(records, positions)

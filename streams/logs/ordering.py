@@ -20,7 +20,7 @@ END = int(np.iinfo(np.int64).max)
 MOST_HELD = 400_000
 """Rows of one table that wait in memory for their turn."""
 
-_STEP = 50_000
+_STEP = 70_000
 _PIECE = 4096
 _FAN_IN = 64
 _MARKS = 16
@@ -153,7 +153,7 @@ def _merge(runs: Sequence[Run]) -> Iterator[Step]:
             next(readers.pop(run), None)  # lets the reader finish, and close its file
         waiting.add(frame)
         fresh += max(len(frame), _STEP // 100)
-        if fresh >= _STEP // 2 or floor == END:
+        if fresh >= _STEP or floor == END:
             yield waiting.take(floor - 1), floor
             fresh = 0
 

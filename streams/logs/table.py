@@ -134,10 +134,13 @@ class Table:
     def _spans(self, file: LogFile) -> list[Span]:
         """A first pass over the times alone, which tells how far from sorted the file is."""
         if not self.timed:
-            return [Span(len(rows.positions), ()) for rows in file.batches(self._any_column(file))]
+            return [
+                Span(len(rows.positions), ())
+                for rows in file.batches(self._any_column(file), rough=True)
+            ]
         source = self.layout.source
         columns = [*self.layout.columns_of(("time", "received")), *source.only, *source.skip]
-        found = (arrivals(rows, self.layout) for rows in file.batches(list(dict.fromkeys(columns))))
+        found = (arrivals(rows, self.layout) for rows in file.batches(columns, rough=True))
         return [Span.of(received[received <= self._now + DAY]) for received in found]
 
     def _any_column(self, file: LogFile) -> list[str]:

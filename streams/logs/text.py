@@ -18,6 +18,7 @@ import numpy as np
 from streams.columns import Array
 from streams.errors import InputError
 from streams.limits import MAX_RECORD_BYTES
+from streams.logs.cell_scan import line_ends
 
 BLOCK_BYTES = 8 << 20
 BLOCK_LINES = 1 << 16
@@ -31,6 +32,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_LINE_GUESS = 4096
 _ZSTD_STEP = 1024  # of input, which can grow 32,000-fold
 
 
@@ -46,6 +48,10 @@ class Block:
 
     def lines(self) -> list[bytes]:
         return self.data.split(b"\n")[:-1]
+
+    def is_garbled(self) -> bool:
+        mark = UNDECODABLE.encode()
+        return mark[:1] in self.data and mark in self.data  # one byte is found much faster
 
     def part(self, start: int, stop: int) -> "Block":
         """These lines of the block, counted from 0."""
@@ -73,7 +79,7 @@ class TextFile:
     def blocks(self, size: int | None = None) -> Iterator[Block]:
         line = 1
         for data, unfinished in self._whole_lines(size or BLOCK_BYTES):
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            ends = line_ends(data)
             block = Block(data, line, ends, unfinished)
             for start in range(0, len(ends), BLOCK_LINES):
                 yield block.part(start, start + BLOCK_LINES)
@@ -96,7 +102,7 @@ class TextFile:
                     f"{self.name}: a line goes on far past the limit of "
                     f"{MAX_RECORD_BYTES >> 20} MiB. Write one event to a line."
                 )
-            if not data.isascii():
+            if np.frombuffer(data, np.uint8).max(initial=0) > 127:
                 data, known_utf8 = self._as_utf8(data, known_utf8)
             if data:
                 yield data, unfinished
@@ -119,7 +125,7 @@ class TextFile:
         try:
             with _decompressed(self.path, self.name) as file:
                 first = True
-                while chunk := file.read(max(size, 4)):
+                while chunk := _read_lines(file, max(size, 4)):
                     if first and (encoding := _encoding(chunk, self.encoding)) != "utf-8":
                         decoder = codecs.getincrementaldecoder(encoding)("replace")
                     first = False
@@ -137,6 +143,16 @@ class TextFile:
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"{self.name}: the file cannot be read: {cause}.") from None
         yield b""
+
+
+def _read_lines(file: io.BufferedIOBase, size: int) -> bytes:
+    """About this much. From a plain file it ends with a line, which saves copying it twice."""
+    if type(file) is io.BufferedReader and isinstance(file.raw, io.FileIO):
+        start = file.tell()
+        file.seek(start + size)
+        size += file.read(_LINE_GUESS).find(b"\n") + 1
+        file.seek(start)
+    return file.read(size)
 
 
 def _encoding(head: bytes, configured: str | None) -> str:

@@ -15,7 +15,7 @@ from streams.logs.ordering import END, Step, Waiting, in_order
 from streams.logs.table import Reading, Table, Tally
 from streams.times import NO_TIME
 
-SLICE_ROWS = 100_000
+SLICE_ROWS = 120_000
 
 _RANK_DIGITS = 8
 _TABLE_SHIFT = 60

@@ -32,7 +32,7 @@ class TypedFile:
     def has(self, column: str) -> bool:
         return column in self._places
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
+    def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
         columns = [column for column in columns if self.has(column)]
         chosen = [self._leaves[self._places[c]][1].alias(str(at)) for at, c in enumerate(columns)]
         with self._readable():

@@ -54,7 +54,7 @@ class Workbook:
     def has(self, column: str) -> bool:
         return column in self._places
 
-    def batches(self, columns: Sequence[str]) -> Iterator[Rows]:
+    def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
         ((_, cells),) = self._sheets(self._sheet)
         filled = cells.select(pl.any_horizontal(pl.all().fill_null("") != "")).to_series()
         rows = np.flatnonzero(filled.to_numpy())

@@ -97,8 +97,10 @@ def damaged(content, draw):
 
 @pytest.mark.parametrize(
     "variant",
-    ["plain", "tabs", "decimal commas", "utf-16", "day first", "gzip", "zstd", "zip", "json lines"]
-    + ["json document", "parquet", "xlsx"],
+    [
+        *("plain", "tabs", "decimal commas", "utf-16", "day first", "gzip", "zstd", "zip"),
+        *("json lines", "json document", "parquet", "xlsx"),
+    ],
 )
 def test_seeded_damage_never_crashes_a_reader(tmp_path, variant):
     rows = [row | {"click": n % 2} for n, row in enumerate(funnel_rows(25)["impressions"])]
