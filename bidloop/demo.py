@@ -24,6 +24,7 @@ _IMPRESSIONS, _DAYS, _EVERY = 400_000, 21, "12h"
 def run_demo(out: Path) -> None:
     """Simulate into `out`/logs, backtest into `out`, and set the predictions against the truth."""
     prepare(out)
+    click.echo("This takes about a minute. A first start also compiles the models.", err=True)
     with progress_bar("Simulating ") as progress:
         path = simulate(
             _WORLD, out / "logs", impressions=_IMPRESSIONS, days=_DAYS, progress=progress

@@ -112,7 +112,16 @@ def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
             "By more than 10%, and by more than chance explains.",
         )
     yield from _on_deciles(head, noun)
-    paired = head.get("served", {}).get("against_online")
+    if served := head.get("served"):
+        yield from _on_served(served, noun)
+
+
+def _on_served(served: Json, noun: str) -> Iterator[Finding]:
+    """Bidders hold the published versions, so a fault of theirs alone is a fault too."""
+    calibration = _on_calibration(served, f"In published versions, {noun}s", "are")
+    if calibration.tone == "bad":
+        yield calibration
+    paired = served.get("against_online")
     if paired and paired["difference"] - paired["margin"] > 0.01 * paired["online_log_loss"]:
         excess = figures.percent(paired["difference"] / paired["online_log_loss"])
         yield Finding(
@@ -171,8 +180,9 @@ def _evidence(tally: Json) -> str:
 
 def _on_incumbent(incumbent: Json, paired: Json, noun: str) -> Finding:
     gain, margin = (paired[key] / incumbent["log_loss"] for key in ("difference", "margin"))
+    side = "lower" if gain > 0 else "higher"
     evidence = (
-        f"Log loss {figures.percent(abs(gain))} {'lower' if gain > 0 else 'higher'} "
+        f"bidloop’s log loss is {figures.percent(abs(gain))} {side} "
         f"(± {figures.percent(margin)}) on the same {figures.counted(incumbent['rows'], 'row')}."
     )
     if abs(gain) <= margin:
@@ -219,6 +229,8 @@ def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
             "Raise the sizes of those marked as crowded under Fields.",
         )
     if outages := summary.get("outages"):
-        yield Finding("note", f"Postbacks fell silent {figures.counted(len(outages), 'time')}.")
+        yield Finding(
+            "note", f"bidloop noticed {figures.counted(len(outages), 'postback outage')}."
+        )
     if summary["model"]["delay"] == "oracle":
         yield Finding("unsure", "The oracle looks ahead, so no live model could do this well.")

@@ -27,7 +27,12 @@ def summarise(out, rows, **options):
         ({"converted": pl.lit(False)}, "bad", "predicted, but none came"),
         ({"paid": pl.col("paid") * 2}, "bad", "revenue is under-predicted"),
         ({"p_click": pl.col("p_click").shuffle(0)}, "bad", "no better than the average rate"),
-        ({"served_p_click": pl.col("p_click") ** 1.5}, "bad", "published versions predict clicks"),
+        ({"served_p_click": pl.col("p_click").shuffle(0)}, "bad", "published versions predict"),
+        (
+            {"served_p_click": pl.col("p_click") * 0.9},
+            "bad",
+            "versions, clicks are under-predicted",
+        ),
         (
             {"incumbent_p_click": pl.col("p_click"), "p_click": pl.col("p_click") / 2 + 1 / 7},
             "bad",
