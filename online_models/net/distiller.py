@@ -54,7 +54,7 @@ class Distiller:
         self._cuts += 1
         rng = np.random.default_rng([self._seed, self._cuts])
         lessons = [lesson for lesson in lessons if self._task_weight(snapshot, lesson.head)]
-        if self._net is None or not self._net.suits(snapshot, self._settings):
+        if self._net is None or not self._net.suits(self._settings):
             self.restart()
             self._net = ResidualNet.new(snapshot, self._settings, rng)
         net = self._net
@@ -181,7 +181,9 @@ class Distiller:
             if heads[lesson.head].copied and trust[lesson.head]:
                 latest = lesson[-_CENTRED_ROWS:]
                 residual = net.residuals(latest.slots)[:, HEADS.index(lesson.head)]
-                bias[list(heads).index(lesson.head)] -= _level(latest, trust[lesson.head] * residual)
+                bias[list(heads).index(lesson.head)] -= _level(
+                    latest, trust[lesson.head] * residual
+                )
         layers.append((last, bias))
         widths = [head.factors.shape[1] for head in heads.values()]
         shifts = np.zeros((len(heads), len(KNOTS)), np.float32)
@@ -211,7 +213,9 @@ def _level(lesson: Lesson, residual: Array) -> float:
     link, level = lesson.link, 0.0
     wanted = lesson.weight @ link.predict(lesson.offset)
     for _ in range(3):
-        level += float(np.log(lesson.weight @ link.predict(lesson.offset + residual - level) / wanted))
+        level += float(
+            np.log(lesson.weight @ link.predict(lesson.offset + residual - level) / wanted)
+        )
     return level
 
 

@@ -70,25 +70,18 @@ def backward(
     slopes: Array,
     masks: Sequence[Array] = (),
 ) -> Parameters:
-    """The loss's gradient in each parameter, from its `slopes` [n, heads] in the residuals.
-
-    A field's vector may go on past its embedding with inputs that are not learned.
-    """
+    """The loss's gradient in each parameter, from its `slopes` [n, heads] in the residuals."""
     gradients = {}
     for depth, (weights, _) in reversed(list(enumerate(layers_of(parameters)))):
         gradients[f"w{depth}"] = flow[depth].T @ slopes
         gradients[f"b{depth}"] = slopes.sum(axis=0)
+        slopes = slopes @ weights.T
         if depth:
-            slopes = slopes @ weights.T * (flow[depth] > 0)
-            if masks:
-                slopes *= masks[depth - 1]
-    embeddings, fields = parameters["embeddings"], len(layout.fields)
-    width, units = embeddings.shape[1], slopes.shape[1]
-    learned = parameters["w0"].reshape(fields, -1, units)[:, :width].reshape(-1, units)
-    by_field = (slopes @ learned.T).reshape(-1, width)
-    example, column = np.nonzero(rows)
-    parts = by_field.take(example * fields + field_of_column(layout)[column], axis=0)
+            slopes *= (flow[depth] > 0) * masks[depth - 1] if masks else flow[depth] > 0
+    embeddings = gradients["embeddings"] = np.zeros_like(parameters["embeddings"])
+    width, (example, column) = embeddings.shape[1], np.nonzero(rows)
+    places = example * len(layout.fields) + field_of_column(layout)[column]
+    parts = slopes.reshape(-1, width).take(places, axis=0)
     cells = rows[example, column, None] * np.intp(width) + np.arange(width)
-    gradients["embeddings"] = np.zeros_like(embeddings)
-    np.add.at(gradients["embeddings"].reshape(-1), cells.reshape(-1), parts.reshape(-1))
+    np.add.at(embeddings.reshape(-1), cells.reshape(-1), parts.reshape(-1))  # fast only when flat
     return gradients

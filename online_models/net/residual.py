@@ -30,28 +30,27 @@ class ResidualNet:
     slots: Array
     """[E] The slots that have embeddings, after NO_SLOT, whose row all others share."""
     factors: Array
-    """[E, k] Their factors in the first online model, which the net reads and does not change."""
+    """[E, width] Their factors in the first online model. The learned embeddings add to these."""
     optimizer: AdamW
 
     @classmethod
     def new(cls, snapshot: Snapshot, settings: NetSettings, rng: Generator) -> Self:
-        factors = np.zeros((1, _factors_of(snapshot).shape[1]), np.float32)
-        inputs = len(snapshot.layout.fields) * (settings.embedding + factors.shape[1])
+        factors = np.zeros((1, settings.embedding), np.float32)
+        inputs = len(snapshot.layout.fields) * settings.embedding
         weights = network.new_layers([inputs, *settings.hidden, len(HEADS)], rng)
         weights["embeddings"] = np.zeros((1, settings.embedding), np.float32)
         slots = np.array([NO_SLOT], np.int32)
         return cls(snapshot.layout, slots, factors, AdamW.starting_at(weights))
 
-    def suits(self, snapshot: Snapshot, settings: NetSettings) -> bool:
+    def suits(self, settings: NetSettings) -> bool:
         weights = self.optimizer.weights
         hidden = tuple(len(bias) for _, bias in network.layers_of(weights)[:-1])
-        shape = (hidden, weights["embeddings"].shape[1], self.factors.shape[1])
-        return shape == (settings.hidden, settings.embedding, _factors_of(snapshot).shape[1])
+        return (hidden, self.factors.shape[1]) == (settings.hidden, settings.embedding)
 
     def served(self) -> tuple[Array, network.Layers]:
         """The input of each of `slots`, and the layers, from the moving average."""
         average = self.optimizer.average
-        return np.hstack([average["embeddings"], self.factors]), network.layers_of(average)
+        return average["embeddings"] + self.factors, network.layers_of(average)
 
     def residuals(self, slots: Array) -> Array:
         """[n, 3]"""
@@ -86,8 +85,9 @@ class ResidualNet:
         width = self.optimizer.weights["embeddings"].shape[1]
         start = rng.normal(0, _EMBEDDING_SCALE, (len(new), width)).astype(np.float32)
         self._keep(np.flatnonzero(np.isin(self.slots, [NO_SLOT, *chosen])), new, start)
-        rows = np.searchsorted(snapshot.slots, self.slots)
-        self.factors = _factors_of(snapshot)[rows] * np.float32(_FACTOR_GAIN)
+        first = snapshot.heads[min(snapshot.heads, key=HEADS.index)]
+        factors = first.factors[np.searchsorted(snapshot.slots, self.slots), :width]
+        self.factors = np.pad(factors * _FACTOR_GAIN, [(0, 0), (0, width - factors.shape[1])])
 
     def train(
         self, drawn: Sequence[Lesson], steps: int, settings: NetSettings, rng: Generator
@@ -100,7 +100,7 @@ class ResidualNet:
         for step in range(steps):
             part = slice(step, None, steps)
             rows = np.concatenate([lesson_rows[part] for lesson_rows in all_rows])
-            table = np.hstack([weights["embeddings"], self.factors])
+            table = weights["embeddings"] + self.factors
             masks = network.dropout_masks(layers, len(rows), settings.dropout, rng)
             flow = network.forward(layers, network.pool(self.layout, table, rows), masks)
             slopes = loss_slopes([lesson[part] for lesson in drawn], flow[-1])
@@ -121,7 +121,3 @@ def loss_slopes(batch: Sequence[Lesson], residuals: Array) -> Array:
         slopes[cells] = lesson.weight * slope(lesson.link, scores, lesson.target)
         start += len(lesson)
     return slopes
-
-
-def _factors_of(snapshot: Snapshot) -> Array:
-    return snapshot.heads[min(snapshot.heads, key=HEADS.index)].factors

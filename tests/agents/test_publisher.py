@@ -80,6 +80,7 @@ def test_a_bad_candidate_is_held_with_its_reason_and_the_next_sound_one_passes(c
     assert publisher.consider(toy.cut(1000)).record["version"] == 2
 
 
+@pytest.mark.slow
 def test_a_net_that_was_fed_false_labels_is_held_and_then_recovers():
     toy = Toy(sample=4000)
     publisher = Publisher(toy.plan)

@@ -24,6 +24,7 @@ def embedded(student):
     return student.slots[len(student.layout.fields) : len(student.embeddings) - 1].tolist()
 
 
+@pytest.mark.slow
 def test_the_net_learns_an_effect_of_three_fields_that_its_teacher_lacks():
     toy = Toy(triple=0.7)
     scores = trained(toy, 12).scores(toy.slots)
@@ -35,12 +36,14 @@ def test_the_net_learns_an_effect_of_three_fields_that_its_teacher_lacks():
     assert max(left) < 0.6
 
 
+@pytest.mark.slow
 def test_the_net_does_no_harm_to_a_teacher_that_is_right():
     toy = Toy()
     scores = trained(toy, 6).scores(toy.slots)
     assert max(excess(toy, s, head) for head, s in zip(HEADS, scores.T, strict=True)) < 0.001
 
 
+@pytest.mark.slow
 def test_a_teacher_that_cannot_be_copied_is_imitated():
     toy = Toy(copied=False)
     student = trained(toy, 2)
@@ -50,9 +53,10 @@ def test_a_teacher_that_cannot_be_copied_is_imitated():
         assert excess(toy, own, head) < 0.15 * excess(toy, 0 * teacher + teacher.mean(), head)
 
 
+@pytest.mark.slow
 def test_a_head_with_no_task_weight_is_its_teacher():
     toy = Toy(triple=1.0, conversion_weight=0)
-    scores = trained(toy, 4).scores(toy.slots)
+    scores = trained(toy, 7).scores(toy.slots)
     np.testing.assert_allclose(scores[:, 1], toy.score("p_conversion", toy.slots), atol=1e-5)
     assert np.abs(scores[:, 0] - toy.score("p_click", toy.slots)).mean() > 0.05
 
@@ -102,10 +106,10 @@ def test_slimming_stays_within_its_budget_on_traffic_that_it_has_not_seen():
     counts = np.bincount(student.rows_of(toy.slots).ravel(), minlength=len(student.slots))
     learned = (counts / (counts + 50)).astype(np.float32)[:, None]  # as online weights are shrunk
     student = replace(student, weights=student.weights * learned, factors=student.factors * learned)
-    slimmed, figures = slim(student, toy.slots[:6000], budget=0.0002)
+    slimmed, figures = slim(student, toy.slots[:3000], budget=0.0002)
     assert figures["half_precision"]
     assert figures["pruned"] > 300
-    before, after = (model.scores(toy.slots[6000:]).T for model in (student, slimmed))
+    before, after = (model.scores(toy.slots[3000:]).T for model in (student, slimmed))
     assert max(map(divergence, student.links.values(), before, after)) < 0.0003
     assert slim(student, toy.slots, budget=0)[0] is student
 

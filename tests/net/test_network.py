@@ -26,9 +26,9 @@ LAYOUT = Layout.of(
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_every_gradient_matches_finite_differences(dropout):
     rng = np.random.default_rng(0)
-    weights = network.new_layers([3 * (4 + 2), 7, 5, 3], rng) | {"embeddings": np.zeros((6, 4))}
+    weights = network.new_layers([3 * 4, 7, 5, 3], rng) | {"embeddings": np.zeros((6, 4))}
     weights = {name: rng.normal(0, 0.4, array.shape) for name, array in weights.items()}
-    factors, rows = rng.normal(0, 0.4, (6, 2)), rng.integers(6, size=(12, 5))
+    factors, rows = rng.normal(0, 0.4, (6, 4)), rng.integers(6, size=(12, 5))
     weights["embeddings"][0] = factors[0] = 0
     layers = network.layers_of(weights)
     masks = network.dropout_masks(layers, 12, dropout, rng)
@@ -38,7 +38,7 @@ def test_every_gradient_matches_finite_differences(dropout):
     ]
 
     def flow():
-        table = np.hstack([weights["embeddings"], factors])
+        table = weights["embeddings"] + factors
         return network.forward(layers, network.pool(LAYOUT, table, rows), masks)
 
     def total():

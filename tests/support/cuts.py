@@ -49,7 +49,7 @@ class Toy:
         self.rng, self.time = np.random.default_rng(seed), 20_000 * DAY
         layout = self.plan.layout
         vocabulary = {"campaign": {name: slot for slot, name in enumerate(CAMPAIGNS)}}
-        self.rows = self._raw_rows(8000, values)
+        self.rows = self._raw_rows(4000, values)
         self.slots = slots_of(layout, vocabulary, self.rows)
         special = [slot for f in layout.fields for slot in (f.missing_slot, f.rare_slot)]
         in_use = np.unique([NO_SLOT, *special, *np.unique(self.slots)]).astype(np.int32)

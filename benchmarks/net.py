@@ -1,0 +1,207 @@
+"""The served model against the online ones, and the gate's rates, on simulated markets.
+
+Log losses are expected ones, under the simulator's true probabilities, so labels add no noise.
+"""
+
+import argparse
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+
+from agents.cuts import Cut
+from agents.publisher import Decision, Publisher
+from bidloop.backtesting import run_backtest
+from bidloop.config import load_config
+from bidloop.console import print_table
+from bidloop.simulator import HELD_OUT, START, simulate
+from online_models.layout import Array
+from online_models.net.distiller import Distiller
+from online_models.net.student import Student
+from online_models.snapshot import HEADS
+from streams.durations import DAY
+from streams.logs import open_logs
+
+INTERACTIONS = ("additive", "two-way", "three-way")
+FULL_WINDOW = pl.col("time").dt.epoch("us") > START + 7.25 * DAY
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: pl.DataFrame
+    records: list[dict[str, Any]]
+    seconds: float
+
+    def log_loss(self, column: str, rows: pl.Expr) -> float:
+        """A conversion's counts by the chance of its click."""
+        head = column.removeprefix("served_")
+        p, truth = pl.col(column).cast(pl.Float64), pl.col(f"true_{head}")
+        weight = pl.col("true_p_click") if head == "p_conversion" else pl.lit(1)
+        losses = -weight * (truth * p.log() + (1 - truth) * (1 - p).log())
+        return float(self.rows.filter(rows).select(losses.sum()).item())
+
+    def served_change(self, head: str, rows: pl.Expr) -> str:
+        return f"{self.log_loss(f'served_{head}', rows) / self.log_loss(head, rows) - 1:+.2%}"
+
+    def ratio(self, prefix: str, *heads: str) -> float:
+        """Predicted over true, per click, once a whole conversion window has closed."""
+
+        def total(start: str) -> float:
+            product = pl.col("true_p_click").cast(pl.Float64)
+            for head in heads:
+                product *= pl.col(start + head)
+            return float(self.rows.filter(FULL_WINDOW).select(product.sum()).item())
+
+        return total(prefix) / total("true_")
+
+
+class Market:
+    def __init__(self, world: str, folder: Path, impressions: int, days: float, seed: int) -> None:
+        self._config = simulate(
+            world, folder, impressions=impressions, days=days, seed=seed, format="parquet"
+        )
+        self._folder, self._tables = folder, self._config.read_text()
+
+    def run(self, tables: str = "") -> Run:
+        self._config.write_text(f"{self._tables}\n{tables}\n")
+        config, out, began = load_config(self._config), self._folder / "out", time.process_time()
+        with tempfile.TemporaryDirectory() as scratch:
+            summary = run_backtest(config, open_logs(config, Path(scratch)), out, report=False)
+        seconds = time.process_time() - began
+        truth = pl.read_parquet(self._folder / "truth.parquet")
+        truth = truth.select("id", *(pl.col(head).alias(f"true_{head}") for head in HEADS))
+        rows = pl.read_parquet(out / "predictions.parquet").join(truth, on="id")
+        return Run(rows.drop("id"), summary["versions"], seconds)
+
+
+def quality(market: Market, world: str) -> None:
+    fm, lr = market.run(), market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"')
+    served, held = (
+        pl.col("served_p_click").is_not_null(),
+        [r for r in fm.records if not r["published"]],
+    )
+    conversions, revenue = HEADS[1:2], HEADS[1:]
+    with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
+    figures = {
+        "FM against LR, clicks": f"{with_fm / with_lr - 1:+.2%}",
+        "Served against FM, clicks": fm.served_change("p_click", served),
+        "The same, after the first window": fm.served_change("p_click", FULL_WINDOW),
+        "Served against FM, conversions": fm.served_change("p_conversion", FULL_WINDOW),
+        "Conversions over true, online": f"{fm.ratio('', *conversions):.3f}",
+        "Conversions over true, served": f"{fm.ratio('served_', *conversions):.3f}",
+        "Revenue over true, online": f"{fm.ratio('', *revenue):.3f}",
+        "Revenue over true, served": f"{fm.ratio('served_', *revenue):.3f}",
+        "Held": f"{len(held)} of {len(fm.records)}",
+        "CPU seconds with FM and publishing": f"{fm.seconds:.0f}",
+        "CPU seconds with LR alone": f"{lr.seconds:.0f}",
+    }
+    print_table(["Simulated", world], list(figures.items()))
+    for record in held:
+        print(f"Held at {record['time']}: {record['reason']}")
+
+
+def slimming(market: Market, world: str) -> None:
+    slim, full = market.run(), market.run("[net]\nslimming = 0")
+    rows = [["Last version, bytes", *(f"{_last_size(run):,}" for run in (full, slim))]]
+    for head in HEADS[:2]:
+        served = f"served_{head}", pl.col(f"served_{head}").is_not_null()
+        cost = slim.log_loss(*served) / full.log_loss(*served) - 1
+        rows.append([f"Log loss, {head}", "", f"{cost:+.3%}"])
+    print_table([f"Simulated: {world}", "Whole", "Slimmed"], rows)
+
+
+def _last_size(run: Run) -> int:
+    return int([record for record in run.records if record["published"]][-1]["size"]["bytes"])
+
+
+def _scaled(by: float, weights: Array, slots: Array, cut: Cut) -> Array:
+    """Every row has one campaign."""
+    return weights + np.log(by) * cut.snapshot.layout.fields[0].holds(slots)
+
+
+def _one_campaign_tripled(weights: Array, slots: Array, cut: Cut) -> Array:
+    largest = np.bincount(cut.traffic.slots[-2000:, 0]).argmax()
+    return weights + np.log(3) * (slots == largest)
+
+
+PLANTS: dict[str, tuple[str, Callable[[Array, Array, Cut], Array]]] = {
+    "Clicks 1.3 times too high": ("p_click", partial(_scaled, 1.3)),
+    "Clicks halved": ("p_click", partial(_scaled, 0.5)),
+    "Click weights doubled": ("p_click", lambda weights, *_: 2 * weights),
+    "The largest campaign's clicks tripled": ("p_click", _one_campaign_tripled),
+    "Conversions doubled": ("p_conversion", partial(_scaled, 2)),
+}
+
+
+def gate(market: Market, world: str, trials: int = 8) -> None:
+    """At some cuts, a copy of the publisher is given a spoiled candidate."""
+    held: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+    consider, distil = Publisher.consider, Distiller.distil
+
+    def with_trials(publisher: Publisher, cut: Cut) -> Decision:
+        tried = len(held[next(iter(PLANTS))])
+        if cut.cause == "schedule" and cut.time > START + DAY // 2 and tried < trials:
+            copy = partial(Publisher.from_bytes, publisher._plan, publisher.to_bytes())
+            for name, (head, spoil) in PLANTS.items():
+                with patch.object(Distiller, "distil", _spoiling(distil, head, spoil, cut)):
+                    after = consider(copy(), cut)
+                before = consider(copy(), _spoiled(cut, head, spoil))
+                held[name].append((after.version is None, before.version is None))
+        return consider(publisher, cut)
+
+    with patch.object(Publisher, "consider", with_trials):
+        records = market.run().records
+    clicks, orders = (
+        np.median([r["heads"].get(head, {}).get("positives", 0) for r in records])
+        for head in HEADS[:2]
+    )
+    print(f"Simulated: {world}. A gate sees about {clicks:.0f} clicks and {orders:.0f} orders.")
+    rows = [[n, *(f"{sum(c)} of {len(c)}" for c in zip(*held[n], strict=True))] for n in PLANTS]
+    print_table(["Held", "Planted after distilling", "Planted in the online models"], rows)
+    print(f"Sound candidates held: {sum(not r['published'] for r in records)} of {len(records)}")
+
+
+def _spoiled(cut: Cut, head: str, spoil: Callable[..., Array]) -> Cut:
+    snapshot, scorer = cut.snapshot, cut.snapshot.heads[head]
+    weights = spoil(scorer.weights, snapshot.slots, cut).astype(np.float32)
+    heads = {**snapshot.heads, head: replace(scorer, weights=weights)}
+    return replace(cut, snapshot=replace(snapshot, heads=heads))
+
+
+def _spoiling(distil: Any, head: str, spoil: Callable[..., Array], cut: Cut) -> Any:
+    def spoiled(*arguments: Any) -> Student:
+        student: Student = distil(*arguments)
+        weights = student.weights[:, list(student.links).index(head)]
+        weights[:] = spoil(weights, student.slots, cut)
+        return student
+
+    return spoiled
+
+
+def main() -> None:
+    parts = {"quality": quality, "gate": gate, "slimming": slimming}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("worlds", nargs="*", default=[*INTERACTIONS, *HELD_OUT])
+    parser.add_argument("--impressions", type=int, default=1_000_000)
+    parser.add_argument("--days", type=float, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.part == "quality" and options.days < 8:
+        parser.error("quality needs --days of at least 8, so that a conversion window closes")
+    for world in options.worlds:
+        with tempfile.TemporaryDirectory() as folder:
+            market = Market(world, Path(folder), options.impressions, options.days, options.seed)
+            parts[options.part](market, world)
+
+
+if __name__ == "__main__":
+    main()
