@@ -1,7 +1,7 @@
 """The stage that turns a cut into a version, or into the reason why there is none."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -29,6 +29,8 @@ STATE_FORMAT = 1
 MAX_MODEL_BYTES = 2**30
 """Protocol buffers, which ONNX is written in, end at 2 GiB."""
 HOLDS_BEFORE_RESTART = 3
+FEWEST_LABELS = 50
+"""Before so many, a head predicts little but its prior of about one half."""
 _EXAMPLE_ROWS = 8
 _EXPLAINED_ROWS = 1024
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -136,6 +138,7 @@ class Publisher:
         return publisher
 
     def _publish(self, cut: Cut, record: dict[str, Any]) -> Decision:
+        cut = _without_untaught_heads(cut)
         student = self._candidate(cut, record)
         model = ModelFile.of(student, AverageRow.of(student, self._traffic))
         rows, outputs = model.check(student, self._traffic)
@@ -175,8 +178,6 @@ class Publisher:
         return Decision(Version(manifest, onnx), record, model)
 
     def _candidate(self, cut: Cut, record: dict[str, Any]) -> Student:
-        if not cut.snapshot.heads or not len(cut.traffic):
-            raise _HeldError("the online models have learned nothing yet")
         labelled = {"p_click": cut.clicks, "p_conversion": cut.buckets, "value": cut.values}
         lessons = lessons_of(cut.snapshot, cut.traffic, labelled)
         student = self._distiller.distil(cut.snapshot, lessons)
@@ -190,6 +191,16 @@ class Publisher:
                 "min_count or lower size under [features]"
             )
         return student
+
+
+def _without_untaught_heads(cut: Cut) -> Cut:
+    """Conversions can join a later version. Without clicks, a bid would be far too high."""
+    fewest, heads = 1 if cut.cause == "end" else FEWEST_LABELS, dict(cut.snapshot.heads)
+    if cut.snapshot.hazard_shares.shape[1] and len(cut.buckets) < fewest:
+        heads = {name: head for name, head in heads.items() if name == "p_click"}
+    if not heads or not len(cut.traffic) or ("p_click" in heads and len(cut.clicks) < fewest):
+        raise _HeldError("too few labels have closed yet")
+    return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
 
 
 def _iso(micros: int) -> str:

@@ -102,12 +102,19 @@ def test_after_a_rollback_the_gate_compares_with_the_version_that_bidders_hold()
     assert figures["log_loss_in_service"] > 1.1 * figures["log_loss"]
 
 
-def test_a_cut_before_any_traffic_is_held():
+def test_a_head_is_published_only_once_labels_have_taught_it():
     toy = Toy()
     publisher = Publisher(toy.plan)
-    assert "learned nothing" in publisher.consider(toy.cut(0, 0)).record["reason"]
+    for rows in (0, 40):
+        assert "too few labels" in publisher.consider(toy.cut(rows, 0)).record["reason"]
     assert publisher.contributions() == []
-    assert publisher.consider(toy.cut(1, 0)).record["version"] == 1
+    outputs = [publisher.consider(toy.cut(40, 0)).version.manifest.outputs for _ in range(2)]
+    assert outputs == [["p_click", "expected_value"], [*HEADS, "expected_value"]]
+
+
+def test_the_end_of_a_tiny_log_still_gives_a_version():
+    toy = Toy()
+    assert Publisher(toy.plan).consider(toy.cut(1, 0, cause="end")).record["version"] == 1
 
 
 def test_a_model_too_large_for_its_format_is_held(monkeypatch):
