@@ -25,7 +25,6 @@ from tests.support.kafka import Broker, wait_for
 from tests.support.versions import ModelTopic, altered
 
 CANDIDATES = 100
-SWAPS = 200
 SWAP_EVERY_S = 0.3
 
 
@@ -61,7 +60,7 @@ def measure_calls(market: Market) -> None:
             "score, 100 candidates": lambda n: model.score(auctions[n][0], shared=auctions[n][1]),
             "score, 100 whole rows": lambda n: model.score(market.rows[n : n + CANDIDATES]),
         },
-        5000,
+        3000,
     )
     for name, micros in times.items():
         print(f"{name:<28} {describe(micros)}")
@@ -77,7 +76,7 @@ def publish(topic: ModelTopic, versions: list[Version], numbers: range) -> None:
     writer.close()
 
 
-def measure_swaps(market: Market, topic: ModelTopic, model: Model) -> None:
+def measure_swaps(market: Market, topic: ModelTopic, model: Model, swaps: int) -> None:
     ads, request = market.auction(0, CANDIDATES)
     request = {**request, "time": 1_767_571_200}
     scorers = map(Scorer, market.versions)
@@ -97,9 +96,9 @@ def measure_swaps(market: Market, topic: ModelTopic, model: Model) -> None:
                 resident[scores.version] = psutil.Process().memory_info().rss / 1e6
         return seconds[:calls] * 1e6, mixed
 
-    until = time.monotonic() + 15
+    until = time.monotonic() + 10
     calm, _ = bid_while(lambda: time.monotonic() < until)
-    arguments = (topic, market.versions, range(2, SWAPS + 2))
+    arguments = (topic, market.versions, range(2, swaps + 2))
     publisher = multiprocessing.get_context("spawn").Process(target=publish, args=arguments)
     publisher.start()
     wait_for(lambda: model.version > 1, "the first swap")
@@ -114,7 +113,7 @@ def measure_swaps(market: Market, topic: ModelTopic, model: Model) -> None:
     print("Resident MB by quarter of the swaps:", ", ".join(f"{mb:.0f}" for mb in quarters))
 
 
-def measure_idling(seconds: float = 30) -> None:
+def measure_idling(seconds: float = 20) -> None:
     start = time.process_time()
     time.sleep(seconds)
     print(f"Idle, it uses {(time.process_time() - start) / seconds:.2%} of a core (under 1%)")
@@ -153,17 +152,17 @@ def measure_rollbacks(topic: ModelTopic, model: Model, folder: Path) -> None:
 
 def main() -> None:
     parser = parser_with_market(__doc__)
-    parser.add_argument("--no-kafka", action="store_true", help="measure the calls only")
+    parser.add_argument("--swaps", type=int, default=200, help="with 0, only calls are measured")
     options = parser.parse_args()
     with open_market(options.keep) as market, tempfile.TemporaryDirectory() as scratch:
         measure_calls(market)
-        if options.no_kafka:
+        if not options.swaps:
             return
         with Broker(Path(scratch, "kafka")) as broker:
             topic = ModelTopic(broker.address)
             publish(topic, market.versions, range(1, 2))
             with Model.follow(topic.broker, topic.prefix, cache=scratch) as model:
-                measure_swaps(market, topic, model)
+                measure_swaps(market, topic, model, options.swaps)
                 measure_idling()
                 measure_rollbacks(topic, model, Path(scratch))
 

@@ -119,7 +119,11 @@ class Shader:
 
     def to_bytes(self) -> bytes:
         with self._lock:
-            facts = {"format": FORMAT, "origin": self._origin, "max_blocks": self._max_blocks}
+            facts: dict[str, Any] = {
+                "format": FORMAT,
+                "origin": self._origin,
+                "max_blocks": self._max_blocks,
+            }
             facts |= {"priced": self._priced, "turn": self._turn, "keys": list(self._blocks)}
             text, blocks = json.dumps(facts), np.array(list(self._blocks.values()), np.float32)
         file = io.BytesIO()

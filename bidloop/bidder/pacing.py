@@ -1,0 +1,147 @@
+"""Spends a budget evenly and never exceeds it, over any number of bidders.
+
+The pace: a multiplier on every value is the inverse of the budget's dual price, and moves by mirror
+descent, d log(multiplier) / dt = (1 − spending / planned spending) / τ.
+
+The cap: a bidder bids only with money that it has leased from the ledger, and the ledger never
+leases more than the budget. A crash loses a lease. It cannot spend it twice.
+"""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from bidloop.bidder.ledger import Account, Ledger
+
+FORMAT = 1
+MULTIPLIERS = (1e-4, 4.0)
+_RESPONSE = 0.01  # τ, as a share of the period
+_FINISH = 0.99  # the plan ends a little early, since a shortfall at the very end is final
+_SETTLED_KEPT = 100_000
+
+
+class Pacer:
+    """One bidder's hold on one budget for one period. Thread-safe. Times are epoch seconds.
+
+    Only `sync` and `close` touch the ledger. Call `sync` every few seconds, off the bidding path.
+    `traffic` weighs equal parts of the period, such as its 24 hours. By default they are alike.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        campaign: str,
+        budget: float,
+        start: float,
+        end: float,
+        *,
+        traffic: Sequence[float] = (1.0,),
+        lease_share: float = 0.005,
+        hold_s: float = 60.0,
+    ) -> None:
+        if not (0 < budget < math.inf and -math.inf < start < end < math.inf):
+            raise ValueError("a budget must be above 0, and its period must end after it starts")
+        if not (len(traffic) and all(0 < weight < math.inf for weight in traffic)):
+            raise ValueError("each weight of traffic must be above 0")
+        if not (0 < lease_share <= 1 and hold_s > 0):
+            raise ValueError("lease_share must be above 0 and at most 1, and hold_s above 0")
+        self.multiplier = 1.0
+        """Multiply an impression's value by this before shading it."""
+        self.spent = 0.0
+        """By all bidders, as of the last `sync`."""
+        self._ledger, self._key = ledger, f"{campaign}@{float(start)!r}"
+        self._budget, self._start, self._end, self._hold_s = budget, start, end, hold_s
+        self._lease = self._wanted = lease_share * budget
+        self._times = np.linspace(start, end, len(traffic) + 1)
+        self._shares = np.cumsum([0, *traffic]) / sum(traffic)
+        self._free = self._unreported = 0.0
+        self._holds: OrderedDict[str, tuple[float, float]] = OrderedDict()  # amount and expiry
+        self._settled: OrderedDict[str, None] = OrderedDict()
+        self._lock, self._syncing = threading.Lock(), threading.Lock()
+
+    def reserve(self, auction: str, bid: float, now: float) -> bool:
+        """Set a bid's amount aside until it is settled or `hold_s` is over. Bid only if True."""
+        _check_amount(bid)
+        with self._lock:
+            self._release_expired(now)
+            known = auction in self._holds or auction in self._settled
+            if known or not self._start <= now < self._end:
+                return False
+            if bid > self._free:
+                self._wanted = max(self._wanted, bid)  # a small budget's lease may be under a bid
+                return False
+            self._free -= bid
+            self._holds[auction] = bid, now + self._hold_s
+            return True
+
+    def settle(self, auction: str, cost: float) -> None:
+        """An auction's outcome: what it cost, or 0 if it was lost. A repeat is ignored."""
+        _check_amount(cost)
+        with self._lock:
+            if auction not in self._settled:
+                self._free += self._holds.pop(auction, (0.0, 0.0))[0] - cost
+                self._unreported += cost
+                if cost:
+                    self._settled[auction] = None
+                if len(self._settled) > _SETTLED_KEPT:
+                    self._settled.popitem(last=False)
+
+    def sync(self, now: float) -> None:
+        """Report spending, renew the lease and take the new multiplier.
+
+        If the ledger raises, so does this. Bidding then stops once the lease is used up.
+        """
+        self._exchange(now, self._wanted if now < self._end else 0.0)
+
+    def close(self, now: float) -> None:
+        """Hand back what is not spent or held, for the other bidders."""
+        self._exchange(now, 0.0)
+
+    def _exchange(self, now: float, wanted: float) -> None:
+        with self._syncing:
+            with self._lock:
+                self._release_expired(now)
+                spent, debt, asked = self._unreported, max(-self._free, 0.0), wanted - self._free
+                granted = returned = min(asked, 0.0)
+                self._free += returned  # at once, or it could be spent here and elsewhere
+                self._wanted = self._lease
+
+            def change(account: Account) -> Account:
+                nonlocal granted
+                account = self._paced(account, spent, now)
+                left = self._budget - account["leased"]
+                granted = returned or max(min(asked, left), debt)
+                return account | {"leased": account["leased"] + granted}
+
+            account = self._ledger.update(self._key, change)
+            with self._lock:
+                self._free += granted - returned
+                self._unreported -= spent
+                self.multiplier, self.spent = account["multiplier"], account["spent"]
+
+    def _paced(self, account: Account, spent: float, now: float) -> Account:
+        now = min(max(now, self._start), self._end)
+        account = account or {"format": FORMAT, "leased": 0, "spent": 0, "multiplier": 1, "at": now}
+        if account["format"] != FORMAT:
+            raise ValueError(f"the ledger has format {account['format']}, and this is {FORMAT}")
+        before, after = np.interp([account["at"], now], self._times, self._shares).tolist()
+        # What is left, over the share of the traffic that is left to spend it on.
+        pace = max(self._budget - account["spent"], 1e-9 * self._budget)
+        pace /= max(_FINISH - before, _RESPONSE)
+        step = (max(after - before, 0) - spent / pace) / _RESPONSE
+        low, high = MULTIPLIERS
+        multiplier = min(max(account["multiplier"] * math.exp(min(max(step, -1), 1)), low), high)
+        changes = {"spent": account["spent"] + spent, "at": max(account["at"], now)}
+        return account | changes | {"multiplier": multiplier}
+
+    def _release_expired(self, now: float) -> None:
+        while self._holds and next(iter(self._holds.values()))[1] <= now:
+            self._free += self._holds.popitem(last=False)[1][0]
+
+
+def _check_amount(amount: float) -> None:
+    if not 0 <= amount < math.inf:
+        raise ValueError(f"an amount must be a finite number from 0 up, not {amount!r}")
