@@ -1,6 +1,8 @@
 """The [features] table, and the layout that follows from it."""
 
+from collections import Counter
 from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Annotated
 
@@ -59,9 +61,11 @@ class FeatureSettings(Section):
             fields.append(self._sized("*".join(parts), Source.CROSS, parts=parts))
         sized = (Source.HASHED, Source.EXACT, Source.CROSS)
         _check_known("sizes", self.sizes, [f.name for f in fields if f.source in sized])
-        children = [name for chain in self.hierarchy for name in chain[:-1]]
-        if len(set(children)) < len(children) or any(len(set(c)) < len(c) for c in self.hierarchy):
-            raise ValueError("[features] hierarchy gives a field more than one parent")
+        _check_hierarchy([link for chain in self.hierarchy for link in pairwise(chain)])
+        if repeated := [
+            name for name, count in Counter(f.name for f in fields).items() if count > 1
+        ]:
+            raise ValueError(f'two features are called "{repeated[0]}". Rename or remove one')
         layout = Layout.of(fields, self.hierarchy)
         if layout.slot_count > MAX_SLOTS or len(layout.columns) > MAX_COLUMNS:
             raise ValueError(
@@ -81,6 +85,15 @@ class FeatureSettings(Section):
         if not edges or not all(a < b for a, b in pairwise((-np.inf, *edges, np.inf))):
             raise ValueError(f'[features] edges of "{name}" must be finite and rise')
         return Field(name, Source.NUMBER, len(edges) + 1, edges=edges)
+
+
+def _check_hierarchy(links: list[tuple[str, str]]) -> None:
+    if len(dict(links)) < len(links):
+        raise ValueError("[features] hierarchy gives a field more than one parent")
+    try:
+        TopologicalSorter({child: [parent] for child, parent in links}).prepare()
+    except CycleError:
+        raise ValueError("[features] hierarchy runs in a circle") from None
 
 
 def _check_known(key: str, used: Iterable[str], known: Iterable[str]) -> None:

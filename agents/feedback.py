@@ -1,6 +1,6 @@
 """What the joiner's facts say to the models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from online_models.delay import Feedback, labels_where
 from online_models.heads import Scores
 from online_models.kalman import MAX_VALUE_RATIO
 from streams.columns import Array
-from streams.examples import Examples, Fact
+from streams.examples import Examples, Fact, Parcel
 
 
 def feedback_of(rows: Examples, allowed: Array, converters: Array | None) -> Feedback:
@@ -21,7 +21,7 @@ def feedback_of(rows: Examples, allowed: Array, converters: Array | None) -> Fee
     will_convert = None
     if converters is not None:
         will_convert = np.zeros(len(rows), np.bool_)
-        clicks = click_names(rows.key[opens], rows.due[opens])
+        clicks = _click_names(rows.key[opens], rows.due[opens])
         will_convert[opens] = converters.searchsorted(clicks, "right") > converters.searchsorted(
             clicks
         )
@@ -61,7 +61,16 @@ def is_scored(rows: Examples) -> Array:
     return scored
 
 
-def click_names(keys: Array, opened: Array) -> Array:
+def converters_of(parcels: Iterable[Parcel]) -> Array:
+    """What the oracle knows: the clicks that convert in a whole log."""
+    names = [np.empty(0, np.uint64)]
+    for parcel in parcels:
+        orders = parcel.examples[parcel.examples.fact == Fact.CONVERSION]
+        names.append(_click_names(orders.key, orders.opened))
+    return np.sort(np.concatenate(names))
+
+
+def _click_names(keys: Array, opened: Array) -> Array:
     """One number per click, even where an id comes again."""
     return mix(keys, opened)
 

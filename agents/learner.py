@@ -38,7 +38,7 @@ class Learner:
         """Ranges of time that teach nothing."""
         self.serve: Serve | None = None
         self.converters: Array | None = None
-        """For the oracle: the sorted `click_names` of all clicks that will convert."""
+        """For the oracle: from `converters_of`."""
         self._empty = Examples.none(plan.layout.code_width, len(plan.layout.exact))
         self._merge = Merge(self._empty, partitions)
         buckets = len(plan.join.edges) if Kind.CONVERSION in plan.kinds else 0

@@ -67,7 +67,7 @@ class OutageGuard:
         for owner in owners[~ongoing & (watches["missing"] >= self._settings.missing)].tolist():
             self._raise(owner, clock, names.get(self._field.offset + owner - 1))
         self._learn_the_usual(owners)
-        return self._release(clock)
+        return self._release(clock) if len(self._held) else self._held
 
     def outages(self) -> list[dict[str, Any]]:
         """The latest outages. One advertiser's is left out where everyone's explains it."""

@@ -19,6 +19,7 @@ from online_models.stock import StockHead
 from online_models.value import ValueModel
 
 _REMEMBERED_ORDERS = 10_000.0
+_EVENTS_PER_UPKEEP = 4096
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Funnel:
         self._heads += [self._value.head] if self._value else []
         self._delays = np.zeros((2, buckets))
         """Per bucket, clicks at risk and first orders, over all campaigns."""
+        self._events = self._kept_up = 0
         conversion = self._delay.heads[0].link if self._delay else Link.HAZARD
         self._links = Link.LOGISTIC, conversion, Link.LOG
 
@@ -60,6 +62,7 @@ class Funnel:
         return Batch(rows, self.table.slot_of[rows[:, 0]] + 1, draws)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
+        self._events += len(said.asked)
         asked = int(np.count_nonzero(said.asked))
         scores = np.full((asked, len(HEADS)), np.nan, np.float32)
         hazards = np.full((asked, self._delays.shape[1]), np.nan, np.float32)
@@ -86,7 +89,10 @@ class Funnel:
         return np.stack(predicted, axis=1)
 
     def upkeep(self) -> None:
-        """What is done on the clock's grid and not per event."""
+        """What is done on the clock's grid and not per event. On thin traffic it sits out."""
+        if self._events - self._kept_up < min(self._events // 16, _EVENTS_PER_UPKEEP):
+            return
+        self._kept_up = self._events
         rows_of = self.exact_rows()
         segments = self._segments(rows_of[CAMPAIGN])
         for head in self._heads:
@@ -160,6 +166,7 @@ class Funnel:
             "heads": [head.state() for head in self._heads],
             "value": self._value and self._value.state(self._all_segments()),
             "delays": self._delays,
+            "events": [self._events, self._kept_up],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -171,6 +178,7 @@ class Funnel:
         if self._value:
             self._value.restore(state["value"], self._all_segments())
         self._delays = state["delays"]
+        self._events, self._kept_up = state["events"]
 
     def _add_head(self, link: Link, buckets: int = 1, fake_negatives: bool = False) -> Head:
         head: Head

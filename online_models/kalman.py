@@ -127,7 +127,7 @@ def run(
         if not learning or np.isnan(base):
             continue
 
-        g, h, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
+        g, h, c, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
         # A score's last bits are as good as a coin, and the same in any batch.
         share = 1 if abs(g) > _SMALL_SLOPE else _ONE_IN
         if values is None and _f32(base).view(np.int32) % share == 0:
@@ -149,7 +149,6 @@ def run(
         spread = linear + total(squares) + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
         spread += shared[bucket, VARIANCE] if bucket else 0.0
         move = _f32(min(max(g / (1 + h * spread), -limit / spread), limit / spread))
-        c = h if loss.link == Link.LOG else (h + g * g / steps.importance[step]) / 2
         shrink, factor_gain = _f32(c / (1 + c * spread)), _f32(h * priors.factor_drift)
 
         for j in range(width):
@@ -207,14 +206,13 @@ def _noise(seed: int, row: int, factor: int) -> float:
 
 
 @njit(error_model="numpy")
-def _slopes(
-    loss: Loss, score: float, label: float, importance: float
-) -> tuple[float, float, float]:
-    """The gradient, the expected curvature and the longest step, all in the score."""
+def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[float, ...]:
+    """g, h, c and the longest step."""
     if loss.link == Link.LOG:
         ratio = min(label * math.exp(-float(score)), MAX_VALUE_RATIO)
         # A step past the label would let one large order throw a new campaign far off.
-        return importance * (1 - ratio), importance, math.log(ratio) if ratio > 1 else MAX_STEP
+        limit = math.log(ratio) if ratio > 1 else MAX_STEP
+        return importance * (1 - ratio), np.float64(importance), np.float64(importance), limit
     odds, stretch = math.exp(min(max(float(score), -30.0), 30.0)), 1.0
     if loss.link == Link.HAZARD:
         hazard = min(odds, 10.0)
@@ -224,5 +222,5 @@ def _slopes(
         p = odds / (1 + odds)
         importance *= (1 + p) * (1.0 if label else 1 - p)
     sampled = odds / (odds + loss.keep_negatives)
-    slope = importance * stretch
-    return slope * (sampled - label), slope * stretch * sampled * (1 - sampled), MAX_STEP
+    g, h = stretch * (sampled - label), stretch * stretch * sampled * (1 - sampled)
+    return importance * g, importance * h, importance * (h + g * g) / 2, MAX_STEP

@@ -103,7 +103,11 @@ class Layout:
         return tuple(field for field in self.fields for _ in range(field.width))
 
     def column_of(self, name: str) -> int:
-        return [field.name for field in self.columns].index(name)
+        return self._first_columns[name]
+
+    @cached_property
+    def _first_columns(self) -> dict[str, int]:
+        return {field.name: column for column, field in reversed(list(enumerate(self.columns)))}
 
     @cached_property
     def categorical(self) -> list[str]:

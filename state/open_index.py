@@ -78,7 +78,8 @@ class OpenIndex:
 
 def _plain(array: Array) -> Array:
     """The one kind of array that the kernels are compiled for."""
-    return np.require(array, requirements="CAW")
+    flags = array.flags
+    return array if flags.c_contiguous and flags.writeable else array.copy()
 
 
 @njit(inline="always")

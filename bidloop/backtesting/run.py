@@ -7,9 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from agents.feedback import click_names
+from agents.feedback import converters_of
 from agents.joiner import Joiner
 from agents.learner import Learner
 from agents.plan import Plan
@@ -20,7 +18,7 @@ from bidloop.report import measure, write_report
 from state.store import Store
 from streams.columns import Array
 from streams.durations import format_duration
-from streams.examples import Fact, Parcel
+from streams.examples import Parcel
 from streams.frames import LogSlice
 from streams.logs import Timeline
 
@@ -50,7 +48,7 @@ def run_backtest(
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
     ):
         joiner, rejected = Joiner(plan, store, keep_ids=True), RejectedRows(file)
-        for piece, parcel in _join(plan, logs, joiner, store):
+        for piece, parcel in join_logs(plan, logs, joiner, store):
             rejected.note(piece.rejections)
             if start is None and len(parcel.examples):
                 start = int(parcel.examples.due[0])
@@ -80,7 +78,7 @@ def run_backtest(
     return summary
 
 
-def _join(
+def join_logs(
     plan: Plan, logs: Timeline, joiner: Joiner, store: Store
 ) -> Iterator[tuple[LogSlice, Parcel]]:
     for piece in logs:
@@ -98,12 +96,9 @@ def _join(
 
 def _look_ahead(plan: Plan, logs: Timeline, out: Path) -> Array:
     """The oracle's first pass: which clicks will convert."""
-    converters = [np.empty(0, np.uint64)]
     with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder) as store:
-        for _, parcel in _join(plan, logs, Joiner(plan, store), store):
-            orders = parcel.examples[parcel.examples.fact == Fact.CONVERSION]
-            converters.append(click_names(orders.key, orders.opened))
-    return np.sort(np.concatenate(converters))
+        pieces = join_logs(plan, logs, Joiner(plan, store), store)
+        return converters_of(parcel for _, parcel in pieces)
 
 
 def _versions(plan: Plan, out: Path) -> "Versions | None":

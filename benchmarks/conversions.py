@@ -1,0 +1,82 @@
+"""Late conversions on simulated worlds: delay methods, calibration, and cold start."""
+
+import argparse
+import tempfile
+import tomllib
+from pathlib import Path
+
+import polars as pl
+
+from benchmarks.worlds import Joined, Logs, clicked_logs, conversions_ratio, log_loss, revenue_ratio
+from bidloop.console import print_table
+from bidloop.simulator import HELD_OUT, TUNING, WORLDS
+
+DAYS, WINDOW_DAYS, CONVERSIONS = 28, 7.05, 20_000
+METHODS = ("buckets", "es-dfm", "fnw", "naive")
+PARENTS = ("advertiser", "vertical")
+
+settled = pl.col("day") > WINDOW_DAYS
+
+
+def gaps_closed(joined: Joined, buckets: pl.DataFrame) -> list[str]:
+    """The last window is left out: the oracle's labels there are cut short by the log's end."""
+    judged = settled & (pl.col("day") < DAYS - WINDOW_DAYS)
+    loss = {"buckets": log_loss(buckets.filter(judged))}
+    for method in ("oracle", "mature", *METHODS[1:]):
+        loss[method] = log_loss(joined.predict(delay=method).filter(judged))
+    gap = loss["mature"] - loss["oracle"]
+    shares = [f"{(loss['mature'] - loss[method]) / gap:.1%}" for method in METHODS]
+    return [f"{loss['mature']:.5f}", f"{loss['oracle']:.5f}", *shares]
+
+
+def calibration(predicted: pl.DataFrame) -> list[str]:
+    rows = predicted.filter(settled)
+    young = rows.filter(pl.col("age") < 3)
+    return [
+        f"{r:.3f}" for r in (conversions_ratio(rows), conversions_ratio(young), revenue_ratio(rows))
+    ]
+
+
+def first_day_error(predicted: pl.DataFrame) -> float:
+    """The log loss beyond that of the true rates, on each campaign's first day."""
+    rows = predicted.filter(settled, pl.col("age") < 1)
+    return log_loss(rows) - log_loss(rows, "p_conversion")
+
+
+def cold_start(logs: Logs, buckets: pl.DataFrame) -> list[str]:
+    features = tomllib.loads(logs.config.read_text())["impressions"]["features"]
+    own = {"features": [name for name in features if name not in PARENTS]}
+    flat = {"hierarchy": []}
+    errors = [
+        first_day_error(Joined(logs, features=flat, impressions=own).predict()),
+        first_day_error(Joined(logs, features=flat).predict()),
+        first_day_error(buckets),
+    ]
+    return [*(f"{error:.5f}" for error in errors), f"{errors[2] / errors[0] - 1:+.0%}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("worlds", nargs="*", default=[*TUNING, *HELD_OUT])
+    gaps, ratios, starts = [], [], []
+    for name in parser.parse_args().worlds:
+        with tempfile.TemporaryDirectory() as folder:
+            seed = 100 + list(WORLDS).index(name)
+            logs = clicked_logs(WORLDS[name], Path(folder), CONVERSIONS, DAYS, seed)
+            joined = Joined(logs)
+            buckets = joined.predict()
+            count = f"{buckets.filter(settled)['converted'].sum():,}"
+            sampled = joined.predict(keep_negatives=0.1)
+            gaps.append([name, *gaps_closed(joined, buckets)])
+            ratios.append([name, count, *calibration(buckets), *calibration(sampled)])
+            starts.append([name, *cold_start(logs, buckets)])
+    print("Simulated. Log loss, and the share of the gap between the two that a method closes")
+    print_table(["world", "mature", "oracle", *METHODS], gaps)
+    print("\nPredicted over true after the first window; then with a tenth of the negatives")
+    print_table(["world", "conversions", *["all", "young", "revenue"] * 2], ratios)
+    print("\nExcess log loss on a campaign's first day")
+    print_table(["world", "no parents", "parents as features", "hierarchy", "change"], starts)
+
+
+if __name__ == "__main__":
+    main()

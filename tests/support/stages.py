@@ -1,0 +1,95 @@
+"""The joiners and the learner, driven over a config's logs in any batches and partitions."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from agents.counts import Counts
+from agents.joiner import Joiner
+from agents.learner import Learner
+from bidloop.backtesting import run_backtest
+from bidloop.config import load_config
+from state.store import Store
+from streams.logs import open_logs
+from streams.partitioning import partition_of
+
+
+def variant(config, extra, name="variant"):
+    """A config beside this one, with more tables."""
+    path = config.with_name(f"{name}.toml")
+    path.write_text(f"{config.read_text()}\n{extra}")
+    return path
+
+
+def backtest(config_path, out):
+    config = load_config(config_path)
+    with tempfile.TemporaryDirectory() as scratch:
+        return run_backtest(config, open_logs(config, Path(scratch)), out, report=False)
+
+
+def read_logs(config_path):
+    """The plan, and all events of each kind."""
+    config = load_config(config_path)
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = open_logs(config, Path(scratch))
+        slices = list(logs)
+    frames = {
+        kind: pl.concat([s.frames[kind] for s in slices if kind in s.frames], how="diagonal")
+        for kind in config.kinds()
+    }
+    return config.plan(timed=logs.timed), frames
+
+
+@dataclass
+class Run:
+    learner: Learner
+    counts: Counts = field(default_factory=Counts)
+    predictions: list = field(default_factory=list)
+    cuts: list = field(default_factory=list)
+
+
+def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepare=None):
+    """Each joiner moves at its own pace, and parcels are split and sent twice."""
+    rng = np.random.default_rng(seed)
+    first = min(frame["received"].min() for frame in frames.values())
+    last = max(frame["received"].max() for frame in frames.values())
+    run = Run(Learner(plan, partitions))
+    if prepare:
+        prepare(run.learner)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stores = [stack.enter_context(Store(folder / str(p))) for p in range(partitions)]
+        joiners = [Joiner(plan, store, p) for p, store in enumerate(stores)]
+        shares = [
+            {kind: f.filter(partition_of(f["id"], partitions) == p) for kind, f in frames.items()}
+            for p in range(partitions)
+        ]
+        marks = [
+            [first - 1, *np.sort(rng.integers(first, last, batches - 1)), last] for _ in stores
+        ]
+        for batch in range(batches):
+            for joiner, share, times in zip(joiners, shares, marks, strict=True):
+                due = pl.col("received").is_between(times[batch], times[batch + 1], closed="right")
+                for kind, frame in share.items():
+                    joiner.push(kind, frame.filter(due))
+                    joiner.tick(kind, times[batch + 1])
+                for parcel in joiner.advance().split(5000) * 2:
+                    run.learner.push(parcel)
+            _learn(run)
+            if rng.random() < restarts:
+                run.learner = Learner.from_bytes(plan, run.learner.to_bytes(), own=True)
+        run.counts = sum((joiner.counts for joiner in joiners), Counts())
+    run.predictions = np.concatenate(run.predictions)
+    return run
+
+
+def _learn(run):
+    for step in run.learner.advance():
+        if step.work:
+            run.predictions.append(step.work.scored.entries)
+        if step.cut:
+            run.cuts.append(step.cut)
