@@ -139,8 +139,8 @@ def measure_rollbacks(topic: ModelTopic, model: Model, folder: Path) -> None:
             roll_to(newest - 1)  # waits for the publisher to start
             for what, steps in (("the previous", (0, 1)), ("an older", (2, 3, 4))):
                 delays = []
-                for turn in range(12):
-                    time.sleep(0.5 + 0.07 * turn)  # so as to meet every phase of the polls
+                for turn in range(9):
+                    time.sleep(1.5 + 0.11 * turn)  # so as to meet every phase of the polls
                     delays.append(roll_to(newest - steps[turn % len(steps)]))
                 middle, worst = np.median(delays), max(delays)
                 print(
@@ -164,6 +164,9 @@ def main() -> None:
             with Model.follow(topic.broker, topic.prefix, cache=scratch) as model:
                 measure_swaps(market, topic, model, options.swaps)
                 measure_idling()
+            topic = ModelTopic(broker.address)
+            publish(topic, market.versions, range(1, 6))
+            with Model.follow(topic.broker, topic.prefix, cache=scratch) as model:
                 measure_rollbacks(topic, model, Path(scratch))
 
 

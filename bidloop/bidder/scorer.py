@@ -1,19 +1,15 @@
 """One version, loaded into ONNX Runtime and checked."""
 
-import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 
 from bidloop.bidder.rows import Array, RowEncoder, Tensors
 from streams.manifest import MODEL_FILE, Manifest, Version, VersionError
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its official builds report to Microsoft
-
-import onnxruntime
 
 RELATIVE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-7
