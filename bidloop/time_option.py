@@ -7,7 +7,7 @@ import click
 from streams.durations import to_datetime
 
 
-class Moment(click.ParamType):  # type: ignore[type-arg]
+class Moment(click.ParamType):
     """ISO 8601, or "now". Without an offset it is UTC, as is every time that bidloop prints.
 
     >>> Moment().convert("1970-01-01T01:00:01+01:00", None, None)

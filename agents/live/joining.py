@@ -11,45 +11,27 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from agents.joiner import Joiner
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slice, Slices
 from agents.live.idleness import Idleness
 from agents.live.intake import InputState, Intake
+from agents.live.joiner_state import PROGRESS_KEY, Progress, check_rekeying, read_progress
 from agents.live.journal import Entry, Move, Sent, read_journal
 from state.checkpoints import DamagedCheckpointError, remove_folder
 from state.store import Store
-from streams.errors import InputError
 from streams.examples import Parcel
-from streams.frames import Kind, Rejection
+from streams.frames import Rejection
 from streams.outbox import RECORD_BYTES, Outbox
 from streams.reports import JoinerReport, known_time
 
-_PROGRESS_KEY = b"live/progress"
 _BUFFERED_EVENTS = 100_000
 _CHECKPOINTS_KEPT = 3
 
 _log = logging.getLogger(__name__)
-
-
-class Progress(BaseModel):
-    """Stored with the joiner's windows, in the same write."""
-
-    stamp: dict[str, Any]
-    offsets: dict[str, int] = {}
-    inputs: dict[Kind, InputState] = {}
-    sent: Sent = Sent()
-    journal: int = 0
-    """Every move in the journal below this offset has been made."""
-
-    @property
-    def rank(self) -> tuple[int, ...]:
-        return sum(self.offsets.values()), self.journal
 
 
 class JoinerDesk(Desk):
@@ -74,8 +56,9 @@ class JoinerDesk(Desk):
         ahead, self._journal_end = read_journal(
             self.cluster, self._journal, progress.journal, progress.sent
         )
-        progress.sent, self._moves = ahead.sent, ahead.moves
-        self._check_rekeying()
+        progress.sent = ahead.sent
+        self._moves = [move for move in ahead.moves if (move.topic, self._number) in self.offsets]
+        check_rekeying(progress, self.service, self._number)
         self._idleness = Idleness(self.service, self.cluster, self._intakes)
         self._commit()
 
@@ -177,12 +160,12 @@ class JoinerDesk(Desk):
         progress.offsets |= {topic: offset for (topic, _), offset in self.offsets.items()}
         if not self._moves:
             progress.journal = self._journal_end
-        self._store.put(_PROGRESS_KEY, progress.model_dump_json().encode())
+        self._store.put(PROGRESS_KEY, progress.model_dump_json().encode())
         self._store.commit()
 
     def _bring_newest_state(self) -> Progress | None:
         """Leave in the folder its own state or a checkpoint, whichever is further on."""
-        own = self._read_progress()
+        own = read_progress(self._folder, self.service.stamp)
         for checkpoint in self.find_checkpoints(self.checkpoints, can_do_without=own is not None):
             if own and own.rank >= checkpoint.rank:
                 break
@@ -193,26 +176,10 @@ class JoinerDesk(Desk):
                 self.checkpoints.remove([checkpoint])
                 continue
             _log.info("The %s restored checkpoint %s", self.name, checkpoint.name)
-            return self._read_progress()
+            return read_progress(self._folder, self.service.stamp)
         if own is None:
             remove_folder(self._folder)  # what a start that was cut short has left
         return own
-
-    def _read_progress(self) -> Progress | None:
-        if not self._folder.exists():
-            return None
-        try:
-            with Store(self._folder) as store:
-                text = store.get(_PROGRESS_KEY)
-        except OSError as error:
-            if "Corruption" not in str(error):
-                raise
-            _log.warning("The %s cannot use the state on its disk: %s", self.name, error)
-            return None
-        if text is None:
-            return None
-        self.service.stamp.check(json.loads(text)["stamp"], self._folder)
-        return Progress.model_validate_json(text)
 
     def _begin(self) -> Progress:
         if backtest := self.service.backtest():
@@ -224,21 +191,3 @@ class JoinerDesk(Desk):
                 self._joiner.adopt(store, self.kafka.partitions)
             shutil.rmtree(copy)
         return Progress(stamp=self.service.stamp.model_dump())
-
-    def _check_rekeying(self) -> None:
-        progress, reading = self._progress, {topic for topic, _ in self.offsets}
-        for kind in self.plan.kinds:
-            plain, keyed = self.kafka.input_topic(kind), self.kafka.topic(f"{kind}s.keyed")
-            if plain in reading and keyed in progress.sent.offsets:
-                raise InputError(
-                    f'"{kind}s" is no longer in rekey under [kafka], so its events would be read '
-                    "a second time. Put it back."
-                )
-            begun = progress.offsets.get(plain, self.service.origin((plain, self._number)))
-            if plain not in reading and begun < progress.sent.offsets.get(plain, 0):
-                raise InputError(
-                    f'The state of the {self.name} is older than the change that put "{kind}s" in '
-                    "rekey under [kafka]. Take it out, run until the joiners stop or catch up, "
-                    "and put it in again."
-                )
-        self._moves = [move for move in self._moves if move.topic in reading]

@@ -67,8 +67,7 @@ def join_service(
             "A stock River model's state is a pickle, which a worker reads only from its own "
             'folder. Remove checkpoints and start_from under [state], or use kind = "fm" or "lr".'
         )
-    inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
-    fingerprint = plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
+    fingerprint = service_fingerprint(plan, kafka)
     ensure_topics(kafka, plan.kinds)
     with Cluster(kafka) as cluster:
         charter = read_control(cluster).charter
@@ -84,6 +83,11 @@ def join_service(
             "Remove start_from, or start a new service under another prefix."
         )
     return Service(plan, sources, kafka, state, charter, accept_loss)
+
+
+def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
+    inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
+    return plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
 
 
 def _draft(

@@ -117,12 +117,15 @@ class _Member:
 
     async def stop(self) -> None:
         self._stopping = True
-        closed = asyncio.wrap_future(self._thread.submit(self._role.close))
-        for step, seconds in ((closed, _CLOSE_S), (self._app.leave_group(), _LEAVE_S)):
-            try:
-                await asyncio.wait_for(step, seconds)
-            except Exception as error:  # the next owner recovers as it would from a crash
-                _log.warning("The %s did not stop in order: %r", self._role.duty.name, error)
+        await self._try(asyncio.wrap_future(self._thread.submit(self._role.close)), _CLOSE_S)
+        await self._try(asyncio.create_task(self._app.leave_group()), _LEAVE_S)
+
+    async def _try(self, step: asyncio.Future[None], seconds: float) -> None:
+        """A step is abandoned, not cancelled: Faust can take for ever over that."""
+        await asyncio.wait([step], timeout=seconds)
+        if not step.done() or step.exception():
+            problem = repr(step.exception()) if step.done() else "Kafka or the disk is too slow"
+            _log.warning("The %s leaves as after a crash: %s", self._role.duty.name, problem)
 
     async def _wanted(self, assigned: set[Partition], generation: int) -> dict[Partition, int]:
         return await self._call(self._role.wanted, assigned, generation) or {}

@@ -10,14 +10,17 @@ import tomllib
 import urllib.error
 import urllib.request
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from kafka.errors import KafkaError
 
 from bidloop.config import load_config
 from bidloop.live_status import read_status
 from streams.cluster import Cluster, open_producer
 from streams.errors import InputError
+from streams.marks import MARK_KEY, Tick
 from tests.support.kafka import wait_for
 
 BIDLOOP = [sys.executable, "-m", "bidloop"]
@@ -73,6 +76,12 @@ class Worker:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def cpu_seconds(self):
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+
+    def memory(self):
+        return psutil.Process(self.process.pid).memory_info().rss
 
     def exit_status(self):
         return self.process.wait(120)
@@ -168,6 +177,11 @@ class Loop:
         producer.close()
         return places
 
+    def tick(self, until):
+        value = Tick(until=until).model_dump_json().encode()
+        for kind in self.config.kinds():
+            self.send(f"{kind}s", [(MARK_KEY, value, n) for n in range(self.kafka.partitions)])
+
     def read(self, name):
         """Every committed record of one of the service's topics."""
         with Cluster(self.kafka) as cluster:
@@ -211,6 +225,18 @@ class Loop:
 def outcome(summary):
     """What a backtest and a live service must agree on."""
     return summary["events"], summary["weights_sha256"]
+
+
+def events_read(status):
+    return sum(counts["read"] for counts in status["events"].values())
+
+
+def folder_bytes(folder):
+    total = 0
+    for path in Path(folder).rglob("*"):
+        with suppress(FileNotFoundError):  # a worker is at work in it
+            total += path.stat().st_size
+    return total
 
 
 def simulated(folder, impressions=20_000, days=4, seed=3, **options):
