@@ -28,7 +28,8 @@ def decode_object(record: bytes) -> dict[str, Any]:
     try:
         decoded = msgspec.json.decode(record)
     except (UnicodeError, msgspec.DecodeError) as error:
-        raise ValueError(f"the record {explain_json(error)}") from None
+        hint = ". Write null for NaN" if re.search(rb": ?-?(NaN|Infinity)", record) else ""
+        raise ValueError(f"the record {explain_json(error)}{hint}") from None
     if not isinstance(decoded, dict):
         raise ValueError("the record is not a JSON object")
     return decoded

@@ -96,12 +96,6 @@ def _mistakes_within(
             f"{repeats:.0%} of the {kind}s repeat another. Check that id under [{kind}s] names "
             "the auction, and that the files do not overlap."
         )
-    long_ids = events["id"].filter(events["id"].str.contains(r"^\d{17,}$"))
-    if len(long_ids) >= _ENOUGH and long_ids.str.contains(r"^\d{15}0+$").all():
-        yield (
-            f"The ids of the {kind}s have only zeros after their 15th digit: a spreadsheet has "
-            "rounded them. Export them again, as text."
-        )
     early = int((events["received"] < events["time"] - 10 * MINUTE).sum())
     if early > max(len(events) / 10, _ENOUGH):
         yield (

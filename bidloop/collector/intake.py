@@ -15,6 +15,7 @@ from streams.frames import Kind
 from streams.json_values import follow
 from streams.layout import Layout
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
+from streams.logs.headers import plain
 from streams.sources import Sources
 
 Records = list[tuple[bytes, bytes]]
@@ -25,6 +26,8 @@ class Intake:
     def __init__(self, sources: Sources, kind: Kind) -> None:
         self.kind, self._names = kind, sources.feature_names()
         self._decoder, self._layout = Decoder(sources, kind), Layout.of(sources, kind)
+        self._columns = {plain(column): column for column in self._layout.wanted()}
+        """Senders spell names their own way, as in AppsFlyer's event_revenue_USD."""
         self._waiting: list[tuple[list[bytes], asyncio.Future[Records]]] = []
         self._decoder.decode([b'{"id":"a"}'], [0], [0], "")  # compiles, before any request waits
 
@@ -41,6 +44,7 @@ class Intake:
     def _completed(self, record: dict[str, Any], now: str) -> dict[str, Any]:
         """A notice has no time of its own: it happens when it comes."""
         layout = self._layout
+        record = {self._columns.get(plain(key), key): v for key, v in record.items()} | record
 
         def lacks(column: str) -> bool:
             return record.get(column) is None and follow(record, column) is None

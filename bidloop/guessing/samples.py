@@ -121,7 +121,7 @@ def header_of(log: Path | pl.DataFrame, name: str) -> tuple[list[str], bool] | N
     if file is None:
         return None
     if isinstance(file, DelimitedFile) and _is_data(file.header, file.first_rows):
-        width = max([len(file.header), *map(len, file.first_rows[:20])])
+        width = max([len(file.header), *map(len, file.first_rows)])
         return [f"c{number + 1}" for number in range(width)], True
     return list(file.header), False
 

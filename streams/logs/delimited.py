@@ -19,6 +19,7 @@ from streams.mapping import Rows
 SEPARATORS = ",\t;|\x01 "
 
 _CELLS_AT_ONCE = 4_000_000
+_HEAD_LINES = 1000
 _LINES_IN_A_CELL = 100
 _BAD_QUOTE = "the row has a quote that is not closed properly"
 
@@ -48,7 +49,7 @@ class DelimitedFile:
             if warning := headers.rows_above_warning(rows, at, self.name):
                 text.warn(warning)
             rows = rows[at + 1 :]
-        self.first_rows = rows
+        self.first_rows = rows[:20]
         self._places = headers.locate(layout, self.header, self.name)
         self._width = self._named = len(self.header)
         while not source.columns and self._named > 1 and not self.header[self._named - 1]:
@@ -178,7 +179,7 @@ class DelimitedFile:
 
 def split_head(head: bytes, separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows that are not blank, and the line that each ends on."""
-    lines = head.decode().split("\n", headers.HEAD_ROWS * 5)[:-1]
+    lines = head.decode().split("\n", _HEAD_LINES)[:-1]
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=separator != " "
     )
@@ -189,9 +190,11 @@ def split_head(head: bytes, separator: str) -> tuple[list[list[str]], list[int]]
             row = [cell.strip() for cell in next(reader, [])[: MAX_COLUMNS + 1]]
         except csv.Error:
             continue
-        if any(row) and len(rows) < headers.HEAD_ROWS:
+        if any(row):
             rows.append(row)
             last_lines.append(reader.line_num)
+        if len(rows) == headers.HEAD_ROWS:
+            break
     return rows, last_lines
 
 
@@ -207,7 +210,7 @@ def _best_split(head: bytes, layout: Layout, name: str) -> tuple[str, list[list[
         shape = width > 1 and separator != " ", round(steady, 1), width
         if source.columns:
             return any(len(row) == len(source.columns) for row in rows) * (1 + steady), *shape
-        at, named = headers.find_header(rows[:50], layout)
+        at, named = headers.find_header(rows, layout)
         return named, bool(rows) and len(rows[at]) == width > 1 and separator != " ", *shape
 
     separator = max(splits, key=fit)

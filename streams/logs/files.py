@@ -16,7 +16,10 @@ from streams.logs.workbook import Workbook, is_workbook
 from streams.mapping import Rows
 
 _NOT_A_LOG = re.compile(r"[._]|~\$|(?i:readme)|.*\.(?i:toml|md|crc|md5|sha256)$")
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[\[{\]]|\{\s*["}])|.*[\r\n]\{"[^"\n]*" ?:', re.DOTALL)
+_JSON = re.compile(
+    rb'(\xef\xbb\xbf)?((//|#|```)[^\n]*\n)?\s*(\[\s*[\[{\]]|\{\s*["}])|.*[\r\n]\{"[^"\n]*" ?:',
+    re.DOTALL,
+)
 
 
 class LogFile(Protocol):
@@ -79,7 +82,7 @@ def open_file(path: Path, name: str, layout: Layout, warn: Callable[[str], None]
         return Workbook(path, name, layout, warn)
     text = TextFile(path, name, layout.source.encoding, warn)
     start = next(text.chunks(1 << 16))
-    if b"\0" in start[:256] or start.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")):
+    if start[:4096].count(0) > 2 or start.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise InputError(
             f"{name}: this is none of the formats that can be read: delimited text, JSON Lines, "
             "Parquet or xlsx. If it is text, set encoding."

@@ -9,7 +9,9 @@ from streams.errors import InputError
 from streams.layout import Layout
 from streams.limits import MAX_COLUMNS
 
-HEAD_ROWS = 200
+HEAD_ROWS = 60
+
+_NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def plain(name: str) -> str:
@@ -18,7 +20,7 @@ def plain(name: str) -> str:
     >>> plain(" Click Time") == plain("click_time") == plain("clickTime")
     True
     """
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+    return _NOT_A_LETTER.sub("", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
 def locate(layout: Layout, header: Sequence[str], file: str) -> dict[str, int]:
@@ -60,7 +62,7 @@ def find_header(rows: Sequence[Sequence[str]], layout: Layout) -> tuple[int, int
     """
     wanted = {plain(column) for column in layout.wanted()}
     wanted |= {plain(f"features.{column}") for column in layout.features.values()}
-    scores = [len(wanted & set(map(plain, row[:MAX_COLUMNS]))) for row in rows]
+    scores = [len(wanted & set(map(plain, row))) for row in rows]
     if best := max(scores, default=0):
         return scores.index(best), best
     return first_full_row(rows), 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from streams.cells import CURRENCY_SIGNS, NO_VALUE, ROUNDED_ID, NumberStyle, read_text
+from streams.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
 from streams.errors import InputError
 from streams.layout import TIME_FIELDS, Layout
 from streams.mapping import Rows
@@ -17,8 +17,7 @@ Warn = Callable[[str], None]
 _SAMPLE = 300
 _EXCEL_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 _SLASHED = r"^([0-9]{1,2})[-/]([0-9]{1,2})[-/]([0-9]{2,4})"
-_NO_SECONDS = r"\d+[-/.]\w+[-/.]\d+([ T]\d\d?:\d\d( ?[AP]M)?)?"
-_NULL_WORDS = {"NULL", "null", "\\N", "NaN", "nan", "N/A", "#N/A", "None"}
+_SHORT_YEAR = r"^[0-9]{2}[-/][0-9]{2}[-/][0-9]{2}\b"
 _AMOUNT = rf"^[-+−( {CURRENCY_SIGNS}]*(?:{{}})[) {CURRENCY_SIGNS}]*$"
 _EITHER = r"[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}"
 _DECIMAL = (
@@ -38,7 +37,13 @@ def settle_times(samples: Sequence[tuple[str, Rows]], layout: Layout, warn: Warn
     if style.format or not columns:
         return style
     if any(text.head(_SAMPLE).str.contains(_SLASHED).any() for *_, text in columns):
-        return replace(style, day_first=_day_first(columns, layout))
+        day_first = _day_first(columns, layout)
+        if day_first and any(text.str.contains(_SHORT_YEAR).any() for *_, text in columns):
+            warn(
+                f"{layout.source.table} has dates with a two-digit year, which is taken to come "
+                'last, as in "%d/%m/%y". Set time_format to confirm that or to say otherwise.'
+            )
+        return replace(style, day_first=day_first)
     main = [text for _, _, column, text in columns if column == layout.columns["time"]]
     values = [cell for cell in _spread(main) if cell.lower() not in NO_VALUE]
     numbers = [cell for cell in values if re.fullmatch(r"[0-9]{1,19}([.,][0-9]+)?", cell)]
@@ -149,32 +154,3 @@ def settle_numbers(rows: Rows, layout: Layout, file: str, commas_likely: bool) -
                     f'Set decimal under {layout.source.table} to "," or ".".'
                 )
     return style
-
-
-def damage(rows: Rows, layout: Layout) -> Iterator[str]:
-    """Signs that a spreadsheet or an export has changed the values."""
-    categories = layout.columns_of(("campaign",), layout.names.categorical)
-    for column in dict.fromkeys((*layout.id, *categories, *layout.columns_of(("time",)))):
-        cells = rows.columns.get(column)
-        if cells is None or cells.dtype != pl.String:
-            continue
-        values = [cell for cell in _spread([cells]) if cell]
-        floats = sum(bool(re.fullmatch(r"-?\d+\.0", cell)) for cell in values)
-        if column in layout.id:
-            if floats:
-                yield f'column "{column}" has ids that end in ".0". They are read without it.'
-        elif column not in categories:
-            if values and all(re.fullmatch(_NO_SECONDS, cell) for cell in values):
-                yield f'column "{column}" has times without seconds, so delays are coarse.'
-        elif values and floats == len(values):
-            yield (
-                f'every value of column "{column}" ends in ".0", as when integers were saved as '
-                'floats. "4.0" is not the "4" that a bidder sends.'
-            )
-        elif any(re.match(ROUNDED_ID, cell) for cell in values):
-            yield f'column "{column}" has values like 1.0E+19, which a spreadsheet has rounded.'
-        elif words := (_NULL_WORDS - set(layout.source.missing)) & set(values):
-            yield (
-                f'column "{column}" holds "{min(words)}", which is read as a value like any '
-                f"other. If it stands for none, set missing = ['{min(words)}']."
-            )

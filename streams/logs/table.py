@@ -1,7 +1,6 @@
 """One table's files: opened and checked together, then read as frames of events."""
 
 import difflib
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,16 +13,18 @@ from streams.durations import DAY
 from streams.errors import InputError
 from streams.frames import Rejection
 from streams.layout import OUTCOMES, Layout
-from streams.logs import spelling
+from streams.logs import spelling, suspicions
+from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile
+from streams.logs.json_file import JsonFile
 from streams.logs.ordering import Run, Span
+from streams.logs.workbook import Workbook
 from streams.mapping import Mapped, Rows, arrivals, map_rows
 from streams.times import read_times
 
 _SAMPLED_FILES = 12
 _ENOUGH_TO_JUDGE = 20
 _FILE_SHIFT = 40
-_LOOKS_LIKE_TIME = re.compile(r"(?i)time|date|^ts$|_ts$|_at$")
 
 
 @dataclass
@@ -101,15 +102,14 @@ class Table:
             elif lacking:
                 self._warn(f'{lacking[0].name} has no column "{column}", unlike other files.')
         columns = dict(layout.columns)
-        if self.files and columns.get("time") in absent:
-            del columns["time"]
-            if needing := next((name for name in OUTCOMES if name in columns), None):
+        if "time" not in columns or columns["time"] in absent:
+            columns.pop("time", None)
+            if self.files and (needing := next((n for n in OUTCOMES if n in columns), None)):
                 raise self.lacks("time", f"which {needing} needs")
-            if alike := next(filter(_LOOKS_LIKE_TIME.search, self.files[0].header), None):
-                self._warn(
-                    f"{self.name} has no time, so its rows are taken in order. "
-                    f'If "{alike}" is the time, set time = "{alike}".'
-                )
+        for sign in suspicions.overlooked_columns(
+            self.files[0].header if self.files else (), absent, layout
+        ):
+            self._warn(f"{self.name} {sign}")
         ids = () if self.files and absent & set(layout.id) else layout.id
         return replace(layout, id=ids, columns=columns)
 
@@ -122,7 +122,7 @@ class Table:
 
     def _try_out(self, name: str, rows: Rows) -> None:
         """Say now what the first rows already show, not after an hour of reading."""
-        for sign in spelling.damage(rows, self.layout):
+        for sign in suspicions.changed_values(rows, self.layout):
             self._warn(f"{self.name} {sign}")
         file = next(file for file in self.files if file.name == name)
         tally = Tally()
@@ -168,8 +168,12 @@ class Table:
             yield frame.with_columns(pl.col("position") + (number << _FILE_SHIFT))
 
     def _with_numbers(self, file: LogFile, rows: Rows) -> Layout:
-        semicolons = getattr(file, "separator", None) == ";"
+        semicolons = isinstance(file, DelimitedFile) and file.separator == ";"
         numbers = spelling.settle_numbers(rows, self.layout, file.name, semicolons)
+        if isinstance(
+            file, JsonFile | Workbook
+        ):  # their true numbers have a point, whatever text has
+            numbers = replace(numbers, decimal=self.layout.numbers.decimal)
         return replace(self.layout, numbers=numbers)
 
     def _map(self, rows: Rows, layout: Layout, name: str) -> Mapped:
@@ -179,14 +183,15 @@ class Table:
         for note in mapped.notes:
             self._warn(f"{self.name} {note}")
         column = layout.columns.get("currency", "")
-        if not layout.currencies and column in rows.columns and "value" in mapped.frame.columns:
-            paid = mapped.frame.filter(pl.col("value") != 0)["position"]
+        money = [pl.col(name) != 0 for name in ("value", "price") if name in mapped.frame.columns]
+        if money and not layout.currencies and column in rows.columns:
+            paid = mapped.frame.filter(pl.any_horizontal(money))["position"]
             codes = read_label(rows.columns[column]).values
             codes = codes.filter(pl.Series(rows.positions).is_in(paid.implode())).drop_nulls()
             self._currencies |= set(codes.str.to_uppercase().unique())
             if len(self._currencies) > 1:
                 raise InputError(
-                    f'{name}, column "{column}": the values are in several currencies '
+                    f'{name}, column "{column}": the amounts are in several currencies '
                     f"({_listed(sorted(self._currencies))}). Add a [currencies] table with what "
                     "each is worth, such as USD = 1.0 and EUR = 1.08."
                 )
@@ -212,7 +217,7 @@ def _first_rows(file: LogFile, columns: Sequence[str]) -> Rows | None:
 def _missing(file: LogFile, column: str, layout: Layout) -> InputError:
     close = difflib.get_close_matches(column, file.header, n=1)
     hint = f'Did you mean "{close[0]}"? ' if close else ""
-    if not any(map(file.has, layout.wanted())) and hasattr(file, "separator"):
+    if not any(map(file.has, layout.wanted())) and isinstance(file, DelimitedFile):
         hint += "If the file has no header, name its columns with columns = [...]. "
     return InputError(
         f'{file.name}: there is no column "{column}", which {layout.source.table} needs. '

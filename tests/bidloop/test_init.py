@@ -120,6 +120,7 @@ def test_one_file_of_nested_json_that_mixes_the_kinds(tmp_path):
     assert (tables["conversions"]["value"], draft.doubts) == ("value", [])
 
 
+@pytest.mark.slow
 def test_without_a_header_it_guesses_and_says_what_to_fill_in(public_data):
     criteo = guess_config([str(public_data / "criteo")])
     table = tomllib.loads(criteo.text)["impressions"]

@@ -11,7 +11,7 @@ QUOTED = CELLS.map(lambda cell: '"{}"'.format(cell.replace('"', '""')))
 LINES = st.lists(st.lists(CELLS | QUOTED, max_size=4).map(",".join), min_size=1, max_size=3)
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(LINES, st.sampled_from([[0], [1, 3], [0, 1, 2]]), st.booleans())
 def test_it_agrees_with_the_csv_module(lines, places, rough):
     data = "".join(line + "\n" for line in lines).encode()

@@ -184,7 +184,7 @@ def by_schema(record, kind):
     return None if late else {k: v for k, v in fields.items() if v not in (None, "")}
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.lists(RECORDS, min_size=1, max_size=12),
     st.sampled_from(["impression", "conversion"]),

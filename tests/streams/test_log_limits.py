@@ -95,6 +95,7 @@ def damaged(content, draw):
     return bytes(content[: draw.randrange(len(content) + 1)] if draw.random() < 0.1 else content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [

@@ -178,6 +178,40 @@ def test_what_an_export_may_have_changed_is_warned_of(tmp_path):
         assert any(sign in warning for warning in found.warnings)
 
 
+@pytest.mark.parametrize(
+    ("sites", "sign"),
+    [
+        (["US", "us"], "differ only in case"),
+        (["cafe\u0301"], "separate accents"),
+        (["NULL", "a"], "set missing = ['NULL']"),
+        (["1.0E+19"], "has rounded"),
+        ([""] * 20, "is empty"),
+    ],
+)
+def test_categories_stay_as_they_are_written_but_odd_ones_are_warned_of(tmp_path, sites, sign):
+    found = read(tmp_path, CLICKS, {"c.csv": HEADER + "".join(f"a,{T},,{s}\n" for s in sites)})
+    assert found.column("click", "features.site") == [site or None for site in sites]
+    assert sign in found.warnings[0]
+
+
+def test_a_column_that_the_config_seems_to_overlook_is_warned_of(tmp_path):
+    assert 'set value = "Revenue"' in orders(tmp_path, ["5"], header="id,time,Revenue").warnings[0]
+    assert orders(tmp_path, ["5"], 'value = ""', header="id,time,Revenue").warnings == []
+
+
+def test_a_two_digit_year_is_warned_of(tmp_path):
+    found = read(tmp_path, CLICKS, {"c.csv": HEADER + "a,20-03-24 10:00:00,,x"})
+    assert found.column("click", "time") == [micros(T)]
+    assert "two-digit year" in found.warnings[0]
+
+
+def test_a_json_number_keeps_its_point_beside_text_with_a_comma(tmp_path):
+    lines = [f'{{"id": "g0", "time": "{T}", "value": {value}}}' for value in ('"2,5"', "1.234")]
+    for config in ("", 'decimal = ","'):
+        found = read(tmp_path, ORDERS + config, {"c.csv": HEADER + GOOD, "o.csv": "\n".join(lines)})
+        assert found.column("conversion", "value") == [2.5, 1.234]
+
+
 def test_a_table_without_offsets_beside_one_with_them_is_warned_of(tmp_path):
     files = {"c.csv": HEADER + GOOD, "o.csv": "id,time\ng0,2024-03-20 18:00:00"}
     assert "Set timezone under [conversions]" in read(tmp_path, ORDERS, files).warnings[0]

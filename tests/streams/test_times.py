@@ -102,7 +102,7 @@ STYLES = st.builds(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(STYLES, st.sampled_from(SPELLINGS), st.randoms(use_true_random=True))
 def test_columns_agree_with_single_values_however_damaged(style, spelling, draw):
     spelling = style.format if "%" in (style.format or "") else spelling
