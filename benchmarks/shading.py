@@ -41,14 +41,14 @@ def best_fixed_factor(prices, values):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds 1458.train.txt and 1458.test.txt")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--spread", type=float, default=0.5, help="of the values' logarithm")
     parser.add_argument("--prices", action="store_true", help="tell the minimum to win too")
     options = parser.parse_args()
     files = (options.folder / f"1458.{part}.txt" for part in ("train", "test"))
     prices = np.concatenate([np.loadtxt(file, usecols=1) for file in files])
     late = slice(len(prices) // 2, None)
-    for seed in range(1, options.seeds + 1):
+    for seed in options.seeds:
         noise = np.random.default_rng(seed).lognormal(0, options.spread, len(prices))
         values, start = 1.5 * prices.mean() * noise, time.process_time()
         surplus = earn(Shader(), prices, values, tell=lambda _: options.prices)

@@ -36,7 +36,7 @@ class Follower(threading.Thread):
         self._topic, self._client, self._last_good, self._swap = topic, client, last_good, swap
         self._serving: Scorer | None = None
         self._previous: Scorer | None = None  # kept loaded, so that a rollback takes no download
-        self._handled: object = None
+        self._handled = object()
         self._disk_tried = False
 
     def run(self) -> None:
@@ -70,6 +70,7 @@ class Follower(threading.Thread):
     def _take_current(self, reader: ModelReader) -> None:
         number = reader.catalog.current
         if number is None:
+            self.refusal = "no version has been published"
             return
         manifest = reader.catalog.manifests.get(number)
         self.refusal = None

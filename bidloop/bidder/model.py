@@ -119,7 +119,7 @@ class Model:
         if follower and not follower.is_alive():
             return "the topic is no longer followed, after close() or a fork"
         trouble = follower and (follower.outage or follower.refusal)
-        return trouble or (None if self.ready else "no version has been published")
+        return trouble or (None if self.ready else "the first version is being loaded")
 
     def close(self) -> None:
         """Stop following. The version in service can still score."""

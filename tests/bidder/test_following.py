@@ -102,6 +102,12 @@ def test_the_topic_goes_before_what_is_on_disk(topic, tmp_path):
         assert model.version == 4
 
 
+def test_on_an_empty_topic_it_starts_from_disk_and_says_so(topic, tmp_path):
+    LastGood(tmp_path, topic.name).save(make_version(5))
+    with follow(topic, tmp_path) as model:
+        assert (model.version, model.problem) == (5, "no version has been published")
+
+
 def test_a_damaged_or_unwritable_cache_does_no_harm(topic, tmp_path, caplog):
     LastGood(tmp_path, topic.name).path.write_bytes(b"half a file")
     (tmp_path / "file").touch()
