@@ -147,7 +147,8 @@ class Publisher:
             self._in_service.score if self._in_service else None,
             cut.snapshot,
             cut.traffic,
-            {"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets},
+            seen={"p_click": cut.clicks, "p_conversion": cut.buckets},
+            unseen={"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets},
         )
         trust = self._distiller.trust(cut.snapshot)
         record["heads"] = {h: own | {"net_share": trust[h]} for h, own in verdict.heads.items()}

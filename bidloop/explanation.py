@@ -9,7 +9,7 @@ import numpy as np
 
 from bidloop.bidder.scorer import Scorer
 from online_models.export.model import ModelFile
-from online_models.layout import NO_SLOT, Array, Field, Source
+from online_models.layout import CAMPAIGN, NO_SLOT, Array, Field, Source
 from online_models.net.contributions import output_contributions
 from streams.manifest import Manifest
 
@@ -23,7 +23,7 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
     outputs = output_contributions(student, model.average, slots)
     learned = (student.rows_of(slots)[0] >= len(student.layout.fields)) | (slots[0] == NO_SLOT)
     names = np.array([column.name for column in student.layout.columns])
-    fields = [
+    fields: list[dict[str, Any]] = [
         {
             "field": field.name,
             "value": _shown(field, scorer.manifest, tensors),
@@ -32,11 +32,13 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
         }
         for position, field in enumerate(student.layout.fields)
     ]
-    order = np.argsort(-np.abs(outputs["expected_value"][1][0]), kind="stable")
+    if CAMPAIGN not in scorer.manifest.categorical:
+        del fields[0]
+    fields.sort(key=lambda field: -abs(field["adds"]["expected_value"]))
     return {
         "version": scorer.manifest.version,
         "average": {name: average for name, (average, _) in outputs.items()},
-        "fields": [fields[position] for position in order],
+        "fields": fields,
         "prediction": {name: float(a[0]) for name, a in scorer.run(tensors).outputs.items()},
     }
 

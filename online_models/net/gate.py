@@ -42,9 +42,13 @@ def judge(
     in_service: Predict | None,
     snapshot: Snapshot,
     traffic: Scored,
+    seen: Mapping[str, Examples],
     unseen: Mapping[str, Examples],
 ) -> Verdict:
-    """Judge each head on labels that neither model has seen, or failing that, by its teacher."""
+    """Judge each head on labels that neither model has seen, or failing that, by its teacher.
+
+    The labels `seen` before the cut only tell how far the teacher itself has been off.
+    """
     verdict = Verdict()
     names = {slot: name for name, slot in snapshot.vocabulary.get("campaign", {}).items()}
     recent = traffic.slots[-AGREEMENT_ROWS:]
@@ -62,8 +66,9 @@ def judge(
         own = predicted[:, HEADS.index(head)].astype(np.float64)
         if not np.isfinite(own).all():
             faults.append("is not finite")
-        elif figures["positives"] < ENOUGH_POSITIVES:
-            faults += _disagreements(head, own, snapshot, traffic, figures, names)
+        elif figures["positives"] < ENOUGH_POSITIVES and not _measurably_better(figures):
+            error = _known_error(snapshot.heads[head].link, seen[head]) if head in unseen else 1.0
+            faults += _disagreements(head, own, error, snapshot, traffic, figures, names)
         verdict.heads[head] = figures
         verdict.faults += [f"{head} {fault}" for fault in dict.fromkeys(faults)]
     return verdict
@@ -98,7 +103,7 @@ class _Trial:
         return _Trial(*(array[rows] for array in vars(self).values()))
 
     def size(self) -> float:
-        return float(max(self.weights @ self.labels, self.weights @ self.new))
+        return float(max(self.weights @ column for column in (self.labels, self.new, self.old)))
 
     def faults(self, figures: dict[str, Any], names: Mapping[int, str]) -> list[str]:
         figures |= self._figures()
@@ -144,9 +149,26 @@ def _measurably_worse(figures: Mapping[str, float], tests: int) -> Iterator[str]
         yield f"predicts {ours:.2f} times what happened, against {theirs:.2f} in service"
 
 
+def _measurably_better(figures: Mapping[str, float]) -> bool:
+    """By so much that the version in service must go, whatever the teacher says."""
+    if "log_loss" not in figures:
+        return False
+    ours, theirs = figures["log_loss"], figures["log_loss_in_service"]
+    return theirs - ours > AGREEMENT_DIVERGENCE * theirs + RATIO_ERRORS * figures["log_loss_error"]
+
+
+def _known_error(link: Link, examples: Examples) -> float:
+    """Real over predicted positives, as near to 1 as chance allows."""
+    predicted = float(examples.weight @ link.predict(examples.score))
+    real = float(examples.weight @ examples.label)
+    chance = RATIO_ERRORS * np.sqrt(real) + RATIO_ERRORS**2  # about the bounds of a Poisson count
+    return float(np.clip(predicted, real - chance, real + chance) / predicted) if predicted else 1.0
+
+
 def _disagreements(
     head: str,
     ours: Array,
+    known_error: float,
     snapshot: Snapshot,
     traffic: Scored,
     figures: dict[str, Any],
@@ -164,8 +186,11 @@ def _disagreements(
     theirs = np.maximum(teacher.link.predict(scores), 1e-15)
     ours = np.maximum(ours, 1e-15)
     ratio = figures["ratio_to_online"] = float(ours.sum() / theirs.sum())
+    # A candidate may correct its teacher as far as labels have shown that to be wrong.
+    excused = float(np.clip(ratio, min(known_error, 1), max(known_error, 1)))
+    theirs, scores = theirs * excused, scores + np.log(excused)
     gap = figures["divergence"] = divergence(teacher.link, scores, score_of(teacher.link, ours))
-    if max(ratio, 1 / ratio) > AGREEMENT_RATIO**latitude:
+    if max(ratio / excused, excused / ratio) > AGREEMENT_RATIO**latitude:
         yield f"predicts {ratio:.2f} times what the online model does"
     elif gap > AGREEMENT_DIVERGENCE * latitude:
         loss = "Gamma loss" if teacher.link is Link.LOG else "log loss"

@@ -27,8 +27,9 @@ def noise(size, seed):
 
 
 def faults(cut, candidate, in_service):
+    seen = {"p_click": cut.clicks, "p_conversion": cut.buckets}
     unseen = {"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets}
-    return judge(candidate, in_service, cut.snapshot, cut.traffic, unseen).faults
+    return judge(candidate, in_service, cut.snapshot, cut.traffic, seen, unseen).faults
 
 
 @pytest.mark.parametrize("head", HEADS[:2])
@@ -88,6 +89,19 @@ def test_without_labels_or_a_rival_it_must_agree_with_the_online_models(
     [fault] = faults(cut, model(toy, head, change), in_service)
     assert fault.startswith(head)
     assert reason in fault
+
+
+@pytest.mark.parametrize(("correction", "held"), [(-0.7, False), (-1.5, True), (0.3, True)])
+def test_it_may_differ_from_a_teacher_that_labels_show_to_be_wrong(correction, held):
+    toy = Toy(bias=-0.7)
+    candidate = model(toy, change=lambda _: correction)
+    assert bool(faults(toy.cut(20_000, 0), candidate, None)) == held
+
+
+def test_few_labels_are_enough_to_replace_a_version_that_is_far_worse(toy):
+    cut, candidate = toy.cut(500, 800), model(toy, change=lambda _: 0.2)
+    assert faults(cut, candidate, model(toy))
+    assert not faults(cut, candidate, model(toy, change=lambda _: 3))
 
 
 def test_a_bucket_that_had_not_closed_at_the_cut_is_left_out(toy):
