@@ -87,7 +87,7 @@ class OutageGuard:
 
     def state(self) -> dict[str, Any]:
         raw = self._watches.view(np.uint8).reshape(len(self._watches), -1)
-        used = np.flatnonzero(self._watches["heard"] | (self._watches["expected"] > 0))
+        used = np.flatnonzero(self._watches["last"] | (self._watches["expected"] > 0))
         held = {"held": self._held.arrays(), "held_owners": self._held_owners}
         return {"used": used, "watches": raw[used], "records": self._records, **held}
 
@@ -123,8 +123,9 @@ class OutageGuard:
         if believed or (watch["resumed"] <= clock - self._cell and not backlog):
             watch["touched_until"] = record["end"] = clock
             watch["missing"] = 0
-            if watch["resumed"] == OPEN:
-                watch["observed"] = 0  # or the same silence would raise the alarm again
+            if watch["resumed"] == OPEN:  # or the same silence would raise the alarm again
+                silent = np.flatnonzero(self._watches["heard"]) if owner == EVERYONE else owner
+                self._watches["heard"][silent], self._watches["missing"][silent] = False, 0
 
     def _learn_the_usual(self, owners: Array) -> None:
         watches = self._watches[owners]

@@ -29,6 +29,7 @@ class ValueModel:
             layout, settings, Link.LOG, buckets, GammaRegressor(0, settings.drift)
         )
         self.head.priors = self.head.priors._replace(bucket_variance=0.05)
+        self.head.priors.drift[0] /= 10  # baskets change more slowly than rates do
         self._orders = np.zeros((segment_count(layout), 2))
         """Per campaign, first orders and net revenue, in units of the order that was expected."""
         self._totals = np.zeros((1, 3))

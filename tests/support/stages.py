@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from agents.counts import Counts
+from agents.feedback import converters_of
 from agents.joiner import Joiner
 from agents.learner import Learner
 from bidloop.backtesting import run_backtest
@@ -58,6 +59,8 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
     first = min(frame["received"].min() for frame in frames.values())
     last = max(frame["received"].max() for frame in frames.values())
     run = Run(Learner(plan, partitions))
+    if plan.model.delay == "oracle":
+        run.learner.converters = _look_ahead(plan, frames, last)
     if prepare:
         prepare(run.learner)
     with ExitStack() as stack:
@@ -85,6 +88,15 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
         run.counts = sum((joiner.counts for joiner in joiners), Counts())
     run.predictions = np.concatenate(run.predictions)
     return run
+
+
+def _look_ahead(plan, frames, last):
+    with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
+        joiner = Joiner(plan, store)
+        for kind, frame in frames.items():
+            joiner.push(kind, frame)
+            joiner.tick(kind, last)
+        return converters_of([joiner.advance()])
 
 
 def _learn(run):
