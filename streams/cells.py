@@ -120,7 +120,7 @@ def parse_flag(text: str) -> bool | None:
 def read_number(cells: pl.Series, style: NumberStyle) -> Cells:
     """Finite numbers as Float64."""
     if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
-        numbers, problems = cells.cast(pl.Float64), {}
+        numbers, problems = Cells(cells.cast(pl.Float64), {})
     else:
         text, problems = read_text(cells)
         plain = text.cast(pl.Int64, strict=False) if style.decimal == "," else text

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from numba import njit
 
 from streams.columns import Array
 from streams.json_values import JsonPath
+from streams.kernels import kernel, step
 from streams.limits import MAX_NESTING
 
 # What a value is. PLAIN: an integer, or a string without escapes. STRINGS: a list of such strings.
@@ -29,9 +29,6 @@ _IS_ESCAPE = np.isin(np.arange(256), list(b'"\\/bfnrt'))
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
 _IS_HEX = np.isin(np.arange(256), list(b"0123456789abcdefABCDEF"))
 _WORDS = np.frombuffer(b"null true false ", np.uint8)
-
-# The steps allocate nothing, so they need not count references to their arrays at every call.
-_step = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 class Paths(NamedTuple):
@@ -92,7 +89,7 @@ def gather(data: Array, spans: Array) -> tuple[Array, Array]:
     return offsets, text
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@kernel
 def _copy(data: Array, spans: Array, text: Array) -> None:
     size = 0
     for cell in range(len(spans)):
@@ -101,7 +98,7 @@ def _copy(data: Array, spans: Array, text: Array) -> None:
             size += 1
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@kernel
 def _scan(
     data: Array,
     ends: Array,
@@ -130,7 +127,7 @@ def _scan(
                     break
 
 
-@_step
+@step
 def _record(
     data: Array,
     at: int,
@@ -200,8 +197,8 @@ def _record(
                 same = nodes[child, _INDEX] == stack[depth, 3]
             else:
                 same = nodes[child, _KEY_END] - nodes[child, _KEY] == key_end - key
-                for step in range(key_end - key if same else 0):
-                    if data[np.uint64(key + step)] != keys[np.uint64(nodes[child, _KEY] + step)]:
+                for n in range(key_end - key if same else 0):
+                    if data[np.uint64(key + n)] != keys[np.uint64(nodes[child, _KEY] + n)]:
                         same = False
                         break
             if same:
@@ -213,14 +210,14 @@ def _record(
         stack[depth, 3] += 1
 
 
-@_step
+@step
 def _space(data: Array, at: int) -> int:
     while _IS_SPACE[data[np.uint64(at)]]:
         at += 1
     return at
 
 
-@_step
+@step
 def _string(data: Array, at: int) -> tuple[int, int]:
     """Where the string that opens here ends, or -1, and its kind."""
     kind = PLAIN
@@ -242,7 +239,7 @@ def _string(data: Array, at: int) -> tuple[int, int]:
                 return -1, kind
 
 
-@_step
+@step
 def _scalar(data: Array, at: int) -> tuple[int, int]:
     """Where the value that starts here ends, or -1, and its kind."""
     if data[at] == _QUOTE:
@@ -269,7 +266,7 @@ def _scalar(data: Array, at: int) -> tuple[int, int]:
     return at, kind
 
 
-@_step
+@step
 def _digits(data: Array, start: int) -> int:
     at = start
     while _ZERO <= data[at] <= _ZERO + 9:

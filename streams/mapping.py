@@ -13,7 +13,7 @@ from streams.cells import Cells, NumberStyle
 from streams.columns import Array
 from streams.durations import DAY
 from streams.frames import MAX_ID_BYTES, Kind, Reason, feature_column
-from streams.layout import OUTCOMES, Layout
+from streams.layout import DISPENSABLE, OUTCOMES, Layout
 from streams.limits import LARGEST_NUMBER
 from streams.time_styles import TimeStyle
 from streams.times import NO_TIME, read_times
@@ -190,11 +190,8 @@ class _Reading:
             "incumbent_p_conversion": self._number(
                 column("incumbent_p_conversion"), 0, 1, needed=False
             ),
-            "value": self._money(self._number(column("value")), self._source.value_scale),
-            "price": self._money(
-                self._number(column("price"), low=0, needed=False),
-                getattr(self._source, "price_scale", 1.0),
-            ),
+            "value": self._money("value", self._number(column("value"))),
+            "price": self._money("price", self._number(column("price"), low=0, needed=False)),
         }
         return {name: values for name, values in found.items() if values is not None}
 
@@ -234,21 +231,25 @@ class _Reading:
     ) -> pl.Series | None:
         return self._read(column, partial(_within, self._layout.numbers, low, high), needed)
 
-    def _money(self, amounts: pl.Series | None, scale: float) -> pl.Series | None:
+    def _money(self, name: str, amounts: pl.Series | None) -> pl.Series | None:
         if amounts is None:
             return None
         column, rates = self._layout.columns.get("currency"), self._layout.currencies
         codes = self._read(column, cells.read_label) if rates else None
         if column and codes is not None:
-            codes = codes.str.strip_chars().str.to_uppercase()
-            factors = codes.replace_strict(rates, default=None, return_dtype=pl.Float64)
-            owing = (amounts != 0).fill_null(False) & factors.is_null() & codes.is_not_null()
-            for code in codes.filter(owing).unique().sort().to_list():
+            codes = codes.str.strip_chars().str.to_uppercase().fill_null("")
+            factors = codes.replace_strict(
+                {"": 1.0, **rates}, default=None, return_dtype=pl.Float64
+            )
+            unknown = (amounts != 0).fill_null(False) & factors.is_null()
+            for code in codes.filter(unknown).unique().sort().to_list():
                 named = f"the currency {code}" if re.fullmatch("[A-Z]{3}", code) else "a currency"
                 problem = f"holds {named}, which [currencies] has no rate for"
-                self._fail(column, (owing & (codes == code)).to_numpy(), problem)
-                self.notes.append(f'column "{column}" {problem}. Those rows are rejected.')
-            amounts = amounts * factors.fill_null(1.0)
+                self.notes.append(f'column "{column}" {problem}.')
+                if name not in DISPENSABLE:
+                    self._fail(column, (unknown & (codes == code)).to_numpy(), problem)
+            amounts = (amounts * factors).zip_with(unknown | factors.is_not_null(), amounts)
+        scale = getattr(self._source, f"{name}_scale")
         return amounts if scale == 1 else amounts * scale
 
     def _holds(self, column: str, values: Iterable[str]) -> Array:

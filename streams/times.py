@@ -124,8 +124,8 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
     parts = {name: _number(chars[start:end]) for name, (start, end) in spans.items()}
     micros = np.zeros(len(rows), np.int64)
     if "count" in parts:
-        unit = style.format or UNIT_BY_DIGITS[spans["count"][1]]
-        micros = parts["count"] * max(int(UNITS[unit]), 1)
+        unit = UNITS[style.format or UNIT_BY_DIGITS[spans["count"][1]]]
+        micros = parts["count"] * max(int(unit), 1)
         fits &= (chars[0] != ord("0")) | bool(style.format)
     elif parts:
         micros = _from_calendar(parts, spans["Y"][1] - spans["Y"][0], fits)
@@ -172,7 +172,7 @@ def _spans(text: str, style: TimeStyle) -> dict[str, tuple[int, int]]:
 
 
 def _number(chars: Array) -> Array:
-    total = np.zeros(chars.shape[1], np.int32 if len(chars) < 7 else np.int64)
+    total: Array = np.zeros(chars.shape[1], np.int32 if len(chars) < 7 else np.int64)
     for column in chars:
         total *= 10
         total += column - np.uint8(48)

@@ -134,7 +134,7 @@ def _join(
         child,
         parent,
         matched=len(pairs) / len(children),
-        rate=outcome.sum() / len(parents),
+        rate=int(outcome.sum()) / len(parents),
         window=window,
         within=float(((delays >= 0) & (delays <= window)).mean()) if measured else None,
         delays=[int(delay) for delay in np.quantile(firsts, QUANTILES)] if measured else [],
@@ -196,7 +196,8 @@ def _odd_delays(delays: Array, join: Join) -> Iterator[str]:
         share = (delays < 0).mean()
         yield f"{share:.0%} of the {join.child}s happen before their {join.parent}. {cause}"
     elif enough and 0 < offset <= _WIDEST_OFFSET and shortest > 0.9 * _ZONE_STEP:
-        yield f"Hardly any {join.child} comes sooner than {spoken(shortest)} after its {join.parent}. {zone}"
+        soonest = f"{spoken(shortest)} after its {join.parent}"
+        yield f"Hardly any {join.child} comes sooner than {soonest}. {zone}"
     elif (beyond := (delays > join.window).mean()) > 0.1:
         yield (
             f"{beyond:.0%} of the {join.child}s happen after the {format_duration(join.window)} "

@@ -38,7 +38,8 @@ class Intake:
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._decode_waiting)
-        self._waiting.append((values, done := loop.create_future()))
+        done: asyncio.Future[Records] = loop.create_future()
+        self._waiting.append((values, done))
         return await done
 
     def _completed(self, record: dict[str, Any], now: str) -> dict[str, Any]:

@@ -122,9 +122,9 @@ def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
 def _to_fill_in(guess: Guess, joined: bool) -> Iterator[str]:
     if guess.sample.headerless:
         yield (
-            "has no header, so its columns are called c1, c2 and so on, and their roles are guessed "
-            "from their values alone. Fill in their names under columns, say which is the "
-            "campaign, and take out of the features whatever is not known at bid time"
+            "has no header, so its columns are called c1, c2 and so on, and their roles are "
+            "guessed from their values alone. Fill in their names under columns, say which is "
+            "the campaign, and take out of the features whatever is not known at bid time"
         )
     if guess.settings.get("preset") == "appsflyer":
         yield "AppsFlyer exports follow the app's time zone. Set timezone to it"

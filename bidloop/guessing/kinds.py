@@ -115,7 +115,7 @@ def _may_be_id(column: Column) -> bool:
 def _fit(parent: Column, child: Column) -> float:
     """Most of a child's ids are its parent's, where hardly any comes twice."""
     theirs, own = (c.values.str.to_lowercase().str.strip_suffix(".0") for c in (parent, child))
-    shared = own.unique().is_in(theirs.implode()).sum() / max(child.distinct, 1)
+    shared = int(own.unique().is_in(theirs.implode()).sum()) / max(child.distinct, 1)
     fit = (shared + 0.05 * (shared > 0)) * parent.uniqueness**4
     # Ids that are named so count even if the first rows of two long logs have none in common.
     if parent.named(_ID) and child.named(_ID):

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from numba import njit
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from streams.columns import Array
+from streams.kernels import kernel, step, trailing_zeros
 
 PADDING = " \t\n\xa0"
 """What is stripped from around a cell."""
@@ -65,7 +64,7 @@ def split(data: bytes, ends: Array, separator: str, places: list[int], rough: bo
     return Split(columns, widths)
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@kernel
 def _split(
     chars: Array,
     words: Array,
@@ -119,7 +118,7 @@ def _split(
     return True
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@kernel
 def _line_feeds(words: Array, ends: Array) -> int:
     count, line_feeds = 0, _ONES * np.uint64(_LINE_FEED)
     for at in range(len(words)):
@@ -130,7 +129,7 @@ def _line_feeds(words: Array, ends: Array) -> int:
     return count
 
 
-@njit(forceinline=True, _nrt=False)
+@step
 def _word(words: Array, at: int) -> np.uint64:
     """The 8 bytes from here on, as far as there are any."""
     last = len(words) - 1
@@ -138,12 +137,12 @@ def _word(words: Array, at: int) -> np.uint64:
     return word
 
 
-@njit(forceinline=True)
+@step
 def _zero_bytes(word: np.uint64) -> np.uint64:
     """The high bit of each byte that is zero."""
     return ~((word & _LOW_BITS) + _LOW_BITS | word | _LOW_BITS)
 
 
-@njit(forceinline=True)
+@step
 def _is_blank(char: int) -> bool:
     return (char == _SPACE) | (char == _TAB)

@@ -204,7 +204,8 @@ def test_the_decoder_agrees_with_the_schemas(records, kind, marked):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_scanner_accepts_exactly_what_is_json(seed):
     draw = np.random.default_rng(seed)
-    whole = b'{"id":"a","time":1710928800,"x":[1.5e+3,-0.2,{"k":[true,false,null]},"\\n\\u00e9",[],{}] }'
+    whole = b'{"id":"a","time":1710928800,"x":[1.5e+3,-0.2,{"k":[true,false,null]},'
+    whole += b'"\\n\\u00e9",[],{}] }'
     pieces = [bytes([c]) for c in b'{}[],:"\\ \t0123-+.eEtrufn\0\x1f'] + [b"", b"", b"null"]
     records = []
     for _ in range(4000):

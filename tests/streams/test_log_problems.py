@@ -170,6 +170,14 @@ def test_currencies(tmp_path):
         orders(tmp_path, ["$5", "£5"])
 
 
+def test_a_price_that_cannot_be_read_is_unknown_and_its_event_stays(tmp_path):
+    prices = ["2,EUR", "2,JPY", "0,JPY", "${AUCTION_PRICE},EUR", "-1,EUR"]
+    text = "id,time,at,site,price,currency\n" + "".join(f"a,{T},,x,{p}\n" for p in prices)
+    found = read(tmp_path, CLICKS + "[currencies]\nEUR = 2", {"c.csv": text})
+    assert (found.column("click", "price"), found.rejections) == ([4, None, 0, None, None], [])
+    assert len(found.warnings) == 2
+
+
 def test_what_an_export_may_have_changed_is_warned_of(tmp_path):
     found = read(tmp_path, CLICKS, {"c.csv": f"{HEADER}4.0,20/03/2024 10:00,,7.0\n"})
     assert found.column("click", "id") == ["4"]

@@ -1,11 +1,16 @@
 import json
+import re
+import tomllib
 
 import pytest
 
+from bidloop.config import parse_config
 from streams import openrtb
 from streams.codec import Decoder
 from streams.errors import InputError
 from streams.frames import Kind
+from streams.sources import Conversions, Impressions
+from tests.support.examples import EXAMPLES
 from tests.support.logs import filled, micros, read, sources_of
 
 OPENRTB = '[impressions]\nfiles = "i"\npreset = "openrtb"\n[clicks]\nfiles = "c"\n'
@@ -131,3 +136,13 @@ def test_an_adjust_export(tmp_path):
     found = read(tmp_path, config + "[currencies]\nEUR = 2", CLICK | {"o": export})
     assert found.column("conversion", "time") == [micros(T) + 60e6, micros(T) + 80e6]
     assert found.column("conversion", "value") == [None, 5]
+
+
+def test_the_manuals_configs_are_valid_and_it_names_every_setting_and_feature(tmp_path):
+    manual = (EXAMPLES.parent / "docs" / "inputs.md").read_text()
+    configs = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
+    assert len(configs) == 7
+    for config in configs:
+        parse_config(tomllib.loads(config), folder=tmp_path)
+    names = {*Impressions.model_fields, *Conversions.model_fields, *openrtb.CATEGORICAL}
+    assert {name for name in names if not re.search(rf"[`\n]{name}[` ]", manual)} == set()
