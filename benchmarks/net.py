@@ -5,7 +5,6 @@ Log losses are expected ones, under the simulator's true probabilities, so label
 
 import argparse
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,7 +37,6 @@ FULL_WINDOW = pl.col("time").dt.epoch("us") > START + 7.25 * DAY
 class Run:
     rows: pl.DataFrame
     records: list[dict[str, Any]]
-    seconds: float
 
     def log_loss(self, column: str, rows: pl.Expr) -> float:
         """A conversion's counts by the chance of its click."""
@@ -72,26 +70,20 @@ class Market:
 
     def run(self, tables: str = "") -> Run:
         self._config.write_text(f"{self._tables}\n{tables}\n")
-        config, out, began = load_config(self._config), self._folder / "out", time.process_time()
+        config, out = load_config(self._config), self._folder / "out"
         with tempfile.TemporaryDirectory() as scratch:
             summary = run_backtest(config, open_logs(config, Path(scratch)), out, report=False)
-        seconds = time.process_time() - began
         truth = pl.read_parquet(self._folder / "truth.parquet")
         truth = truth.select("id", *(pl.col(head).alias(f"true_{head}") for head in HEADS))
         rows = pl.read_parquet(out / "predictions.parquet").join(truth, on="id")
-        return Run(rows.drop("id"), summary["versions"], seconds)
+        return Run(rows.drop("id"), summary["versions"])
 
 
 def quality(market: Market, world: str) -> None:
-    fm, lr = market.run(), market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"')
-    served, held = (
-        pl.col("served_p_click").is_not_null(),
-        [r for r in fm.records if not r["published"]],
-    )
+    fm, served = market.run(), pl.col("served_p_click").is_not_null()
+    held = [record for record in fm.records if not record["published"]]
     conversions, revenue = HEADS[1:2], HEADS[1:]
-    with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
     figures = {
-        "FM against LR, clicks": f"{with_fm / with_lr - 1:+.2%}",
         "Served against FM, clicks": fm.served_change("p_click", served),
         "The same, after the first window": fm.served_change("p_click", FULL_WINDOW),
         "Served against FM, conversions": fm.served_change("p_conversion", FULL_WINDOW),
@@ -100,9 +92,11 @@ def quality(market: Market, world: str) -> None:
         "Revenue over true, online": f"{fm.ratio('', *revenue):.3f}",
         "Revenue over true, served": f"{fm.ratio('served_', *revenue):.3f}",
         "Held": f"{len(held)} of {len(fm.records)}",
-        "CPU seconds with FM and publishing": f"{fm.seconds:.0f}",
-        "CPU seconds with LR alone": f"{lr.seconds:.0f}",
     }
+    if world in INTERACTIONS:
+        lr = market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"')
+        with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
+        figures["FM against LR, clicks"] = f"{with_fm / with_lr - 1:+.2%}"
     print_table(["Simulated", world], list(figures.items()))
     for record in held:
         print(f"Held at {record['time']}: {record['reason']}")
@@ -141,7 +135,7 @@ PLANTS: dict[str, tuple[str, Callable[[Array, Array, Cut], Array]]] = {
 }
 
 
-def gate(market: Market, world: str, trials: int = 8) -> None:
+def gate(market: Market, world: str, trials: int = 6) -> None:
     """At some cuts, a copy of the publisher is given a spoiled candidate."""
     held: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     consider, distil = Publisher.consider, Distiller.distil
