@@ -120,14 +120,14 @@ def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
 
 
 def _text(frame: pl.DataFrame, name: str) -> pl.Series:
-    texts = frame.get_column(name, default=None)
+    texts: pl.Series | None = frame.get_column(name, default=None)
     if texts is None:
         return pl.Series([""]).new_from_index(0, frame.height)
     return texts.fill_null("") if texts.null_count() else texts
 
 
 def _column(frame: pl.DataFrame, name: str, missing: float | bool) -> Array:
-    column = frame.get_column(name, default=None)
+    column: pl.Series | None = frame.get_column(name, default=None)
     if column is None:
         return np.full(frame.height, missing)
     return column.fill_null(missing).to_numpy(writable=True)

@@ -12,14 +12,14 @@ from streams.durations import DAY, HOUR
 from tests.support.stages import backtest, variant
 
 WORLD = replace(WORLDS["retail"], click_rate=0.4)
-BEGINS, LENGTH, AFTERWARDS, PERIOD = START + 3 * DAY, 6 * HOUR, 48 * HOUR, 2 * HOUR
+BEGINS, LENGTH, AFTERWARDS, PERIOD = START + 8 * DAY, 6 * HOUR, 48 * HOUR, 6 * HOUR
 ADVERTISER = "advertiser-0"
 RATES = ["p_conversion", "served_p_conversion"]
 
 
 def rates(folder: Path, outage: Outage | None, tables: str = "") -> pl.DataFrame:
     world = replace(WORLD, outage=outage)
-    config = simulate(world, folder, impressions=550_000, days=5.5, seed=21, format="parquet")
+    config = simulate(world, folder, impressions=1_000_000, days=10.3, seed=21, format="parquet")
     backtest(variant(config, tables), folder / "out")
     advertisers = pl.read_parquet(folder / "truth.parquet", columns=["id", "advertiser"])
     since = pl.col("time").dt.epoch("us") - BEGINS
@@ -29,7 +29,7 @@ def rates(folder: Path, outage: Outage | None, tables: str = "") -> pl.DataFrame
 
 
 def extremes(run: pl.DataFrame, calm: pl.DataFrame, advertiser: str | None) -> list[str]:
-    """The lowest and highest ratio of the mean rate in any two hours."""
+    """The lowest and highest ratio of the mean rate in any six hours."""
     chosen = pl.col("advertiser") == advertiser if advertiser else pl.lit(True)
     with_it, without = (
         rows.filter(chosen).group_by("period").agg(pl.col(RATES).mean()).sort("period")
@@ -45,7 +45,7 @@ def main() -> None:
         calm = rates(Path(scratch), None)
         for advertiser, detect in ((None, "true"), (ADVERTISER, "true"), (None, "false")):
             run = rates(
-                Path(scratch), Outage("3d", "6h", advertiser), f"[outage]\ndetect = {detect}"
+                Path(scratch), Outage("8d", "6h", advertiser), f"[outage]\ndetect = {detect}"
             )
             rows.append([advertiser or "everyone", detect, *extremes(run, calm, advertiser)])
     print("Simulated. Through the outage and 48 hours after, over the rate without an outage")

@@ -9,7 +9,7 @@ from river import base
 
 from online_models import kalman
 from online_models.hashing import murmur3
-from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss, Priors, Steps, Weights
+from online_models.kalman import FACTORS, SHOWN, VARIANCE, WEIGHT, Loss, Priors, Steps, Weights
 from online_models.layout import Array
 from online_models.snapshot import Link
 
@@ -34,8 +34,8 @@ class KalmanModel:
 
     def lay_out(self, rows: int, buckets: int = 1, segments: int = 1) -> None:
         """Start afresh, with offsets for so many delay buckets and campaigns."""
-        shared = np.zeros((buckets, 2))
-        shared[0] = self.start_score, 4.0
+        shared = np.zeros((buckets, 3))
+        shared[0], shared[1:, SHOWN] = (self.start_score, 4.0, 0.0), -np.inf
         table = np.zeros((rows, FACTORS + 2 * self.factors), np.float32)
         self.weights = Weights(table, shared, np.zeros((segments, buckets, 2)))
 
@@ -54,7 +54,7 @@ class KalmanModel:
             evidence=np.zeros((columns, 2, 2)),
             drift=np.full(columns, self.drift, np.float32),
             factor_drift=float(self.drift),
-            bucket_variance=1.0,
+            bucket_variance=2.0,
             offset_variance=0.1,
             shared_drift=float(self.drift),
             offset_drift=float(self.drift),

@@ -10,7 +10,7 @@ import numpy as np
 from online_models.delay import DelayBuckets, Feedback, delay_method
 from online_models.heads import Batch, Head, KalmanHead, Scores
 from online_models.hierarchy import Hierarchy
-from online_models.kalman import VARIANCE, WEIGHT
+from online_models.kalman import SHOWN, WEIGHT
 from online_models.layout import CAMPAIGN, Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
@@ -203,7 +203,7 @@ class Funnel:
         head = self._delay.heads[0] if self._delay else None
         if isinstance(head, KalmanHead) and head.link is Link.HAZARD:
             _, shared, offsets = head.model.weights
-            common = np.where(shared[:, VARIANCE] > 0, shared[:, WEIGHT], -np.inf)
+            common = shared[:, WEIGHT] + shared[:, SHOWN]
             common[0] = 0
             own = offsets[segments % len(offsets), :, WEIGHT]  # one bucket has no offsets
             hazards: Array = np.exp(common + own)

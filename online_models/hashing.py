@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
 
+from online_models.compiled import compiled
 from online_models.layout import Array
 
 _u32 = np.uint32
@@ -22,7 +22,7 @@ def murmur3(texts: Sequence[str], seed: int = 0) -> Array:
     return hash_texts(offsets, np.frombuffer(b"".join(encoded), np.uint8), seed)
 
 
-@njit(cache=True, nogil=True)
+@compiled(cache=True, allocates=True)
 def hash_texts(offsets: Array, data: Array, seed: int) -> Array:
     """The hash of each `data[offsets[i]:offsets[i + 1]]`."""
     hashes = np.empty(len(offsets) - 1, np.uint32)
@@ -40,7 +40,7 @@ def hash_texts(offsets: Array, data: Array, seed: int) -> Array:
     return hashes
 
 
-@njit
+@compiled()
 def _word(data: Array, at: np.uint64, count: np.uint64) -> np.uint32:
     word = _u32(0)
     for byte in range(count):
@@ -48,11 +48,11 @@ def _word(data: Array, at: np.uint64, count: np.uint64) -> np.uint32:
     return word
 
 
-@njit
+@compiled()
 def _scramble(word: np.uint32) -> np.uint32:
     return _u32(_rotate(_u32(word * _u32(0xCC9E2D51)), 15) * _u32(0x1B873593))
 
 
-@njit
+@compiled()
 def _rotate(word: np.uint32, bits: int) -> np.uint32:
     return _u32((word << _u32(bits)) | (word >> _u32(32 - bits)))

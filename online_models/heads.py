@@ -9,7 +9,7 @@ import numpy as np
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel, steps_of
 from online_models.field_priors import FieldPriors
 from online_models.kalman import FACTORS, WEIGHT, Loss
-from online_models.layout import Array, Layout
+from online_models.layout import Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.snapshot import Link, Scorer
 
@@ -87,7 +87,12 @@ class KalmanHead:
         self._loss = Loss(int(link), keep, fake_negatives)
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
-        self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
+        self.priors = self.priors._replace(
+            offset_drift=float(settings.campaign_drift), shared_drift=10.0 * settings.drift
+        )
+        for field in layout.having(Source.HOUR, Source.WEEKDAY):
+            # In the first days they cannot be told from a trend, so they must earn their weight.
+            self.priors.variance[layout.column_of(field.name)] /= 20
         self._field_priors = FieldPriors(layout, self.priors)
 
     def run(

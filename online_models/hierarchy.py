@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from online_models.compiled import compiled
 from online_models.heads import KalmanHead
 from online_models.kalman import VARIANCE, WEIGHT
 from online_models.layout import CAMPAIGN, Array, Layout
@@ -63,7 +63,7 @@ class Hierarchy:
         return float(head.priors.variance[self._layout.column_of(field), 0])
 
 
-@njit(cache=True)
+@compiled(cache=True, allocates=True)
 def _lift(table: Array, rows: Array, parents: Array, prior: float, parent_prior: float) -> float:
     """Move weight between each family and its parent until the priors are in balance:
     Σ child / prior = parent / parent_prior. A child follows as far as evidence has replaced its

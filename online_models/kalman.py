@@ -17,14 +17,17 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from online_models.compiled import compiled
 from online_models.lanes import load, prefetch, store, total, zeros
 from online_models.layout import Array
 from online_models.snapshot import Link
 
 WEIGHT, VARIANCE, FACTORS = range(3)
 """A row holds a weight, its variance, k factors and their k variances. All zero until learned."""
+SHOWN = 2
+"""A bucket has one more: the log of the share of its hazard that predictions include. It rises
+from −∞ as evidence replaces the prior, so a bucket that has just begun to close adds no guess."""
 MAX_STEP = 4.0
 """The furthest that one example moves its own score."""
 MAX_VALUE_RATIO = 30.0
@@ -32,6 +35,7 @@ MAX_VALUE_RATIO = 30.0
 
 _FAST = {"reassoc", "contract", "nsz", "arcp"}  # all but those that deny NaN and infinity
 _LOOK_AHEAD = 2
+_LEAST_KNOWN = 1e-9
 _FACTOR_SCALE = 0.3
 """How far from zero factors start, in standard deviations of their prior."""
 _SMALL_SLOPE, _ONE_IN = 0.04, 8
@@ -44,7 +48,7 @@ class Weights(NamedTuple):
     table: Array
     """[R, 2 + 2k] float32. Row 0 stays zero."""
     shared: Array
-    """[K, 2] float64: the bias, then each later bucket's offset from the first bucket."""
+    """[K, 3] float64: the bias, then each later bucket's offset from the first bucket."""
     offsets: Array
     """[S, K, 2] float64: each campaign's own offsets. Segment 0, no campaign, stays zero."""
 
@@ -83,8 +87,7 @@ class Loss(NamedTuple):
     """Weigh positives by 1 + p and negatives by (1 − p)(1 + p): Ktena et al., 2019."""
 
 
-# Without numba's runtime the kernel cannot allocate, but counts no references in its loop either.
-@njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy", _nrt=False)
+@compiled(cache=True, fastmath=_FAST)
 def run(
     weights: Weights,
     priors: Priors,
@@ -95,7 +98,7 @@ def run(
     steps: Steps,
     scores: Array,
 ) -> None:
-    """Fill `scores` [m, K] with those before each step. A bucket never learned scores −∞.
+    """Fill `scores` [m, K] with those before each step.
 
     `lanes` has one item per factor. `values` are the x, or None where all are 1.
     """
@@ -122,8 +125,8 @@ def run(
         base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2
         scores[step, 0] = base + offsets[segment, 0, WEIGHT]
         for b in range(1, len(shared)):
-            score = base + shared[b, WEIGHT] + offsets[segment, b, WEIGHT]
-            scores[step, b] = score if shared[b, VARIANCE] > 0 else -np.inf
+            shown = 0.0 if learning else shared[b, SHOWN]
+            scores[step, b] = base + shared[b, WEIGHT] + offsets[segment, b, WEIGHT] + shown
         if not learning or np.isnan(base):
             continue
 
@@ -165,17 +168,19 @@ def run(
         _update(shared[0], move, shrink, h * priors.shared_drift)
         if bucket:
             _update(shared[bucket], move, shrink, h * priors.shared_drift)
+            known = 1 - shared[bucket, VARIANCE] / priors.bucket_variance
+            shared[bucket, SHOWN] = math.log(max(known, _LEAST_KNOWN))
         if offsets[segment, bucket, VARIANCE] > 0:
             _update(offsets[segment, bucket], move, shrink, h * priors.offset_drift)
 
 
-@njit(_nrt=False)
-def _update(pair: Array, move: float, shrink: float, gain: float) -> None:
+@compiled()
+def _update(pair: Array, move: np.float32, shrink: np.float32, gain: float) -> None:
     pair[WEIGHT] -= pair[VARIANCE] * move
     pair[VARIANCE] += gain - shrink * pair[VARIANCE] ** 2
 
 
-@njit(_nrt=False)
+@compiled()
 def _start_weights(
     weights: Weights, priors: Priors, rows: Array, bucket: int, segment: int
 ) -> None:
@@ -192,11 +197,12 @@ def _start_weights(
                 table[row, FACTORS + k + f] = priors.variance[j, 1]
     if shared[bucket, VARIANCE] == 0:
         shared[bucket, VARIANCE] = priors.bucket_variance
+        shared[bucket, WEIGHT] = shared[bucket - 1, WEIGHT] if bucket > 1 else 0.0
     if segment and offsets[segment, bucket, VARIANCE] == 0:
         offsets[segment, bucket, VARIANCE] = priors.offset_variance
 
 
-@njit
+@compiled()
 def _noise(seed: int, row: int, factor: int) -> float:
     """Uniform with variance 1, from SplitMix64's finaliser."""
     z = np.uint64((seed << 38) ^ (row << 6) ^ factor) * np.uint64(0x9E3779B97F4A7C15)
@@ -205,7 +211,7 @@ def _noise(seed: int, row: int, factor: int) -> float:
     return (float(z >> np.uint64(40)) / 2**23 - 1) * math.sqrt(3)
 
 
-@njit(error_model="numpy")
+@compiled()
 def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[float, ...]:
     """g, h, c and the longest step."""
     if loss.link == Link.LOG:

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 _FLAGS = ("contract", "reassoc", "nsz")
 _I32 = ir.IntType(32)
+# Its first parameter is for numba, and callers leave it out.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 
 class Vector(types.Type):
@@ -28,7 +30,7 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, kind.llvm)
+        super().__init__(manager, kind, kind.llvm)  # type: ignore[no-untyped-call]
 
 
 @intrinsic

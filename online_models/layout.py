@@ -10,7 +10,7 @@ A row's features pass through three forms:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -90,7 +90,7 @@ class Layout:
         """The fields, given their offsets."""
         placed, offset = [], 0
         for field in fields:
-            placed.append(Field(**vars(field) | {"offset": offset}))
+            placed.append(replace(field, offset=offset))
             offset += field.size + 2
         return cls(tuple(placed), tuple(map(tuple, hierarchy)))
 

@@ -1,8 +1,10 @@
 """The kernel that turns codes into rows of a weight table, admitting new values as it goes."""
 
-import numpy as np
-from numba import njit
+from typing import Any
 
+import numpy as np
+
+from online_models.compiled import compiled
 from online_models.lanes import prefetch
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Array, Source
 
@@ -22,7 +24,7 @@ _HOUR = 3_600_000_000
 _THURSDAY = 3  # 1970-01-01
 
 
-@njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+@compiled(cache=True)
 def look_up(
     columns: Array,
     edges: Array,
@@ -109,12 +111,13 @@ def look_up(
     return len(codes), spare
 
 
-@njit(error_model="numpy")
-def _modulo(code: int, size: int) -> int:
-    return code & (size - 1) if size & (size - 1) == 0 else code % size
+@compiled()
+def _modulo(code: Any, size: int) -> int:
+    index: int = code & (size - 1) if size & (size - 1) == 0 else code % size
+    return index
 
 
-@njit(_nrt=False)
+@compiled()
 def _probe(cells: Array, offset: int, size: int, index: int, owner: np.int32) -> int:
     """The index that `owner` holds, or else the first free one, or else the rare one."""
     first_free = size + 1
@@ -130,7 +133,7 @@ def _probe(cells: Array, offset: int, size: int, index: int, owner: np.int32) ->
     return first_free
 
 
-@njit(_nrt=False)
+@compiled()
 def _count_up_to(edges: Array, number: float) -> int:
     low, high = 0, len(edges)
     while low < high:

@@ -83,7 +83,7 @@ def _plain(array: Array) -> Array:
 
 
 @njit(inline="always")
-def _home(key: np.uint64, places: Array) -> int:
+def _home(key: np.uint64, places: Array) -> np.int64:
     # The upper half, since the lower one chose the partition.
     return np.int64(key >> np.uint64(32)) & (len(places) - 1)
 

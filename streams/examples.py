@@ -64,7 +64,7 @@ class Examples(Columns):
     def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
         """Rows of one fact. `bucket`, `outcome`, `amounts` and `id` may be left out."""
         count = len(due)
-        columns = {
+        columns: dict[str, Array] = {
             "bucket": np.zeros(count, np.int8),
             "outcome": np.zeros(count, np.int8),
             "amounts": np.full((count, 2), np.nan, np.float32),

@@ -115,7 +115,7 @@ def test_drift_in_one_campaign_brings_a_cut_forward():
     market = Market()
     assert [hour for hour in early_cuts(market) if hour >= 8] == []
     market.rate[(market.campaign == 2) & (market.time > 18 * HOUR)] = 0.7
-    assert [hour for hour in early_cuts(market) if hour >= 8][0] in (18, 19)
+    assert min(hour for hour in early_cuts(market) if hour >= 8) in (18, 19)
 
 
 def test_a_new_campaign_starts_from_its_advertiser():

@@ -97,7 +97,8 @@ def test_a_stock_river_classifier_learns_and_is_published(tmp_path, model):
         site = rng.choice(["good", "poor"])
         bought = 1.7e9 + second + 30 if rng.random() < (0.6 if site == "good" else 0.1) else ""
         rows.append(f"{1.7e9 + second},{site},{bought}")
-    tables = f'[join]\nconversion_window = "1h"\nbuckets = ["15m"]\n[features]\ncalendar = false\n[model]\nkind = "river"\n{model}'
+    tables = '[join]\nconversion_window = "1h"\nbuckets = ["15m"]\n[features]\ncalendar = false\n'
+    tables += f'[model]\nkind = "river"\n{model}'
     summary = backtest(clicks_in(tmp_path, rows, CLICKS + tables), tmp_path / "out")
     assert summary["metrics"]["conversion"]["auc"] > 0.7
     last = [record["version"] for record in summary["versions"] if record["published"]][-1]

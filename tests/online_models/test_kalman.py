@@ -36,7 +36,8 @@ def twin(weights, priors, loss, rows, values, steps):
         fx = mine[:, 2 : 2 + k] * x[:, None]
         pairs = sum(fx[a] @ fx[b] for a in range(len(x)) for b in range(a))
         by_bucket = np.append(0, shared[1:, 0]) + offsets[segment, :, 0]
-        scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket)
+        shown = np.append(0, shared[1:, 2]) if np.isnan(label) else 0
+        scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket + shown)
         if np.isnan(label):
             continue
         g, h, limit = slopes(loss, scores[-1][bucket], label)
@@ -54,7 +55,7 @@ def twin(weights, priors, loss, rows, values, steps):
                 (fx.sum(0) - fx) * x[:, None],
                 priors.factor_drift,
             ),
-            *((pair[:1], pair[1:], 1.0, priors.shared_drift) for pair in extras),
+            *((pair[:1], pair[1:2], 1.0, priors.shared_drift) for pair in extras),
         ]
         spread = sum((v * slope**2).sum() for _, v, slope, _ in groups)
         move = np.clip(g / (1 + h * spread), -limit / spread, limit / spread)
@@ -62,6 +63,8 @@ def twin(weights, priors, loss, rows, values, steps):
             w -= v * slope * move
             v += h * drift - c * (v * slope) ** 2 / (1 + c * spread)
         table[rows[i]] = mine
+        if bucket:
+            shared[bucket, 2] = np.log(1 - shared[bucket, 1] / priors.bucket_variance)
     return np.array(scores), (table, shared, offsets)
 
 
