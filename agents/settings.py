@@ -84,6 +84,7 @@ class OutageSettings(Section):
     """When silence from the postbacks is taken for an outage."""
 
     detect: bool = True
+    """Look for outages at all."""
     missing: float = Field(default=15, ge=6, le=1e6)
     """The alarm is raised once this many conversions were expected and none came."""
     field: str | None = None
