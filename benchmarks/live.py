@@ -2,14 +2,16 @@
 
 python -m benchmarks.live [--impressions N] [--partitions P]
 
-The worker's CPU time counts all its threads, from when it has handled the log's first hours (and
+The worker's CPU time counts all its threads, from when it has handled the log's first hour (and
 so has loaded its code) until it has caught up. A bare aiokafka consumer that only parses the same
 records with `json` is measured beside it. The broker's own time counts for neither.
 """
 
 import argparse
 import asyncio
+import gc
 import json
+import os
 import time
 
 from aiokafka import AIOKafkaConsumer
@@ -26,6 +28,7 @@ async def parse_only(loop, count):
         **loop.kafka.client_options(),
         auto_offset_reset="earliest",
     )
+    gc.disable()  # the worker tunes the collector too
     async with consumer:
         started, parsed = time.process_time(), 0
         while parsed < count:
@@ -35,7 +38,7 @@ async def parse_only(loop, count):
 
 
 def measure(address, folder, impressions, partitions):
-    config = simulated(folder / "logs", impressions, days=2, fields=24, format="parquet")
+    config = simulated(folder / "logs", impressions, days=1, fields=24, format="parquet")
     tables = {
         "kafka": {"partitions": partitions, "session_timeout": "10s"},
         "state": {"checkpoint_every": "5m"},
@@ -43,24 +46,24 @@ def measure(address, folder, impressions, partitions):
     }
     with Loop(address, folder, config, **tables) as loop:
         worker = loop.start()
-        loop.replay(until=START + 2 * HOUR)
+        loop.replay(until=START + HOUR)
         warm = events_read(loop.wait_until(events_read, seconds=400))
         worker.freeze()  # the rest waits for it as a backlog
-        started = time.process_time()
-        sent = sum(loop.replay().sent.values())
-        replay_rate = sent / (time.process_time() - started)
+        started = sum(os.times()[2:4])
+        loop.command("replay")
+        replay_seconds = sum(os.times()[2:4]) - started
         before = worker.cpu_seconds()
         worker.thaw()
         events = events_read(loop.wait_until(seconds=900)) - warm
         rate = events / (worker.cpu_seconds() - before)
         memory = worker.memory()
-        peer_rate = asyncio.run(parse_only(loop, min(impressions, 300_000)))
+        peer_rate = asyncio.run(parse_only(loop, min(impressions, 200_000)))
     print(f"{events:,} simulated events of 24 fields, {partitions} partitions, FM, no publishing")
     print(f"the agents:           {rate:9,.0f} events per CPU-second, in {memory >> 20} MiB")
     print(
         f"aiokafka + json only: {peer_rate:9,.0f}, so the agents reach {rate / peer_rate:.2f} of it"
     )
-    print(f"bidloop replay:       {replay_rate:9,.0f}")
+    print(f"bidloop replay:       {events / replay_seconds:9,.0f}")
 
 
 def main():

@@ -47,9 +47,8 @@ def measure(address, folder, clicks):
             loop.tick(until)
             status = loop.wait_until(lambda s, until=until: s["clock"] == format_time(until))
             assert status["weights_sha256"] != weights
-            print(
-                f"{fault}: at work after {time.monotonic() - started:.1f} s, in {worker.memory() >> 20} MiB"
-            )
+            seconds = time.monotonic() - started
+            print(f"{fault}: at work after {seconds:.1f} s, in {worker.memory() >> 20} MiB")
 
 
 def main():

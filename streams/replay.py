@@ -96,8 +96,10 @@ def stretches(logs: Logs, size: int, end: int | None = None) -> Iterator[LogSlic
             frames = {kind: held[kind][:cut] for kind, cut in cuts.items()}
             held = {kind: held[kind][cut:] for kind, cut in cuts.items()}
             share = shown + (piece.progress - shown) * done / len(limits)
-            yield LogSlice(frames, limit, rejections, share)
-            reached, rejections = limit, []
+            # Bad rows have no time. They go at their piece's end, however the piece is cut up.
+            due, rejections = (rejections, []) if limit == piece.until else ([], rejections)
+            yield LogSlice(frames, limit, due, share)
+            reached = limit
         shown = piece.progress
         if last == end:
             return

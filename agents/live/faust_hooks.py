@@ -17,6 +17,7 @@ from typing import Any
 
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
@@ -32,6 +33,10 @@ _FETCH_BYTES = 2 << 20
 _FETCH_RECORDS = 60_000
 _WAIT_MS = 200
 _SMALL_FETCH_BYTES = 256 << 10
+
+# Records stay as aiokafka's C code makes them, with offset, timestamp, key and value. Copying each
+# into a dataclass would cost more than parsing it.
+PartitionRecords._consumer_record = lambda self, tp, record: record
 
 Wanted = Callable[[set[Partition], int], Awaitable[Mapping[Partition, int]]]
 """Takes the assigned partitions and the group's generation, and says where to read which."""
@@ -218,7 +223,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             records, end = found.get(tp, ()), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
             slices[tp.topic, tp.partition] = Slice(offsets[tp], end, records, lag)
-            size = len(records) * records[0].serialized_value_size if records else 0
+            size = len(records) * len(records[0].value or b"") if records else 0
             if size > _SMALL_FETCH_BYTES or (records and lag):
                 self._next_fetch = 0.0
         return slices

@@ -13,6 +13,7 @@ class Slice:
     end: int
     """The next offset to read. Transactions leave gaps, so it can move without any record."""
     records: Sequence[Any] = ()
+    """Each has `offset`, `key`, `value` and a `timestamp` in milliseconds, which can be None."""
     lag: int | None = None
     """Offsets beyond `end` as of the broker's last answer, uncommitted ones too."""
     missing: bool = False

@@ -78,7 +78,7 @@ class Intake:
         if not records:
             return []
         offsets = [record.offset for record in records]
-        times = [record.timestamp * 1000 for record in records]
+        times = [(record.timestamp or 0) * 1000 for record in records]
         values = [record.value for record in records]
         frame, rejections = self._decoder.decode(values, offsets, times, self._source)
         frame, strays = self._without_strays(frame)

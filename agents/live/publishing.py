@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 from kafka.errors import KafkaError
 
@@ -10,7 +12,7 @@ from agents.cuts import Cut
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
-from agents.publisher import Publisher
+from agents.publisher import Decision, Publisher
 from state.checkpoints import DamagedCheckpointError
 from streams.cluster import Partition, client_options
 from streams.control import control_partition, read_control
@@ -23,6 +25,12 @@ _FILE = "publisher.bin"
 _CHECKPOINTS_KEPT = 2
 
 _log = logging.getLogger(__name__)
+
+
+class _Deciding(NamedTuple):
+    cut: CutName
+    resume_at: int
+    decision: Future[Decision]
 
 
 class PublisherDesk(Desk):
@@ -43,6 +51,9 @@ class PublisherDesk(Desk):
         self._publisher = self._restore() or self._begin()
         self.offsets[self._cuts] = self._resume_at
         self._assembler = CutAssembler(self._considered)
+        self._distilling = seat.cleanup.enter_context(ThreadPoolExecutor(1, "distilling"))
+        self._deciding: _Deciding | None = None
+        self._moved_by_order = False
         self._apply_pin()
 
     def step(self, slices: Slices) -> None:
@@ -50,18 +61,16 @@ class PublisherDesk(Desk):
             self._control.apply(orders.records)
             self._apply_pin()
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
-        if not (cuts := slices.get(self._cuts)):
+        cuts, assembler = slices.get(self._cuts), self._assembler
+        assembler.take(cuts.records if cuts else ())
+        if self._deciding and self._deciding.decision.done():
+            self._act_on(self._deciding)
+        if self._deciding or assembler.waiting is None or assembler.newest is None:
             return
-        assembler = self._assembler
-        assembler.take(cuts.records)
-        if assembler.waiting is None or assembler.newest is None:
-            return
-        if cuts.end >= self.cluster.ends([self._cuts])[self._cuts] or not cuts.records:
+        # While more is coming, there may be a newer cut.
+        if cuts and (not cuts.records or not cuts.lag):
             data, assembler.waiting = assembler.waiting, None
-            self._consider(assembler.newest, Cut.from_bytes(data))
-            if assembler.between_cuts:
-                self._resume_at = cuts.end
-            self.checkpoint(at_once=True)
+            self._start_on(assembler.newest, data)
 
     def pass_gap(self, partition: Partition) -> None:
         """Old cuts are meant to be deleted."""
@@ -84,7 +93,9 @@ class PublisherDesk(Desk):
     def rank(self) -> tuple[int, ...]:
         return (*(self._considered or (-1, 0)), sum(self.offsets.values()))
 
-    def prepare_checkpoint(self) -> Callable[[], None]:
+    def prepare_checkpoint(self) -> Callable[[], None] | None:
+        if self._deciding:
+            return None
         data, rank = self._publisher.to_bytes(), self.rank()
         facts = {
             "stamp": self.service.stamp.model_dump(),
@@ -99,21 +110,36 @@ class PublisherDesk(Desk):
 
         return save
 
-    def _consider(self, name: CutName, cut: Cut) -> None:
-        before, self._considered = self._considered, name
-        if name.generation < self._control.generation:
-            return  # it holds what a rewind has taken back
-        if name.generation > (before.generation if before else 0):
+    def _start_on(self, name: CutName, data: bytes) -> None:
+        """On another thread, so that a rollback never waits for the net."""
+        if name.generation < self._control.generation:  # it holds what a rewind has taken back
+            self._considered = name
+            return
+        if name.generation > (self._considered.generation if self._considered else 0):
             self._publisher = Publisher(self.plan)  # the net has learned from that too
+        elif self._moved_by_order and (current := self._writer.catalog.current) is not None:
+            with ModelReader(self.kafka.topic("models"), client_options(self.kafka)) as reader:
+                reader.catch_up()
+                self._publisher.serve(reader.fetch(current))
+        self._moved_by_order = False
         self._publisher.next_version = self._writer.next_version
-        decision = self._publisher.consider(cut)
-        if decision.version:
+        decision = self._distilling.submit(self._publisher.consider, Cut.from_bytes(data))
+        resume_at = self.offsets[self._cuts] if self._assembler.between_cuts else self._resume_at
+        self._deciding = _Deciding(name, resume_at, decision)
+
+    def _act_on(self, deciding: _Deciding) -> None:
+        decision = deciding.decision.result()
+        if deciding.cut.generation < self._control.generation:
+            _log.info("Dropped a candidate, since a rewind came while it was being made")
+        elif decision.version:
             self._writer.publish(decision.version)
             _log.info("Published version %d", decision.version.manifest.version)
         else:
             self._writer.hold(decision.record)
-            _log.warning("The gate held a candidate back", extra={"facts": decision.record})
+            _log.warning("The gate held a candidate back: %s", decision.record["reason"])
         self._held_in_a_row = 0 if decision.version else self._held_in_a_row + 1
+        self._considered, self._resume_at, self._deciding = deciding.cut, deciding.resume_at, None
+        self.checkpoint(at_once=True)
 
     def _apply_pin(self) -> None:
         wanted, catalog = self._control.pinned, self._writer.catalog
@@ -126,9 +152,7 @@ class PublisherDesk(Desk):
             _log.error("Version %d cannot be pinned: it is no longer on the model topic", wanted)
         if catalog.current is not None and catalog.current != before:
             _log.info("Version %d is in service, as ordered", catalog.current)
-            with ModelReader(self.kafka.topic("models"), client_options(self.kafka)) as reader:
-                reader.catch_up()
-                self._publisher.serve(reader.fetch(catalog.current))
+            self._moved_by_order = True
 
     def _restore(self) -> Publisher | None:
         for checkpoint in self.find_checkpoints(self.checkpoints, can_do_without=False):

@@ -6,7 +6,7 @@ Its only state is its offsets, which it writes in the same transaction as the co
 from collections import deque
 from contextlib import closing
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
 
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
@@ -20,6 +20,13 @@ from streams.partitioning import partition_of
 from streams.reports import RekeyerReport, now, read_reports, send_report
 
 _WAITING_RECORDS = 10_000
+
+
+class _Record(NamedTuple):
+    timestamp: int
+    source: str
+    offset: int
+    value: bytes | None
 
 
 class RekeyerDesk(Desk):
@@ -40,7 +47,7 @@ class RekeyerDesk(Desk):
             for topic in self._kinds
             for _, n in self.cluster.partitions(topic)
         }
-        self._waiting: dict[Partition, deque[Any]] = {p: deque() for p in self.offsets}
+        self._waiting: dict[Partition, deque[_Record]] = {p: deque() for p in self.offsets}
         self._drained_at = reports.rekeyer.drained_at if reports.rekeyer else None
         self._next_look = 0.0
         self._target: tuple[int, dict[Partition, int]] | None = None
@@ -50,7 +57,10 @@ class RekeyerDesk(Desk):
 
     def step(self, slices: Slices) -> None:
         for partition, piece in slices.items():
-            self._waiting[partition].extend(piece.records)
+            source = f"{partition[0]}[{partition[1]}]"
+            self._waiting[partition].extend(
+                _Record(r.timestamp or 0, source, r.offset, r.value) for r in piece.records
+            )
             self.offsets[partition] = piece.end
         if not any(self._waiting.values()) and monotonic() < self._next_look:
             return
@@ -76,9 +86,9 @@ class RekeyerDesk(Desk):
 
     def _copied(self, partition: Partition) -> int:
         waiting = self._waiting[partition]
-        return int(waiting[0].offset) if waiting else self.offsets[partition]
+        return waiting[0].offset if waiting else self.offsets[partition]
 
-    def _ripe(self, topic: str, ends: dict[Partition, int]) -> list[Any]:
+    def _ripe(self, topic: str, ends: dict[Partition, int]) -> list[_Record]:
         """The records that no unread one precedes, by time. Else a backlog would come out late."""
         queues = {p: waiting for p, waiting in self._waiting.items() if p[0] == topic}
         behind = [waiting for p, waiting in queues.items() if self.offsets[p] < ends[p]]
@@ -91,7 +101,7 @@ class RekeyerDesk(Desk):
                 ripe.append(waiting.popleft())
         return sorted(ripe, key=lambda record: record.timestamp)
 
-    def _copy(self, kind: Kind, records: list[Any]) -> None:
+    def _copy(self, kind: Kind, records: list[_Record]) -> None:
         """A copy keeps its record's time, which is its arrival unless it says otherwise."""
         values, times = [r.value for r in records], [r.timestamp * 1000 for r in records]
         frame, rejections = self._decoders[kind].decode(values, range(len(records)), times, "")
@@ -102,6 +112,6 @@ class RekeyerDesk(Desk):
             send(topic, values[at], id_.encode(), partition=home, timestamp_ms=time_ms)
         for rejection in rejections:  # a joiner counts it, and notes where the original is
             record = records[rejection.position]
-            place = {"source": f"{record.topic}[{record.partition}]", "position": record.offset}
+            place = {"source": record.source, "position": record.offset}
             note = BadRow.model_validate(vars(rejection) | place)
             send(topic, note.model_dump_json().encode(), MARK_KEY)

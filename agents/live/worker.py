@@ -1,6 +1,7 @@
 """A worker process: one Faust agent for each of its roles, until a signal or a failure."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
@@ -38,6 +39,10 @@ def run_worker(service: Service, names: Iterable[str], host: str, port: int | No
             for name in names
         ]
         stack.enter_context(serve_monitor(roles, host, port))
+        # Each record is an object for a moment. At the usual thresholds, the collector would walk
+        # all imported code over and over.
+        gc.freeze()
+        gc.set_threshold(200_000)
         asyncio.new_event_loop().run_until_complete(_work(roles))
 
 

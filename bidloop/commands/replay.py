@@ -1,5 +1,6 @@
 """`bidloop replay`."""
 
+import gc
 import tempfile
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def command(config_path: Path, after: int | None, until: int | None, rate: int |
                 "time. Name the column with `time`, or use `bidloop backtest`."
             )
         ensure_topics(config.kafka, config.kinds())
+        gc.set_threshold(500_000)  # each record has objects of its own until it is acknowledged
         with progress_bar("Sending") as progress:
             result = replay(
                 logs, config, config.kafka, after=after, until=until, rate=rate, progress=progress

@@ -88,4 +88,5 @@ def test_a_replay_that_is_cut_short_or_repeated_sends_each_event_once(broker, tm
     events = [record for record in loop.read("impressions") if record.key != b"\0bidloop"]
     assert 0 < second.sent["impression"] < len(events)
     assert len(events) == len(funnel.with_name("impressions.csv").read_text().splitlines()) - 1
+    assert sum(b"bad_row" in record.value for record in loop.read("clicks")) == 2
     assert "already had a replay" in third.stderr

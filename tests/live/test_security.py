@@ -1,0 +1,71 @@
+"""The whole loop on a listener that asks for TLS and SCRAM."""
+
+import shutil
+import subprocess
+
+import pytest
+from kafka import KafkaAdminClient
+from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
+
+from streams.kafka_settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from tests.support.kafka import Broker, free_port
+from tests.support.live import Loop, outcome
+from tests.support.needs import need
+
+pytestmark = [pytest.mark.kafka, pytest.mark.slow]
+
+PASSWORD = "made-up-for-this-test"
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    """The guarded listener's address, and its certificate."""
+    need(shutil.which("openssl"), "a certificate needs openssl")
+    key, certificate, both = (tmp_path / name for name in ("key.pem", "ca.pem", "both.pem"))
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1"
+    )
+    command = ["openssl", *request.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    both.write_text(key.read_text() + certificate.read_text())
+    plain, safe, controller = free_port(), free_port(), free_port()
+    listeners = {"CLIENT": plain, "SAFE": safe, "CONTROLLER": controller}
+    settings = [
+        "listeners=" + ",".join(f"{name}://127.0.0.1:{port}" for name, port in listeners.items()),
+        f"controller.quorum.voters=1@127.0.0.1:{controller}",
+        "listener.security.protocol.map=CLIENT:PLAINTEXT,SAFE:SASL_SSL,CONTROLLER:PLAINTEXT",
+        "sasl.enabled.mechanisms=SCRAM-SHA-512",
+        "listener.name.safe.scram-sha-512.sasl.jaas.config="
+        "org.apache.kafka.common.security.scram.ScramLoginModule required;",
+        "ssl.keystore.type=PEM",
+        f"ssl.keystore.location={both}",
+    ]
+    with Broker(tmp_path / "kafka", settings, plain) as broker:
+        admin = KafkaAdminClient(bootstrap_servers=broker.address)
+        user = UserScramCredentialUpsertion("loop", ScramMechanism.SCRAM_SHA_512, PASSWORD)
+        admin.alter_user_scram_credentials([user])
+        admin.close()
+        yield f"127.0.0.1:{safe}", certificate
+
+
+def test_the_loop_signs_in_over_tls_and_never_shows_its_password(
+    guarded, tmp_path, funnel, monkeypatch
+):
+    address, certificate = guarded
+    security = {"tls": True, "ca_file": certificate, "sasl": "SCRAM-SHA-512", "partitions": 1}
+    with Loop(address, tmp_path / "loop", funnel, kafka=security) as loop:
+        monkeypatch.setenv(USERNAME_VARIABLE, "loop")
+        monkeypatch.delenv(PASSWORD_VARIABLE, raising=False)
+        assert PASSWORD_VARIABLE in loop.command("status", status=2).stderr
+        monkeypatch.setenv(PASSWORD_VARIABLE, f"not-{PASSWORD}")
+        refusal = loop.command("run", status=1).stderr
+        assert "sasl" in refusal and PASSWORD not in refusal and "Traceback" not in refusal
+
+        monkeypatch.setenv(PASSWORD_VARIABLE, PASSWORD)
+        worker = loop.start()
+        loop.replay()
+        assert outcome(loop.wait_until(lambda status: status["version"])) == outcome(
+            loop.backtest()
+        )
+        assert worker.stop() == 0
+        assert PASSWORD not in worker.text()
