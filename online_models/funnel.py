@@ -95,10 +95,9 @@ class Funnel:
         self._kept_up = self._events
         rows_of = self.exact_rows()
         segments = self._segments(rows_of[CAMPAIGN])
-        for head in self._heads:
-            if isinstance(head, KalmanHead):
-                head.adapt_priors(self.table.slot_of)
-                self._hierarchy.recentre(head, rows_of)
+        for head in self._own_heads():
+            head.adapt_priors(self.table.slot_of)
+            self._hierarchy.recentre(head, rows_of)
         if self._value:
             hazards = self._bucket_hazards(segments)
             self._value.refresh(segments, hazards / hazards.sum(axis=1, keepdims=True))
@@ -106,12 +105,12 @@ class Funnel:
 
     def forget_stale(self) -> Array:
         """One sweep for values that are no longer seen. Returns the slots that it freed."""
-        if self._settings.kind == "river":
+        if self._settings.kind == "river":  # its weights would stay, and pass to other values
             return np.empty(0, np.int32)
         rows = self.table.sweep()
         slots: Array = self.table.slot_of[rows]
         segments = slots[self._layout.fields[0].holds(slots)] + 1
-        for head in self._heads:
+        for head in self._own_heads():
             head.forget(rows, segments)
         if self._value:
             self._value.forget(segments)
@@ -189,6 +188,9 @@ class Funnel:
         head.reserve(len(self.table.slot_of))
         self._heads.append(head)
         return head
+
+    def _own_heads(self) -> list[KalmanHead]:
+        return [head for head in self._heads if isinstance(head, KalmanHead)]
 
     def _segments(self, campaign_rows: Array) -> Array:
         return np.concatenate([[0], self.table.slot_of[campaign_rows] + 1])

@@ -50,8 +50,6 @@ class Head(Protocol):
 
     def reserve(self, rows: int) -> None: ...
 
-    def forget(self, rows: Array, segments: Array) -> None: ...
-
     def scorer(self, rows: Array) -> Scorer:
         """These rows' weights, for the first bucket and without a campaign's offsets."""
 

@@ -80,10 +80,6 @@ class StockHead:
     def reserve(self, rows: int) -> None:
         """River's models grow by themselves."""
 
-    def forget(self, rows: Array, segments: Array) -> None:
-        """River's models cannot forget a feature, so the funnel never asks them to."""
-        raise NotImplementedError
-
     def scorer(self, rows: Array) -> Scorer:
         nothing = np.zeros((len(rows), 0), np.float32)
         return Scorer(self.link, 0.0, np.zeros(len(rows), np.float32), nothing, copied=False)
