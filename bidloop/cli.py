@@ -1,5 +1,6 @@
 """The command line: finds the commands, groups them by purpose and sets the exit status."""
 
+import gc
 import importlib
 import pkgutil
 import sys
@@ -41,6 +42,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     try:
         cli(prog_name="bidloop")
     except InputError as error:

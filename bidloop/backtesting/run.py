@@ -15,6 +15,7 @@ from bidloop.backtesting.folder import RejectedRows, prepare
 from bidloop.backtesting.tables import Tables
 from bidloop.config import Config
 from bidloop.report import measure, write_report
+from state.stamp import STATE_FORMAT
 from state.store import Store
 from streams.columns import Array
 from streams.durations import format_duration
@@ -114,6 +115,7 @@ def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folde
     (folder / "learner.bin").write_bytes(learner.to_bytes())
     if versions:
         (folder / "publisher.bin").write_bytes(versions.publisher.to_bytes())
+    (folder / "format.json").write_text(json.dumps({"format": STATE_FORMAT}), "utf-8")
     (folder / "fingerprint.json").write_text(json.dumps(plan.fingerprint()), "utf-8")
 
 
