@@ -18,7 +18,7 @@ from bidloop.bidder.model import Model
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.scorer import Scorer, Scores
 
-_RANK = 16
+_RANK = 20  # two heads of eight factors, and some for what is not linear
 _PROBES = 40
 _BATCH = 256
 _CLICK_MARGIN = 0.1  # in log p_click: an estimate this near the floor gets a full score
