@@ -83,16 +83,17 @@ def quality(market: Market, world: str) -> None:
     fm, served = market.run(), pl.col("served_p_click").is_not_null()
     held = [record for record in fm.records if not record["published"]]
     conversions, revenue = HEADS[1:2], HEADS[1:]
-    figures = {
-        "Served against FM, clicks": fm.served_change("p_click", served),
-        "The same, after the first window": fm.served_change("p_click", FULL_WINDOW),
-        "Served against FM, conversions": fm.served_change("p_conversion", FULL_WINDOW),
-        "Conversions over true, online": f"{fm.ratio('', *conversions):.3f}",
-        "Conversions over true, served": f"{fm.ratio('served_', *conversions):.3f}",
-        "Revenue over true, online": f"{fm.ratio('', *revenue):.3f}",
-        "Revenue over true, served": f"{fm.ratio('served_', *revenue):.3f}",
-        "Held": f"{len(held)} of {len(fm.records)}",
-    }
+    figures = {"Served against FM, clicks": fm.served_change("p_click", served)}
+    if fm.rows.filter(FULL_WINDOW).height:
+        figures |= {
+            "The same, after the first window": fm.served_change("p_click", FULL_WINDOW),
+            "Served against FM, conversions": fm.served_change("p_conversion", FULL_WINDOW),
+            "Conversions over true, online": f"{fm.ratio('', *conversions):.3f}",
+            "Conversions over true, served": f"{fm.ratio('served_', *conversions):.3f}",
+            "Revenue over true, online": f"{fm.ratio('', *revenue):.3f}",
+            "Revenue over true, served": f"{fm.ratio('served_', *revenue):.3f}",
+        }
+    figures["Held"] = f"{len(held)} of {len(fm.records)}"
     if world in INTERACTIONS:
         lr = market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"')
         with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
@@ -127,6 +128,7 @@ def _one_campaign_tripled(weights: Array, slots: Array, cut: Cut) -> Array:
 
 
 PLANTS: dict[str, tuple[str, Callable[[Array, Array, Cut], Array]]] = {
+    "Nothing planted": ("p_click", partial(_scaled, 1)),
     "Clicks 1.3 times too high": ("p_click", partial(_scaled, 1.3)),
     "Clicks halved": ("p_click", partial(_scaled, 0.5)),
     "Click weights doubled": ("p_click", lambda weights, *_: 2 * weights),
@@ -189,8 +191,6 @@ def main() -> None:
     parser.add_argument("--days", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if options.part == "quality" and options.days < 8:
-        parser.error("quality needs --days of at least 8, so that a conversion window closes")
     for world in options.worlds:
         with tempfile.TemporaryDirectory() as folder:
             market = Market(world, Path(folder), options.impressions, options.days, options.seed)

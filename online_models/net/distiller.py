@@ -16,7 +16,7 @@ from online_models.layout import Array, Layout
 from online_models.net.adamw import AdamW
 from online_models.net.calibration import KNOTS, Calibrator
 from online_models.net.lessons import Lesson
-from online_models.net.losses import curvature, loss, score_of, slope
+from online_models.net.losses import SCORE_LIMIT, curvature, loss, score_of, slope
 from online_models.net.residual import BATCH, ResidualNet
 from online_models.net.student import Student
 from online_models.net_settings import NetSettings
@@ -143,7 +143,8 @@ class Distiller:
             return
         head, link = HEADS.index(lesson.head), lesson.link
         residual = net.residuals(lesson.slots)[:, head].astype(np.float64)
-        if not np.isfinite(residual).all():
+        if not (np.abs(residual) < SCORE_LIMIT).all():  # one NaN would stay in the tallies
+            self._gains[head] = 0
             return
         served = self.trust(snapshot)[lesson.head] * residual
         if snapshot.heads[lesson.head].copied:
@@ -179,11 +180,9 @@ class Distiller:
         last, bias = last[:, columns] * shares, bias[columns] * shares
         for lesson in lessons:
             if heads[lesson.head].copied and trust[lesson.head]:
-                latest = lesson[-_CENTRED_ROWS:]
-                residual = net.residuals(latest.slots)[:, HEADS.index(lesson.head)]
-                bias[list(heads).index(lesson.head)] -= _level(
-                    latest, trust[lesson.head] * residual
-                )
+                latest, position = lesson[-_CENTRED_ROWS:], list(heads).index(lesson.head)
+                residual = net.residuals(latest.slots)[:, columns[position]]
+                bias[position] -= _level(latest, shares[position] * residual)
         layers.append((last, bias))
         widths = [head.factors.shape[1] for head in heads.values()]
         shifts = np.zeros((len(heads), len(KNOTS)), np.float32)
@@ -213,9 +212,8 @@ def _level(lesson: Lesson, residual: Array) -> float:
     link, level = lesson.link, 0.0
     wanted = lesson.weight @ link.predict(lesson.offset)
     for _ in range(3):
-        level += float(
-            np.log(lesson.weight @ link.predict(lesson.offset + residual - level) / wanted)
-        )
+        found = lesson.weight @ link.predict(lesson.offset + residual - level)
+        level += float(np.log(found / wanted))
     return level
 
 
