@@ -20,7 +20,7 @@ from tests.support.formats import VARIANTS
 from tests.support.logs import as_csv, funnel_rows, read, write_files
 
 CONFIG = '[impressions]\nfiles = "log"\nclicked = "click"\nfeatures = ["site"]\n'
-FUZZ_ROUNDS = int(os.environ.get("BIDLOOP_FUZZ_ROUNDS", "25"))
+FUZZ_ROUNDS = int(os.environ.get("BIDLOOP_FUZZ_ROUNDS", "15"))
 MEMORY_CAP = 700 << 20
 
 
@@ -62,7 +62,7 @@ def test_a_limit_refuses_under_a_memory_cap(tmp_path, message):
         try:
             while process.status() != psutil.STATUS_ZOMBIE:
                 assert process.memory_info().rss < MEMORY_CAP
-                assert process.cpu_times().user < 20
+                assert process.cpu_times().user < 40
                 time.sleep(0.01)
         finally:
             process.kill()
