@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from agents.counts import Counts
 from agents.feedback import converters_of
 from agents.joiner import Joiner
 from agents.learner import Learner
@@ -70,7 +71,7 @@ def run_backtest(
         **_describe(plan, learner, start),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],
-        "warnings": list(logs.warnings),
+        "warnings": [*logs.warnings, *_poorly_joined(joiner.counts)],
     }
     summary["metrics"] = measure(out, summary)
     (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
@@ -100,6 +101,15 @@ def _look_ahead(plan: Plan, logs: Timeline, out: Path) -> Array:
     with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder) as store:
         pieces = join_logs(plan, logs, Joiner(plan, store), store)
         return converters_of(parcel for _, parcel in pieces)
+
+
+def _poorly_joined(counts: Counts) -> list[str]:
+    return [
+        f"Most {kind}s found nothing to join, so the rates are far too low. `bidloop check` looks "
+        "for the cause."
+        for kind, fates in counts.to_json().items()
+        if fates["dropped"]["unmatched"] + fates["dropped"]["outside_window"] > fates["read"] / 2
+    ]
 
 
 def _versions(plan: Plan, out: Path) -> "Versions | None":

@@ -160,6 +160,15 @@ def test_settings_are_checked_before_anything_runs(tmp_path, tables, cause):
         load_config(clicks_in(tmp_path, [], CLICKS + tables))
 
 
+def test_conversions_that_mostly_miss_their_clicks_are_warned_of(tmp_path):
+    (tmp_path / "clicks.csv").write_text("id,time,site\na,2025-03-01 10:00,x\nb,2025-03-02 10:00,x")
+    (tmp_path / "orders.csv").write_text("id,time\nA,2025-03-01 11:00")
+    tables = CLICKS.replace('converted_at = "bought"', "") + '[conversions]\nfiles = ["orders.csv"]'
+    (tmp_path / "bidloop.toml").write_text(f"{tables}\n{NEVER}")
+    warnings = backtest(tmp_path / "bidloop.toml", tmp_path / "out")["warnings"]
+    assert any(warning.startswith("Most conversions found nothing") for warning in warnings)
+
+
 def test_a_second_run_replaces_the_first_but_never_someone_elses_files(tmp_path):
     config = clicks_in(tmp_path, good_rows(20))
     assert backtest(config, tmp_path / "out") == backtest(config, tmp_path / "out")
