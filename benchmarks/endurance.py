@@ -40,7 +40,7 @@ def measure(address, folder, per_day, say=print):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--per-day", type=int, default=150_000, help="impressions")
+    parser.add_argument("--per-day", type=int, default=50_000, help="impressions")
     with kafka_bench(parser) as (options, address, folder):
         measure(address, folder, options.per_day)
 

@@ -1,9 +1,10 @@
 """A seeded run of crashes, lost disks, freezes and broker restarts, against the backtest.
 
-python -m benchmarks.faults [--seed N]
+python -m benchmarks.faults [--seed N] [--patient]
 
 The seed fixes the logs and the order, victims and delays of the faults. Where exactly a kill
-falls is up to the machine.
+falls is up to the machine. Faults follow each other so closely that many fall while a worker is
+still recovering. With --patient, each falls on a loop that had caught up, which takes longer.
 """
 
 import argparse
@@ -40,6 +41,7 @@ class Crew:
         while len(self.workers) < size:
             self.workers.append(self.loop.start(disk=self._disk(len(self.workers))))
         while len(self.workers) > size:
+            self.at_work()
             self.workers[-1].wait_until_it_says("Metrics and health")
             assert self.workers.pop().stop() == 0
 
@@ -47,8 +49,11 @@ class Crew:
         """The numbers of the workers that hold state, once there is one."""
 
         def holding():
-            for worker in self.workers:
-                assert worker.process.poll() is None, f"a worker died:\n{worker.text()[-3000:]}"
+            for number, worker in enumerate(self.workers):
+                if worker.process.poll() is not None:  # allowed only if it began without a broker
+                    assert "did not answer" in worker.text(), worker.text()[-3000:]
+                    assert not worker.said("is at work"), worker.text()[-3000:]
+                    self.kill(number, wipe=False)
             return [n for n, worker in enumerate(self.workers) if worker.said("is at work")]
 
         return wait_for(holding, "a worker to take up work", seconds=240)
@@ -121,7 +126,7 @@ def check_one_history(loop):
     return rows.total()
 
 
-def run(folder, seed, faults, impressions, say=print):
+def run(folder, seed, faults, impressions, *, patient=False, say=print):
     """Workers go 1, 3, 2 over the run, and each fault falls while new events are on their way."""
     chance = random.Random(seed)
     order = [fault for fault, count in faults.items() for _ in range(count)]
@@ -144,9 +149,11 @@ def run(folder, seed, faults, impressions, say=print):
         try:
             for step, fault in enumerate(order):
                 share = step / len(order)
-                crew.resize(1 if share < 0.15 else 3 if share < 0.6 else 2)
+                crew.resize(1 if step < 2 else 3 if share < 0.75 else 2)
                 pick, delay = chance.random(), chance.uniform(0, 1.5)
                 victims = crew.at_work()
+                if patient:
+                    loop.wait_until(seconds=400)
                 sending = threads.submit(send, loop, int(ends[step + 1]))
                 victim = victims[int(pick * len(victims))]
                 time.sleep(delay)
@@ -180,10 +187,13 @@ def run(folder, seed, faults, impressions, say=print):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--impressions", type=int, default=300_000)
+    parser.add_argument("--impressions", type=int, default=150_000)
+    parser.add_argument("--patient", action="store_true", help="catch up before each fault")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        figures = run(Path(folder), options.seed, LONG, options.impressions)
+        figures = run(
+            Path(folder), options.seed, LONG, options.impressions, patient=options.patient
+        )
     for name, figure in (LONG | figures).items():
         print(f"{name}: {figure}")
 

@@ -105,26 +105,24 @@ class Desk(ABC):
             end = self.cluster.ends([partition])[partition]
             if offset <= end:  # the answer came from a broker that had just lost its lead
                 return
-            resume = end
-            loss = (
+            raise InputError(
                 f"The {self.name} has read {where} up to offset {offset}, but it now ends at "
-                f"{end}: the topic was made anew, or the brokers lost data."
+                f"{end}: the topic was made anew, or the brokers lost data. Its offsets now mean "
+                "other records, so backtest your logs and start a new service from that."
             )
-        else:
-            resume = start
-            loss = (
-                f"Offsets {offset} to {start - 1} of {where} ({start - offset:,} records at most) "
-                f"were deleted before the {self.name} could read them, and no checkpoint in "
-                f"{self.checkpoints.place} is that recent."
-            )
+        loss = (
+            f"Offsets {offset} to {start - 1} of {where} ({start - offset:,} records at most) "
+            f"were deleted before the {self.name} could read them, and no checkpoint in "
+            f"{self.checkpoints.place} is that recent."
+        )
         if not self.service.accept_loss:
             raise InputError(
-                f"{loss} To go on from offset {resume} without them, start once with `bidloop run "
+                f"{loss} To go on from offset {start} without them, start once with `bidloop run "
                 "--accept-loss`. To lose nothing, backtest your logs and start a new service from "
                 "that. Raise the topic's retention so that it outlasts a stop."
             )
-        _log.warning("%s Going on from offset %d, as --accept-loss asks.", loss, resume)
-        self.offsets[partition] = resume
+        _log.warning("%s Going on from offset %d, as --accept-loss asks.", loss, start)
+        self.offsets[partition] = start
         self._next_checkpoint = 0.0
 
     def find_checkpoints(self, store: Checkpoints, *, can_do_without: bool) -> list[Checkpoint]:

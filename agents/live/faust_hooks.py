@@ -20,7 +20,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
-from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
+from aiokafka.errors import KafkaConnectionError, NoOffsetForPartitionError, OffsetOutOfRangeError
 from faust.serializers.codecs import Codec
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
@@ -174,6 +174,15 @@ class _Consumer(driver.Consumer):
 class _Thread(driver.AIOKafkaConsumerThread):
     app: SliceApp
     _next_fetch = 0.0
+
+    async def on_start(self) -> None:
+        """The brokers answered a moment ago, so they are only restarting."""
+        while True:
+            try:
+                return await super().on_start()
+            except KafkaConnectionError:
+                await self._ensure_consumer().stop()
+                await asyncio.sleep(1)
 
     def _create_worker_consumer(self, transport: Any) -> Any:
         kafka = self.app.kafka

@@ -53,7 +53,7 @@ class PublisherDesk(Desk):
         self._assembler = CutAssembler(self._considered)
         self._distilling = seat.cleanup.enter_context(ThreadPoolExecutor(1, "distilling"))
         self._deciding: _Deciding | None = None
-        self._moved_by_order = False
+        self._current_moved = True  # so the gate must be told what bidders hold
         self._apply_pin()
 
     def step(self, slices: Slices) -> None:
@@ -117,11 +117,11 @@ class PublisherDesk(Desk):
             return
         if name.generation > (self._considered.generation if self._considered else 0):
             self._publisher = Publisher(self.plan)  # the net has learned from that too
-        elif self._moved_by_order and (current := self._writer.catalog.current) is not None:
+        elif self._current_moved and (current := self._writer.catalog.current) is not None:
             with ModelReader(self.kafka.topic("models"), client_options(self.kafka)) as reader:
                 reader.catch_up()
                 self._publisher.serve(reader.fetch(current))
-        self._moved_by_order = False
+        self._current_moved = False
         self._publisher.next_version = self._writer.next_version
         decision = self._distilling.submit(self._publisher.consider, Cut.from_bytes(data))
         resume_at = self.offsets[self._cuts] if self._assembler.between_cuts else self._resume_at
@@ -152,7 +152,7 @@ class PublisherDesk(Desk):
             _log.error("Version %d cannot be pinned: it is no longer on the model topic", wanted)
         if catalog.current is not None and catalog.current != before:
             _log.info("Version %d is in service, as ordered", catalog.current)
-            self._moved_by_order = True
+            self._current_moved = True
 
     def _restore(self) -> Publisher | None:
         for checkpoint in self.find_checkpoints(self.checkpoints, can_do_without=False):

@@ -11,7 +11,7 @@ from typing import Any
 from agents.plan import Plan
 from state.checkpoints import Checkpoints
 from state.settings import StateSettings
-from state.stamp import Stamp, check_fingerprint
+from state.stamp import STATE_FORMAT, Stamp, check_fingerprint
 from streams.cluster import Cluster, Partition
 from streams.control import Charter, read_control, send_order
 from streams.errors import InputError
@@ -109,6 +109,7 @@ def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
     """Its weights' hash and the end of its logs."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
+        stated = json.loads((folder / "state" / "format.json").read_bytes())["format"]
         fingerprint = json.loads((folder / "state" / "fingerprint.json").read_bytes())
         weights, end = summary["weights_sha256"], int(summary["end"])
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -116,5 +117,10 @@ def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
             f"[state] start_from: {folder} is not the output of a backtest on logs with times "
             f"({error}). Give the folder that `bidloop backtest --out` wrote."
         ) from None
+    if stated != STATE_FORMAT:
+        raise InputError(
+            f"[state] start_from: {folder} has state format {stated}, and this release reads "
+            f"format {STATE_FORMAT}. Run the backtest again with this release."
+        )
     check_fingerprint(fingerprint, plan.fingerprint(), f"the backtest in {folder}")
     return weights, end

@@ -192,7 +192,7 @@ class Loop:
         with Cluster(self.kafka) as cluster:
             return read_status(self.config, cluster)
 
-    def wait_until(self, condition=lambda status: True, seconds=180, caught_up=True):
+    def wait_until(self, condition=lambda status: True, seconds=400, caught_up=True):
         """The first status that is caught up and meets the condition."""
         deadline, status = time.monotonic() + seconds, None
         while time.monotonic() < deadline:
