@@ -55,7 +55,7 @@ class KalmanModel:
             drift=np.full(columns, self.drift, np.float32),
             factor_drift=float(self.drift),
             bucket_variance=2.0,
-            offset_variance=0.1,
+            offset_variance=0.3,
             shared_drift=float(self.drift),
             offset_drift=float(self.drift),
             seed=self.seed,
