@@ -1,0 +1,114 @@
+"""The compose stack, as far as it can be tried without a Docker engine."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+import yaml
+
+from agents.live.metrics import METRICS
+from tests.support.kafka import free_port, wait_for
+from tests.support.live import BIDLOOP
+from tests.support.needs import need
+
+ROOT = Path(__file__).resolve().parents[2]
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+ALERTS = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+PANELS = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+def run_tool(name, *arguments, cwd=ROOT):
+    need(shutil.which(name), f"{name} is not installed")
+    done = subprocess.run([name, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_file_is_valid_mounts_what_exists_and_publishes_on_loopback_only():
+    resolved = run_tool("docker-compose", "--profile", "monitoring", "config", "--format", "json")
+    services = json.loads(resolved)["services"]
+    for service in services.values():
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        mounts = [mount for mount in service["volumes"] if mount["type"] == "bind"]
+        assert all(Path(mount["source"]).exists() for mount in mounts)
+    assert not services["joiner"].keys() & {"ports", "container_name"}, "it could not be scaled"
+
+
+def test_the_image_copies_what_exists_and_does_not_run_as_root():
+    text = (ROOT / "Dockerfile").read_text()
+    sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M)
+    copied = [
+        name for line in re.findall(r"^COPY ([^-].*)", text, re.M) for name in line.split()[:-1]
+    ]
+    assert sorted(copied) == sorted(sent) and all((ROOT / name).exists() for name in copied)
+    assert re.findall(r"^USER (.+)", text, re.M) == ["10001"]
+
+
+def test_promtool_accepts_the_config_and_the_dashboards_queries_and_each_alert_fires(tmp_path):
+    folder = ROOT / "deploy/prometheus"
+    run_tool("promtool", "check", "config", "prometheus.yml", cwd=folder)
+    run_tool("promtool", "test", "rules", "alerts_test.yml", cwd=folder)
+    assert all(rule["alert"] in (folder / "alerts_test.yml").read_text() for rule in ALERTS)
+    rules = [{"record": "panel", "expr": q.replace("$__rate_interval", "1m")} for q in QUERIES]
+    groups = [{"name": str(number), "rules": [rule]} for number, rule in enumerate(rules)]
+    (tmp_path / "panels.yml").write_text(yaml.safe_dump({"groups": groups}))
+    run_tool("promtool", "check", "rules", "panels.yml", cwd=tmp_path)
+
+
+def test_alerts_and_panels_use_metrics_that_exist_and_the_manual_covers_them():
+    used = re.findall(r"bidloop_(\w+)", " ".join(QUERIES + [rule["expr"] for rule in ALERTS]))
+    assert used and set(used) <= METRICS.keys()
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert [name for name in [*METRICS, *(r["alert"] for r in ALERTS)] if name not in manual] == []
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_the_services_own_commands_and_config_bring_a_version_to_the_bidder(broker, tmp_path):
+    """Only addresses change: one machine has no name "kafka", and one port 9464."""
+    prefix, ports, processes = f"test-{uuid.uuid4().hex[:8]}", {}, {}
+    config = (ROOT / "deploy/compose/bidloop.toml").read_text().replace("kafka:9092", broker)
+    (tmp_path / "bidloop.toml").write_text(
+        config.replace("[kafka]", f'[kafka]\nprefix = "{prefix}"')
+    )
+
+    def local(words, name):
+        port = str(ports.setdefault(name, free_port()))
+        places = {"kafka:9092": broker, "0.0.0.0": "127.0.0.1", "9464": port, "/opt": str(ROOT)}
+        pattern = "|".join(map(re.escape, places))
+        words = [re.sub(pattern, lambda found: places[found[0]], word) for word in words]
+        return [sys.executable if word == "python" else word for word in words]
+
+    def start(name, *more):
+        service = SERVICES[name]
+        program = local(service["entrypoint"], name) if "entrypoint" in service else BIDLOOP
+        with (tmp_path / f"{name}.log").open("w") as log:
+            command = [*program, *local(service["command"], name), *more]
+            processes[name] = subprocess.Popen(command, cwd=tmp_path, stdout=log, stderr=log)
+        return processes[name]
+
+    def bidder_has_a_version():
+        for name, process in processes.items():
+            assert not process.poll(), (tmp_path / f"{name}.log").read_text()
+        return re.search(r"^version \d+ chooses", (tmp_path / "bidder.log").read_text(), re.M)
+
+    try:
+        assert start("simulator").wait() == 0
+        for name in ("joiner", "learner", "publisher", "producer"):
+            start(name)
+        start("bidder", "--prefix", prefix)
+        wait_for(bidder_has_a_version, "the bidder to score", seconds=300)
+        for name in ("joiner", "learner", "publisher"):
+            subprocess.run(local(SERVICES[name]["healthcheck"]["test"][1:], name), check=True)
+            processes[name].terminate()
+            assert processes[name].wait(30) == 0
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
