@@ -43,7 +43,7 @@ class FeatureSettings(Section):
     max_values: int = Setting(default=16, ge=2, le=256)
     """How many values of a multi-valued field count: the first ones."""
     edges: dict[str, tuple[float, ...]] = {}
-    """Bucket edges of single numbers. By default, half octaves."""
+    """Bucket edges of single numbers. By default, powers of two."""
     calendar: bool = True
     """Add "time.hour" and "time.weekday", in UTC."""
 

@@ -26,11 +26,11 @@ NO_SLOT = -1
 CROSS_MULTIPLIER = 1_000_000_007
 CROSS_MODULUS = 2**31 - 1
 
-_MAGNITUDES = np.exp2(np.arange(-20, 61) / 2)
+_MAGNITUDES = np.exp2(np.arange(-10.0, 31.0))
 DEFAULT_EDGES = tuple(
-    np.concatenate([-_MAGNITUDES[::-4], [0, 2.0**-100], _MAGNITUDES]).astype(np.float32).tolist()
+    np.concatenate([-_MAGNITUDES[::-2], [0, 2.0**-100], _MAGNITUDES]).astype(np.float32).tolist()
 )
-"""Half octaves from 0.001 to a billion, coarser below zero. Zero has a bucket of its own."""
+"""Powers of two from 0.001 to a billion, coarser below zero. Zero has a bucket of its own."""
 
 
 class Source(IntEnum):

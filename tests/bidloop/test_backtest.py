@@ -51,7 +51,7 @@ def test_criteo(public_data, tmp_path):
     clicked = np.array([line[0] == "1" for line in lines])
     p = pl.read_parquet(tmp_path / "predictions.parquet")["p_click"].to_numpy()
     loss = -np.log(np.where(clicked, p, 1 - p)).mean()
-    assert loss < 0.469
+    assert loss < 0.467
     assert summary["metrics"]["click"]["log_loss"] == pytest.approx(loss)
     assert [folder.name for folder in (tmp_path / "models").iterdir()] == ["1"]
 

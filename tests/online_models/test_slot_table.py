@@ -105,7 +105,7 @@ def test_numbers_are_bucketed_as_float32():
         "floor", floor=[f and float(f) for f in floors]
     )
     assert indexes == [0, 1, 1, 0, 2, 2, "missing", "missing"]
-    assert len(set(Table().indexes("floor", floor=[-2.0, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 1e6]))) == 8
+    assert len(set(Table().indexes("floor", floor=[-2.0, 0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 1e6]))) == 8
 
 
 def test_hour_and_weekday_are_utc():
