@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -64,7 +64,9 @@ class Lesson:
         return len(self.due)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        arrays = {name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        arrays: dict[str, Any] = {
+            name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)
+        }
         return replace(self, **arrays)
 
     def between(self, after: int, until: int) -> Self:

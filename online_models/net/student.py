@@ -65,7 +65,8 @@ class Student:
 
     def calibrate(self, scores: Array) -> Array:
         columns = [calibrated(s, shifts) for s, shifts in zip(scores.T, self.shifts, strict=True)]
-        return np.clip(np.stack(columns, axis=1), -SCORE_LIMIT, SCORE_LIMIT)
+        limited: Array = np.clip(np.stack(columns, axis=1), -SCORE_LIMIT, SCORE_LIMIT)
+        return limited
 
     def scores(self, slots: Array) -> Array:
         """[n, H] The calibrated scores."""
