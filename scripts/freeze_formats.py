@@ -30,7 +30,8 @@ def main():
     with tempfile.TemporaryDirectory() as name, Broker(Path(name, "kafka")) as broker:
         folder = Path(name)
         simulated(folder / "logs", impressions=3000, days=2)
-        with Loop(broker.address, folder, TABLES, state={"checkpoint_every": "1h"}) as loop:
+        tables = {"kafka": TABLES["kafka"], "state": {"checkpoint_every": "1h"}}
+        with Loop(broker.address, folder, TABLES, **tables) as loop:
             loop.replay()
             worker = loop.start()
             events, weights = outcome(loop.wait_until(lambda status: status["version"]))
