@@ -25,6 +25,10 @@ class FieldPriors:
         self._priors, self._fields = priors, layout.fields
         self._first = np.array([layout.column_of(field.name) for field in layout.fields])
         self._start = priors.variance[self._first].astype(np.float64)
+        self._lowest = self._start * _LOWEST
+        # Drift keeps a variance near √drift. Under a prior that low, a weight would look unlearned.
+        settled = np.minimum(3 * np.sqrt(priors.drift[self._first]), self._start[:, 0])
+        self._lowest[:, 0] = np.maximum(self._lowest[:, 0], settled)
         self._precision = np.full_like(self._start, _FIRST_PRECISION)
 
     def adapt(self, table: Array, slot_of: Array) -> None:
@@ -34,7 +38,7 @@ class FieldPriors:
         slope, curvature = slope / now, curvature / now**2
         step = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
         moved = np.abs(step) > _LEAST_STEP
-        new = np.clip(now * np.exp(step), self._start * _LOWEST, self._start * _HIGHEST)
+        new = np.clip(now * np.exp(step), self._lowest, self._start * _HIGHEST)
         for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
             field = self._fields[f]
             columns = slice(self._first[f], self._first[f] + field.width)

@@ -2,7 +2,7 @@
 
 An online model gives a parent and its first child equal credit, and later drift goes to whichever
 weight moves most easily. So what the children share is moved into the parent again and again.
-That leaves the scores of well-known children as they are.
+That leaves the score of every child that has been learned as it is.
 """
 
 from collections.abc import Mapping
@@ -66,26 +66,24 @@ class Hierarchy:
 @compiled(cache=True, allocates=True)
 def _lift(table: Array, rows: Array, parents: Array, prior: float, parent_prior: float) -> float:
     """Move weight between each family and its parent until the priors are in balance:
-    Σ child / prior = parent / parent_prior. A child follows as far as evidence has replaced its
-    prior. With no `parent_prior` the parent is the bias, and what it gains is returned.
+    Σ child / prior = parent / parent_prior. Each child loses exactly what its parent gains. With
+    no `parent_prior` the parent is the bias, and what it gains is returned.
     """
     to_bias, pull = np.isinf(parent_prior), prior / parent_prior
     families = 1
     for parent in parents:
         families = max(families, parent + 1)
-    sums, counts, known = np.zeros(families), np.zeros(families), np.zeros(len(rows))
+    moves, counts, learned = np.zeros(families), np.zeros(families), np.zeros(len(rows))
     for i, row in enumerate(rows):
         if table[row, VARIANCE] > 0 and (to_bias or table[parents[i], VARIANCE] > 0):
-            known[i] = max(1 - table[row, VARIANCE] / prior, 0.0)
-            sums[parents[i]] += table[row, WEIGHT]
-            counts[parents[i]] += known[i]
+            learned[i] = 1
+            moves[parents[i]] += table[row, WEIGHT]
+            counts[parents[i]] += 1
     for parent in parents:
         if counts[parent] > 0:
-            sums[parent] = (sums[parent] - pull * table[parent, WEIGHT]) / (
-                counts[parent] + max(pull, 0.1)
-            )
+            moves[parent] = (moves[parent] - pull * table[parent, WEIGHT]) / (counts[parent] + pull)
             counts[parent] = 0
-            table[parent, WEIGHT] += 0.0 if to_bias else sums[parent]
+            table[parent, WEIGHT] += 0.0 if to_bias else moves[parent]
     for i, row in enumerate(rows):
-        table[row, WEIGHT] -= known[i] * sums[parents[i]]
-    return float(sums[0])
+        table[row, WEIGHT] -= learned[i] * moves[parents[i]]
+    return float(moves[0])

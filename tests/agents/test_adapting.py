@@ -57,6 +57,11 @@ class Market:
         self.outages = self.run.learner.summary()["outages"]
         return self
 
+    def slots_of_campaigns(self):
+        known = self.run.learner.funnel.table.vocabulary()
+        pairs = [(known["campaign"][str(c)], known["advertiser"][str(c % 2)]) for c in range(4)]
+        return np.array(pairs)
+
     def hourly(self, since, chosen=True):
         hour = self.time // HOUR
         return np.array([self.p[chosen & (hour == h)].mean() for h in range(since, hour[-1] + 1)])
@@ -125,6 +130,25 @@ def test_a_new_campaign_starts_from_its_advertiser():
     market.campaign[launch] += 2
     first = [market.learn().p[market.campaign == 4][0], market.p[market.campaign == 5][0]]
     assert first == pytest.approx([0.2, 0.05], rel=0.25)
+
+
+@pytest.mark.parametrize("hierarchy", [[], [["campaign", "advertiser"]]])
+def test_recentring_changes_no_score_even_where_drift_outweighs_the_prior(hierarchy):
+    market = Market(clicks=3000)
+    market.rate[market.campaign == 1] = 0.5
+    features = FeatureSettings(calendar=False, hierarchy=hierarchy)
+    funnel = market.learn(model={"campaign_drift": 0.1}, features=features).run.learner.funnel
+    slots, head = market.slots_of_campaigns(), funnel._own_heads()[0]
+    head.model.weights.table[funnel.exact_rows()["campaign"], 0] += 1
+
+    def scores():
+        snapshot = funnel.snapshot()
+        return snapshot.heads["p_conversion"].score(snapshot.rows_of(slots))
+
+    before = scores()
+    funnel._hierarchy.recentre(head, funnel.exact_rows())
+    np.testing.assert_allclose(scores(), before, atol=1e-5)
+    assert abs(head.model.weights.table[funnel.exact_rows()["campaign"], 0].mean()) < 0.5
 
 
 def test_a_tenth_of_the_negatives_gives_the_same_rate():
