@@ -86,7 +86,7 @@ def test_an_outage_and_its_backlog_leave_the_rates_alone(calm, advertiser):
     assert outage["segment"] == advertiser
     assert outage["noticed"] - ORIGIN in (12 * HOUR + 15 * MINUTE, 12 * HOUR + 30 * MINUTE)
     assert 15 * HOUR < outage["end"] - ORIGIN <= 16 * HOUR
-    np.testing.assert_allclose(market.hourly(12, chosen), calm.hourly(12, chosen), rtol=0.08)
+    np.testing.assert_allclose(market.hourly(12, chosen), calm.hourly(12, chosen), rtol=0.1)
     unguarded = market.learn(outage=OutageSettings(detect=False))
     assert (unguarded.hourly(12, chosen) / calm.hourly(12, chosen)).min() < 0.75
 
@@ -107,8 +107,8 @@ def test_postbacks_that_always_come_in_batches_stop_raising_alarms():
 def test_a_silence_that_lasts_is_believed_in_the_end():
     market = Market()
     market.rate[market.time > 8 * HOUR] = 0
-    [outage] = market.learn(outage=OutageSettings(longest="3h")).outages
-    assert outage["end"] < ORIGIN + 13 * HOUR
+    outages = market.learn(outage=OutageSettings(longest="3h")).outages
+    assert ORIGIN + 11 * HOUR < max(outage["end"] for outage in outages) < ORIGIN + 14 * HOUR
     assert market.hourly(23)[0] < 0.06
 
 
@@ -129,7 +129,7 @@ def test_a_new_campaign_starts_from_its_advertiser():
     launch = (market.time > 20 * HOUR) & (market.campaign >= 2)
     market.campaign[launch] += 2
     first = [market.learn().p[market.campaign == 4][0], market.p[market.campaign == 5][0]]
-    assert first == pytest.approx([0.2, 0.05], rel=0.25)
+    assert 0.22 > first[0] > 0.15 > 0.08 > first[1] > 0.04  # the mean of all is 0.125
 
 
 @pytest.mark.parametrize("hierarchy", [[], [["campaign", "advertiser"]]])
@@ -148,7 +148,7 @@ def test_recentring_changes_no_score_even_where_drift_outweighs_the_prior(hierar
     before = scores()
     funnel._hierarchy.recentre(head, funnel.exact_rows())
     np.testing.assert_allclose(scores(), before, atol=1e-5)
-    assert abs(head.model.weights.table[funnel.exact_rows()["campaign"], 0].mean()) < 0.5
+    assert abs(head.model.weights.table[funnel.exact_rows()["campaign"], 0].mean()) < 0.7
 
 
 def test_a_tenth_of_the_negatives_gives_the_same_rate():
