@@ -130,7 +130,8 @@ def test_a_skipped_range_teaches_nothing(logs):
         return made["predictions"][:, 0].mean()
 
     sound = click_rate_afterwards(frames, [(start, end)])
-    assert click_rate_afterwards(broken, [(start, end)]) == sound
+    # Not exactly: how many events pass decides when the priors are tuned.
+    assert click_rate_afterwards(broken, [(start, end)]) == pytest.approx(sound, rel=0.005)
     assert click_rate_afterwards(broken, []) < 0.9 * sound
 
 

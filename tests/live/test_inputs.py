@@ -75,6 +75,7 @@ def test_bad_records_are_noted_once_by_offset_and_the_partition_moves_on(loop):
     assert "secret" not in json.dumps(notes)
 
 
+@pytest.mark.long
 def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_moves(loop):
     worker = loop.start()
     loop.wait_until()
@@ -94,6 +95,7 @@ def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_move
     assert outcome(after) == outcome(before)
 
 
+@pytest.mark.long
 def test_an_open_transaction_is_lag_and_an_aborted_one_never_counts(loop):
     loop.configure(join={"click_window": "1m"})
     loop.start("--role", "joiner", "--role", "learner")
@@ -116,6 +118,7 @@ def test_an_open_transaction_is_lag_and_an_aborted_one_never_counts(loop):
     assert (clicks["used"], clicks["late"]) == (4, 0)
 
 
+@pytest.mark.long
 def test_another_partitioner_is_refused_by_name_and_rekeying_loses_nothing(loop):
     loop.configure(join={"click_window": "10m", "reorder": "5s"})
     ids = [f"auction-{n}" for n in range(200)]
@@ -134,6 +137,7 @@ def test_another_partitioner_is_refused_by_name_and_rekeying_loses_nothing(loop)
     assert note["source"] == f"{loop.kafka.prefix}.clicks[1]"
 
 
+@pytest.mark.long
 def test_unequal_partition_counts_are_refused_or_rekeyed_in_order_of_time(broker, tmp_path):
     with Loop(broker, tmp_path, SHORT_WINDOWS) as loop:
         topic = loop.kafka.topic("impressions")

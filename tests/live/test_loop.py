@@ -24,8 +24,15 @@ with Model.follow(sys.argv[1], sys.argv[2], cache=False) as model:
 """
 
 
-@pytest.mark.parametrize("partitions", [1, 4])
-@pytest.mark.parametrize("logs", ["talkingdata", "funnel"])
+@pytest.mark.parametrize(
+    ("logs", "partitions"),
+    [
+        ("talkingdata", 1),
+        ("funnel", 4),
+        pytest.param("talkingdata", 4, marks=pytest.mark.long),
+        pytest.param("funnel", 1, marks=pytest.mark.long),
+    ],
+)
 def test_replayed_logs_give_the_backtests_counts_and_weights(
     broker, tmp_path, request, logs, partitions
 ):
@@ -52,6 +59,7 @@ def test_replayed_logs_give_the_backtests_counts_and_weights(
         assert worker.stop() == 0
 
 
+@pytest.mark.long
 def test_a_service_that_starts_from_a_backtest_ends_where_one_long_backtest_does(
     broker, tmp_path, funnel
 ):
@@ -80,6 +88,7 @@ def test_a_service_that_starts_from_a_backtest_ends_where_one_long_backtest_does
             assert status["events"][kind]["used"] == counts["used"]
 
 
+@pytest.mark.long
 def test_a_replay_that_is_cut_short_or_repeated_sends_each_event_once(broker, tmp_path, funnel):
     loop = Loop(broker, tmp_path, funnel)
     loop.command("replay", "--until", "2025-01-08")

@@ -15,7 +15,7 @@ from tests.support.kafka import wait_for
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
 
-pytestmark = [pytest.mark.kafka, pytest.mark.slow]
+pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
 
 
 def delete_all(loop, name):

@@ -12,7 +12,7 @@ from tests.support.kafka import Broker, free_port
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
 
-pytestmark = [pytest.mark.kafka, pytest.mark.slow]
+pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
 
 PASSWORD = "made-up-for-this-test"
 

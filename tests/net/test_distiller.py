@@ -27,7 +27,7 @@ def embedded(student):
 @pytest.mark.slow
 def test_the_net_learns_an_effect_of_three_fields_that_its_teacher_lacks():
     toy = Toy(triple=0.7)
-    scores = trained(toy, 12).scores(toy.slots)
+    scores = trained(toy, 24).scores(toy.slots)
     left = [
         excess(toy, own, head) / excess(toy, toy.score(head, toy.slots), head)
         for head, own in zip(HEADS, scores.T, strict=True)
@@ -56,7 +56,7 @@ def test_a_teacher_that_cannot_be_copied_is_imitated():
 @pytest.mark.slow
 def test_a_head_with_no_task_weight_is_its_teacher():
     toy = Toy(triple=1.0, conversion_weight=0)
-    scores = trained(toy, 7).scores(toy.slots)
+    scores = trained(toy, 12).scores(toy.slots)
     np.testing.assert_allclose(scores[:, 1], toy.score("p_conversion", toy.slots), atol=1e-5)
     assert np.abs(scores[:, 0] - toy.score("p_click", toy.slots)).mean() > 0.05
 
