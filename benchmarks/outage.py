@@ -9,7 +9,7 @@ import polars as pl
 from bidloop.console import print_table
 from bidloop.simulator import START, WORLDS, Outage, simulate
 from streams.durations import DAY, HOUR
-from tests.support.stages import backtest, variant
+from tests.support.stages import backtest
 
 WORLD = replace(WORLDS["retail"], click_rate=0.4)
 BEGINS, LENGTH, AFTERWARDS, PERIOD = START + 8 * DAY, 6 * HOUR, 48 * HOUR, 6 * HOUR
@@ -17,10 +17,10 @@ ADVERTISER = "advertiser-0"
 RATES = ["p_conversion", "served_p_conversion"]
 
 
-def rates(folder: Path, outage: Outage | None, tables: str = "") -> pl.DataFrame:
+def rates(folder: Path, outage: Outage | None) -> pl.DataFrame:
     world = replace(WORLD, outage=outage)
     config = simulate(world, folder, impressions=1_000_000, days=10.3, seed=21, format="parquet")
-    backtest(variant(config, tables), folder / "out")
+    backtest(config, folder / "out")
     advertisers = pl.read_parquet(folder / "truth.parquet", columns=["id", "advertiser"])
     since = pl.col("time").dt.epoch("us") - BEGINS
     made = pl.read_parquet(folder / "out" / "predictions.parquet").join(advertisers, on="id")
@@ -43,13 +43,11 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         calm = rates(Path(scratch), None)
-        for advertiser, detect in ((None, "true"), (ADVERTISER, "true"), (None, "false")):
-            run = rates(
-                Path(scratch), Outage("8d", "6h", advertiser), f"[outage]\ndetect = {detect}"
-            )
-            rows.append([advertiser or "everyone", detect, *extremes(run, calm, advertiser)])
+        for advertiser in (None, ADVERTISER):
+            run = rates(Path(scratch), Outage("8d", "6h", advertiser))
+            rows.append([advertiser or "everyone", *extremes(run, calm, advertiser)])
     print("Simulated. Through the outage and 48 hours after, over the rate without an outage")
-    print_table(["outage for", "detect", "online", "served"], rows, left=2)
+    print_table(["outage for", "online", "served"], rows)
 
 
 if __name__ == "__main__":
