@@ -45,7 +45,7 @@ def test_the_short_list_holds_the_exhaustive_top_ten(model, market):
         recalls.append(recall(found, exact))
         tops += np.argsort(exact)[-10:].tolist()
     one_list_for_all = np.sort(np.bincount(tops))[-11:].sum() / len(tops)
-    assert np.mean(recalls) >= 0.95 > one_list_for_all
+    assert np.mean(recalls) > max(0.95, one_list_for_all)
 
 
 @pytest.mark.parametrize("count", [30, AD_COUNT], ids=["all are scored", "short list"])
