@@ -2,11 +2,12 @@
 
 import json
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from kafka import KafkaProducer
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
 from streams.manifest import Version
 from streams.model_topic import (
@@ -20,6 +21,7 @@ from streams.model_topic import (
     manifest_key,
 )
 
+_MARKER_WAIT_S = 5.0
 _HELD_KEPT = 20
 _SERVED_KEPT = 100
 _CHUNKS_IN_FLIGHT = 16
@@ -43,6 +45,7 @@ class ModelWriter:
     ) -> None:
         self._topic = topic
         self._keep = keep
+        self._client, self._last_offset = dict(client), -1
         self._transactional = transactional_id is not None
         self._lock = threading.Lock()
         self._producer = KafkaProducer(
@@ -127,6 +130,19 @@ class ModelWriter:
         yield
         if self._transactional:
             self._producer.commit_transaction()
+            self._wait_until_readable()
+
+    def _wait_until_readable(self) -> None:
+        """Kafka confirms a commit before it writes the marker that lets readers see it."""
+        partition, deadline = TopicPartition(self._topic, 0), time.monotonic() + _MARKER_WAIT_S
+        consumer = KafkaConsumer(**self._client, isolation_level="read_committed")
+        try:
+            while consumer.end_offsets([partition])[partition] <= self._last_offset:
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+        finally:
+            consumer.close()
 
     def _send(self, records: Mapping[str, bytes | None]) -> None:
         sent = {
@@ -134,7 +150,8 @@ class ModelWriter:
             for key, value in records.items()
         }
         for key, future in sent.items():
-            self.catalog.apply(key, records[key], future.get().offset)
+            self._last_offset = future.get().offset
+            self.catalog.apply(key, records[key], self._last_offset)
 
     def _write_version(self, version: Version) -> None:
         number = version.manifest.version
