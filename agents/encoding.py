@@ -2,17 +2,29 @@
 except the values of exact fields."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import polars as pl
 from numba import njit
 
 from agents.plan import Plan
+from agents.privacy import depersonalised
+from agents.witness import persons_of
 from online_models.hashing import hash_texts
 from online_models.layout import CAMPAIGN, Layout, Source
 from online_models.slot_table import SECOND_SEED
-from streams.columns import Array, Columns
-from streams.frames import EVENT_SCHEMA, MAX_ID_BYTES, Kind, feature_column, text_buffers
+from streams.activity import Credit
+from streams.columns import Array, Columns, unpack
+from streams.examples import nothing_logged
+from streams.frames import (
+    EVENT_SCHEMA,
+    MAX_ID_BYTES,
+    Kind,
+    feature_column,
+    slot_column,
+    text_buffers,
+)
 from streams.partitioning import murmur2
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -36,13 +48,28 @@ class Events(Columns):
     """Equal for a conversion and its repeats."""
     is_goal: Array
     value: Array
+    logged: Array
+    """As in `Examples`."""
+    person: Array
+    """See `agents.witness`."""
+    credit: Array
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Stored events may lack the last three columns."""
+        arrays = {name: array.copy() for name, array in unpack(data)[0].items()}
+        count = len(arrays["key"])
+        blank = {"person": np.zeros((count, 0), np.uint64), "credit": np.zeros(count, np.int8)}
+        return cls(**{"logged": nothing_logged(count), **blank, **arrays})
 
 
 def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
     """The frame's events, each arriving when it was received."""
-    count = frame.height
+    count, frame = frame.height, depersonalised(plan, frame)
     ids = text_buffers(frame["id"])
     key = hash_texts(*ids, 0).astype(np.uint64) << np.uint64(32) | murmur2(*ids)
+    if "key" in frame:
+        key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
     time = frame["time"].to_numpy(writable=True)
     codes, names = _encode_features(plan.layout, frame if kind != Kind.CONVERSION else None, count)
     value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
@@ -68,6 +95,9 @@ def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Ev
         order=order,
         is_goal=is_goal,
         value=value,
+        logged=_logged(frame),
+        person=persons_of(plan, frame),
+        credit=_column(frame, "credit", Credit.CLICK).astype(np.int8),
     )
 
 
@@ -85,14 +115,29 @@ def mix(*parts: Array) -> Array:
     return mixed
 
 
+def _logged(frame: pl.DataFrame) -> Array:
+    logged = nothing_logged(frame.height)
+    if "price" in frame:
+        logged[:, 0] = frame["price"].cast(pl.Float32).to_numpy()
+    if "canary" in frame:
+        canary, version = _column(frame, "canary", 0), _column(frame, "version", 0)
+        logged[:, 1] = np.where(version == canary, canary, -canary) * (version > 0)
+    return logged
+
+
 def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> tuple[Array, Array]:
     if frame is None:
         return np.zeros((count, 0), np.uint32), np.zeros((count, 0), "S1")
     codes, second_hashes, names = [], [], []
     for field in layout.having(Source.HASHED, Source.EXACT):
         column = CAMPAIGN if field.name == CAMPAIGN else feature_column(field.name)
+        reduced: pl.Series | None = frame.get_column(slot_column(field.name), default=None)
         if field.width > 1:
-            codes += list(_hash_lists(frame.get_column(column, default=None), count, field.width))
+            lists = frame.get_column(column, default=None) if reduced is None else reduced
+            codes += list(_hash_lists(lists, count, field.width))
+            continue
+        if reduced is not None:
+            codes.append(reduced.fill_null(0).to_numpy())
             continue
         texts = text_buffers(_text(frame, column))
         codes.append(hash_texts(*texts, 0))
@@ -111,7 +156,10 @@ def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
     codes = np.zeros((width, count), np.uint32)
     if lists is not None and count:
         lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
-        hashes = hash_texts(*text_buffers(lists.filter(lengths > 0).explode()), 0)
+        items = lists.filter(lengths > 0).explode()
+        hashes = (
+            items.to_numpy() if items.dtype == pl.UInt32 else hash_texts(*text_buffers(items), 0)
+        )
         row = np.repeat(np.arange(count), lengths)
         place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
         fits = place < width

@@ -13,6 +13,8 @@ from agents.settings import DurationOrNever
 from online_models.layout import CAMPAIGN, DEFAULT_EDGES, Field, Layout, Source
 from streams.durations import HOUR
 from streams.frames import FeatureNames
+from streams.profiles.record import RECENT
+from streams.profiles.settings import PREFIX, RECENCIES, SEQUENCE
 from streams.section import Section
 
 MAX_SLOTS = 2**30
@@ -21,6 +23,8 @@ MAX_COLUMNS = 1024
 _Size = Annotated[int, Setting(ge=1, le=2**28)]
 _Names = Annotated[tuple[str, ...], Setting(min_length=2)]
 _CALENDAR = (Field("time.hour", Source.HOUR, 24), Field("time.weekday", Source.WEEKDAY, 7))
+_COUNT_EDGES = (0.05, 0.3, *(0.75 * 2.0**power for power in range(16)))
+_RECENCY_EDGES = tuple(300.0 * 3**power for power in range(9))
 
 
 class FeatureSettings(Section):
@@ -44,16 +48,33 @@ class FeatureSettings(Section):
     """How many values of a multi-valued field count: the first ones."""
     edges: dict[str, tuple[float, ...]] = {}
     """Bucket edges of single numbers. By default, powers of two."""
+    personal: tuple[str, ...] = ()
+    """Features of which nothing but the slot is kept. One that holds the user's id always is."""
     calendar: bool = True
     """Add "time.hour" and "time.weekday", in UTC."""
 
-    def layout(self, names: FeatureNames, *, timed: bool, also_exact: Iterable[str] = ()) -> Layout:
+    def layout(
+        self,
+        names: FeatureNames,
+        *,
+        timed: bool,
+        also_exact: Iterable[str] = (),
+        ad_fields: tuple[str, ...] = (CAMPAIGN,),
+    ) -> Layout:
+        """`ad_fields` are those against which a user's recent events are weighed."""
         single = [CAMPAIGN, *names.categorical]
         exact = {CAMPAIGN, *self.exact, *also_exact, *(n for c in self.hierarchy for n in c)}
         _check_known("exact, hierarchy or [outage] field", exact, single)
         _check_known("edges", self.edges, names.numeric)
+        listed = [*names.categorical, *names.numeric, *names.multi_valued]
+        _check_known("personal", self.personal, listed)
+        if both := sorted(exact & set(self.personal)):
+            raise ValueError(
+                f'[features] "{both[0]}" is personal, so it cannot be exact, in a hierarchy or '
+                "watched for outages: those keep its values as text"
+            )
         fields = [self._sized(n, Source.EXACT if n in exact else Source.HASHED) for n in single]
-        fields += [self._sized(n, Source.HASHED, self.max_values) for n in names.multi_valued]
+        fields += [self._several(name, ad_fields) for name in names.multi_valued]
         fields += [self._number(name) for name in names.numeric]
         fields += _CALENDAR if timed and self.calendar else ()
         for parts in self.crosses:
@@ -80,8 +101,16 @@ class FeatureSettings(Section):
     ) -> Field:
         return Field(name, source, self.sizes.get(name, self.size), width, parts=parts)
 
+    def _several(self, name: str, ad_fields: tuple[str, ...]) -> Field:
+        if name == SEQUENCE:
+            return self._sized(name, Source.HASHED, RECENT, parts=ad_fields)
+        return self._sized(name, Source.HASHED, self.max_values)
+
     def _number(self, name: str) -> Field:
-        edges = tuple(np.array(self.edges.get(name, DEFAULT_EDGES), np.float32).tolist())
+        usual = DEFAULT_EDGES
+        if name.startswith(PREFIX):
+            usual = _RECENCY_EDGES if name.removeprefix(PREFIX) in RECENCIES else _COUNT_EDGES
+        edges = tuple(np.array(self.edges.get(name, usual), np.float32).tolist())
         if not edges or not all(a < b for a, b in pairwise((-np.inf, *edges, np.inf))):
             raise ValueError(f'[features] edges of "{name}" must be finite and rise')
         return Field(name, Source.NUMBER, len(edges) + 1, edges=edges)

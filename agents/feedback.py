@@ -89,7 +89,7 @@ def draws_of(rows: Examples, plan: Plan) -> Array:
 def outside(rows: Examples, ranges: Sequence[tuple[int, int]], plan: Plan) -> Array:
     """Which rows neither opened within one of the ranges nor watched for a label during it."""
     clear = np.ones(len(rows), np.bool_)
-    starts = np.array([0, *plan.join.closes[:-1]])
+    starts = np.array(plan.join.starts)
     for start, end in ranges:
         began = rows.opened + starts[rows.bucket]
         clear &= ((began > end) | (rows.due < start)) & (

@@ -6,6 +6,7 @@ import numpy as np
 
 from agents.encoding import mix
 from agents.plan import Plan
+from agents.witness import person_width
 from state.store import Store
 from state.window import Window
 from streams.columns import Array
@@ -24,6 +25,7 @@ class JoinWindows:
         life = plan.join.closes[-1]
         codes = ("codes", "<u4", (plan.layout.code_width,))
         shown: list[Any] = [("time", "<i8"), codes, ("observable", "?")]
+        shown += [("person", "<u8", (person_width(plan),))]
         impression = np.dtype([*_KEYED, *shown], align=True)
         click = np.dtype([*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown], align=True)
         order = np.dtype(

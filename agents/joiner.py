@@ -11,7 +11,9 @@ from agents.encoding import Events, encode, no_events
 from agents.inbox import Inbox
 from agents.join_windows import JoinWindows, as_float32
 from agents.plan import Plan
+from agents.witness import Witness, inherited
 from state.store import Store
+from streams.activity import Act, Credit
 from streams.columns import Array
 from streams.durations import SECOND
 from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel, order_of
@@ -35,6 +37,8 @@ class Joiner:
         saved = json.loads(store.get(_PROGRESS) or "{}")
         self.clock: int = saved.get("clock", NEVER)
         self.counts = Counts.from_json(saved.get("counts", {}))
+        self.witness = Witness()
+        """Where users are followed, the caller takes their activity after each `advance`."""
         self._emitted: int = saved.get("emitted", 0)
         self._windows = JoinWindows(plan, store, self.clock)
         self._inboxes: dict[Kind, Inbox] = {}
@@ -110,8 +114,10 @@ class Joiner:
         records = np.zeros(len(events), window.record)
         records["key"], records["opened"], records["time"] = events.key, events.arrival, events.time
         records["codes"], records["observable"] = events.codes, events.observable
+        records["person"] = events.person
         added = window.open(records)
         used = events if added.all() else events[added]
+        self.witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
         self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
         return [self._scored(Fact.IMPRESSION, used)]
 
@@ -136,7 +142,11 @@ class Joiner:
         records["shown"][~alone], records["time"][~alone] = shown["opened"], shown["time"]
         records["codes"][~alone] = shown["codes"]
         records["observable"][~alone] &= shown["observable"]
+        records["person"] = events.person
+        records["person"][~alone] = inherited(events.person[~alone], shown["person"])
         added = clicks.open(records, events.arrival)
+        used = records[added]
+        self.witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
         with_parent = records[added & ~alone]
         self._windows.note_clicks(with_parent)
 
@@ -151,6 +161,9 @@ class Joiner:
 
     def _join_conversions(self, events: Events) -> list[Examples]:
         windows, join = self._windows, self._plan.join
+        if events.credit.any():
+            self._take_without_click(events[events.credit != Credit.CLICK])
+            events = events[events.credit == Credit.CLICK]
         parents = windows.clicks.find(events.key, events.arrival, join.grace)
         self._wait(Kind.CONVERSION, events[parents < 0])
         events, parents = events[parents >= 0], parents[parents >= 0]
@@ -168,6 +181,8 @@ class Joiner:
         orders["value"], orders["is_goal"] = events.value[inside], events.is_goal[inside]
         added = windows.orders.open(orders)
         used = inside[added]
+        buyers = inherited(events.person[used], clicks["person"][used])
+        self.witness.note_orders(buyers, orders[added], events.time[used])
         outside = len(events) - len(inside)
         self._count(
             Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
@@ -176,13 +191,26 @@ class Joiner:
         first = used[windows.note_orders(orders[added], parents[used])]
         first = first[clicks["observable"][first]]
         lag = (joined[first] - events.time[first]) / SECOND
-        amounts = np.stack([lag, np.full(len(first), np.nan)], axis=1)
+        amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
         bucket = windows.clicks.index.notes["bucket"][parents[first]]
         return [
             self._about(
                 clicks[first], Fact.CONVERSION, joined[first], bucket=bucket, amounts=amounts
             )
         ]
+
+    def _take_without_click(self, events: Events) -> None:
+        """Conversions that attribution found no click for. They reach profiles, and no model."""
+        orders = np.zeros(len(events), self._windows.orders.record)
+        orders["key"], orders["opened"], orders["click"] = events.order, events.arrival, events.key
+        orders["value"] = np.nan  # so that they add nothing to a later click of that auction
+        added = self._windows.orders.open(orders)
+        orders["value"], orders["is_goal"] = events.value, events.is_goal
+        self.witness.note_orders(events.person[added], orders[added], events.time[added])
+        unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
+        self._count(
+            Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
+        )
 
     def _close(self, before: int) -> list[Examples]:
         """The labels of windows and buckets that closed after `before`."""
@@ -215,7 +243,11 @@ class Joiner:
 
     def _scored(self, fact: Fact, events: Events) -> Examples:
         known = {name: vars(events)[name] for name in ("key", "time", "codes", "id", "names")}
-        labels = {"outcome": events.observable, "amounts": events.incumbent}
+        labels = {
+            "outcome": events.observable,
+            "amounts": events.incumbent,
+            "logged": events.logged,
+        }
         return Examples.of(fact, events.arrival, opened=events.arrival, **labels, **known)
 
     def _about(self, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:

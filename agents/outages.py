@@ -25,7 +25,7 @@ class OutageGuard:
         self._settings, self._cell = plan.outage, cell
         self._column = plan.layout.column_of(plan.watched)
         self._field = plan.layout.columns[self._column]
-        self._starts = np.array([0, *plan.join.closes[:-1]])
+        self._starts = np.array(plan.join.starts)
         # A shorter bucket's prediction may be made in the same step, so it is never relied on.
         self._is_long = np.array(plan.join.closes) >= cell
         self._watches = np.zeros(self._field.size + 1, WATCH)
@@ -93,7 +93,7 @@ class OutageGuard:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._watches[state["used"]] = state["watches"].reshape(-1).view(WATCH)
-        self._held, self._held_owners = Examples(**state["held"]), state["held_owners"]
+        self._held, self._held_owners = Examples.from_arrays(state["held"]), state["held_owners"]
         self._records = state["records"]
 
     def _raise(self, owner: int, clock: int, name: str | None) -> None:

@@ -8,7 +8,9 @@ from agents.settings import JoinSettings, OutageSettings, PublishSettings
 from online_models.layout import CAMPAIGN, Layout
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
-from streams.frames import FeatureNames, Kind
+from streams.frames import FeatureNames, Kind, feature_column
+from streams.profiles.settings import HistorySettings
+from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Plan:
     outage: OutageSettings
     watched: str = CAMPAIGN
     """The field whose values the outage detector watches."""
+    history: HistorySettings | None = None
+    """With its `vertical` filled in."""
+    pseudonyms: Pseudonyms | None = None
+    """None where users are not followed."""
 
     @classmethod
     def of(
@@ -36,9 +42,11 @@ class Plan:
         parents = [c[c.index(CAMPAIGN) + 1] for c in features.hierarchy if CAMPAIGN in c[:-1]]
         usual = [name for name in names.categorical if name == "advertiser"]
         watched = outage.field or [*parents, *usual, CAMPAIGN][0]
+        history = tables.get("history") and _fitted(tables["history"], names, features.personal)
+        ad_fields = tuple(dict.fromkeys([CAMPAIGN, history.vertical if history else CAMPAIGN]))
         return cls(
             kinds=kinds,
-            layout=features.layout(names, timed=timed, also_exact=[watched]),
+            layout=features.layout(names, timed=timed, also_exact=[watched], ad_fields=ad_fields),
             timed=timed,
             join=join if timed else join.without_time(),
             features=features,
@@ -47,13 +55,26 @@ class Plan:
             publish=tables.get("publish", PublishSettings()),
             outage=outage,
             watched=watched,
+            history=history,
+            pseudonyms=Pseudonyms.or_throwaway() if history else None,
         )
+
+    @property
+    def vertical_column(self) -> str:
+        """The column of a frame by which profiles keep their counts."""
+        name = (self.history and self.history.vertical) or CAMPAIGN
+        return name if name == CAMPAIGN else feature_column(name)
 
     def fingerprint(self) -> dict[str, Any]:
         """The settings that stored state depends on. Any other may change between two runs."""
-        join = self.join.model_dump(mode="json", exclude={"reorder"})
+        join = self.join.model_dump(mode="json", exclude={"reorder", "attribution", "view_window"})
         model = self.model.model_dump(mode="json", exclude={"drift", "campaign_drift"})
+        history: dict[str, Any] = {}
+        if self.history and self.pseudonyms:
+            history = self.history.model_dump(mode="json", include={"horizons", "vertical"})
+            history["key"] = f"{KEY_VARIABLE}: {self.pseudonyms.check}"
         return {
+            **{f"history.{key}": value for key, value in history.items()},
             "inputs": [kind.value for kind in self.kinds],
             "features": [
                 [f.name, f.source.name.lower(), f.size, f.width, list(f.edges)]
@@ -64,3 +85,16 @@ class Plan:
             **{f"join.{key}": value for key, value in join.items()},
             **{f"model.{key}": value for key, value in model.items()},
         }
+
+
+def _fitted(
+    history: HistorySettings, names: FeatureNames, personal: tuple[str, ...]
+) -> HistorySettings:
+    choices = [name for name in (CAMPAIGN, *names.categorical) if name not in personal]
+    vertical = history.vertical or ("vertical" if "vertical" in choices else CAMPAIGN)
+    if unknown := [name for name in (vertical, *history.cohort) if name not in choices]:
+        raise ValueError(
+            f'[history] names "{unknown[0]}", and takes only categorical features that are not '
+            f"personal: {', '.join(choices)}"
+        )
+    return history.model_copy(update={"vertical": vertical})

@@ -1,7 +1,7 @@
 """The tables of the config that are about time: [join], [publish] and [outage]."""
 
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
@@ -36,6 +36,11 @@ class JoinSettings(Section):
     """The edges of the delay buckets. By default they follow from the conversion window."""
     goal: str | None = None
     """The `event` that counts as a conversion. By default, any does."""
+    attribution: Literal["click", "view", "none"] = "click"
+    """What a conversion with a user and no id goes to: that user's last click on its campaign, or
+    with "view", failing that, the last impression. With "none" it is invalid."""
+    view_window: Duration = Field(default="1d")  # type: ignore[assignment]
+    """How long after an impression a conversion can be attributed to it."""
 
     @model_validator(mode="after")
     def _buckets_rise(self) -> Self:
@@ -62,6 +67,11 @@ class JoinSettings(Section):
     def closes(self) -> tuple[int, ...]:
         """How long after a click each bucket closes."""
         return (*self.edges[:-1], self.conversion_window + self.grace)
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """How long after a click each bucket opens."""
+        return (0, *self.edges[:-1])
 
     def without_time(self) -> Self:
         """For logs with no time: a row is scored and learned in the same instant."""

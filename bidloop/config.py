@@ -17,7 +17,9 @@ from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
 from state.settings import StateSettings
 from streams.errors import InputError
+from streams.frames import FeatureNames
 from streams.kafka_settings import KafkaSettings
+from streams.profiles.settings import PREFIX, HistorySettings
 from streams.sources import Sources
 
 
@@ -30,6 +32,7 @@ class Config(Sources):
     net: NetSettings = NetSettings()
     publish: PublishSettings = PublishSettings()
     outage: OutageSettings = OutageSettings()
+    history: HistorySettings | None = None
     kafka: KafkaSettings = KafkaSettings()
     state: StateSettings = StateSettings()
 
@@ -50,6 +53,22 @@ class Config(Sources):
     def exact_features(self) -> tuple[str, ...]:
         return tuple(name for name in self.plan().layout.exact if name != CAMPAIGN)
 
+    def attributes_by_user(self) -> bool:
+        return self.join.attribution != "none"
+
+    def logged_history(self) -> tuple[str, ...]:
+        return self.history.feature_names if self.history and self.history.logged else ()
+
+    def feature_names(self) -> FeatureNames:
+        names = super().feature_names()
+        if self.history is None:
+            return names
+        numeric = (*names.numeric, *(PREFIX + name for name in self.history.numeric))
+        several = (*names.multi_valued, *self.history.multi_valued)
+        return FeatureNames(
+            names.categorical, tuple(dict.fromkeys(numeric)), tuple(dict.fromkeys(several))
+        )
+
     def plan(self, *, timed: bool = True) -> Plan:
         """What the stages need to know. `timed` is false for logs without a time column."""
         return Plan.of(
@@ -57,12 +76,23 @@ class Config(Sources):
             self.feature_names(),
             timed=timed,
             join=self.join,
-            features=self.features,
+            features=self.features.model_copy(update={"personal": self._personal()}),
+            history=self.history,
             model=self.model,
             net=self.net,
             publish=self.publish,
             outage=self.outage,
         )
+
+    def _personal(self) -> tuple[str, ...]:
+        holding_users = [
+            name
+            for table in (self.impressions, self.clicks)
+            if table
+            for name in (*table.features, *table.numeric, *table.multi_valued)
+            if table.feature_columns.get(name, name) in (table.user, "user") and name != CAMPAIGN
+        ]
+        return tuple(dict.fromkeys([*self.features.personal, *holding_users]))
 
 
 def load_config(path: Path) -> Config:

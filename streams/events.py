@@ -86,6 +86,15 @@ def _flag(value: Any) -> bool | None:
     return None if (text := _text(value)) is None else cells.parse_flag(text)
 
 
+def _consent(value: Any) -> bool | None:
+    """What is no flag is no consent. An object or a list makes a bad record, as in any field."""
+    text = _text(value)
+    try:
+        return _flag(text)
+    except ValueError:
+        return False
+
+
 def _list(value: Any) -> list[str] | None:
     if value is None or isinstance(value, str):
         return None if value is None else re.findall(LIST_ITEM, value)
@@ -129,6 +138,8 @@ class Event(BaseModel):
     """When it arrived. By default, the time of its Kafka record."""
     campaign: Label = None
     user: Annotated[str | None, _unknown_if_bad(_optional_id)] = None
+    consent: Annotated[bool | None, BeforeValidator(_consent)] = None
+    """False where the user has not consented."""
 
     @classmethod
     def read(cls, record: Mapping[str, Any], names: FeatureNames) -> Self:
@@ -158,6 +169,10 @@ class Scored(Event):
     """False where conversions cannot be traced back."""
     incumbent_p_click: Probability = None
     incumbent_p_conversion: Probability = None
+    canary: Annotated[float | None, _unknown_if_bad(_number, 2**24)] = None
+    """The version that was on trial at the time."""
+    version: Annotated[float | None, _unknown_if_bad(_number, 2**24)] = None
+    """The version that scored it."""
 
     @field_validator("features", mode="before")
     @classmethod

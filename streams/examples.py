@@ -1,5 +1,6 @@
 """What a joiner tells the learner: facts about auctions, each at the time it falls due."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
@@ -54,7 +55,10 @@ class Examples(Columns):
     amounts: Array
     """[n, 2] float32, NaN where unknown. On BUCKET rows, the first order's value and, at the
     last bucket, net revenue. On scored rows, the incumbent model's p_click and p_conversion. On
-    CONVERSION rows, the seconds that the order took to arrive."""
+    CONVERSION rows, the seconds that the order took to arrive, and its value."""
+    logged: Array
+    """[n, 2] float32. On scored rows, the price (NaN if unknown) and the canary mark: N if version
+    N was on trial and scored it, −N if another did, and otherwise 0."""
     id: Array
     """On scored rows, the id as bytes, if the joiner was asked to keep ids."""
     names: Array
@@ -62,12 +66,13 @@ class Examples(Columns):
 
     @classmethod
     def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
-        """Rows of one fact. `bucket`, `outcome`, `amounts` and `id` may be left out."""
+        """Rows of one fact. `bucket`, `outcome`, `amounts`, `logged` and `id` can be left out."""
         count = len(due)
         columns: dict[str, Array] = {
             "bucket": np.zeros(count, np.int8),
             "outcome": np.zeros(count, np.int8),
             "amounts": np.full((count, 2), np.nan, np.float32),
+            "logged": nothing_logged(count),
         }
         given = {name: known[name].astype(a.dtype) for name, a in columns.items() if name in known}
         columns |= {"id": np.zeros(count, "S1")} | known | given
@@ -80,8 +85,19 @@ class Examples(Columns):
         known = {"key": np.empty(0, np.uint64), "opened": times, "time": times}
         return cls.of(Fact.IMPRESSION, times, codes=codes, names=names, **known)
 
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
+        """Stored rows may lack `logged`."""
+        return cls(**{"logged": nothing_logged(len(arrays["due"])), **arrays})
+
     def sorted(self) -> Self:
         return self[order_of(self.due, self.key, self.fact)]
+
+
+def nothing_logged(count: int) -> Array:
+    logged = np.zeros((count, 2), np.float32)
+    logged[:, 0] = np.nan
+    return logged
 
 
 def order_of(*keys: Array) -> Array:
@@ -130,5 +146,5 @@ class Parcel:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         arrays, (partition, first, clock) = unpack(data)
-        examples = Examples(**{name: array.copy() for name, array in arrays.items()})
+        examples = Examples.from_arrays({name: array.copy() for name, array in arrays.items()})
         return cls(partition, first, clock, examples)

@@ -1,7 +1,8 @@
 """Decoded events as columns: what log readers and topic decoders hand to the joiner.
 
 A frame holds events of one kind, in log order. `id`, `time` and `received` are always there and
-never null. Any other column may be absent, which means null in every row.
+never null, but for the `id` of a conversion that has yet to be attributed by its user. Any other
+column may be absent, which means null in every row.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,8 +51,23 @@ EVENT_SCHEMA: Mapping[str, pl.DataType] = {
     "value": pl.Float64(),  # finite, or null where unknown
     "incumbent_p_click": pl.Float64(),  # what the model in use today predicted, 0 to 1
     "incumbent_p_conversion": pl.Float64(),
+    "canary": pl.Float64(),  # the version on trial at the time
+    "version": pl.Float64(),  # the one that scored it
+    "consent": pl.Boolean(),  # null is true
     "has_features": pl.Boolean(),  # on clicks: it can stand alone. Null is false
 }
+
+DERIVED_SCHEMA: Mapping[str, pl.DataType] = {
+    "pseudonym": pl.UInt64(),  # in place of `user` and `consent`
+    "key": pl.UInt64(),  # on an attributed conversion, the hash of its auction's id
+    "credit": pl.Int8(),  # on such a conversion, a `streams.activity.Credit`
+}
+"""Columns that bidloop's own stages add."""
+
+
+def slot_column(name: str) -> str:
+    """The column that replaces a personal feature's text: UInt32 codes, or lists of them."""
+    return f"slots.{name}"
 
 
 def feature_column(name: str) -> str:

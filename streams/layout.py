@@ -13,12 +13,13 @@ from streams.time_styles import TimeStyle
 OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted", Kind.CONVERSION)}
 """Each time of an outcome on the same row, with its flag and the kind of event that it is."""
 TIME_FIELDS = ("time", "received", *OUTCOMES)
-NUMBER_FIELDS = ("value", "price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion")
-DISPENSABLE = ("user", "price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion")
+_LOGGED = ("price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion", "canary", "version")
+NUMBER_FIELDS = ("value", *_LOGGED)
+DISPENSABLE = ("user", *_LOGGED)
 """Learning can do without these, so a value that cannot be read is unknown and its event stays."""
 
-_SHARED = ("time", "received", "campaign", "user", "currency")
-_SCORED = ("price", "dwell_ms", "observable", "incumbent_p_click", "incumbent_p_conversion")
+_SHARED = ("time", "received", "campaign", "user", "consent", "currency")
+_SCORED = (*_LOGGED, "observable")
 _BY_OWN_NAME = {
     Kind.IMPRESSION: _SHARED + _SCORED,
     Kind.CLICK: _SHARED + _SCORED,
@@ -43,6 +44,8 @@ class Layout:
     currencies: Mapping[str, float]
     exact: tuple[str, ...]
     """The features whose values are kept as text, and so are limited in length."""
+    by_user: bool = False
+    """A row with a user needs no id."""
     times: TimeStyle = field(default_factory=TimeStyle)
     numbers: NumberStyle = field(default_factory=NumberStyle)
 
@@ -60,6 +63,7 @@ class Layout:
         features = {}
         if isinstance(source, FeatureSource):
             listed = (*source.features, *source.numeric, *source.multi_valued)
+            listed += sources.logged_history() if listed or kind is Kind.IMPRESSION else ()
             features = {name: source.feature_columns.get(name, name) for name in listed}
             if "campaign" in features:
                 named.setdefault("campaign", features.pop("campaign"))
@@ -75,6 +79,7 @@ class Layout:
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
             currencies=sources.currencies,
             exact=sources.exact_features(),
+            by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
             times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),
             numbers=NumberStyle(source.decimal),
         )
@@ -89,6 +94,7 @@ class Layout:
             plain,
             names=names,
             exact=sources.exact_features(),
+            by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
             features={} if kind is Kind.CONVERSION else {n: f"features.{n}" for n in listed},
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
         )

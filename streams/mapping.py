@@ -19,6 +19,7 @@ from streams.time_styles import TimeStyle
 from streams.times import NO_TIME, read_times
 
 _AHEAD = "lies more than a day in the future"
+_LAST_VERSION = 2**24  # it travels as a float32
 
 
 @dataclass
@@ -50,7 +51,7 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     """`now` is the start of the backtest, or each record's own time in Kafka."""
     reading = _Reading(rows, layout)
     kind = layout.kind
-    events = reading.ids() | reading.fields() | reading.features()
+    events = reading.ids() | reading.fields() | reading.trial() | reading.features()
     times = reading.times(now)
     outcomes = reading.outcomes(times.get("time"))
 
@@ -140,7 +141,7 @@ class _Reading:
             part = self._read(column, cells.read_id)
             part = pl.Series([None] * self._size, dtype=pl.String) if part is None else part
             if part.has_nulls():
-                self._fail(column, part.is_null().to_numpy(), "holds no id")
+                self._fail(column, part.is_null().to_numpy() & ~self._has_user(), "holds no id")
             parts.append(part)
         if len(parts) > 1:
             parts = [pl.select(pl.concat_str(parts, separator=":")).to_series()]
@@ -182,6 +183,7 @@ class _Reading:
         found = {
             "campaign": self._read(column("campaign"), cells.read_label),
             "user": self._read(column("user"), cells.read_id, needed=False),
+            "consent": self._consent(column("consent")),
             "event_id": self._read(column("event_id"), cells.read_id),
             "event": self._read(column("event"), cells.read_label),
             "observable": self._read(column("observable"), cells.read_flag),
@@ -193,6 +195,14 @@ class _Reading:
             "value": self._money("value", self._number(column("value"))),
             "price": self._money("price", self._number(column("price"), low=0, needed=False)),
         }
+        return {name: values for name, values in found.items() if values is not None}
+
+    def trial(self) -> dict[str, pl.Series]:
+        """A column called "version" means other things in logs that have no canary."""
+        if self._layout.columns.get("canary") not in self._columns:
+            return {}
+        read = partial(self._number, low=0, high=_LAST_VERSION, needed=False)
+        found = {name: read(self._layout.columns.get(name)) for name in ("canary", "version")}
         return {name: values for name, values in found.items() if values is not None}
 
     def features(self) -> dict[str, pl.Series]:
@@ -221,6 +231,21 @@ class _Reading:
                 'go back. They are read as the earlier. Set repeated_hour = "earlier" or "later".'
             )
         return times.micros
+
+    def _has_user(self) -> Array:
+        column = self._layout.columns.get("user") if self._layout.by_user else None
+        users = self._read(column, cells.read_id, needed=False)
+        return np.zeros(self._size, np.bool_) if users is None else users.is_not_null().to_numpy()
+
+    def _consent(self, column: str | None) -> pl.Series | None:
+        """What cannot be read is no consent."""
+        if column is None or column not in self._columns:
+            return None
+        flags, problems = cells.read_flag(self._columns[column])
+        if not problems:
+            return flags
+        self.notes.append(f'column "{column}" in some rows is no flag. That counts as no consent.')
+        return flags.clone().scatter(sorted(problems), False)
 
     def _number(
         self,

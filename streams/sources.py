@@ -83,6 +83,8 @@ class Source(Section):
     """The campaign, which is always a feature."""
     user: str | None = None
     """Who it was. This keys profiles, and is no feature unless listed as one."""
+    consent: str | None = None
+    """False where the user has not consented. Such an event builds no profile and reads none."""
     currency: str | None = None
     """The currency code of the row's money, which [currencies] converts."""
     value: str | None = None
@@ -155,6 +157,10 @@ class FeatureSource(Source):
     """What the model in use today predicted, for the report to compare with."""
     incumbent_p_conversion: str | None = None
     """Likewise, for a conversion after a click."""
+    canary: str | None = None
+    """The version that was on trial, as the bidder logged it."""
+    version: str | None = None
+    """The version that scored it. It is read only beside `canary`."""
     converted_at: str | None = None
     """When the row converted, or empty if it did not."""
     converted: str | None = None
@@ -270,6 +276,14 @@ class Sources(Section):
 
     def exact_features(self) -> tuple[str, ...]:
         """The features whose values the models keep as text. The whole config knows which."""
+        return ()
+
+    def attributes_by_user(self) -> bool:
+        """Whether a conversion with a user needs no id. The whole config knows."""
+        return False
+
+    def logged_history(self) -> tuple[str, ...]:
+        """The history features that the logs hold. The whole config knows which."""
         return ()
 
     def feature_names(self) -> FeatureNames:

@@ -66,5 +66,6 @@ def as_rows(parts):
     """Examples as comparable tuples, without the columns that only a backtest keeps."""
     examples = Examples.concat(parts)
     columns = examples.arrays() | {"amounts": examples.amounts.astype(str)}
+    columns["logged"] = examples.logged.astype(str)
     del columns["id"]
     return list(zip(*(column.tolist() for column in columns.values()), strict=True))

@@ -1,0 +1,83 @@
+"""What users did, as the joiners tell it to the profilers: without repeats, and by pseudonym."""
+
+import zlib
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+
+from streams.columns import Array, Columns
+
+ACTIVITY_KEY, CLAIMS_KEY = b"activity", b"claims"
+"""The keys of the activity topic. A joiner adds "/<its partition>/<its clock>" to the first."""
+
+
+class Act(IntEnum):
+    VIEW = 0
+    CLICK = 1
+    CONVERSION = 2
+    REFUND = 3
+    LABEL = 4
+    """The user gets the label whose tag stands in `campaign`."""
+    UNLABEL = 5
+
+
+class Credit(IntEnum):
+    """What a conversion goes back to."""
+
+    CLICK = 0
+    VIEW = 1
+    ORGANIC = 2
+    """It names no campaign."""
+    NOTHING = 3
+    """It names a campaign whose ads the user has not met."""
+
+
+def tag_of(name: str | None) -> int:
+    """What stands for a campaign, a vertical or a label in a profile: its CRC-32. 0 is none."""
+    return (zlib.crc32(name.encode(errors="replace")) or 1) if name else 0
+
+
+@dataclass(frozen=True)
+class Activity(Columns):
+    due: Array
+    """When the joiner accepted it."""
+    time: Array
+    act: Array
+    user: Array
+    campaign: Array
+    vertical: Array
+    amount: Array
+    """Seconds of dwell, or an order's value. 0 if unknown."""
+    key: Array
+    """The hash of the auction's id."""
+
+    @classmethod
+    def of(cls, user: Array, act: Act | Array, due: Array | int, **known: Array | int) -> Self:
+        """What is left out is 0."""
+        given = {"user": user, "act": act, "due": due, "time": due} | known
+        columns = {name: np.zeros(len(user), dtype) for name, dtype in _TYPES.items()}
+        for name, values in given.items():
+            columns[name][:] = values
+        return cls(**columns)
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls.of(np.empty(0, np.uint64), Act.VIEW, 0)
+
+    def sorted(self) -> Self:
+        """In an order that depends neither on the partitioning nor on the pseudonyms' key."""
+        return self[np.lexsort([self.key, self.act, self.due])]
+
+
+_TYPES = {
+    "due": np.int64,
+    "time": np.int64,
+    "act": np.int8,
+    "user": np.uint64,
+    "campaign": np.uint32,
+    "vertical": np.uint32,
+    "amount": np.float32,
+    "key": np.uint64,
+}
