@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from agents.experiment_settings import CanarySettings, ExperimentSettings
 from agents.feature_settings import FeatureSettings
 from agents.settings import JoinSettings, OutageSettings, PublishSettings
 from online_models.layout import CAMPAIGN, Layout
@@ -24,6 +25,8 @@ class Plan:
     net: NetSettings
     publish: PublishSettings
     outage: OutageSettings
+    canary: CanarySettings
+    experiment: ExperimentSettings | None
     watched: str = CAMPAIGN
     """The field whose values the outage detector watches."""
     history: HistorySettings | None = None
@@ -54,6 +57,8 @@ class Plan:
             net=tables.get("net", NetSettings()),
             publish=tables.get("publish", PublishSettings()),
             outage=outage,
+            canary=tables.get("canary", CanarySettings()),
+            experiment=tables.get("experiment"),
             watched=watched,
             history=history,
             pseudonyms=Pseudonyms.or_throwaway() if history else None,

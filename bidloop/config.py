@@ -9,6 +9,7 @@ from typing import Any, Self, get_args
 from pydantic import BaseModel, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from agents.experiment_settings import CanarySettings, ExperimentSettings
 from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
 from agents.settings import JoinSettings, OutageSettings, PublishSettings
@@ -33,6 +34,8 @@ class Config(Sources):
     publish: PublishSettings = PublishSettings()
     outage: OutageSettings = OutageSettings()
     history: HistorySettings | None = None
+    canary: CanarySettings = CanarySettings()
+    experiment: ExperimentSettings | None = None
     kafka: KafkaSettings = KafkaSettings()
     state: StateSettings = StateSettings()
 
@@ -82,6 +85,8 @@ class Config(Sources):
             net=self.net,
             publish=self.publish,
             outage=self.outage,
+            canary=self.canary,
+            experiment=self.experiment,
         )
 
     def _personal(self) -> tuple[str, ...]:

@@ -74,6 +74,10 @@ class PublisherReport(Report):
     held_in_a_row: int = 0
     last_cut: tuple[int, int] | None = None
     """The generation and time of the last cut that it has decided on."""
+    canary: dict[str, Any] | None = None
+    """The version on trial, with its share and how it stands."""
+    problems: list[str] = []
+    """What keeps the experiment or the canary from working as configured."""
 
 
 class RekeyerReport(Report):

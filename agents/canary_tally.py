@@ -1,0 +1,99 @@
+"""What each arm of a canary has bought and earned, by the marks that bidders logged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agents.plan import Plan
+from state.open_index import OpenIndex
+from streams.columns import Array
+from streams.examples import Examples, Fact
+
+SUMS = (
+    *("impressions", "priced", "spend", "spend_squares"),
+    *("clicks", "conversions", "valued", "revenue", "revenue_squares"),
+)
+"""`priced` and `valued` count those with a known amount. A lone click is an impression too."""
+_TRIALS_KEPT = 4
+
+
+class CanaryTally:
+    """An outcome counts as it arrives, and revenue is that of first orders."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._join = plan.join
+        self._impressions = OpenIndex(np.dtype(np.int32))
+        self._clicks = OpenIndex(np.dtype(np.int32))
+        self._trials: dict[int, dict[str, Any]] = {}
+
+    def add(self, rows: Examples, clock: int) -> None:
+        if self._trials or rows.logged[:, 1].any():
+            marks = self._marks(rows)
+            numbers, counts = np.unique(np.abs(marks[marks != 0]), return_counts=True)
+            for number in numbers[np.argsort(counts)[-_TRIALS_KEPT:]].tolist():
+                own = np.flatnonzero(np.abs(marks) == number)
+                self._count(number, rows, own, marks[own] > 0)
+            by_use = sorted(self._trials, key=lambda number: self._trials[number]["latest"])
+            self._trials = {number: self._trials[number] for number in by_use[-_TRIALS_KEPT:]}
+            self._impressions.expire(clock - self._join.click_window)
+            self._clicks.expire(clock - self._join.closes[-1])
+
+    def summary(self) -> dict[str, Any]:
+        """By version: when its first impression arrived, and each arm's sums."""
+        return {
+            str(number): {
+                "since": trial["since"],
+                "control": dict(zip(SUMS, trial["sums"][0].tolist(), strict=True)),
+                "canary": dict(zip(SUMS, trial["sums"][1].tolist(), strict=True)),
+            }
+            for number, trial in sorted(self._trials.items())
+        }
+
+    def state(self) -> dict[str, Any]:
+        indexes = self._impressions, self._clicks
+        return {
+            "trials": sorted(self._trials.items()),
+            "open": [[each.keys, each.opened, each.notes[: len(each)]] for each in indexes],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._trials = dict(state["trials"])
+        for index, entries in zip((self._impressions, self._clicks), state["open"], strict=True):
+            _remember(index, *entries)
+
+    def _marks(self, rows: Examples) -> Array:
+        """Each row's mark. A click has its impression's, and a conversion its click's."""
+        marks = np.where(rows.fact <= Fact.LONE_CLICK, rows.logged[:, 1], 0).astype(np.int32)
+        for index, parents, child in (
+            (self._impressions, [Fact.IMPRESSION], Fact.CLICK),
+            (self._clicks, [Fact.CLICK, Fact.LONE_CLICK], Fact.CONVERSION),
+        ):
+            opening = np.isin(rows.fact, parents) & (marks != 0)
+            _remember(index, rows.key[opening], rows.due[opening], marks[opening])
+            asking = np.flatnonzero(rows.fact == child)
+            found = index.find(rows.key[asking], rows.opened[asking], rows.opened[asking])
+            marks[asking] = np.where(found < 0, 0, index.notes[found])
+        return marks
+
+    def _count(self, number: int, rows: Examples, own: Array, on_trial: Array) -> None:
+        fact = rows.fact[own]
+        shown, converts = fact <= Fact.LONE_CLICK, fact == Fact.CONVERSION
+        clicks = (fact == Fact.CLICK) | (fact == Fact.LONE_CLICK)
+        prices, values = _known(shown, rows.logged[own, 0]), _known(converts, rows.amounts[own, 1])
+        empty = {"since": int(rows.due[own[0]]), "sums": np.zeros((2, len(SUMS)))}
+        trial = self._trials.setdefault(number, empty)
+        trial["latest"] = int(rows.due[own[-1]])
+        amounts = np.column_stack([shown, *prices, clicks, converts, *values])
+        np.add.at(trial["sums"], on_trial.astype(np.intp), amounts)  # in order, whatever the batch
+
+
+def _known(where: Array, amounts: Array) -> tuple[Array, Array, Array]:
+    known = where & np.isfinite(amounts)
+    kept = np.where(known, np.maximum(amounts, 0), 0).astype(np.float64)
+    return known, kept, kept**2
+
+
+def _remember(index: OpenIndex, keys: Array, opened: Array, marks: Array) -> None:
+    index.add(keys, opened)
+    index.notes[len(index) - len(keys) : len(index)] = marks
