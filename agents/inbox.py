@@ -14,7 +14,7 @@ class Inbox:
     how the inputs were interleaved or batched."""
 
     def __init__(self, store: Store, prefix: bytes, reorder: int, empty: Events) -> None:
-        self._store, self._prefix, self._reorder, self._empty = store, prefix, reorder, empty
+        self._store, self._prefix, self.reorder, self._empty = store, prefix, reorder, empty
         self.watermark = NEVER
         """No later event of this input arrives at or before this time."""
         self._held: dict[int, Events] = {}
@@ -33,7 +33,7 @@ class Inbox:
     def push(self, events: Events) -> int:
         """Take events in log order. Returns how many were late: those arrive at once."""
         marks = np.maximum.accumulate(
-            np.concatenate([[self.watermark], events.arrival - self._reorder - 1])
+            np.concatenate([[self.watermark], events.arrival - self.reorder - 1])
         )
         self.watermark = int(marks[-1])
         self.hold(replace(events, arrival=np.maximum(events.arrival, marks[:-1] + 1)))

@@ -13,11 +13,11 @@ from agents.join_windows import JoinWindows, as_float32
 from agents.plan import Plan
 from agents.witness import Witness, inherited
 from state.store import Store
-from streams.activity import Act, Credit
+from streams.activity import Act, Activity, Credit
 from streams.columns import Array
 from streams.durations import SECOND
 from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel, order_of
-from streams.frames import Kind, Reason
+from streams.frames import Kind, LogSlice, Reason
 from streams.partitioning import partition_of_hashes
 
 _PROGRESS = b"joiner/progress"
@@ -37,8 +37,9 @@ class Joiner:
         saved = json.loads(store.get(_PROGRESS) or "{}")
         self.clock: int = saved.get("clock", NEVER)
         self.counts = Counts.from_json(saved.get("counts", {}))
-        self.witness = Witness()
-        """Where users are followed, the caller takes their activity after each `advance`."""
+        self._witness = Witness()
+        self.activity = Activity.none()
+        """What users did during the last `advance`, where the plan follows them."""
         self._emitted: int = saved.get("emitted", 0)
         self._windows = JoinWindows(plan, store, self.clock)
         self._inboxes: dict[Kind, Inbox] = {}
@@ -68,6 +69,20 @@ class Joiner:
         """Promise that this input has nothing more that arrives at or before `until`."""
         self._inboxes[kind].watermark = max(self._inboxes[kind].watermark, int(until))
 
+    def set_reorder(self, kind: Kind, reorder: int) -> None:
+        self._inboxes[kind].reorder = reorder
+
+    def take(self, piece: LogSlice) -> Parcel:
+        """Push a slice of the logs, and advance to its end."""
+        for rejection in piece.rejections:
+            self.reject(rejection.kind, rejection.reason)
+        for kind in self._inboxes:
+            if kind in piece.frames:
+                self.push(kind, piece.frames[kind])
+            if piece.until is not None:
+                self.tick(kind, piece.until)
+        return self.advance()
+
     def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
         self.counts.add(kind, reason, count)
 
@@ -89,6 +104,8 @@ class Joiner:
         examples = Examples.concat(facts).sorted()
         parcel = Parcel(self._partition, self._emitted, self.clock, examples)
         self._emitted += len(examples)
+        if self._plan.pseudonyms:
+            self.activity = self._witness.take()
         self._save_progress()
         return parcel
 
@@ -117,7 +134,7 @@ class Joiner:
         records["person"] = events.person
         added = window.open(records)
         used = events if added.all() else events[added]
-        self.witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
+        self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
         self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
         return [self._scored(Fact.IMPRESSION, used)]
 
@@ -146,7 +163,7 @@ class Joiner:
         records["person"][~alone] = inherited(events.person[~alone], shown["person"])
         added = clicks.open(records, events.arrival)
         used = records[added]
-        self.witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
+        self._witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
         with_parent = records[added & ~alone]
         self._windows.note_clicks(with_parent)
 
@@ -182,7 +199,7 @@ class Joiner:
         added = windows.orders.open(orders)
         used = inside[added]
         buyers = inherited(events.person[used], clicks["person"][used])
-        self.witness.note_orders(buyers, orders[added], events.time[used])
+        self._witness.note_orders(buyers, orders[added], events.time[used])
         outside = len(events) - len(inside)
         self._count(
             Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
@@ -206,7 +223,7 @@ class Joiner:
         orders["value"] = np.nan  # so that they add nothing to a later click of that auction
         added = self._windows.orders.open(orders)
         orders["value"], orders["is_goal"] = events.value, events.is_goal
-        self.witness.note_orders(events.person[added], orders[added], events.time[added])
+        self._witness.note_orders(events.person[added], orders[added], events.time[added])
         unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
         self._count(
             Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched

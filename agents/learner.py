@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from agents.canary_tally import CanaryTally
 from agents.cuts import Cut, Traffic
 from agents.cutter import Cutter, on_grid
 from agents.feedback import draws_of, feedback_of, is_scored, outside, sample_of
@@ -54,6 +55,7 @@ class Learner:
         self._watched = plan.layout.column_of(plan.watched)
         self._publishes = plan.publish.every is not None
         self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
+        self._canary = CanaryTally(plan)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER
         self._closed_buckets = 0
@@ -70,13 +72,14 @@ class Learner:
     def push(self, parcel: Parcel) -> None:
         self._merge.push(parcel)
 
-    def advance(self) -> Iterator[Step]:
+    def advance(self, until: int | None = None) -> Iterator[Step]:
         """Work up to the slowest joiner's clock. The state is whole between any two steps."""
-        while self.clock < self._merge.clock:
+        end = self._merge.clock if until is None else min(until, self._merge.clock)
+        while self.clock < end:
             next_due = self._merge.next_due()
             if self._cell_ends is None and next_due is not None:
                 self._cell_ends = on_grid(next_due, self._cell_at(next_due))
-            stops = [self._merge.clock, *self._cutter.stops(next_due)]
+            stops = [end, *self._cutter.stops(next_due)]
             stops += [] if self._cell_ends is None else [self._cell_ends]
             rows, self.clock = self._merge.pop(min(stops))
             work = self._handle(rows) if len(rows) else None
@@ -106,6 +109,7 @@ class Learner:
             "horizon": None if self.horizon is None else format_duration(self.horizon),
             "calibration": self._surprises.summary(),
             "outages": self._guard.outages(),
+            "canary": self._canary.summary(),
         }
 
     def to_bytes(self) -> bytes:
@@ -127,7 +131,8 @@ class Learner:
         ]
         learner.skips = [(start, end) for start, end in state["skips"]]
         for name, part in learner._parts().items():
-            part.restore(state[name])
+            if name in state:
+                part.restore(state[name])
         return learner
 
     def _cell_at(self, time: int) -> int:
@@ -173,6 +178,7 @@ class Learner:
         )
         self._ledger.expire(self.clock)
         self._surprises.add(work, allowed)
+        self._canary.add(rows, self.clock)
         return work
 
     def _look_up(self, rows: Examples) -> Batch:
@@ -210,4 +216,5 @@ class Learner:
 
     def _parts(self) -> dict[str, Any]:
         parts = {"merge": self._merge, "funnel": self.funnel, "ledger": self._ledger}
+        parts |= {"canary": self._canary}
         return parts | {"cutter": self._cutter, "guard": self._guard, "surprises": self._surprises}

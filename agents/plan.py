@@ -1,6 +1,7 @@
 """Everything that the stages need to know, with nothing about files or Kafka."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agents.experiment_settings import CanarySettings, ExperimentSettings
@@ -12,6 +13,13 @@ from online_models.settings import ModelSettings
 from streams.frames import FeatureNames, Kind, feature_column
 from streams.profiles.settings import HistorySettings
 from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
+
+_TUNABLE = {
+    "join": {"reorder"},
+    "model": {"drift", "campaign_drift"},
+    "features": {"min_count", "forget_after"},
+    "outage": {"detect", "missing", "longest"},
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,22 @@ class Plan:
         """The column of a frame by which profiles keep their counts."""
         name = (self.history and self.history.vertical) or CAMPAIGN
         return name if name == CAMPAIGN else feature_column(name)
+
+    def tuning(self) -> dict[str, Any]:
+        """The settings that change the outcome, and that a live service may change on its way."""
+        return {
+            table: getattr(self, table).model_dump(mode="json", include=keys)
+            for table, keys in _TUNABLE.items()
+        }
+
+    def tuned(self, tuning: Mapping[str, Any]) -> "Plan":
+        """The plan with the values of another's `tuning`."""
+        changed = {}
+        for table, values in tuning.items():
+            settings = getattr(self, table)
+            read = type(settings)(**values)
+            changed[table] = settings.model_copy(update={key: getattr(read, key) for key in values})
+        return replace(self, **changed)
 
     def fingerprint(self) -> dict[str, Any]:
         """The settings that stored state depends on. Any other may change between two runs."""

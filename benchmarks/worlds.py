@@ -56,7 +56,7 @@ class Joined:
         plan = config.plan()
         with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "state") as store:
             joiner = Joiner(plan, store, keep_ids=True)
-            pieces = join_logs(plan, open_logs(config, Path(scratch)), joiner, store)
+            pieces = join_logs(open_logs(config, Path(scratch)), joiner, store)
             self._parcels: list[Parcel] = [parcel for _, parcel in pieces]
 
     def predict(self, **model: object) -> pl.DataFrame:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from agents.counts import Counts
@@ -75,6 +76,8 @@ def _reading(config: Config, cluster: Cluster) -> dict[str, list[Partition]]:
     reading = {"rekeyer": [p for t in rekeyed for p in cluster.partitions(t)]} if rekeyed else {}
     for number in range(kafka.partitions):
         reading[f"joiner-{number}"] = [(kafka.keyed_topic(kind), number) for kind in kinds]
+    for number in range(kafka.partitions if config.history else 0):
+        reading[f"profiler-{number}"] = [(kafka.topic("activity"), number)]
     return reading | {"learner": cluster.partitions(kafka.topic("examples")), "publisher": []}
 
 
@@ -86,7 +89,8 @@ def _follow(
     Under steady traffic no part is ever at its very end, so each is only asked to get as far as
     the one before it had got.
     """
-    deadline, reports = time.monotonic() + _PATIENCE_S, read_reports(cluster)
+    read = partial(read_reports, cluster, profilers="profiler-0" in reading)
+    deadline, reports = time.monotonic() + _PATIENCE_S, read()
 
     def soon(condition: Callable[[], object]) -> bool:
         nonlocal reports
@@ -94,7 +98,7 @@ def _follow(
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.2)
-            reports = read_reports(cluster)
+            reports = read()
         return True
 
     def have_read(role: str) -> bool:
@@ -107,7 +111,9 @@ def _follow(
             )
         )
 
-    if not (have_read("rekeyer") and have_read("joiner") and soon(lambda: reports.learner)):
+    if not (
+        all(map(have_read, ["rekeyer", "joiner", "profiler"])) and soon(lambda: reports.learner)
+    ):
         return False, reports
     clocks = [NEVER if r is None or r.clock is None else r.clock for r in reports.joiners]
     needed = control.generation, min(clocks)
@@ -126,6 +132,7 @@ def _follow(
 
 def _by_name(reports: Reports) -> dict[str, Report | None]:
     named = {name: getattr(reports, name) for name in ("rekeyer", "learner", "publisher")}
+    named |= {f"profiler-{number}": report for number, report in enumerate(reports.profilers)}
     return named | {f"joiner-{number}": report for number, report in enumerate(reports.joiners)}
 
 

@@ -60,6 +60,7 @@ class Field:
     """How many columns it takes. More than one for a multi-valued field."""
     edges: tuple[float, ...] = ()
     parts: tuple[str, ...] = ()
+    """A cross's fields. For a sequence, those of the ad, against which the net weighs it."""
     offset: int = 0
 
     @property
@@ -117,6 +118,16 @@ class Layout:
     @cached_property
     def numeric(self) -> list[str]:
         return [field.name for field in self.having(Source.NUMBER)]
+
+    @cached_property
+    def sequences(self) -> list[tuple[int, slice, list[int]]]:
+        """Each sequence's place among the fields, its columns, and those of its `parts`."""
+        return [
+            (at, slice(first, first + field.width), [*map(self.column_of, field.parts)])
+            for at, field in enumerate(self.fields)
+            if field.width > 1 and field.parts
+            for first in [self.column_of(field.name)]
+        ]
 
     @cached_property
     def exact(self) -> list[str]:

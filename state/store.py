@@ -3,17 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
-from rocksdict import Checkpoint, DBCompressionType, Options, Rdict, WriteBatch
+from rocksdict import (
+    BlockBasedIndexType,
+    BlockBasedOptions,
+    BottommostLevelCompaction,
+    Cache,
+    Checkpoint,
+    CompactOptions,
+    DBCompressionType,
+    Options,
+    Rdict,
+    WriteBatch,
+)
 
 _WRITE_BUFFER_BYTES = 16 << 20
+_CACHE_BYTES = 64 << 20
 
 
 class Store:
     """Bytes by key. Changes can be read at once, and reach the disk together at `commit`."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, *, random_reads: bool = False) -> None:
+        """With `random_reads` it keeps Bloom filters, in a cache of a fixed size."""
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         options = Options(raw_mode=True)  # the other mode pickles
@@ -23,6 +36,8 @@ class Store:
         options.set_max_bytes_for_level_base(4 * _WRITE_BUFFER_BYTES)
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(1 << 20)
+        if random_reads:
+            options.set_block_based_table_factory(_filtered_tables())
         with self._naming_the_cause():
             self._db = Rdict(str(self.path), options)
         self._staged: dict[bytes, bytes | None] = {}
@@ -35,17 +50,22 @@ class Store:
             value: bytes | None = self._db.get(key)
         return value
 
+    def get_many(self, keys: list[bytes]) -> list[bytes | None]:
+        with self._naming_the_cause():
+            stored = cast(list[bytes | None], self._db.get(keys))  # type: ignore[arg-type]
+        return list(map(self._staged.get, keys, stored)) if self._staged else stored
+
     def put(self, key: bytes, value: bytes) -> None:
         self._staged[key] = value
 
     def delete(self, key: bytes) -> None:
         self._staged[key] = None
 
-    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """The committed keys that start with `prefix`, in order, with their values."""
+    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        """The committed keys that begin with `prefix`, in order from `start`, with their values."""
         with self._naming_the_cause():
             cursor = self._db.iter()
-            cursor.seek(prefix)
+            cursor.seek(max(prefix, start))
             while cursor.valid() and cursor.key().startswith(prefix):
                 yield cursor.key(), cursor.value()
                 cursor.next()
@@ -61,6 +81,14 @@ class Store:
         with self._naming_the_cause():
             self._db.write(batch)
         self._staged.clear()
+
+    def purge(self, first: bytes, last: bytes) -> None:
+        """Rewrite the files between two prefixes, so that what was deleted leaves the disk."""
+        options = CompactOptions()
+        options.set_bottommost_level_compaction(BottommostLevelCompaction.force())
+        with self._naming_the_cause():
+            self._db.flush()
+            self._db.compact_range(first, last + b"\xff" * 16, options)
 
     def checkpoint(self, folder: Path) -> None:
         """Write what is committed to a new folder, which opens as a Store."""
@@ -89,3 +117,14 @@ class Store:
             if type(error) is not Exception:  # rocksdict raises the bare class
                 raise
             raise OSError(f"the state in {self.path} cannot be used: {error}") from None
+
+
+def _filtered_tables() -> BlockBasedOptions:
+    """Indexes and filters come in parts and share the cache, or memory would follow the keys."""
+    tables = BlockBasedOptions()
+    tables.set_block_cache(Cache(_CACHE_BYTES))
+    tables.set_bloom_filter(10, False)
+    tables.set_index_type(BlockBasedIndexType.two_level_index_search())
+    tables.set_partition_filters(True)
+    tables.set_cache_index_and_filter_blocks(True)
+    return tables

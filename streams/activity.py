@@ -9,8 +9,8 @@ import numpy as np
 
 from streams.columns import Array, Columns
 
-ACTIVITY_KEY, CLAIMS_KEY = b"activity", b"claims"
-"""The keys of the activity topic. A joiner adds "/<its partition>/<its clock>" to the first."""
+ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY = b"activity", b"claims", b"clock"
+"""The keys of the activity topic. A claim is a conversion that has a user and no id."""
 
 
 class Act(IntEnum):

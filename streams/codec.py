@@ -1,4 +1,4 @@
-"""Events on topics: one JSON object to a record."""
+"""Events on topics: one JSON object to a record, or many events packed."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,18 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from streams import packing
 from streams.columns import Array
-from streams.frames import EVENT_SCHEMA, FeatureNames, Kind, Rejection, feature_column
+from streams.frames import (
+    DERIVED_SCHEMA,
+    EVENT_SCHEMA,
+    FeatureNames,
+    Kind,
+    Reason,
+    Rejection,
+    feature_column,
+    slot_column,
+)
 from streams.json_rows import JsonRows
 from streams.json_values import FORMAT, JsonPath, paths_of
 from streams.layout import OUTCOMES, Layout
@@ -22,6 +32,7 @@ MARK = b'{"bidloop":%d,' % FORMAT
 """How our own producers start a record. No table's mapping applies to such a record."""
 
 _BATCH_BYTES = 16 << 20
+_AS_THEY_COME = {*DERIVED_SCHEMA, "has_features"}
 _ALWAYS = {name: EVENT_SCHEMA[name] for name in ("id", "time", "received")}
 
 
@@ -33,9 +44,12 @@ class Decoder:
     depends on the others in its batch.
     """
 
-    def __init__(self, sources: Sources, kind: Kind) -> None:
+    def __init__(self, sources: Sources, kind: Kind, *, by_user: bool = False) -> None:
+        """With `by_user`, a conversion that has a user needs no id."""
         self._kind = kind
         self._own = Layout.canonical(sources, kind)
+        self._own = replace(self._own, by_user=by_user and self._own.by_user)
+        self._packed_types = packing.column_types(self._own.names)
         self._own_rows = JsonRows(_own_paths(self._own), self._own)
         self._mapped = layout = _on_a_topic(Layout.of(sources, kind), self._own)
         features = set(layout.features.values())
@@ -67,7 +81,7 @@ class Decoder:
         ]
         frames = [part.frame for part in parts if len(part.frame)]
         if len(frames) > 1:
-            frames = [pl.concat(frames, how="diagonal").sort("position")]
+            frames = [pl.concat(frames, how="diagonal").sort("position", maintain_order=True)]
         frame = frames[0] if frames else pl.DataFrame(schema=_ALWAYS | {"position": pl.Int64()})
         rejected = sorted(rejection for part in parts for rejection in part.rejected)
         return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
@@ -79,16 +93,49 @@ class Decoder:
             )
             return rows, np.searchsorted(positions, rows.positions)
 
-        own = np.array(records, f"S{len(MARK)}") == MARK
-        if not own.all():
-            rows, at = read(self._mapped_rows, ~own)
+        starts = np.array(records, f"S{len(MARK)}")
+        own, is_packed = starts == MARK, starts == packing.MARK
+        if is_packed.any():
+            chosen = np.flatnonzero(is_packed)
+            yield self._unpack([records[at] for at in chosen], positions[chosen], now[chosen])
+        if not (own | is_packed).all():
+            rows, at = read(self._mapped_rows, ~own & ~is_packed)
             if (plain := self._use_own_names(rows)).any():
                 own[at[plain]] = True
-                rows, at = read(self._mapped_rows, ~own)
+                rows, at = read(self._mapped_rows, ~own & ~is_packed)
             yield map_rows(rows, self._mapped, now[at])
         if own.any():
             rows, at = read(self._own_rows, own)
             yield map_rows(rows, self._own, now[at])
+
+    def _unpack(self, records: list[bytes], positions: Array, now: Array) -> Mapped:
+        """Packed events pass the checks of any others. They share their record's position."""
+        frames, rejected = [pl.DataFrame(schema=_ALWAYS | {"record": pl.Int64()})], []
+        for at, record in enumerate(records):
+            try:
+                frame = packing.unpacked(record, self._packed_types)
+            except ValueError as error:
+                rejected.append((int(positions[at]), self._kind, Reason.INVALID, str(error)))
+            else:
+                frames.append(frame.with_columns(record=pl.lit(at, pl.Int64)))
+        events = pl.concat(frames, how="diagonal")
+        events = events.with_columns(pl.col("time", "received").cast(pl.Datetime("us", "UTC")))
+        record_of = events.drop_in_place("record").to_numpy()
+        rows = Rows(events.to_dict(), np.arange(len(events)))
+        mapped = map_rows(rows, self._own, now[record_of])
+        kept = mapped.frame["position"].to_numpy()
+        # No mapping applies to what our own stages have added.
+        added = [
+            name
+            for name in events.columns
+            if name in _AS_THEY_COME or name.startswith(slot_column(""))
+        ]
+        mapped.frame = mapped.frame.with_columns(
+            *(events[name].gather(kept) for name in added), position=positions[record_of[kept]]
+        )
+        for row, kind, reason, problem in mapped.rejected:
+            rejected.append((int(positions[record_of[row]]), kind, reason, problem))
+        return replace(mapped, rejected=rejected)
 
     def _use_own_names(self, rows: Rows) -> Array:
         if not self._renamed or not {"id", "time"} <= rows.columns.keys():
@@ -114,6 +161,7 @@ def _on_a_topic(layout: Layout, own: Layout) -> Layout:
         id=layout.id or ("id",),
         columns={"time": "time", **columns},
         features={**own.features, **layout.features},
+        by_user=own.by_user,
     )
 
 

@@ -25,6 +25,8 @@ class Charter(BaseModel):
     """The `weights_sha256` of the backtest that it started from."""
     origin: dict[str, dict[int, int]] = {}
     """By input topic and partition, the first offset that belongs to the service."""
+    tuning: dict[str, Any] = {}
+    """The first values of the settings that change the outcome and may themselves be changed."""
 
 
 class Pin(BaseModel):
@@ -40,7 +42,20 @@ class Rewind(BaseModel):
     """Nothing that is due from `to` until this time is learned."""
 
 
-Order = Charter | Pin | Rewind
+class Retune(BaseModel):
+    type: Literal["retune"] = "retune"
+    after: int
+    """The values hold for what is due after this time."""
+    tuning: dict[str, Any]
+
+
+class Forget(BaseModel):
+    type: Literal["forget"] = "forget"
+    users: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]]
+    """Pseudonyms, in hexadecimal."""
+
+
+Order = Charter | Pin | Rewind | Retune | Forget
 _ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="type")])
 
 
@@ -51,6 +66,9 @@ class Control:
     charter: Charter | None = None
     pinned: int | None = None
     rewinds: list[Rewind] = field(default_factory=list)
+    retunes: list[Retune] = field(default_factory=list)
+    forgotten: list[int] = field(default_factory=list)
+    """Pseudonyms, in the order in which they were forgotten."""
     end: int = 0
 
     @property
@@ -69,18 +87,37 @@ class Control:
                 self.charter = self.charter or order
             elif isinstance(order, Pin):
                 self.pinned = order.version
+            elif isinstance(order, Retune):
+                self.retunes.append(order)
+            elif isinstance(order, Forget):
+                self.forgotten += (int(user, 16) for user in order.users)
             else:
                 self.rewinds.append(order)
+                for retune in self.retunes:  # what is learned again gets the latest settings
+                    retune.after = min(retune.after, order.to - 1)
 
-    def holds(self, generation: int, clock: int) -> bool:
-        """Whether a learner's state of that generation and clock lies before every later rewind.
+    def tuning_after(self, clock: int) -> tuple[dict[str, Any], int | None]:
+        """The settings for what is due next, and the time after which they change.
+
+        >>> control = Control(retunes=[Retune(after=10, tuning={"a": 1})])
+        >>> control.tuning_after(9), control.tuning_after(10)
+        (({}, 10), ({'a': 1}, None))
+        """
+        first = self.charter.tuning if self.charter else {}
+        past = [first, *(retune.tuning for retune in self.retunes if retune.after <= clock)]
+        return past[-1], min((r.after for r in self.retunes if r.after > clock), default=None)
+
+    def holds(self, generation: int, clock: int, retunes: int = 0) -> bool:
+        """Whether a learner's state lies before every rewind and retune that it did not know of.
 
         >>> control = Control(rewinds=[Rewind(to=50)])
         >>> control.holds(0, 49), control.holds(0, 50), control.holds(1, 70)
         (True, False, True)
         """
-        later = self.rewinds[generation:]
-        return generation <= self.generation and all(clock < rewind.to for rewind in later)
+        limits = [rewind.to - 1 for rewind in self.rewinds[generation:]]
+        limits += [retune.after for retune in self.retunes[retunes:]]
+        known = generation <= self.generation and retunes <= len(self.retunes)
+        return known and all(clock <= limit for limit in limits)
 
     def skips(self) -> list[tuple[int, int]]:
         """The ranges that are not learned. A rewind replaces what was skipped after its time.

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from streams.activity import Activity
+from streams.activity_topic import send_activity
 from streams.cluster import Cluster
 from streams.codec import encode
 from streams.frames import Kind, Logs, LogSlice, Rejection
@@ -14,6 +16,7 @@ from streams.kafka_settings import KafkaSettings
 from streams.limits import MAX_RECORD_BYTES
 from streams.marks import MARK_KEY, BadRow, Tick
 from streams.outbox import Outbox
+from streams.packing import send_packed
 from streams.partitioning import partition_of
 from streams.reports import ReplayReport, read_report, send_report
 from streams.sources import Sources
@@ -40,8 +43,12 @@ def replay(
     until: int | None = None,
     rate: float | None = None,
     progress: Callable[[float], None] = lambda share: None,
+    depersonalise: Callable[[pl.DataFrame], pl.DataFrame] | None = None,
+    labels: Activity | None = None,
 ) -> Replayed:
     """Send what was received in (`after`, `until`], at most `rate` events a second.
+
+    `depersonalise` is for a re-keyed topic, which is ours and must hold nothing personal.
 
     Each stretch is one transaction with its ticks, so a replay that is cut off, or run twice,
     goes on after the last stretch and sends nothing again.
@@ -59,9 +66,13 @@ def replay(
                 frames = {k: f.filter(pl.col("received") > result.after) for k, f in frames.items()}
                 result.passed_over += _count(stretch.frames) - _count(frames)
             if result.after is None or stretch.until is None or stretch.until > result.after:
+                since = result.after if reached is None else reached
                 reached = stretch.until
                 with outbox.transaction():
-                    _send_events(outbox, sources, kafka, frames)
+                    _send_events(outbox, sources, kafka, frames, depersonalise)
+                    if labels and reached is not None:
+                        due = (labels.due <= reached) & (since is None or labels.due > since)
+                        send_activity(outbox, kafka, labels[due])
                     _send_bad_rows(outbox, kafka, rejections)
                     if reached is not None:
                         _send_ticks(outbox, sources, kafka, Tick(until=reached))
@@ -112,11 +123,20 @@ def _count(frames: Mapping[Kind, pl.DataFrame]) -> int:
 
 
 def _send_events(
-    outbox: Outbox, sources: Sources, kafka: KafkaSettings, frames: Mapping[Kind, pl.DataFrame]
+    outbox: Outbox,
+    sources: Sources,
+    kafka: KafkaSettings,
+    frames: Mapping[Kind, pl.DataFrame],
+    depersonalise: Callable[[pl.DataFrame], pl.DataFrame] | None,
 ) -> None:
     # Records get the time of now. With the log's own times, retention would delete them at once.
     for kind, frame in frames.items():
-        topic, values = kafka.keyed_topic(kind), encode(frame, kind, sources.feature_names())
+        topic, ours = kafka.keyed_topic(kind), f"{kind}s" in kafka.rekey
+        if ours or "key" in frame:  # JSON has no field for an attributed conversion's auction
+            plain = depersonalise(frame) if ours and depersonalise else frame
+            send_packed(outbox, topic, plain, kafka.partitions)
+            continue
+        values = encode(frame, kind, sources.feature_names())
         keys = frame["id"].cast(pl.Binary).to_list()
         partitions = partition_of(frame["id"], kafka.partitions).tolist()
         for value, key, partition in zip(values, keys, partitions, strict=True):

@@ -44,6 +44,13 @@ class JoinerReport(Report):
     """How far arrival times run ahead of the wall clock. Null while they come with ticks."""
 
 
+class ProfilerReport(Report):
+    clock: int | None = None
+    waiting_claims: int = 0
+    forgotten: int = 0
+    """How many of the users that the control topic names it has dealt with."""
+
+
 class LearnerReport(Report):
     clock: int | None = None
     generation: int = 0
@@ -99,14 +106,14 @@ def report_partitions(kafka: KafkaSettings) -> int:
 
 
 def send_report(producer: Any, kafka: KafkaSettings, report: Report, unit: int = 0) -> Any:
-    """`unit` is a joiner's partition. Returns the producer's future."""
+    """`unit` is a joiner's or profiler's partition. Returns the producer's future."""
     value = report.model_dump_json().encode()
-    partition = _partition(type(report), unit)
-    return producer.send(kafka.topic("status"), value, b"report", partition=partition)
+    topic, partition = _place(kafka, type(report), unit)
+    return producer.send(topic, value, b"report", partition=partition)
 
 
 def read_report(cluster: Cluster, kind: type[_R], unit: int = 0) -> _R | None:
-    partition = cluster.kafka.topic("status"), _partition(kind, unit)
+    partition = _place(cluster.kafka, kind, unit)
     return _parse(kind, cluster.last([partition]).get(partition))
 
 
@@ -118,9 +125,10 @@ class Reports:
     learner: LearnerReport | None
     publisher: PublisherReport | None
     rekeyer: RekeyerReport | None
+    profilers: list[ProfilerReport | None]
 
 
-def read_reports(cluster: Cluster) -> Reports:
+def read_reports(cluster: Cluster, *, profilers: bool = False) -> Reports:
     topic = cluster.kafka.topic("status")
     replay = topic, _partition(ReplayReport, 0)
     records = cluster.last(p for p in cluster.partitions(topic) if p != replay)
@@ -129,7 +137,26 @@ def read_reports(cluster: Cluster) -> Reports:
         return _parse(kind, records.get((topic, _partition(kind, unit))))
 
     joiners = [of(JoinerReport, unit) for unit in range(cluster.kafka.partitions)]
-    return Reports(joiners, of(LearnerReport), of(PublisherReport), of(RekeyerReport))
+    return Reports(
+        joiners,
+        of(LearnerReport),
+        of(PublisherReport),
+        of(RekeyerReport),
+        read_profiler_reports(cluster) if profilers else [],
+    )
+
+
+def read_profiler_reports(cluster: Cluster) -> list[ProfilerReport | None]:
+    places = [_place(cluster.kafka, ProfilerReport, n) for n in range(cluster.kafka.partitions)]
+    records = cluster.last(cluster.partitions(places[0][0]))
+    return [_parse(ProfilerReport, records.get(place)) for place in places]
+
+
+def _place(kafka: KafkaSettings, kind: type[Report], unit: int) -> tuple[str, int]:
+    """Profilers have a topic of their own, since a service can lack them."""
+    if kind is ProfilerReport:
+        return kafka.topic("status.profilers"), unit
+    return kafka.topic("status"), _partition(kind, unit)
 
 
 def _partition(kind: type[Report], unit: int) -> int:

@@ -20,6 +20,10 @@ _COMPACTED = {
     "min.cleanable.dirty.ratio": "0.1",
 }
 _ANY_RECORD = {"max.message.bytes": str(2 * MAX_RECORD_BYTES)}
+_DAY_MS = 86_400_000
+# These two bound how long a forgotten user's records stay on the brokers.
+_THREE_DAYS = {"retention.ms": str(3 * _DAY_MS), "segment.ms": str(_DAY_MS)}
+_COMPACTED_DAILY = {"max.compaction.lag.ms": str(_DAY_MS)}
 _NEWEST_GIGABYTE = {"retention.bytes": str(1 << 30), "segment.bytes": str(256 << 20)}
 
 
@@ -31,10 +35,10 @@ class _Needs:
     """For an input topic, its table in the config."""
 
 
-def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind]) -> None:
+def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool = False) -> None:
     """Create what is missing. Refuses a topic whose number of partitions does not fit."""
     kinds = list(kinds)
-    needs = _needs(kafka, kinds)
+    needs = _needs(kafka, kinds) | (_needs_of_profiles(kafka) if profiles else {})
     admin = KafkaAdminClient(**client_options(kafka))
     try:
         described = admin.describe_topics(list(set(needs) & set(admin.list_topics())) or None)
@@ -73,6 +77,14 @@ def _needs(kafka: KafkaSettings, kinds: list[Kind]) -> dict[str, _Needs]:
         needs[kafka.keyed_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD)
         needs[kafka.input_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD, f"{kind}s")
     return needs
+
+
+def _needs_of_profiles(kafka: KafkaSettings) -> dict[str, _Needs]:
+    return {
+        kafka.topic("activity"): _Needs(kafka.partitions, _ANY_RECORD | _THREE_DAYS),
+        kafka.topic("profiles"): _Needs(kafka.partitions, _COMPACTED | _COMPACTED_DAILY),
+        kafka.topic("status.profilers"): _Needs(kafka.partitions, _COMPACTED),
+    }
 
 
 def _check_partitions(name: str, found: int, need: _Needs) -> None:

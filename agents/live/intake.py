@@ -12,7 +12,7 @@ from streams.codec import Decoder
 from streams.errors import InputError
 from streams.frames import Kind, Reason, Rejection
 from streams.marks import MARK_KEY, BadRow, Tick, parse_mark
-from streams.partitioning import partition_of
+from streams.packing import homes_of
 
 _RECENT_EVENTS = 2000
 _MISPLACED_AT_LEAST = 20
@@ -23,6 +23,8 @@ class InputState(BaseModel):
     """What is stored of an input, beside its offset."""
 
     ticked: bool = False
+    reorder: int | None = None
+    """The setting in force, once it has been changed."""
     newest: int | None = None
     """The latest arrival among the events that came without ticks."""
     skew: int = 0
@@ -96,7 +98,7 @@ class Intake:
         partitions = self._service.kafka.partitions
         if partitions == 1 or not len(frame):
             return frame, []
-        homes = partition_of(frame["id"], partitions)
+        homes = homes_of(frame, partitions)
         stray = homes != self.partition[1]
         kept = _RECENT_EVENTS / (_RECENT_EVENTS + len(frame))
         self.state.recent = self.state.recent * kept + len(frame)

@@ -1,29 +1,14 @@
 """What a live joiner stores beside its windows, and when that cannot be taken up again."""
 
-import json
-import logging
-from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
-
 from agents.live.intake import InputState
 from agents.live.journal import Sent
 from agents.live.service import Service
-from state.stamp import Stamp
-from state.store import Store
+from agents.live.stored_desk import StoredProgress
 from streams.errors import InputError
 from streams.frames import Kind
 
-PROGRESS_KEY = b"live/progress"
 
-_log = logging.getLogger(__name__)
-
-
-class Progress(BaseModel):
-    """Stored with the joiner's windows, in the same write."""
-
-    stamp: dict[str, Any]
+class Progress(StoredProgress):
     offsets: dict[str, int] = {}
     inputs: dict[Kind, InputState] = {}
     sent: Sent = Sent()
@@ -33,24 +18,6 @@ class Progress(BaseModel):
     @property
     def rank(self) -> tuple[int, ...]:
         return sum(self.offsets.values()), self.journal
-
-
-def read_progress(folder: Path, stamp: Stamp) -> Progress | None:
-    """None if the folder holds no state, or only a damaged one."""
-    if not folder.exists():
-        return None
-    try:
-        with Store(folder) as store:
-            text = store.get(PROGRESS_KEY)
-    except OSError as error:
-        if "Corruption" not in str(error):
-            raise
-        _log.warning("A checkpoint has to replace the joiner's own state: %s", error)
-        return None
-    if text is None:
-        return None
-    stamp.check(json.loads(text)["stamp"], folder)
-    return Progress.model_validate_json(text)
 
 
 def check_rekeying(progress: Progress, service: Service, number: int) -> None:

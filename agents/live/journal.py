@@ -9,18 +9,21 @@ import logging
 from pydantic import BaseModel
 
 from streams.cluster import Cluster, Partition
+from streams.examples import NEVER
 from streams.frames import Kind
 
 _log = logging.getLogger(__name__)
 
 
 class Move(BaseModel):
-    """An idle input was taken to have reached `until`, just before the record at `offset`."""
+    """Just before the record at `offset`, an idle input was taken to have reached `until`, or
+    the setting `reorder` changed."""
 
     kind: Kind
     topic: str
     offset: int
-    until: int
+    until: int = NEVER
+    reorder: int | None = None
 
 
 class Sent(BaseModel):

@@ -1,8 +1,8 @@
 """The learner on Kafka.
 
-Its state is a pure function of the examples and of the rewinds on the control topic. So any
-checkpoint that lies before all later rewinds is a true past, whoever wrote it, and a rewind is
-no more than a restart.
+Its state is a pure function of the examples and of the rewinds and retunes on the control topic.
+So any checkpoint that lies before all later orders is a true past, whoever wrote it, and an order
+is no more than a restart.
 """
 
 import logging
@@ -20,18 +20,21 @@ from agents.learner import Learner
 from agents.live.cut_topic import CutName, send_cut
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.live.fetches import Slices
+from agents.plan import Plan
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
 from streams.cluster import Partition
-from streams.control import control_partition, read_control
+from streams.control import Retune, control_partition, read_control, send_order
 from streams.errors import InputError
-from streams.examples import Parcel
+from streams.examples import NEVER, Parcel
 from streams.outbox import Outbox
-from streams.reports import LearnerReport, known_time
+from streams.reports import LearnerReport, known_time, read_report
 
 _FILE = "learner.bin"
 _WAITING_ROWS = 400_000
 _REWORK_S = 5.0
 _REWIND_POINTS = 24
+_END_OF_TIME = 2**62
+_ORDERS = ("generation", "retunes")
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +54,7 @@ class Position(BaseModel):
 class Facts(BaseModel):
     stamp: dict[str, Any]
     generation: int
+    retunes: int = 0
     clock: int
     positions: list[Position]
 
@@ -64,6 +68,7 @@ class LearnerDesk(Desk):
         self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
         self._learner, self._positions = self._restore() or self._begin()
         self._learner.skips = self._control.skips()
+        self._record_changed_settings()
         self.offsets = {p: at.offset for p, at in zip(self._examples, self._positions, strict=True)}
         self.offsets[self._orders] = self._control.end
         last = self.cluster.last([(self.kafka.topic("cuts"), 0)]).values()
@@ -82,10 +87,10 @@ class LearnerDesk(Desk):
         return {p: offset for p, offset in self.offsets.items() if p not in ahead}
 
     def step(self, slices: Slices) -> None:
-        started, generation = monotonic(), self._control.generation
+        started, known = monotonic(), (self._control.generation, len(self._control.retunes))
         if orders := slices.get(self._orders):
             self._control.apply(orders.records)
-            if self._control.generation != generation:
+            if (self._control.generation, len(self._control.retunes)) != known:
                 raise StaleDeskError
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
@@ -93,10 +98,7 @@ class LearnerDesk(Desk):
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         if not any(piece.records for piece in slices.values()):
             return
-        newest = None
-        for step in self._learner.advance():
-            newest = step.cut or newest
-        if newest:
+        if newest := self._learn():
             self._send(newest)
         for position in self._positions:
             while position.waiting and position.waiting[0][0] <= self._learner.clock:
@@ -128,13 +130,42 @@ class LearnerDesk(Desk):
         def save() -> None:
             self.checkpoints.save({_FILE: data}, rank, facts)
             found = self.checkpoints.newest_first()
-            # A generation that we have not heard of yet is not ours to judge.
-            ours = [c for c in found if c.facts["generation"] <= facts["generation"]]
+            # An order that we have not heard of yet is not ours to judge.
+            ours = [c for c in found if all(c.facts.get(n, 0) <= facts[n] for n in _ORDERS)]
             kept = thin_out([*filter(self._holds, ours)], self.service.state.keep_checkpoints)
             self.checkpoints.remove(c for c in ours if c not in kept)
             self._kept = kept
 
         return save
+
+    def _learn(self) -> Cut | None:
+        """Advance, under the settings of each stretch of time. Returns the newest cut."""
+        newest = None
+        while True:
+            change = self._control.tuning_after(self._learner.clock)[1]
+            for step in self._learner.advance(change):
+                newest = step.cut or newest
+            if change is None or self._learner.clock < change:
+                return newest
+            self._learner = self._opened(self._learner.to_bytes(), change, own=True)
+
+    def _opened(self, data: bytes, clock: int, *, own: bool) -> Learner:
+        return Learner.from_bytes(self._plan_after(clock), data, own=own)
+
+    def _plan_after(self, clock: int) -> Plan:
+        return self.plan.tuned(self._control.tuning_after(clock)[0])
+
+    def _record_changed_settings(self) -> None:
+        """They hold from where the learner had got to, so that catching up repeats the past."""
+        control, tuning = self._control, self.plan.tuning()
+        if tuning != control.tuning_after(_END_OF_TIME)[0]:
+            reported = read_report(self.cluster, LearnerReport) or LearnerReport()
+            reached = [self._learner.clock, *(retune.after for retune in control.retunes)]
+            if reported.generation == control.generation and reported.clock is not None:
+                reached.append(reported.clock)
+            send_order(self.kafka, Retune(after=max(reached), tuning=tuning))
+            _log.info("The learner has recorded changed settings on the control topic")
+            raise StaleDeskError
 
     def _push(self, parcel: Parcel, position: Position) -> None:
         missing = parcel.first - position.lost - position.rows
@@ -163,6 +194,7 @@ class LearnerDesk(Desk):
         facts = Facts(
             stamp=self.service.stamp.model_dump(),
             generation=self._control.generation,
+            retunes=len(self._control.retunes),
             clock=self.rank()[0],
             positions=self._positions,
         )
@@ -176,7 +208,8 @@ class LearnerDesk(Desk):
         self._unsaved_s, self._snapshot_s = 0.0, monotonic() - started
 
     def _holds(self, checkpoint: Checkpoint) -> bool:
-        return self._control.holds(checkpoint.facts["generation"], checkpoint.facts["clock"])
+        facts = checkpoint.facts
+        return self._control.holds(facts["generation"], facts["clock"], facts.get("retunes", 0))
 
     def _restore(self) -> tuple[Learner, list[Position]] | None:
         own = [*filter(self._holds, self.find_checkpoints(self._snapshots, can_do_without=False))]
@@ -191,16 +224,19 @@ class LearnerDesk(Desk):
                 store.remove([checkpoint])
                 continue
             _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
-            learner = Learner.from_bytes(self.plan, data, own=not self.service.state.checkpoints)
-            return learner, Facts.model_validate(checkpoint.facts).positions
+            facts, own_folder = (
+                Facts.model_validate(checkpoint.facts),
+                self.service.state.checkpoints is None,
+            )
+            return self._opened(data, facts.clock, own=own_folder), facts.positions
         return None
 
     def _begin(self) -> tuple[Learner, list[Position]]:
         if backtest := self.service.backtest():
-            learner = Learner.from_bytes(self.plan, (backtest / "state" / _FILE).read_bytes())
+            learner = self._opened((backtest / "state" / _FILE).read_bytes(), NEVER, own=False)
             learner.repartition(self.kafka.partitions)
         else:
-            learner = Learner(self.plan, self.kafka.partitions)
+            learner = Learner(self._plan_after(NEVER), self.kafka.partitions)
         return learner, [Position() for _ in self._examples]
 
 

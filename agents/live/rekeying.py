@@ -1,5 +1,6 @@
 """Copies inputs that are partitioned some other way to topics that are partitioned by id.
 
+The copies are packed, and hold pseudonyms and slots where the inputs hold what is personal.
 Its only state is its offsets, which it writes in the same transaction as the copies.
 """
 
@@ -8,15 +9,19 @@ from contextlib import closing
 from time import monotonic
 from typing import NamedTuple
 
+import polars as pl
+
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
+from agents.privacy import depersonalised
+from streams.activity_topic import send_claims
 from streams.cluster import Partition
 from streams.codec import Decoder
 from streams.durations import SECOND
 from streams.frames import Kind
 from streams.marks import MARK_KEY, BadRow
 from streams.outbox import Outbox
-from streams.partitioning import partition_of
+from streams.packing import send_packed
 from streams.reports import RekeyerReport, now, read_reports, send_report
 
 _WAITING_RECORDS = 10_000
@@ -36,7 +41,10 @@ class RekeyerDesk(Desk):
         self._outbox = seat.cleanup.enter_context(closing(outbox))
         kinds = [kind for kind in self.plan.kinds if f"{kind}s" in self.kafka.rekey]
         self._kinds = {self.kafka.input_topic(kind): kind for kind in kinds}
-        self._decoders = {kind: Decoder(self.service.sources, kind) for kind in kinds}
+        self._decoders = {
+            kind: Decoder(self.service.sources, kind, by_user=self.service.attributes)
+            for kind in kinds
+        }
         reports = read_reports(self.cluster)
         # Joiners may have read the first part of a topic themselves, before it was listed.
         known = [report.offsets for report in (reports.rekeyer, *reports.joiners) if report]
@@ -102,14 +110,15 @@ class RekeyerDesk(Desk):
         return sorted(ripe, key=lambda record: record.timestamp)
 
     def _copy(self, kind: Kind, records: list[_Record]) -> None:
-        """A copy keeps its record's time, which is its arrival unless it says otherwise."""
         values, times = [r.value for r in records], [r.timestamp * 1000 for r in records]
         frame, rejections = self._decoders[kind].decode(values, range(len(records)), times, "")
         topic, send = self.kafka.keyed_topic(kind), self._outbox.send
-        homes = partition_of(frame["id"], self.kafka.partitions).tolist()
-        for at, id_, home in zip(frame["position"], frame["id"], homes, strict=True):
-            time_ms = max(records[at].timestamp, 0)
-            send(topic, values[at], id_.encode(), partition=home, timestamp_ms=time_ms)
+        frame = depersonalised(self.plan, frame)
+        if frame["id"].has_nulls():
+            send_claims(self._outbox, self.kafka, frame.filter(pl.col("id").is_null()))
+        if records:  # with the originals' time, from which an idle clock is told
+            time_ms = max(records[-1].timestamp, 0)
+            send_packed(self._outbox, topic, frame.drop_nulls("id"), self.kafka.partitions, time_ms)
         for rejection in rejections:  # a joiner counts it, and notes where the original is
             record = records[rejection.position]
             place = {"source": record.source, "position": record.offset}

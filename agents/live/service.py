@@ -16,6 +16,7 @@ from streams.cluster import Cluster, Partition
 from streams.control import Charter, read_control, send_order
 from streams.errors import InputError
 from streams.kafka_settings import KafkaSettings
+from streams.pseudonyms import Pseudonyms
 from streams.sources import Sources
 from streams.topics import ensure_topics
 
@@ -37,6 +38,12 @@ class Service:
     @property
     def stamp(self) -> Stamp:
         return Stamp(service=self.charter.service, fingerprint=self.charter.fingerprint)
+
+    @property
+    def attributes(self) -> bool:
+        """Whether conversions without an id go from the rekeyer to the profilers, and on."""
+        wanted = self.plan.history is not None and self.plan.join.attribution != "none"
+        return wanted and "conversions" in self.kafka.rekey
 
     def checkpoints(self, unit: str) -> Checkpoints:
         return Checkpoints(self.state.checkpoint_place, f"{self.charter.service}/{unit}")
@@ -67,8 +74,10 @@ def join_service(
             "A stock River model's state is a pickle, which a worker reads only from its own "
             'folder. Remove checkpoints and start_from under [state], or use kind = "fm" or "lr".'
         )
+    if plan.history:
+        Pseudonyms.from_environment()
     fingerprint = service_fingerprint(plan, kafka)
-    ensure_topics(kafka, plan.kinds)
+    ensure_topics(kafka, plan.kinds, profiles=plan.history is not None)
     with Cluster(kafka) as cluster:
         charter = read_control(cluster).charter
         if charter is None:
@@ -93,7 +102,7 @@ def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
 def _draft(
     cluster: Cluster, plan: Plan, backtest: Path | None, fingerprint: dict[str, Any]
 ) -> Charter:
-    charter = Charter(service=uuid.uuid4().hex[:16], fingerprint=fingerprint)
+    charter = Charter(service=uuid.uuid4().hex[:16], fingerprint=fingerprint, tuning=plan.tuning())
     inputs = [p for kind in plan.kinds for p in cluster.partitions(cluster.kafka.input_topic(kind))]
     if backtest is None:
         offsets = cluster.starts(inputs)

@@ -15,7 +15,13 @@ from agents.live.role import Duty, Role
 from agents.live.service import Service
 from state.slots import claim_slot
 from streams.cluster import Partition
-from streams.reports import JoinerReport, LearnerReport, PublisherReport, RekeyerReport
+from streams.reports import (
+    JoinerReport,
+    LearnerReport,
+    ProfilerReport,
+    PublisherReport,
+    RekeyerReport,
+)
 
 _CLOSE_S = 20
 _LEAVE_S = 5
@@ -54,6 +60,10 @@ def _duty(service: Service, name: str) -> Duty:
 
         topics = [kafka.keyed_topic(kind) for kind in kinds]
         return Duty(name, topics, JoinerDesk, JoinerReport, shared=True)
+    if name == "profiler":
+        from agents.live.profiling import ProfilerDesk
+
+        return Duty(name, [kafka.topic("activity")], ProfilerDesk, ProfilerReport, shared=True)
     if name == "learner":
         from agents.live.learning import LearnerDesk
 

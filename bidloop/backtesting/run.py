@@ -15,13 +15,14 @@ from agents.plan import Plan
 from bidloop.backtesting.folder import RejectedRows, prepare
 from bidloop.backtesting.tables import Tables
 from bidloop.config import Config
+from bidloop.history.logs import UserLogs
 from bidloop.report import measure, write_report
 from state.stamp import STATE_FORMAT
 from state.store import Store
 from streams.columns import Array
 from streams.durations import format_duration
 from streams.examples import Parcel
-from streams.frames import LogSlice
+from streams.frames import Logs, LogSlice
 from streams.logs import Timeline
 
 if TYPE_CHECKING:
@@ -37,11 +38,12 @@ def run_backtest(
 ) -> dict[str, Any]:
     """Run the loop, write its results into `out` and return the summary."""
     plan = config.plan(timed=logs.timed)
+    prepared = UserLogs(config, logs, out / "state" / "profiles")
     prepare(out)
     learner, versions = Learner(plan, partitions=1), _versions(plan, out)
     learner.serve = versions.serve if versions else None
     if plan.model.delay == "oracle":
-        learner.converters = _look_ahead(plan, logs, out)
+        learner.converters = _look_ahead(plan, UserLogs(config, logs), out)
 
     start = None
     with (
@@ -50,7 +52,7 @@ def run_backtest(
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
     ):
         joiner, rejected = Joiner(plan, store, keep_ids=True), RejectedRows(file)
-        for piece, parcel in join_logs(plan, logs, joiner, store):
+        for piece, parcel in join_logs(prepared, joiner, store):
             rejected.note(piece.rejections)
             if start is None and len(parcel.examples):
                 start = int(parcel.examples.due[0])
@@ -80,26 +82,17 @@ def run_backtest(
     return summary
 
 
-def join_logs(
-    plan: Plan, logs: Timeline, joiner: Joiner, store: Store
-) -> Iterator[tuple[LogSlice, Parcel]]:
+def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSlice, Parcel]]:
     for piece in logs:
-        for rejection in piece.rejections:
-            joiner.reject(rejection.kind, rejection.reason)
-        for kind in plan.kinds:
-            if kind in piece.frames:
-                joiner.push(kind, piece.frames[kind])
-            if piece.until is not None:
-                joiner.tick(kind, piece.until)
-        parcel = joiner.advance()
+        parcel = joiner.take(piece)
         store.commit()
         yield piece, parcel
 
 
-def _look_ahead(plan: Plan, logs: Timeline, out: Path) -> Array:
+def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
     """The oracle's first pass: which clicks will convert."""
     with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder) as store:
-        pieces = join_logs(plan, logs, Joiner(plan, store), store)
+        pieces = join_logs(logs, Joiner(plan, store), store)
         return converters_of(parcel for _, parcel in pieces)
 
 

@@ -53,13 +53,17 @@ class Survey:
     seen: dict[Kind, Seen] = field(default_factory=dict)
     rejected: Counter[tuple[Kind, str]] = field(default_factory=Counter)
     examples: dict[tuple[Kind, str], Rejection] = field(default_factory=dict)
+    without_id: int = 0
+    """Conversions that will be attributed by their user. They are not among those seen."""
 
 
 def survey(logs: Logs, progress: Callable[[float], None]) -> Survey:
     found = Survey()
     for piece in logs:
         for kind, frame in piece.frames.items():
-            found.seen.setdefault(kind, Seen()).add(frame)
+            found.without_id += frame["id"].null_count()
+            if len(named := frame.drop_nulls("id")):
+                found.seen.setdefault(kind, Seen()).add(named)
         for rejection in piece.rejections:
             key = rejection.kind, rejection.problem.partition(" (byte ")[0]
             if key not in found.rejected and len(found.rejected) >= _MOST_PROBLEMS:

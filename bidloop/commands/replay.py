@@ -21,12 +21,11 @@ def command(config_path: Path, after: int | None, until: int | None, rate: int |
     """
     from bidloop.config import load_config
     from bidloop.console import print_table, progress_bar, warn
+    from bidloop.replaying import replay_logs
     from streams.cluster import explained
     from streams.durations import format_time
     from streams.errors import InputError
     from streams.logs import open_logs
-    from streams.replay import replay
-    from streams.topics import ensure_topics
 
     config = load_config(config_path)
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch, explained(config.kafka):
@@ -36,11 +35,10 @@ def command(config_path: Path, after: int | None, until: int | None, rate: int |
                 f"{config_path}: these logs have no time column, and the live loop goes by arrival "
                 "time. Name the column with `time`, or use `bidloop backtest`."
             )
-        ensure_topics(config.kafka, config.kinds())
         gc.set_threshold(500_000)  # each record has objects of its own until it is acknowledged
         with progress_bar("Sending") as progress:
-            result = replay(
-                logs, config, config.kafka, after=after, until=until, rate=rate, progress=progress
+            result = replay_logs(
+                config, logs, after=after, until=until, rate=rate, progress=progress
             )
     if result.passed_over and result.after is not None and result.after != after:
         warn(

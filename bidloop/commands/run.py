@@ -10,7 +10,7 @@ import click
 
 from streams.errors import InputError
 
-_ROLES = ("joiner", "learner", "publisher", "rekeyer")
+_ROLES = ("joiner", "learner", "publisher", "profiler", "rekeyer")
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +64,10 @@ def command(
         raise InputError('[model] delay = "oracle" looks ahead, so only a backtest can use it.')
     if "rekeyer" in roles and not config.kafka.rekey:
         raise InputError("--role rekeyer has nothing to do: rekey under [kafka] lists no input.")
-    roles = roles or tuple(r for r in _ROLES if r != "rekeyer" or config.kafka.rekey)
+    if "profiler" in roles and not config.history:
+        raise InputError("--role profiler has nothing to do: the config has no [history].")
+    optional = {"rekeyer": config.kafka.rekey, "profiler": config.history}
+    roles = roles or tuple(role for role in _ROLES if optional.get(role, True))
     with explained(config.kafka):
         service = join_service(
             config.plan(), config, config.kafka, config.state, accept_loss=accept_loss

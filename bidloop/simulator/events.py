@@ -90,6 +90,10 @@ class Player:
             converted=np.bincount(bought, minlength=count) > 0,
             revenue=np.bincount(bought, paid, count).astype(np.float64),
         )
+        if self._market.people and auctions.users is not None:
+            users = "user-" + pl.Series("user", auctions.users).cast(pl.String)
+            impressions = impressions.with_columns(user=users)
+            truth = truth.with_columns(user=users, fan=self._market.people.is_fan[auctions.users])
         if not self._market.world.named_events:
             conversions = conversions.drop("event")
         return Events(impressions, clicks, conversions, truth)

@@ -170,5 +170,6 @@ def _config(market: Market, format: Format) -> str:
         "[join]",
         f'conversion_window = "{market.world.conversion_window.strip()}"',
         *(['goal = "purchase"'] if market.world.named_events else []),
+        *(["", "[history]"] if market.people else []),
     ]
     return "\n".join(lines) + "\n"

@@ -20,6 +20,7 @@ from bidloop.simulator.effects import (
     sigmoid,
 )
 from bidloop.simulator.orders import Buyers, Orders
+from bidloop.simulator.people import People
 from bidloop.simulator.world import World
 from streams.errors import InputError
 
@@ -49,6 +50,7 @@ class Auctions:
     codes: dict[str, Array]
     number: Array | None
     tags: Array | None
+    users: Array | None
     buyers: Buyers
     p_click: Array
     p_conversion: Array
@@ -67,6 +69,7 @@ class Market:
         count = USUAL_FIELDS if fields is None else fields - len(LEVELS)
         self.fields = draw_fields(count, world.delay_spread, rngs[1])
         self.visitors = Visitors(rngs[2]) if fields is None else None
+        self.people = People(world, seed) if world.users else None
         self.orders = Orders(world)
         self._traits = self.campaigns.traits | {field.name: field.traits for field in self.fields}
 
@@ -92,9 +95,16 @@ class Market:
 
     def draw(self, time: Array, rng: Generator) -> Auctions:
         codes, number, tags, scores = self._draw_scores(time, rng)
+        users = None
+        if self.people:
+            users, effects = self.people.draw(time, codes["vertical"], rng)
+            scores += effects + self.people.tire(time, users, codes["campaign"])
         buyers = self._buyers(time, codes, scores + self._base)
-        p_click = sigmoid(scores[:, CLICK] + self._base[CLICK])
-        return Auctions(time, codes, number, tags, buyers, p_click, *self.orders.expect(buyers))
+        p_click, expected = (
+            sigmoid(scores[:, CLICK] + self._base[CLICK]),
+            self.orders.expect(buyers),
+        )
+        return Auctions(time, codes, number, tags, users, buyers, p_click, *expected)
 
     def _draw_scores(
         self, time: Array, rng: Generator
@@ -146,6 +156,8 @@ class Market:
         """Set the intercepts so that a sample of the whole log has the world's rates."""
         world, time = self.world, self.time_at(rng.random(_PILOT))
         codes, _, _, scores = self._draw_scores(time, rng)
+        if self.people:
+            scores += self.people.draw(time, codes["vertical"], rng)[1]
         self._base[HASTE] = -scores[:, HASTE].mean()
         self._base[CLICK], p_click = _solve(scores[:, CLICK], np.mean, world.click_rate)
         buyers = self._buyers(time, codes, scores + self._base)

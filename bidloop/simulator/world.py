@@ -53,6 +53,17 @@ class World:
     two_way: float = 0.4
     three_way: float = 0.2
 
+    users: int = 0
+    """How many people see the ads. With 0, nobody is seen twice and no user is logged."""
+    taste: float = 0.6
+    """The strength of a user's lasting liking for each vertical, and for ads at all."""
+    whim: float = 1.0
+    """How much a passing interest adds, for the one vertical that holds it for a day or two."""
+    fatigue: float = 0.3
+    """What is lost for each doubling of a user's recent views of a campaign."""
+    fans: float = 0.0
+    """The share of users in a planted group, who all like the same two verticals."""
+
     order_value: float = 60.0
     """The mean net revenue of a converting click."""
     late_premium: float = 0.3
@@ -102,6 +113,9 @@ _RANGES = {
     "campaign_days": (0.25, 3650),
     "advertisers": (1, 20_000),
     "verticals": (1, 1000),
+    "users": (0, 5_000_000),
+    "fans": (0, 1),
+    **dict.fromkeys(["taste", "whim", "fatigue"], (0, 3)),
     "order_value": (1, 1e6),
     **dict.fromkeys(["delay_spread", "drift", "shocks", "two_way", "three_way"], (0, 3)),
     **dict.fromkeys(["late_premium", "repeat_orders", "incumbent_noise"], (0, 10)),
@@ -150,6 +164,7 @@ WORLDS: Mapping[str, World] = {
     "additive": World(two_way=0.0, three_way=0.0),
     "two-way": World(two_way=0.8, three_way=0.0),
     "three-way": World(two_way=0.4, three_way=0.8),
+    "people": World(click_rate=0.08, users=5000, verticals=8),
     "messy": World(
         named_events=True,
         retries=0.1,

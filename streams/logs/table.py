@@ -86,6 +86,10 @@ class Table:
             Run(spans, partial(self._frames, at, reading)) for at, spans in enumerate(self.spans)
         ]
 
+    def has(self, field_name: str) -> bool:
+        column = self.layout.columns.get(field_name)
+        return column is not None and any(file.has(column) for file in self.files)
+
     def _fitted(self, layout: Layout) -> Layout:
         """The layout, less the id and the time if the files have none."""
         for file in self.files:
@@ -111,6 +115,14 @@ class Table:
         ):
             self._warn(f"{self.name} {sign}")
         ids = () if self.files and absent & set(layout.id) else layout.id
+        who = set(layout.columns_of(("user", "campaign"))) - absent
+        if layout.by_user and not ids and len(who) == 2:
+            ids = layout.id or ("\0no id",)
+            if layout.id:
+                self._warn(
+                    f'{self.name} has no column "id", so its rows are attributed by user and '
+                    'campaign. Set id = "COLUMN" if it has the auction, or id = "" to confirm.'
+                )
         return replace(layout, id=ids, columns=columns)
 
     def lacks(self, field_name: str, why: str) -> InputError:

@@ -34,6 +34,23 @@ class Timeline:
         """What the user should know about how the logs were read. Reading can add to it."""
         return list(self._warnings)
 
+    def warn(self, message: str) -> None:
+        self._warnings[message] = None
+
+    def start(self) -> int:
+        """A time at or before the first arrival."""
+        spans = (span for table in self.tables for spans in table.spans for span in spans)
+        return min((span.marks[0] for span in spans if span.rows and len(span.marks)), default=0)
+
+    def has_users(self) -> bool:
+        return any(table.has("user") for table in self.tables)
+
+    def has_conversions_without_id(self) -> bool:
+        """This reads the conversions, if they have users."""
+        tables = (table for table in self.tables if table.layout.by_user and table.has("user"))
+        runs = (run for table in tables for run in table.runs(Reading()))
+        return any(frame["id"].has_nulls() for run in runs for frame in run.read())
+
     def __iter__(self) -> Iterator[LogSlice]:
         reading = Reading()
         batches = sum(len(spans) for table in self.tables for spans in table.spans)

@@ -1,1 +1,1 @@
-"""A user's profile as profilers and bidders share it. These modules need only numpy and pydantic."""
+"""A user's profile, as profilers and bidders share it."""

@@ -28,7 +28,10 @@ class Reading:
         }
 
     def features(self, campaigns: Array, verticals: Array) -> dict[str, Array]:
-        """The measures that the models see, for an ad of these tags each. NaN is unknown."""
+        """The measures that the models see, for an ad of these tags each. NaN is unknown.
+
+        One record can be read for many ads.
+        """
         found = {}
         for name in self._settings.numeric:
             of = campaigns if name == "frequency" else verticals
@@ -40,11 +43,10 @@ class Reading:
         """As in a rule: `of` is a vertical, or for the frequency a campaign."""
         return self._measure(name, np.array([tag_of(of)], np.uint32), of is not None)
 
-    def views_today(self, campaign: str) -> Array:
-        records = self._records
-        counted = records["campaigns"] == tag_of(campaign)
-        counted &= records["today"] >> 16 == self._now[:, None] // DAY_S
-        views: Array = ((records["today"] & 0xFFFF) * counted).sum(axis=1) * self.known
+    def views_today(self) -> Array:
+        """[n, CAMPAIGNS]: since midnight UTC, of each of the record's `campaigns`."""
+        today = self._records["today"]
+        views: Array = (today & 0xFFFF) * (today >> 16 == self._now[:, None] // DAY_S)
         return views
 
     def has(self, label: str) -> Array:

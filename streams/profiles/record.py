@@ -81,5 +81,11 @@ def decode(values: Sequence[bytes | None], record: np.dtype[Any]) -> Array:
     return records
 
 
+def updated_of(value: bytes, horizons: int) -> int:
+    """When an encoded profile last changed, without decoding the rest."""
+    head = _head_words(record_type(horizons).itemsize // 4) * 4
+    return int.from_bytes(value[head : head + 4], "little")
+
+
 def _head_words(width: int) -> int:
     return -(-width // 32)

@@ -9,9 +9,10 @@ import pytest
 
 from agents.joiner import Joiner
 from agents.learner import Learner
-from agents.live.joiner_state import read_progress
+from agents.live.joiner_state import Progress
 from agents.live.learning import Facts
 from agents.live.service import service_fingerprint
+from agents.live.stored_desk import read_progress
 from agents.publisher import Publisher
 from bidloop.bidder import Model
 from bidloop.config import load_config
@@ -39,8 +40,8 @@ def test_a_stored_service_opens_as_it_was_and_goes_on_learning(tmp_path):
 
     store, checkpoint = newest("joiner-0")
     store.restore(checkpoint, tmp_path / "restored")
-    progress = read_progress(state / "joiner-0" / "partition-0", stamp)
-    assert read_progress(tmp_path / "restored", stamp) == progress
+    progress = read_progress(state / "joiner-0" / "partition-0", stamp, Progress)
+    assert read_progress(tmp_path / "restored", stamp, Progress) == progress
     store, checkpoint = newest("publisher")
     publisher = Publisher.from_bytes(plan, store.read(checkpoint, "publisher.bin"))
     assert publisher.next_version == Model.load(FIXTURE / "model").version + 1

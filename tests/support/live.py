@@ -155,14 +155,12 @@ class Loop:
         return run_backtest(self.config, logs, self.folder / name, report=False)
 
     def replay(self, **options):
+        from bidloop.replaying import replay_logs
         from streams.logs import open_logs
-        from streams.replay import replay
-        from streams.topics import ensure_topics
 
         scratch = self.folder / f"replay-{uuid.uuid4().hex[:8]}"
         scratch.mkdir()
-        ensure_topics(self.kafka, self.config.kinds())
-        return replay(open_logs(self.config, scratch), self.config, self.kafka, **options)
+        return replay_logs(self.config, open_logs(self.config, scratch), **options)
 
     def send(self, table, records, **options):
         """As a user's producer would. A record is an event, or a (key, bytes, partition)."""

@@ -1,0 +1,170 @@
+"""The profiles that a bidder holds: its share of the topic, on its own disk."""
+
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import Any, Self
+
+from bidloop.bidder.profile import Profile
+from streams.errors import InputError
+from streams.profiles.record import decode, record_type
+from streams.profiles.settings import HistorySettings
+from streams.profiles.topic import ABOUT_KEY, FORMAT, About
+from streams.pseudonyms import KEY_VARIABLE, Pseudonyms, share_of
+
+_RETRY_S = 1.0
+
+_log = logging.getLogger("bidloop.bidder")
+
+
+class WrongShardError(LookupError):
+    """Another server has this user."""
+
+
+def route(user: str | int, shards: int, key: str | None = None) -> int:
+    """Which of `shards` servers has a user. `key` is by default that of BIDLOOP_USER_KEY."""
+    if shards < 1:
+        raise ValueError("shards must be at least 1")
+    return share_of(_pseudonyms(key).of(str(user)), shards)
+
+
+class Profiles:
+    """Make one with `follow`. Any number of threads may share it.
+
+    It reads the topic anew at each start, into a folder that `close` removes. So nobody who was
+    forgotten in the meantime stays behind.
+    """
+
+    def __init__(
+        self,
+        shard: int = 0,
+        shards: int = 1,
+        folder: str | PathLike[str] | None = None,
+        key: str | None = None,
+    ) -> None:
+        from state.store import Store  # RocksDB is only for those who use profiles
+
+        if not 0 <= shard < shards:
+            raise ValueError(f"shard must be from 0 to shards − 1, and not {shard} of {shards}")
+        self.shard, self.shards, self._pseudonyms = shard, shards, _pseudonyms(key)
+        self.settings: HistorySettings | None = None
+        self.problem: str | None = "the profiles are being read"
+        """Why the profiles may be missing or stale, or None if all is well."""
+        self.clocks: dict[int, int | None] = {}
+        """By partition, the time up to which its profiles hold all activity, in microseconds."""
+        self._folder = tempfile.TemporaryDirectory(prefix="bidloop-profiles-", dir=folder)
+        self._store = Store(self._folder.name, random_reads=True)
+        self._ready, self._stopping = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._history: object = None
+
+    @classmethod
+    def follow(
+        cls,
+        brokers: str | Sequence[str],
+        prefix: str = "bidloop",
+        *,
+        shard: int = 0,
+        shards: int = 1,
+        folder: str | PathLike[str] | None = None,
+        key: str | None = None,
+        wait_s: float = 60.0,
+        client: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Follow `<prefix>.profiles` in a background thread, until `close`.
+
+        It waits `wait_s` to catch up and then raises `TimeoutError`. With 0 it returns at once.
+        `folder` is where it keeps them, by default the temporary one. `client` is as for `Model`.
+        """
+        servers = brokers.replace(",", " ").split() if isinstance(brokers, str) else list(brokers)
+        profiles = cls(shard, shards, folder, key)
+        given = f"{prefix}.profiles", {**(client or {}), "bootstrap_servers": servers}
+        profiles._thread = threading.Thread(None, profiles._run, "bidloop-profiles", given)
+        profiles._thread.daemon = True
+        profiles._thread.start()
+        if wait_s and not profiles._ready.wait(wait_s):
+            profiles.close()
+            raise TimeoutError(f"The profiles did not come in {wait_s:g} s: {profiles.problem}")
+        return profiles
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has caught up once. Until then, users look newer than they are."""
+        return self._ready.is_set()
+
+    def get(self, user: str | int | None) -> Profile:
+        """An empty profile for None, which is what to pass without consent, and for a stranger."""
+        settings, stored = self.settings, None
+        if user is not None and user != "":
+            pseudonym = self._pseudonyms.of(str(user))
+            if (shard := share_of(pseudonym, self.shards)) != self.shard:
+                raise WrongShardError(f"shard {shard} of {self.shards} has this user")
+            (stored,) = self._store.get_many([pseudonym.to_bytes(8)])
+        if settings is None:
+            return Profile(None, decode([None], record_type(1)), 0)
+        return Profile(settings, decode([stored], record_type(len(settings.horizons))), time.time())
+
+    def stored(self) -> Iterator[tuple[bytes, bytes]]:
+        """Every record that it holds, with its key, as on the topic."""
+        return self._store.scan(b"")
+
+    def take(self, records: Iterable[tuple[int, bytes | None, bytes | None]]) -> None:
+        """Records of the topic, each as its partition, key and value."""
+        for partition, key, value in records:
+            if key == ABOUT_KEY and value:
+                self._take_about(partition, About.model_validate_json(value))
+            elif key and len(key) == 8 and share_of(int.from_bytes(key), self.shards) == self.shard:
+                if value:
+                    self._store.put(key, value)
+                else:
+                    self._store.delete(key)
+        self._store.commit()
+
+    def close(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+        self._store.close()
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take_about(self, partition: int, about: About) -> None:
+        if about.format != FORMAT:
+            raise InputError(f"they have format {about.format}. Upgrade bidloop here")
+        if about.key != self._pseudonyms.check:
+            raise InputError(f"they were made with another {KEY_VARIABLE} than this one")
+        if about.history != self._history:
+            self.settings, self._history = HistorySettings(**about.history), about.history
+        self.clocks[partition] = about.clock
+
+    def _run(self, topic: str, client: Mapping[str, Any]) -> None:
+        from streams.profiles.reader import ProfileReader
+
+        offsets: dict[int, int] = {}
+        while not self._stopping.is_set():
+            try:
+                with ProfileReader(topic, client, self.shard, self.shards, offsets) as reader:
+                    while not self._stopping.is_set():
+                        self.take(reader.poll())
+                        offsets = reader.offsets()
+                        if self.settings and reader.has_caught_up(offsets):
+                            self.problem = None
+                            self._ready.set()
+            except Exception as error:  # a dead thread would leave the bidder stale for ever
+                problem = f"{topic} cannot be followed: {str(error) or repr(error)}"
+                if problem != self.problem:
+                    _log.warning("%s", problem)
+                self.problem = problem
+                self._stopping.wait(_RETRY_S)
+
+
+def _pseudonyms(key: str | None) -> Pseudonyms:
+    return Pseudonyms.from_environment() if key is None else Pseudonyms(key)

@@ -1,0 +1,1 @@
+"""User history for people: logs with history, label files, audiences and forgetting."""

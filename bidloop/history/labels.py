@@ -1,0 +1,67 @@
+"""Business labels from a file, such as a CRM's export or a data vendor's segments."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from agents.privacy import pseudonyms_of
+from agents.witness import tags_of
+from bidloop.config import Config
+from bidloop.history.forgotten import read_forgotten
+from streams import cells
+from streams.activity import Act, Activity
+from streams.errors import InputError
+from streams.logs.files import find_files
+from streams.logs.plain_table import LINE, read_table
+from streams.profiles.rules import LABEL_NAME
+from streams.pseudonyms import REFUSED, Pseudonyms
+from streams.time_styles import TimeStyle
+from streams.times import NO_TIME, read_times
+
+
+def read_labels(
+    config: Config, pseudonyms: Pseudonyms, undated: int, warn: Callable[[str], None]
+) -> Activity:
+    """What the config's `label_files` say. A row without a time holds from `undated`."""
+    assert config.history
+    patterns = config.history.label_files
+    paths = find_files(patterns, config.folder, "[history] label_files: ") if patterns else []
+    parts = [_labels_in(path, pseudonyms, undated, warn) for path in paths]
+    labels = Activity.concat([Activity.none(), *parts])
+    forgotten = read_forgotten(config.history.audiences, pseudonyms)
+    return labels[(labels.user > REFUSED) & ~np.isin(labels.user, forgotten)].sorted()
+
+
+def users_in(table: pl.DataFrame, path: Path, pseudonyms: Pseudonyms) -> pl.Series:
+    """The pseudonyms of a table's column `user`, spelled as the logs' readers spell it."""
+    users, problems = cells.read_id(table["user"])
+    _refuse(problems, table, path, "user")
+    return pl.Series(pseudonyms_of(users.to_frame("user"), pseudonyms))
+
+
+def _labels_in(
+    path: Path, pseudonyms: Pseudonyms, undated: int, warn: Callable[[str], None]
+) -> Activity:
+    table = read_table(path, ["user", "label"], [], warn, optional=["time"])
+    table = table.with_columns(pl.col("label").str.strip_chars().fill_null(""))
+    if odd := [name for name in table["label"].unique() if not re.fullmatch(LABEL_NAME, name)]:
+        row = table["label"].is_in(odd).arg_true()[0]
+        _refuse({row: "is no name of up to 64 letters, digits, _ and -"}, table, path, "label")
+    times = read_times(table["time"], TimeStyle())
+    _refuse(times.problems, table, path, "time")
+    due = np.where(times.micros == NO_TIME, undated, times.micros)
+    users = users_in(table, path, pseudonyms).to_numpy()
+    if nameless := np.count_nonzero(users <= REFUSED):
+        warn(f"{path.name}: {nameless:,} rows have no user, or a zeroed id, and are left out.")
+    return Activity.of(users, Act.LABEL, due, campaign=tags_of(table, "label"))
+
+
+def _refuse(problems: dict[int, str], table: pl.DataFrame, path: Path, column: str) -> None:
+    if problems:
+        row = min(problems)
+        raise InputError(
+            f'{path}, line {table[LINE][row]}, column "{column}": the value {problems[row]}.'
+        )

@@ -1,0 +1,151 @@
+"""The passes that precede a backtest and a replay: attribution by user, then history features."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from agents.attribution import Attributor
+from agents.enrichment import Enricher
+from agents.joiner import Joiner
+from agents.plan import Plan
+from agents.privacy import pseudonyms_of
+from bidloop.config import Config
+from bidloop.history.forgotten import read_forgotten
+from bidloop.history.labels import read_labels
+from state.profiles import ProfileStore
+from state.store import Store
+from streams.activity import Activity
+from streams.errors import InputError
+from streams.frames import FeatureNames, Kind, LogSlice
+from streams.logs import Timeline
+from streams.profiles.settings import HistorySettings
+from streams.pseudonyms import Pseudonyms
+
+_SWEPT_AT_ONCE = 4096
+
+
+class UserLogs:
+    """Logs whose conversions all have an auction, and whose bids have their user's history.
+
+    Where neither needs doing, they are the logs as they were.
+    """
+
+    def __init__(self, config: Config, logs: Timeline, keep_in: Path | None = None) -> None:
+        """`keep_in` is a folder for the profiles, as they stand at the end of the logs."""
+        self._config, self._logs, self._keep_in = config, logs, keep_in
+        self._attributes = config.attributes_by_user() and logs.has_conversions_without_id()
+        self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or config.history else None
+        if config.history and not logs.timed:
+            raise InputError("[history] needs logs with times. Name the column with `time`.")
+        if config.history and not logs.has_users():
+            raise InputError(
+                '[history] needs to know whose each event is. Set user = "COLUMN" under '
+                "[impressions] or [clicks]."
+            )
+
+    def __iter__(self) -> Iterator[LogSlice]:
+        if self._pseudonyms is None:
+            yield from self._logs
+            return
+        with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
+            folder = Path(scratch)
+            kept = self._keep_in if self._config.history else None
+            with Store(kept or folder / "profiles", random_reads=True) as store:
+                pieces = self._without_forgotten(self._logs, self._pseudonyms)
+                if self._attributes:
+                    pieces = self._attributed(pieces, ProfileStore(store), folder / "clicks")
+                if self._config.history:
+                    pieces = self._enriched(pieces, ProfileStore(store), folder / "activity")
+                for piece in pieces:
+                    store.commit()
+                    yield piece
+                store.commit()
+
+    def _without_forgotten(
+        self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
+    ) -> Iterator[LogSlice]:
+        """Their events stay, as those of nobody."""
+        history = self._config.history
+        forgotten = read_forgotten(history.audiences, pseudonyms) if history else np.empty(0)
+
+        def unnamed(frame: pl.DataFrame) -> pl.DataFrame:
+            if "user" not in frame or not len(forgotten):
+                return frame
+            users = pseudonyms_of(frame.select("user"), pseudonyms)
+            return frame.with_columns(pl.when(~np.isin(users, forgotten)).then(pl.col("user")))
+
+        for piece in pieces:
+            yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
+
+    def _attributed(
+        self, pieces: Iterable[LogSlice], store: ProfileStore, folder: Path
+    ) -> Iterator[LogSlice]:
+        kinds = tuple(kind for kind in self._config.kinds() if kind != Kind.CONVERSION)
+        attributor, settled = Attributor(self._config.join, store), 0
+        with self._watching(kinds, folder) as watch:
+            for piece in pieces:
+                attributor.add(watch(piece), settled)
+                frames = dict(piece.frames)
+                if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
+                    frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
+                settled = piece.until or settled
+                attributor.expire(settled, _SWEPT_AT_ONCE)
+                yield replace(piece, frames=frames)
+
+    def _with_ids(self, conversions: pl.DataFrame, attributor: Attributor) -> pl.DataFrame:
+        assert self._pseudonyms
+        named = conversions.with_row_index("row")
+        claims = named.filter(pl.col("id").is_null())
+        claims = claims.with_columns(pseudonym=pseudonyms_of(claims, self._pseudonyms))
+        parts = [named.drop_nulls("id"), attributor.attribute(claims).drop("pseudonym")]
+        return pl.concat(parts, how="diagonal").sort("row").drop("row")
+
+    def _enriched(
+        self, pieces: Iterable[LogSlice], store: ProfileStore, folder: Path
+    ) -> Iterator[LogSlice]:
+        plan, end = self._config.plan(), 0
+        assert plan.history
+        enricher = Enricher(plan, store)
+        enricher.add(self.labels())
+        with self._watching(plan.kinds, folder) as watch:
+            for piece in pieces:
+                enricher.add(watch(piece))
+                end = piece.until or end
+                if not plan.history.logged:
+                    piece = replace(piece, frames=enricher.enrich(piece.frames))
+                enricher.settle(end - 2 * plan.history.lag)
+                yield piece
+        enricher.settle(end)
+
+    def labels(self) -> Activity:
+        """Those of the label files. One without a time holds from just before the logs."""
+        history = self._config.history
+        if not (history and self._pseudonyms):
+            return Activity.none()
+        undated = self._logs.start() - 2 * history.lag
+        return read_labels(self._config, self._pseudonyms, undated, self._logs.warn)
+
+    @contextmanager
+    def _watching(self, kinds: tuple[Kind, ...], folder: Path) -> Iterator["_Watch"]:
+        """A joiner that knows no features but the vertical."""
+        config = self._config
+        vertical = (history := config.plan().history) and history.vertical
+        names = FeatureNames((vertical,) if vertical and vertical != "campaign" else ())
+        plan = Plan.of(kinds, names, join=config.join, history=HistorySettings(vertical=vertical))
+        with Store(folder) as store:
+            yield _Watch(Joiner(plan, store), store)
+
+
+class _Watch:
+    def __init__(self, joiner: Joiner, store: Store) -> None:
+        self._joiner, self._store = joiner, store
+
+    def __call__(self, piece: LogSlice) -> Activity:
+        self._joiner.take(piece)
+        self._store.commit()
+        return self._joiner.activity
