@@ -22,6 +22,9 @@ class ExperimentSettings(Design):
     bids: Names = ()
     """The bidders' logs of `Placement.record`, for the report. They take the place of a list of
     users, and uplift learns from them."""
+    enter_at: Literal["request", "bid"] = "request"
+    """A user counts from their first record there, or from the first with a real or withheld bid.
+    That is more precise, but fair only where all cells bid alike."""
     features: Names = ()
     """The features in those logs that describe the user, and on which uplift depends."""
     numeric: Names = ()
@@ -39,6 +42,11 @@ class ExperimentSettings(Design):
         fields = (*self.features, *self.numeric)
         if len(set(fields)) < len(fields) or len(fields) > MAX_FIELDS:
             raise ValueError(f"list at most {MAX_FIELDS} features, and each once")
+        if (
+            self.enter_at == "bid"
+            and len({(c.version, c.bidding, c.budget) for c in self.cells}) > 1
+        ):
+            raise ValueError('cells that bid differently would enter other users. Use "request"')
         if "user" in fields:
             raise ValueError('"user" cannot be a feature: uplift would hand ids to every bidder')
         if not self.uplift and any(cell.value == "incremental" for cell in self.cells):

@@ -60,6 +60,7 @@ class Publisher:
 
     def __init__(self, plan: Plan) -> None:
         self.next_version = 1
+        self._experiment = plan.experiment.for_bidders() if plan.experiment else None
         self._plan = plan
         self._distiller = Distiller(plan.net, plan.model.seed)
         self._in_service: ModelFile | None = None
@@ -173,6 +174,7 @@ class Publisher:
             horizon=None if cut.horizon is None else format_duration(cut.horizon),
             gate={key: record[key] for key in ("cause", "reason", "heads", "size")},
             examples=[_example(rows, outputs, row) for row in range(_EXAMPLE_ROWS)],
+            experiment=self._experiment,
         )
         self._in_service, self._holds = model, 0
         self.next_version += 1

@@ -14,6 +14,7 @@ _PURPOSES = {
     "Try it": ("demo", "simulate"),
     "Learn from your logs": ("init", "check", "backtest", "compare"),
     "Run on Kafka": ("run", "replay", "collect", "status", "rewind"),
+    "Measure the effect": ("experiment",),
     "Use the models": ("models", "serve", "explain", "export"),
 }
 

@@ -48,6 +48,7 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
         "version": publisher.version,
         "trained_until": _time(publisher.trained_until),
         "pinned": publisher.pinned,
+        "canary": publisher.canary,
         "generation": learner.generation,
         "calibration": learner.calibration,
         "outages": [
@@ -126,7 +127,12 @@ def _follow(
     if not soon(has_learned):
         return False, reports
     cut = (reports.learner or LearnerReport()).last_cut or ()
-    published = soon(lambda: ((reports.publisher or PublisherReport()).last_cut or ()) >= cut)
+
+    def has_published() -> bool:
+        publisher = reports.publisher or PublisherReport()
+        return bool(publisher.canary) or (publisher.last_cut or ()) >= cut  # cuts wait for a trial
+
+    published = soon(has_published)
     return published, reports
 
 
@@ -202,6 +208,7 @@ def _model_problems(
             f"No conversions have come for {whose} since {format_time(outage['start'])}. Check "
             "the postbacks. Until they are back, the model learns nothing from the silence."
         )
+    yield from publisher.problems
     if publisher.pinned is not None:
         yield f"Version {publisher.pinned} is pinned. `bidloop models unpin` lets new ones in."
     if control.pinned != publisher.pinned:

@@ -100,6 +100,12 @@ class Design(Section):
         """Cells take up the buckets in the order in which they are listed."""
         return self.cells[bisect_right(self._edges, bucket(self.salt or self.name, user))]
 
+    def payer_of(self, auction: str) -> Cell:
+        """The cell that bids where there is no user. Each does so in proportion to its budget."""
+        bidding = [cell for cell in self.cells if not cell.holdout]
+        edges = list(accumulate(self.budgets[cell.name] * BUCKETS for cell in bidding[:-1]))
+        return bidding[bisect_right(edges, bucket("no-user", auction))]
+
     def runs_at(self, seconds: float) -> bool:
         started = self.start is None or self.start.timestamp() <= seconds
         return started and (self.end is None or seconds < self.end.timestamp())

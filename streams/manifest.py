@@ -7,9 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from streams.errors import InputError
+from streams.experiment import Experiment
 
 MANIFEST_FORMAT = 1
 MODEL_FILE = "model.onnx"
@@ -56,6 +57,8 @@ class Manifest(BaseModel):
     examples: list[ExampleRow]
     chunks: int | None = None
     """On the model topic, the number of records that hold model.onnx."""
+    experiment: Experiment | None = Field(default=None, exclude_if=lambda found: found is None)
+    """In a folder, the cells. On the model topic they have a key of their own."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -16,17 +16,21 @@ from kafka.errors import KafkaTimeoutError
 from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
 
 from streams.errors import InputError
+from streams.experiment import Canary, Experiment
 from streams.manifest import Manifest, Version, VersionError
 
 CHUNK_BYTES = 512 * 1024
 CURRENT_KEY = "current"
 SERVICE_KEY = "service"
 HELD_KEY = "held"
+CANARY_KEY = "canary"
+TRIALS_KEY = "trials"
+EXPERIMENT_KEY = "experiment"
 
 # A seek waits for the fetch in flight, so this bounds the delay of a rollback.
 _FETCH_WAIT_MS = 500
 _VERSION_KEY = re.compile(r"manifest/([0-9]{1,18})|chunk/([0-9]{1,18})/([0-9]{1,9})")
-_HELD = TypeAdapter(list[dict[str, Any]])
+_RECORDS = TypeAdapter(list[dict[str, Any]])
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +58,10 @@ class Service(BaseModel):
     """The versions that were in service, oldest first, without those that were rolled back."""
     pinned: int | None = None
     rolled_back_below: int = 0
-    """The first number that was free at the last pin. Only a pin puts a lower one in service."""
+    """The first number that was free at the last pin or failed canary. Only a pin puts a lower
+    one in service."""
+    last_cut: tuple[int, int] | None = None
+    """The generation and time of the cut that the newest version came from."""
 
 
 @dataclass
@@ -69,6 +76,23 @@ class Catalog:
     service: Service = field(default_factory=Service)
     held: list[dict[str, Any]] = field(default_factory=list)
     """The gate's records of the latest candidates that stayed back."""
+    canary: Canary | None = None
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    """How the latest canaries ended."""
+    experiment: Experiment | None = None
+    experiment_problem: str | None = None
+
+    @property
+    def on_trial(self) -> Canary | None:
+        """The canary, unless its record outlived its promotion or its rollback."""
+        lowest = max((self.current or 0) + 1, self.service.rolled_back_below)
+        return self.canary if self.canary and self.canary.version >= lowest else None
+
+    @property
+    def named(self) -> set[int]:
+        """The versions that bidders need beside the current one."""
+        in_cells = self.experiment.versions if self.experiment else set()
+        return in_cells | ({self.on_trial.version} if self.on_trial else set())
 
     @property
     def pinned(self) -> int | None:
@@ -105,8 +129,18 @@ class Catalog:
             elif key == SERVICE_KEY:
                 self.service = Service.model_validate_json(value or b"{}")
             elif key == HELD_KEY:
-                self.held = _HELD.validate_json(value or b"[]")
+                self.held = _RECORDS.validate_json(value or b"[]")
+            elif key == TRIALS_KEY:
+                self.trials = _RECORDS.validate_json(value or b"[]")
+            elif key == CANARY_KEY:
+                self.canary = None  # also if the new one cannot be read
+                self.canary = Canary.model_validate_json(value) if value else None
+            elif key == EXPERIMENT_KEY:
+                self.experiment = Experiment.model_validate_json(value) if value else None
+                self.experiment_problem = None
         except ValidationError:
+            if key == EXPERIMENT_KEY:
+                self.experiment_problem = "the topic's experiment cannot be read by this release"
             _log.warning('Ignored the unreadable "%s" at offset %d of the model topic', key, offset)
 
     def _apply_manifest(self, number: int, value: bytes | None) -> None:

@@ -9,12 +9,16 @@ from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
+from streams.experiment import Canary, Experiment
 from streams.manifest import Version
 from streams.model_topic import (
+    CANARY_KEY,
     CHUNK_BYTES,
     CURRENT_KEY,
+    EXPERIMENT_KEY,
     HELD_KEY,
     SERVICE_KEY,
+    TRIALS_KEY,
     ModelReader,
     Service,
     chunk_key,
@@ -22,7 +26,7 @@ from streams.model_topic import (
 )
 
 _MARKER_WAIT_S = 5.0
-_HELD_KEPT = 20
+_RECORDS_KEPT = 20
 _SERVED_KEPT = 100
 _CHUNKS_IN_FLIGHT = 16
 
@@ -45,7 +49,7 @@ class ModelWriter:
     ) -> None:
         self._topic = topic
         self._keep = keep
-        self._client, self._last_offset = dict(client), -1
+        self._last_offset, self._consumer = -1, None
         self._transactional = transactional_id is not None
         self._lock = threading.Lock()
         self._producer = KafkaProducer(
@@ -54,6 +58,7 @@ class ModelWriter:
         try:
             if self._transactional:
                 self._producer.init_transactions()
+                self._consumer = KafkaConsumer(**client, isolation_level="read_committed")
             with ModelReader(topic, client) as reader:
                 reader.catch_up()
             self.catalog = reader.catalog
@@ -61,6 +66,9 @@ class ModelWriter:
             if service.served and service.served[-1] != self.catalog.current:
                 with self._step():  # the last writer died just before it moved `current`
                     self._point_to(service.served[-1], service)
+            if self.catalog.canary and not self.catalog.on_trial:
+                with self._step():
+                    self._send({CANARY_KEY: None})
         except BaseException:
             self.close()
             raise
@@ -71,8 +79,13 @@ class ModelWriter:
         known = self.catalog
         return max([0, *known.manifests, *known.unreadable, *known.service.served]) + 1
 
-    def publish(self, version: Version) -> None:
-        """Write a version, put it in service unless another is pinned, and remove old ones."""
+    def publish(
+        self, version: Version, *, cut: tuple[int, int] | None = None, trial: Canary | None = None
+    ) -> None:
+        """Write a version, put it in service unless another is pinned, and remove old ones.
+
+        With `trial` it becomes the canary instead, if there is a version to try it against.
+        """
         version.verify_checksum()
         number = version.manifest.version
         with self._lock:
@@ -85,10 +98,34 @@ class ModelWriter:
             with self._step():
                 if not (written and self.catalog.is_whole(number)):
                     self._write_version(version)
+                service = service.model_copy(update={"last_cut": cut} if cut else {})
                 # A repeat after a crash must not bring back a version that was rolled back.
                 if service.pinned is None and is_newest and number >= service.rolled_back_below:
-                    self._point_to(number, service)
+                    self._release(number, service, trial)
+                else:
+                    self._note(service)
                 self._remove_old()
+
+    def end_trial(self, promoted: bool, record: Mapping[str, Any]) -> None:
+        """Put the canary in service, or out of it for good."""
+        with self._lock:
+            if trial := self.catalog.on_trial:
+                service = self.catalog.service
+                with self._step():
+                    if promoted:
+                        self._point_to(trial.version, service)
+                    else:
+                        self._note(
+                            service.model_copy(update={"rolled_back_below": trial.version + 1})
+                        )
+                    self._close_trial({**record, "promoted": promoted})
+
+    def set_experiment(self, experiment: Experiment | None) -> None:
+        with self._lock:
+            if experiment != self.catalog.experiment or self.catalog.experiment_problem:
+                value = experiment.model_dump_json().encode() if experiment else None
+                with self._step():
+                    self._send({EXPERIMENT_KEY: value})
 
     def pin(self, number: int) -> None:
         """Put a version in service, and keep it there until `unpin`."""
@@ -99,28 +136,31 @@ class ModelWriter:
                 changes = {"pinned": number, "rolled_back_below": self.next_version}
                 with self._step():
                     self._point_to(number, self.catalog.service.model_copy(update=changes))
+                    if canary := self.catalog.canary:
+                        reason = f"version {number} was pinned"
+                        self._close_trial({"promoted": canary.version == number, "reason": reason})
 
-    def unpin(self) -> None:
-        """Serve the newest version that came after the pin, or else the next one to come."""
+    def unpin(self, trial: Canary | None = None) -> None:
+        """Release the newest version that came after the pin, or else the next one to come."""
         with self._lock:
             service = self.catalog.service
             if service.pinned is not None:
                 since = (n for n in self.catalog.manifests if n >= service.rolled_back_below)
                 with self._step():
-                    self._point_to(
-                        max(since, default=service.pinned),
-                        service.model_copy(update={"pinned": None}),
-                    )
+                    unpinned = service.model_copy(update={"pinned": None})
+                    self._release(max(since, default=service.pinned), unpinned, trial)
 
     def hold(self, record: Mapping[str, Any]) -> None:
         """Note a candidate that the gate held back, for `bidloop models list`."""
         with self._lock:
             if record not in self.catalog.held:
-                held = [*self.catalog.held, dict(record)][-_HELD_KEPT:]
+                held = [*self.catalog.held, dict(record)][-_RECORDS_KEPT:]
                 with self._step():
                     self._send({HELD_KEY: json.dumps(held).encode()})
 
     def close(self) -> None:
+        if self._consumer:
+            self._consumer.close(autocommit=False, timeout_ms=1000)
         self._producer.close(timeout=5)
 
     @contextmanager
@@ -135,14 +175,10 @@ class ModelWriter:
     def _wait_until_readable(self) -> None:
         """Kafka confirms a commit before it writes the marker that lets readers see it."""
         partition, deadline = TopicPartition(self._topic, 0), time.monotonic() + _MARKER_WAIT_S
-        consumer = KafkaConsumer(**self._client, isolation_level="read_committed")
-        try:
-            while consumer.end_offsets([partition])[partition] <= self._last_offset:
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.01)
-        finally:
-            consumer.close()
+        while self._consumer and time.monotonic() < deadline:
+            if self._consumer.end_offsets([partition])[partition] > self._last_offset:
+                return
+            time.sleep(0.01)
 
     def _send(self, records: Mapping[str, bytes | None]) -> None:
         sent = {
@@ -164,21 +200,41 @@ class ModelWriter:
                     for index, start in starts[first : first + _CHUNKS_IN_FLIGHT]
                 }
             )
-        manifest = version.manifest.model_copy(update={"chunks": len(starts)})
+        manifest = version.manifest.model_copy(update={"chunks": len(starts), "experiment": None})
         self._send({manifest_key(number): manifest.model_dump_json().encode()})
+
+    def _release(self, number: int, service: Service, trial: Canary | None) -> None:
+        canary = self.catalog.on_trial
+        if canary and canary.version != number:
+            self._close_trial({"promoted": False, "reason": f"version {number} replaced it"})
+        if trial is None or self.catalog.current in (None, number):
+            self._point_to(number, service)
+            return
+        self._note(service)
+        if self.catalog.on_trial is None:
+            canary = trial.model_copy(update={"version": number})
+            self._send({CANARY_KEY: canary.model_dump_json().encode()})
+
+    def _close_trial(self, record: Mapping[str, Any]) -> None:
+        if canary := self.catalog.canary:
+            trials = [*self.catalog.trials, {"version": canary.version, **record}][-_RECORDS_KEPT:]
+            self._send({TRIALS_KEY: json.dumps(trials).encode(), CANARY_KEY: None})
+
+    def _note(self, service: Service) -> None:
+        if service != self.catalog.service:
+            self._send({SERVICE_KEY: service.model_dump_json().encode()})
 
     def _point_to(self, number: int, service: Service) -> None:
         served = [*(n for n in service.served if n < number), number][-_SERVED_KEPT:]
-        service = service.model_copy(update={"served": served})
-        if service != self.catalog.service:
-            self._send({SERVICE_KEY: service.model_dump_json().encode()})
+        self._note(service.model_copy(update={"served": served}))
         if number != self.catalog.current:
             self._send({CURRENT_KEY: json.dumps({"version": number}).encode()})
 
     def _remove_old(self) -> None:
         known = self.catalog
         newest = sorted([*known.manifests, *known.unreadable], reverse=True)[: max(self._keep, 1)]
-        for number in known.numbers() - {*newest, known.current, known.previous, known.pinned}:
+        needed = {*newest, known.current, known.previous, known.pinned, *known.named}
+        for number in known.numbers() - needed:
             self._remove(number)
 
     def _remove(self, number: int) -> None:

@@ -12,6 +12,7 @@ from agents.cuts import Cut
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
+from agents.live.trials import Trials
 from agents.publisher import Decision, Publisher
 from state.checkpoints import DamagedCheckpointError
 from streams.cluster import Partition, client_options
@@ -43,6 +44,7 @@ class PublisherDesk(Desk):
             transactional_id=self.kafka.topic(self.name),
         )
         seat.cleanup.callback(self._close_writer)
+        self._trials = Trials(self.plan, self.cluster, self._writer)
         self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
         self._cuts = self.kafka.topic("cuts"), 0
         self.offsets = {self._orders: self._control.end, self._cuts: 0}
@@ -58,14 +60,20 @@ class PublisherDesk(Desk):
 
     def step(self, slices: Slices) -> None:
         if (orders := slices.get(self._orders)) and orders.records:
+            generation = self._control.generation
             self._control.apply(orders.records)
+            if self._control.generation > generation:
+                self._writer.end_trial(False, {"reason": "a rewind took back what it had learned"})
             self._apply_pin()
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         cuts, assembler = slices.get(self._cuts), self._assembler
         assembler.take(cuts.records if cuts else ())
         if self._deciding and self._deciding.decision.done():
             self._act_on(self._deciding)
+        self._current_moved |= self._trials.watch()
         if self._deciding or assembler.waiting is None or assembler.newest is None:
+            return
+        if self._writer.catalog.on_trial:  # the newest cut waits for the verdict
             return
         # While more is coming, there may be a newer cut.
         if cuts and (not cuts.records or not cuts.lag):
@@ -88,6 +96,8 @@ class PublisherDesk(Desk):
             pinned=catalog.pinned,
             held_in_a_row=self._held_in_a_row,
             last_cut=self._considered,
+            canary=self._trials.standing(),
+            problems=self._trials.problems(),
         )
 
     def rank(self) -> tuple[int, ...]:
@@ -112,7 +122,8 @@ class PublisherDesk(Desk):
 
     def _start_on(self, name: CutName, data: bytes) -> None:
         """On another thread, so that a rollback never waits for the net."""
-        if name.generation < self._control.generation:  # it holds what a rewind has taken back
+        taken_back = name.generation < self._control.generation  # by a rewind
+        if taken_back or name == self._writer.catalog.service.last_cut:  # or just before a crash
             self._considered = name
             return
         if name.generation > (self._considered.generation if self._considered else 0):
@@ -132,7 +143,7 @@ class PublisherDesk(Desk):
         if deciding.cut.generation < self._control.generation:
             _log.info("Dropped a candidate, since a rewind came while it was being made")
         elif decision.version:
-            self._writer.publish(decision.version)
+            self._writer.publish(decision.version, cut=deciding.cut, trial=self._trials.new())
             _log.info("Published version %d", decision.version.manifest.version)
         else:
             self._writer.hold(decision.record)
@@ -145,7 +156,7 @@ class PublisherDesk(Desk):
         wanted, catalog = self._control.pinned, self._writer.catalog
         before = catalog.current
         if wanted is None:
-            self._writer.unpin()
+            self._writer.unpin(None if catalog.pinned is None else self._trials.new())
         elif catalog.is_whole(wanted):
             self._writer.pin(wanted)
         else:

@@ -7,10 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from bidloop.bidder.deployment import Assignment, Deployment
 from bidloop.bidder.last_good import LastGood, default_folder
 from bidloop.bidder.rows import Row
 from bidloop.bidder.scorer import Scorer, Scores
-from streams.manifest import Manifest, Version, VersionError
+from streams.experiment import Experiment
+from streams.manifest import Manifest, Version, VersionError, find_version
 
 if TYPE_CHECKING:
     from bidloop.bidder.follower import Follower
@@ -28,15 +30,20 @@ class Model:
 
     def __init__(self) -> None:
         self._scorer: Scorer | None = None
+        self._deployment: Deployment | None = None
         self._follower: Follower | None = None
         self._ready = threading.Event()
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
-        """The version in a folder, checked. Of a folder of versions, the newest."""
+        """The version in a folder, checked. Of a folder of versions, the newest.
+
+        The versions that an experiment's cells name are looked for beside it.
+        """
         model, version = cls(), Version.read(Path(folder))
+        beside, experiment = find_version(Path(folder)).parent, version.manifest.experiment
         try:
-            model._swap(Scorer(version))
+            model._swap(Deployment.of(version, experiment, lambda n: Version.read(beside / str(n))))
         except VersionError as error:
             raise VersionError(f"{folder}: {error}.") from None
         return model
@@ -83,6 +90,19 @@ class Model:
         scorer = self._scorer or self.scorer
         return scorer.run(scorer.encoder.encode(rows, shared))
 
+    def assign(self, auction: str, user: str | None = None, at: float | None = None) -> Assignment:
+        """The cell, and the version to score with, under any experiment and canary.
+
+        `score` knows of neither. `at` is in epoch seconds, and by default now.
+        """
+        if self._deployment is None:
+            raise NoVersionError(f"There is no version yet: {self.problem}")
+        return self._deployment.assign(auction, user, at)
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return self._deployment.experiment if self._deployment else None
+
     @property
     def scorer(self) -> Scorer:
         """The version in service at this moment, for several calls that must share one."""
@@ -118,8 +138,9 @@ class Model:
         follower = self._follower
         if follower and not follower.is_alive():
             return "the topic is no longer followed, after close() or a fork"
-        trouble = follower and (follower.outage or follower.refusal)
-        return trouble or (None if self.ready else "the first version is being loaded")
+        if follower and (trouble := follower.outage or follower.refusal or follower.trial_refusal):
+            return trouble
+        return self._deployment.problem if self._deployment else "the first version is being loaded"
 
     def close(self) -> None:
         """Stop following. The version in service can still score."""
@@ -133,6 +154,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _swap(self, scorer: Scorer) -> None:
-        self._scorer = scorer  # one assignment, so scoring needs no lock
+    def _swap(self, deployment: Deployment) -> None:
+        self._deployment = deployment  # each call reads one of these once, so it needs no lock
+        self._scorer = deployment.current
         self._ready.set()

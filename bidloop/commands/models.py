@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,7 @@ def list_versions(config: Path, as_json: bool) -> None:
     versions = [_describe(catalog, n) for n in sorted({*catalog.manifests, *catalog.unreadable})]
     if as_json:
         service = {"current": catalog.current, "pinned": catalog.pinned}
+        service |= {"canary": catalog.on_trial and catalog.on_trial.version}
         click.echo(json.dumps({**service, "versions": versions, "held": catalog.held}, indent=2))
     elif versions or catalog.held:
         rows = [(v["version"], v["trained_until"], v["state"], v["reason"]) for v in versions]
@@ -69,6 +71,8 @@ def get(config: Path, out: Path, number: int | None) -> None:
                 "No version has been published yet. `bidloop status` says how far it is."
             )
         version = _fetch(reader, number)
+    cells = {"experiment": reader.catalog.experiment}
+    version = replace(version, manifest=version.manifest.model_copy(update=cells))
     try:
         version.write(out)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -81,8 +85,13 @@ def get(config: Path, out: Path, number: int | None) -> None:
 @click.option("--to", "number", type=int, help="By default, the one in service before this one.")
 @_WAIT
 def rollback(config: Path, number: int | None, wait: float) -> None:
-    """Put an earlier version in service, and pin it until `unpin`."""
+    """Put an earlier version in service, and pin it until `unpin`.
+
+    While a canary is on trial, it is the canary that goes: the current version is pinned.
+    """
     with _topic(config) as (kafka, reader):
+        if number is None and reader.catalog.on_trial:
+            number = reader.catalog.current
         number = reader.catalog.previous if number is None else number
         if number is None:
             raise InputError(f"No earlier version that was in service is left. {_on_offer(reader)}")
@@ -175,10 +184,14 @@ def _topic(config: Path) -> Iterator[tuple["KafkaSettings", "ModelReader"]]:
 
 def _describe(catalog: "Catalog", number: int) -> dict[str, Any]:
     manifest = catalog.manifests.get(number)
+    trial = next((each for each in catalog.trials if each.get("version") == number), None)
+    reason = manifest.gate.get("reason") if manifest else catalog.unreadable[number]
     if not catalog.is_whole(number):
         state = "incomplete" if manifest else "unreadable"
     elif number == catalog.current:
         state = "current, pinned" if number == catalog.pinned else "current"
+    elif catalog.on_trial and number == catalog.on_trial.version:
+        state = f"canary, {catalog.on_trial.share * 100:g}%"
     elif number in catalog.service.served:
         state = "previous" if number == catalog.previous else "earlier"
     elif number < catalog.service.rolled_back_below:
@@ -190,8 +203,9 @@ def _describe(catalog: "Catalog", number: int) -> dict[str, Any]:
         "state": state,
         "trained_until": manifest and manifest.trained_until,
         "sha256": manifest and manifest.sha256,
-        "reason": manifest.gate.get("reason") if manifest else catalog.unreadable[number],
+        "reason": f"as a canary, {trial.get('reason')}" if trial else reason,
         "gate": manifest and manifest.gate,
+        "trial": trial,
     }
 
 

@@ -42,6 +42,10 @@ def _print_summary(status: dict[str, Any]) -> None:
     ratios = [f"{head} {ratio:.2f}" for head, ratio in status["calibration"].items()]
     click.echo(f"\nClock        {_when(status['clock']) if status['clock'] else 'not started'}")
     click.echo(f"Version      {version if status['version'] else 'none yet'}")
+    if canary := status["canary"]:
+        click.echo(
+            f"Canary       {canary['version']}, on {canary['share']:.1%}: {canary['reason']}"
+        )
     if ratios:
         click.echo(f"Calibration  {', '.join(ratios)} (predicted over observed)")
     if status["generation"]:
