@@ -1,21 +1,30 @@
 """What runs inside a bidder. It imports neither Faust, River, numba, RocksDB nor polars."""
 
-from bidloop.bidder.ledger import Ledger, SqliteLedger
+from bidloop.bidder.bidder import Bidder
+from bidloop.bidder.decisions import Decision, Request, Route
+from bidloop.bidder.ledger import Ledger, MemoryLedger, SqliteLedger
 from bidloop.bidder.model import Model, NoVersionError
 from bidloop.bidder.pacing import Pacer
 from bidloop.bidder.retrieval import AdIndex, Ranking
 from bidloop.bidder.rows import RowError
 from bidloop.bidder.scorer import Scores
+from bidloop.campaigns import Campaign
 from online_models.shading import Shader
 from streams.manifest import VersionError
 
 __all__ = [
     "AdIndex",
+    "Bidder",
+    "Campaign",
+    "Decision",
     "Ledger",
+    "MemoryLedger",
     "Model",
     "NoVersionError",
     "Pacer",
     "Ranking",
+    "Request",
+    "Route",
     "RowError",
     "Scores",
     "Shader",
