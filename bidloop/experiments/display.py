@@ -36,21 +36,21 @@ def tables(found: Findings) -> Iterator[tuple[str, Table]]:
         ]
         header = ["Cell", "Impressions", "Spend", "ROAS", "CPA"]
         yield "Attributed: what followed an ad", Table(header, rows)
+    per_user = f"{found.outcome} per user"
     differences = [
         [f"{name} − {cell['versus']['cell']}", title, each["verdict"], _span(each)]
         for name, cell in cells.items()
-        for key, title in ({"lift": f"{found.outcome} per user"} | _MONEY).items()
+        for key, title in ({"lift": per_user} | _MONEY).items()
         if (each := cell.get("versus", {}).get(key))
-    ] + [
-        [f"{e['factor']} {e['level']} − {e['against']}", f"{found.outcome} per user"]
-        + [e["verdict"], _span(e)]
+    ]
+    differences += [
+        [f"{e['factor']} {e['level']} − {e['against']}", per_user, e["verdict"], _span(e)]
         for e in found.more.get("effects", ())
     ]
     if differences:
         yield "Differences", Table(["Between", "In", "Verdict", "Difference"], differences, 3)
     rows = [
-        [name, each["verdict"], ", ".join(d["field"] for d in each["drivers"][:3])]
-        + [_span(each["qini"])]
+        [name, each["verdict"], ", ".join(list(each["drivers"])[:3]), _span(each["qini"])]
         for name, each in _uplifts(found)
     ]
     if rows:

@@ -72,11 +72,11 @@ def uplift_of(
     }
 
 
-def _drivers(model: Uplift) -> list[Json]:
+def _drivers(model: Uplift) -> dict[str, float]:
     """How far each field spreads the effect. Values are left out, since they may be personal."""
     spreads = {
         name: float(np.ptp([effect for effect, _ in levels.values()]))
         for name, levels in model.weights.items()
     }
     largest = sorted(spreads, key=lambda name: -spreads[name])[:_FIELDS_SHOWN]
-    return [{"field": name, "spread": spreads[name]} for name in largest]
+    return {name: spreads[name] for name in largest}
