@@ -1,8 +1,7 @@
-"""A simulated day of first-price auctions, bid on by three bidders of which one crashes twice.
+"""Simulated days of first-price auctions, bid on by three bidders of which one crashes twice.
 
-Traffic swings threefold, and the pacer is not told so. Predictions are taken to be right, so the
-cost per conversion is that per expected conversion. Bids are a fixed share of the paced value, and
-never above the value itself.
+Traffic swings threefold, and the bidders are not told so. Predictions are taken to be right, so the
+cost per conversion is that per expected conversion.
 """
 
 import argparse
@@ -10,20 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bidloop.bidder import Pacer
+from bidloop.bidder import MemoryLedger, Pacer
 
 DAY_S = 86_400
 TARGET_CPA = 20.0
 SHADE = 0.6
-
-
-class MemoryLedger:
-    def __init__(self):
-        self.accounts = {}
-
-    def update(self, key, change):
-        self.accounts[key] = change(self.accounts.get(key, {}))
-        return self.accounts[key]
 
 
 @dataclass
@@ -32,10 +22,13 @@ class Day:
     """As a share of the budget."""
     cpa: float
     """As a share of the target."""
+    conversions: float
     by_quarter: np.ndarray
 
 
-def run_day(seed, budget_share, auctions=100_000, peak_hour=20, crashes=(0.3, 0.7), sync_s=30):
+def run_day(
+    seed, budget_share, auctions=50_000, peak_hour=20, crashes=(0.3, 0.7), sync_s=60, bid_ratio=1
+):
     """The budget is `budget_share` of what bidding the whole value on everything would cost."""
     random = np.random.default_rng(seed)
     seconds = np.arange(DAY_S)
@@ -55,25 +48,26 @@ def run_day(seed, budget_share, auctions=100_000, peak_hour=20, crashes=(0.3, 0.
             for pacer in pacers:
                 pacer.sync(now)
         pacer = pacers[at % 3]
-        bid = min(SHADE * pacer.multiplier * value, value)
-        if pacer.reserve(str(at), bid, now) and bid >= price:  # a loss is never told
-            pacer.settle(str(at), bid)
-            costs[at] = bid
-    cpa = costs.sum() / conversions[costs > 0].sum()
+        bid = min(SHADE * pacer.multiplier, bid_ratio) * value
+        if pacer.reserve(str(at), bid, now):
+            costs[at] = cost = bid * (bid >= price)
+            pacer.settle(str(at), cost, value)
+    bought = conversions[costs > 0].sum()
     by_quarter = np.bincount(times * 4 // DAY_S, costs) / budget
-    return Day(costs.sum() / budget, cpa / TARGET_CPA, by_quarter)
+    return Day(costs.sum() / budget, costs.sum() / bought / TARGET_CPA, bought, by_quarter)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=6)
     seeds = range(parser.parse_args().seeds)
-    for share in (0.02, 0.2, 0.5, 0.8, 1.5):
-        days = [run_day(seed, share, peak_hour=4 * seed) for seed in seeds]
+    for share, ratio in ((0.02, 1), (0.2, 1), (0.5, 1), (0.8, 1), (0.9, 1), (1.5, 1), (1.5, 2)):
+        days = [run_day(seed, share, peak_hour=4 * seed, bid_ratio=ratio) for seed in seeds]
         spent, cpa = [day.spent for day in days], [day.cpa for day in days]
         print(
-            f"A budget of {share:.0%} of the supply: {min(spent):.1%} to {max(spent):.1%} spent, "
-            f"at {min(cpa):.0%} to {max(cpa):.0%} of the target CPA",
+            f"A budget of {share:.0%} of the supply, max_bid_ratio {ratio}: {min(spent):.1%} to "
+            f"{max(spent):.1%} spent, at {min(cpa):.0%} to {max(cpa):.0%} of the target CPA, for "
+            f"{np.mean([day.conversions for day in days]):.2f} conversions",
             flush=True,
         )
 

@@ -16,7 +16,7 @@ import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -32,17 +32,29 @@ _COUNTS = _BLOCK // _STRETCHES
 _CELLS = np.arange(_BLOCK)[:, None] // _STRETCHES + np.cumsum(_COUNTS) - _COUNTS
 """For each rung of a block, where its five weights are."""
 _START_VARIANCE = np.repeat([1.0, 0.3, 0.1, 0.06, 0.03], _COUNTS)
-_DRIFT = np.array([1e-5, 1e-5, 1e-5, 1e-6, 1e-6])
+_DRIFT = (1e-5, 1e-5, 1e-5, 1e-6, 1e-6)
+_CELL_LISTS = _CELLS.tolist()
 _SLOPE = 2 * RUNG
 _HOPE = 1.5  # in standard deviations
 _STRAY_SHARE = 0.05
 _STRAY_RUNGS = (-36, 24)
 _DEEPEST = 512  # rungs below the value: 1/163 of it
+_LADDER = np.exp(RUNG * np.arange(_DEEPEST + 1))
 _CONTEXT_SHARE = 0.3  # of the starting variance
 _PRICE_MEMORY = 1e-3
+_CURVES_KEPT = 4096  # of 2 kB each
 _ALL_TRAFFIC = ("", "")
 _FRESH_TRAFFIC = np.array([0 * _START_VARIANCE, _START_VARIANCE], np.float32)
 _FRESH_CONTEXT = _FRESH_TRAFFIC * np.float32(_CONTEXT_SHARE)
+
+
+Items = tuple[tuple[str, str], ...]
+
+
+class Quote(NamedTuple):
+    bid: float
+    surplus: float
+    """What the best bid is hoped to gain, by which two auctions can be compared."""
 
 
 class Shader:
@@ -64,6 +76,7 @@ class Shader:
             raise ValueError("max_blocks must be at least 1")
         self._max_blocks = max_blocks
         self._blocks: OrderedDict[tuple[str, str, int], Array] = OrderedDict()
+        self._hopes: dict[tuple[Items, int], Array] = {}  # true until the next lesson
         self._origin: float | None = None  # the log of the price at rung 0
         self._priced = [0.0, 0.0]  # the share of lost and of won auctions that told their price
         self._turn = self._learned = 0
@@ -77,26 +90,38 @@ class Shader:
         Whether it strays depends on the auction's id, or else on how many auctions this object
         has learned from. So a copy that only bids must be given the id, or it never explores.
         """
+        return self.quote(context, value, floor, auction=auction).bid
+
+    def quote(
+        self, context: Context, value: float, floor: float = 0.0, *, auction: str | None = None
+    ) -> Quote:
+        """The same bid, with its surplus."""
         _check(value=value, floor=floor)
         if value == 0 or value < floor:
-            return 0.0
+            return Quote(0.0, 0.0)
         if self._origin is None:
-            return max(value / 2, floor)
+            bid = max(value / 2, floor)
+            return Quote(bid, (value - bid) / 2)
         top = math.floor((math.log(value) - self._origin) / RUNG)
-        bottom = max(top - _DEEPEST, self._rung(floor)) if floor else top - _DEEPEST
-        rungs = np.arange(min(bottom, top), top + 1)
-        odds, variance = self._curve(context, rungs)
-        bids = np.maximum(np.exp(self._origin + RUNG * rungs), floor)
-        surplus = (value - bids) / (1 + np.exp(-odds - _HOPE * np.sqrt(variance)))
-        rung = min(int(rungs[surplus.argmax()]) + self._stray(auction), top)
-        return min(max(math.exp(self._origin + RUNG * rung), floor), value)
+        bottom = min(max(top - _DEEPEST, self._rung(floor)) if floor else top - _DEEPEST, top)
+        items, numbers = _items(context), range(bottom // _BLOCK, top // _BLOCK + 1)
+        hopes = np.concatenate([self._hope(items, number) for number in numbers])
+        bids = _LADDER[: top - bottom + 1] * math.exp(self._origin + RUNG * bottom)
+        bids[0] = max(bids[0], floor)
+        surplus = (value - bids) * hopes[bottom % _BLOCK :][: len(bids)]
+        best = int(surplus.argmax())
+        rung = min(bottom + best + self._stray(auction), top)
+        bid = min(max(math.exp(self._origin + RUNG * rung), floor), value)
+        return Quote(bid, float(surplus[best]))
 
     def win_probability(self, context: Context, bid: float) -> float:
         """It is most exact near the bids that were made."""
         _check(bid=bid)
         if bid == 0 or self._origin is None:
             return 0.5 if bid else 0.0
-        return _sigmoid(float(self._curve(context, np.array([self._rung(bid)]))[0][0]))
+        number, within = divmod(self._rung(bid), _BLOCK)
+        with self._lock:
+            return _sigmoid(float(self._curve(_items(context), number)[0][within]))
 
     def learn(
         self, context: Context, bid: float, won: bool, minimum_to_win: float | None = None
@@ -111,6 +136,7 @@ class Shader:
             if self._origin is None:
                 self._origin = math.log(bid) - RUNG * _BLOCK / 2
             self._learned += 1
+            self._hopes.clear()
             items, rung = _items(context), self._rung(bid)
             self._step(items, rung, bool(won))
             for other in self._other_rungs(rung, bool(won), minimum_to_win is not None):
@@ -161,32 +187,37 @@ class Shader:
     def _rung(self, price: float) -> int:
         return round((math.log(price) - (self._origin or 0.0)) / RUNG)
 
-    def _curve(self, context: Context, rungs: Array) -> tuple[Array, Array]:
-        """The log odds of winning at consecutive rungs, and their variance."""
-        items, first, last = _items(context), int(rungs[0]), int(rungs[-1])
-        numbers = range(first // _BLOCK, last // _BLOCK + 1)
-        sums = np.zeros((len(numbers), 2, len(_START_VARIANCE)), np.float32)
-        with self._lock:
-            for total, number in zip(sums, numbers, strict=True):
-                for item in items:
-                    total += self._blocks.get((*item, number), _fresh(item))
-        by_rung = sums.take(_CELLS.T, axis=2).sum(axis=2).transpose(1, 0, 2).reshape(2, -1)
-        odds, variance = by_rung[:, first % _BLOCK :][:, : len(rungs)]
-        return np.clip(odds + _slope(rungs), -30, 30), variance
+    def _hope(self, items: Items, number: int) -> Array:
+        """A hopeful view of the chance of winning at each rung of a block."""
+        if (hope := self._hopes.get((items, number))) is None:
+            with self._lock:
+                odds, variance = self._curve(items, number)
+                if len(self._hopes) >= _CURVES_KEPT:
+                    self._hopes.clear()
+                hope = 1 / (1 + np.exp(-odds - _HOPE * np.sqrt(variance)))
+                self._hopes[items, number] = hope
+        return hope
 
-    def _step(self, items: list[tuple[str, str]], rung: int, won: bool) -> None:
+    def _curve(self, items: Items, number: int) -> tuple[Array, Array]:
+        """The log odds of winning at each rung of a block, and their variance."""
+        first, *others = (self._blocks.get((*item, number), _fresh(item)) for item in items)
+        odds, variance = sum(others, first).take(_CELLS.T, axis=1).sum(axis=1)
+        odds = odds + _slope(np.arange(number * _BLOCK, (number + 1) * _BLOCK))
+        return np.maximum(odds, -30), variance
+
+    def _step(self, items: Items, rung: int, won: bool) -> None:
         """With h = p(1 − p) and d = 1 / (1 + h·Σv): w += v·(y − p)·d, and v += h·(q − v²·d)."""
-        cells = _CELLS[rung % _BLOCK]
-        blocks = [self._block(item, rung // _BLOCK) for item in items]
-        state = np.array([block.take(cells, axis=1) for block in blocks])
-        odds, variance = state.sum(axis=(0, 2)).tolist()
-        p = _sigmoid(odds + _slope(rung))
+        cells = _CELL_LISTS[rung % _BLOCK]
+        # For so few numbers, plain Python is several times as fast as numpy.
+        blocks: list[Any] = [self._block(item, rung // _BLOCK).data for item in items]
+        p = _sigmoid(sum([block[0, cell] for block in blocks for cell in cells]) + _slope(rung))
         h = p * (1 - p)
-        d, v = 1 / (1 + h * variance), state[:, 1]
-        state[:, 0] += v * ((won - p) * d)
-        state[:, 1] += h * (_DRIFT - v * v * d)
-        for block, new in zip(blocks, state, strict=True):
-            block[:, cells] = new
+        d = 1 / (1 + h * sum([block[1, cell] for block in blocks for cell in cells]))
+        for block in blocks:
+            for cell, drift in zip(cells, _DRIFT, strict=True):
+                v = block[1, cell]
+                block[0, cell] += v * (won - p) * d
+                block[1, cell] = v + h * (drift - v * v * d)
 
     def _block(self, item: tuple[str, str], number: int) -> Array:
         key = (*item, number)
@@ -214,9 +245,9 @@ class Shader:
         return [rung + round(40 * (near - 0.5)), rung + round(300 * (far - 0.6))]
 
 
-def _items(context: Context) -> list[tuple[str, str]]:
-    known = ((str(name), str(value)) for name, value in context.items() if value is not None)
-    return [_ALL_TRAFFIC, *sorted(known)]
+def _items(context: Context) -> Items:
+    known = [(str(name), str(value)) for name, value in context.items() if value is not None]
+    return (_ALL_TRAFFIC, *sorted(known))
 
 
 def _fresh(item: tuple[str, str]) -> Array:

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from os import PathLike
@@ -15,6 +16,19 @@ class Ledger(Protocol):
 
     def update(self, key: str, change: Callable[[Account], Account]) -> Account:
         """Replace an account, empty if it is new, with `change` of it, and return the result."""
+
+
+class MemoryLedger:
+    """For simulations and tests. A restart forgets what was spent."""
+
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}
+        self._lock = threading.Lock()
+
+    def update(self, key: str, change: Callable[[Account], Account]) -> Account:
+        with self._lock:
+            account = self.accounts[key] = change(self.accounts.get(key, {}))
+        return account
 
 
 class SqliteLedger:

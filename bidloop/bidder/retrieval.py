@@ -7,23 +7,31 @@ product estimates every ad, and the best estimates are scored in full. Only `Mod
 so crosses and the net's share are taken in too.
 """
 
-import threading
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from bidloop.bidder.model import Model
 from bidloop.bidder.rows import Array, Row
-from bidloop.bidder.scorer import Scorer, Scores
+from bidloop.bidder.scorer import Scores
+from bidloop.bidder.share_cap import ShareCap
 
 _RANK = 20  # two heads of eight factors, and some for what is not linear
 _PROBES = 40
 _BATCH = 256
 _CLICK_MARGIN = 0.1  # in log p_click: an estimate this near the floor gets a full score
-_SHARE_WINDOW = 1000
 _TINY = np.float32(1e-30)
+
+
+class Scoring(Protocol):
+    """A `Model`, or anything else that scores like one."""
+
+    def score(self, rows: Sequence[Row], *, shared: Row | None = None) -> Scores: ...
+
+
+class MissingOutputError(ValueError):
+    """The version does not predict what an ad is to be ranked by."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Ranking:
     ads: Array
     """Positions in the catalogue."""
     worth: Array
-    """Each one's `expected_value` times its weight."""
+    """Each one's `expected_value`, or expected conversions, times its weight."""
     scores: Scores
 
 
@@ -43,57 +51,102 @@ class AdIndex:
     Building it scores every ad for each of `requests`: give some 32 that are typical. Rankings
     always come from the version in service, so an index can outlive a swap, but it shortlists by
     the version that built it. Build a new one in the background when `version` falls behind.
+    `by_conversions` marks the ads to rank by expected conversions in place of expected value.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: Scoring,
         ads: Sequence[Row],
         requests: Sequence[Row],
         *,
         shortlist: int = 100,
         click_floor: float = 0.0,
         advertiser_share: float = 1.0,
+        by_conversions: Sequence[bool] | None = None,
     ) -> None:
-        scorer = model.scorer
         if not (ads and requests and shortlist > 0):
             raise ValueError("an index needs ads, sample requests and a shortlist above 0")
         if not (0 <= click_floor < 1 and 0 < advertiser_share <= 1):
             raise ValueError("click_floor and advertiser_share are shares, from 0 to 1")
-        if click_floor and "p_click" not in scorer.manifest.outputs:
-            raise ValueError("click_floor needs a version that predicts clicks")
         if advertiser_share < 1 and not all("advertiser" in ad for ad in ads):
             raise ValueError('advertiser_share needs the key "advertiser" in every ad')
-        self.version = scorer.manifest.version
+        if by_conversions is not None and len(by_conversions) != len(ads):
+            raise ValueError("by_conversions needs a mark for each ad")
+        trial = model.score(ads[:1], shared=requests[0])
+        if click_floor and trial.p_click is None:
+            raise MissingOutputError("click_floor needs a version that predicts clicks")
+        self.version = trial.version
         self._model, self._ads, self._shortlist = model, list(ads), shortlist
-        self._click_floor = click_floor
-        self._cap = _ShareCap(ads, advertiser_share) if advertiser_share < 1 else None
-        self._embeddings: dict[str, _Embedding] = {}
+        self._click_floor, self._everyone = click_floor, np.arange(len(ads))
+        self._by_conversions = np.array(by_conversions or [False] * len(ads), bool)
+        self._cap = None
+        if advertiser_share < 1:
+            self._cap = ShareCap([str(ad["advertiser"]) for ad in ads], advertiser_share)
+        self._embeddings: list[_Embedding] = []
         if len(ads) > shortlist + _PROBES:
-            outputs = ["expected_value", "p_click"] if click_floor else ["expected_value"]
-            tables = _log_tables(scorer, self._ads, requests, outputs)
-            self._embeddings = {name: _Embedding(table) for name, table in tables.items()}
-        probes = [at for embedding in self._embeddings.values() for at in embedding.probes]
-        self._probe_ads = [self._ads[at] for at in probes]
+            self._embeddings = [_Embedding(table) for table in self._log_tables(requests)]
+        self._probes = np.array([at for each in self._embeddings for at in each.probes], int)
+
+    @property
+    def exhaustive(self) -> bool:
+        """Whether the catalogue is so small that every ad is scored."""
+        return not self._embeddings
 
     def rank(self, request: Row, top: int = 10, weights: Array | None = None) -> Ranking:
         """`weights` has a factor for each ad, such as its pacing multiplier. 0 rules an ad out."""
-        scorer, allowed = self._model.scorer, self._allowed(weights)
-        if self._embeddings:
-            chosen = self._shortlisted(scorer, request, allowed, max(self._shortlist, top))
-        else:
-            chosen = np.arange(len(self._ads))
-        scores = scorer.run(
-            scorer.encoder.encode([self._ads[at] for at in chosen.tolist()], request)
-        )
-        worth = scores["expected_value"] * (1 if allowed is None else allowed[chosen])
-        if self._click_floor:
-            worth = worth * (scores["p_click"] >= self._click_floor)
+        allowed = self._allowed(weights)
+        logs = None if allowed is None or self.exhaustive else log_weights(allowed)
+        chosen = self.shortlist(request, logs, top)
+        worth, scores = self.score(request, chosen)
+        worth = worth if allowed is None else worth * allowed[chosen]
         best = np.argsort(-worth, kind="stable")[: min(top, np.count_nonzero(worth))]
         if self._cap:
             self._cap.count(int(chosen[best[0]]) if len(best) else None)
         outputs = {name: values[best] for name, values in scores.outputs.items()}
         return Ranking(chosen[best], worth[best], Scores(scores.version, outputs))
+
+    def shortlist(self, request: Row, logs: Array | None = None, fewest: int = 0) -> Array:
+        """The first half of `rank`: the ads worth scoring, given the `log_weights` of all."""
+        if self.exhaustive:
+            return self._everyone
+        scores = self._model.score([self._ads[at] for at in self._probes.tolist()], shared=request)
+        estimates = self._embeddings[0].estimate(self._outcomes(scores, self._probes)[:_PROBES])
+        if logs is not None:
+            estimates += logs
+        if self._click_floor:
+            clicks = self._embeddings[1].estimate(scores["p_click"][_PROBES:])
+            estimates -= np.float32(30) * (clicks < np.log(self._click_floor) - _CLICK_MARGIN)
+        return _largest(estimates, max(self._shortlist, fewest))
+
+    def score(
+        self,
+        request: Row,
+        chosen: Array,
+        extra: Callable[[Row], Row] | None = None,
+        model: Scoring | None = None,
+    ) -> tuple[Array, Scores]:
+        """The second half: what these ads are ranked by, 0 under the click floor, and all scores.
+
+        `extra` gives an ad more fields, and `model` scores in place of the index's own.
+        """
+        whole = chosen is self._everyone
+        rows = self._ads if whole else [self._ads[at] for at in chosen.tolist()]
+        if extra:
+            rows = [{**row, **extra(row)} for row in rows]
+        scores = (model or self._model).score(rows, shared=request)
+        outcomes = self._outcomes(scores, chosen)
+        if self._click_floor:
+            outcomes = outcomes * (scores["p_click"] >= self._click_floor)
+        return outcomes, scores
+
+    def _outcomes(self, scores: Scores, ads: Array) -> Array:
+        counted = self._by_conversions[ads]
+        if not counted.any():
+            return scores["expected_value"]
+        if scores.p_click is None or scores.p_conversion is None:
+            raise MissingOutputError(f"version {scores.version} lacks p_click or p_conversion")
+        return np.where(counted, scores.p_click * scores.p_conversion, scores["expected_value"])
 
     def _allowed(self, weights: Array | None) -> Array | None:
         if weights is not None:
@@ -109,15 +162,24 @@ class AdIndex:
         both: Array = weights * under_cap
         return both
 
-    def _shortlisted(self, scorer: Scorer, request: Row, allowed: Array | None, size: int) -> Array:
-        probed = scorer.run(scorer.encoder.encode(self._probe_ads, request))
-        estimates = self._embeddings["expected_value"].estimate(probed["expected_value"][:_PROBES])
-        if allowed is not None:
-            estimates += np.log(np.maximum(allowed, _TINY))
-        if self._click_floor:
-            clicks = self._embeddings["p_click"].estimate(probed["p_click"][_PROBES:])
-            estimates -= np.float32(30) * (clicks < np.log(self._click_floor) - _CLICK_MARGIN)
-        return _largest(estimates, size)
+    def _log_tables(self, requests: Sequence[Row]) -> Array:
+        """Of ads by requests: what they are ranked by and, under a floor, their click rate."""
+        shape = 1 + bool(self._click_floor), len(self._ads), len(requests)
+        tables = np.empty(shape, np.float32)
+        for start in range(0, len(self._ads), _BATCH):
+            part = slice(start, start + _BATCH)
+            for column, request in enumerate(requests):
+                scores = self._model.score(self._ads[part], shared=request)
+                tables[0, part, column] = self._outcomes(scores, self._everyone[part])
+                if self._click_floor:
+                    tables[1, part, column] = scores["p_click"]
+        return log_weights(tables)
+
+
+def log_weights(weights: Array) -> Array:
+    """Logarithms, of which that of 0 is merely very low."""
+    logs: Array = np.log(np.maximum(weights, _TINY), dtype=np.float32)
+    return logs
 
 
 class _Embedding:
@@ -136,44 +198,9 @@ class _Embedding:
 
     def estimate(self, probed: Array) -> Array:
         """Every ad's log prediction for the request on which the probes gave these."""
-        request = self._place @ (np.log(np.maximum(probed, _TINY)) - self._mean[self.probes])
+        request = self._place @ (log_weights(probed) - self._mean[self.probes])
         estimates: Array = request @ self._vectors + self._mean
         return estimates
-
-
-class _ShareCap:
-    """Counts each advertiser's first places among the latest rankings."""
-
-    def __init__(self, ads: Sequence[Row], share: float) -> None:
-        names, self._owners = np.unique([str(ad["advertiser"]) for ad in ads], return_inverse=True)
-        self._counts, self._limit = np.zeros(len(names), int), max(int(share * _SHARE_WINDOW), 1)
-        self._latest: deque[int | None] = deque()
-        self._lock = threading.Lock()
-
-    def under_cap(self) -> Array | None:
-        """For each ad, 1 or 0. None if no advertiser is at the cap."""
-        under = self._counts < self._limit
-        return None if under.all() else under.astype(np.float32).take(self._owners)
-
-    def count(self, ad: int | None) -> None:
-        with self._lock:
-            self._latest.append(ad)
-            if ad is not None:
-                self._counts[self._owners[ad]] += 1
-            if len(self._latest) >= _SHARE_WINDOW and (old := self._latest.popleft()) is not None:
-                self._counts[self._owners[old]] -= 1
-
-
-def _log_tables(
-    scorer: Scorer, ads: list[Row], requests: Sequence[Row], outputs: list[str]
-) -> dict[str, Array]:
-    tables = {name: np.empty((len(ads), len(requests)), np.float32) for name in outputs}
-    for start in range(0, len(ads), _BATCH):
-        for column, request in enumerate(requests):
-            scores = scorer.run(scorer.encoder.encode(ads[start : start + _BATCH], request))
-            for name, table in tables.items():
-                table[start : start + _BATCH, column] = np.log(np.maximum(scores[name], _TINY))
-    return tables
 
 
 def _most_telling(vectors: Array) -> Array:

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.pacing import MemoryLedger, run_day
-from bidloop.bidder import Pacer, SqliteLedger
+from benchmarks.pacing import run_day
+from bidloop.bidder import MemoryLedger, Pacer, SqliteLedger
 
 
 def pacer_on(ledger, budget=100, **options):

@@ -1,0 +1,265 @@
+"""From a request to a bid: the campaign, the creative, the route and the price."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from bidloop.bidder.budgets import Budgets
+from bidloop.bidder.catalogue import Candidate, Catalogue
+from bidloop.bidder.creatives import Evidence, draw, propensities
+from bidloop.bidder.decisions import Decision, Profile, Profiles, Request
+from bidloop.bidder.ledger import Ledger
+from bidloop.bidder.model import NoVersionError
+from bidloop.bidder.open_bids import OpenBids
+from bidloop.bidder.retrieval import MissingOutputError, Scoring
+from bidloop.bidder.rows import Array, Row
+from bidloop.bidder.share_cap import ShareCap
+from bidloop.bidder.supply_paths import Shading, best_route
+from bidloop.bidder.targeting import Targeting
+from bidloop.campaigns import Campaign, named_apart
+from online_models.shading import Shader
+
+_TRIES = 4  # campaigns that are priced for one request, at most
+
+_log = logging.getLogger("bidloop.bidder")
+
+
+class Bidder:
+    """Decides on requests, and is told how each bid went. Thread-safe.
+
+    Within `with`, threads keep the budgets and the index up. Otherwise `decide` does what it must.
+    docs/bidding.md describes each option.
+    """
+
+    def __init__(
+        self,
+        model: Scoring,
+        campaigns: Iterable[Campaign],
+        ledger: Ledger,
+        *,
+        shader: Shading | None = None,
+        context: Sequence[str] = ("publisher", "placement", "slot", "size"),
+        profiles: Profiles | None = None,
+        click_floor: float = 0.0,
+        advertiser_share: float = 1.0,
+        explore: bool = True,
+        sample: Sequence[Row] = (),
+        shortlist: int = 40,
+        cell: str = "",
+        budget_share: float = 1.0,
+        lease_share: float = 0.005,
+        hold_s: float = 60.0,
+        sync_s: float = 2.0,
+    ) -> None:
+        self.campaigns = own = named_apart(tuple(campaigns))
+        _check_campaigns(own, profiles)
+        if not (0 < advertiser_share <= 1 and sync_s > 0):
+            raise ValueError("advertiser_share lies from above 0 to 1, and sync_s above 0")
+        self.shader: Shading = shader or Shader()
+        self.outcomes: Counter[str] = Counter()
+        """How many requests got a "bid", and why the others got none."""
+        self.budgets = Budgets(
+            ledger, own, cell=cell, share=budget_share, lease_share=lease_share, hold_s=hold_s
+        )
+        self._context, self._profiles, self._explore = tuple(context), profiles, explore
+        self._catalogue = Catalogue(model, own, sample, shortlist, click_floor)
+        self._targeting, self._evidence = Targeting(own), Evidence(ledger)
+        self._bids = OpenBids(self.shader, self._evidence, hold_s)
+        self._positions = {campaign.name: at for at, campaign in enumerate(own)}
+        self._uncapped = np.array([campaign.frequency_cap is None for campaign in own])
+        owners = [campaign.advertiser or campaign.name for campaign in own]
+        self._shares = ShareCap(owners, advertiser_share) if advertiser_share < 1 else None
+        self._sync_s, self._synced_at, self._syncing = sync_s, -np.inf, threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._stopping = threading.Event()
+
+    def decide(
+        self,
+        request: Request,
+        *,
+        factor: Callable[[Campaign], float] | None = None,
+        model: Scoring | None = None,
+        reserve: bool = True,
+    ) -> Decision | None:
+        """The bid to make, or None. Tell its outcome with `won` or `lost`.
+
+        `factor` scales each campaign's value for this request, and `model` scores in place of the
+        bidder's own. With `reserve=False` it is the bid that would be made, and nothing is held.
+        """
+        now = time.time() if request.time is None else request.time
+        if not self._threads and now >= self._synced_at + self._sync_s:
+            self.sync(now)
+        try:
+            found = self._decide(request, now, factor, model, reserve)
+        except (NoVersionError, MissingOutputError):
+            found = "no model"
+        decision = None if isinstance(found, str) else found
+        if reserve:
+            self.outcomes[found if isinstance(found, str) else "bid"] += 1
+            self.budgets.count_request(now)
+            # Silence counts only at the cap, where a lone advertiser would else stay for ever.
+            if self._shares and (decision or self._shares.under_cap() is not None):
+                self._shares.count(self._positions[decision.campaign] if decision else None)
+        return decision
+
+    def won(
+        self, auction: str, price: float | None = None, minimum_to_win: float | None = None
+    ) -> Decision | None:
+        """The decision, to log as an impression. None for a repeat, and for an unknown auction."""
+        return self._bids.won(auction, price, minimum_to_win)
+
+    def lost(self, auction: str, minimum_to_win: float | None = None) -> Decision | None:
+        """Optional: a bid of which nothing is heard within `hold_s` counts as lost."""
+        return self._bids.lost(auction, minimum_to_win)
+
+    def withdraw(self, auction: str) -> Decision | None:
+        """Take back a bid that was never sent. The shader learns nothing from it."""
+        return self._bids.withdraw(auction)
+
+    def sync(self, now: float | None = None) -> None:
+        """Report to the ledger, and take new leases and multipliers. It raises if that does."""
+        with self._syncing:
+            self._synced_at = now = time.time() if now is None else now
+            self._bids.expire(now)
+            self.budgets.sync(now)
+            self._evidence.sync(now)
+
+    def reindex(self) -> None:
+        """Embed a large catalogue by the version in service, unless that has been done."""
+        self._catalogue.reindex()
+
+    def close(self, now: float | None = None) -> None:
+        """Hand the unspent leases back."""
+        self._stopping.set()
+        with self._syncing:
+            self.budgets.close(time.time() if now is None else now)
+
+    def __enter__(self) -> Self:
+        self.sync()
+        for task in (self.sync, self.reindex):
+            self._threads.append(threading.Thread(target=self._repeat, args=[task], daemon=True))
+            self._threads[-1].start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._threads[0].join()
+        self.close()
+
+    def _repeat(self, task: Callable[[], None]) -> None:
+        while not self._stopping.is_set():
+            try:
+                task()
+            except (NoVersionError, MissingOutputError):
+                pass  # `outcomes` counts each request that this costs
+            except Exception as error:  # the leases run out, which is the safe way to fail
+                _log.warning("The bidder cannot %s, and will retry: %r", task.__name__, error)
+            self._stopping.wait(self._sync_s)
+
+    def _decide(
+        self,
+        request: Request,
+        now: float,
+        factor: Callable[[Campaign], float] | None,
+        model: Scoring | None,
+        reserve: bool,
+    ) -> Decision | str:
+        shared = {**request.features, "time": int(now)}
+        profile = None if self._profiles is None else self._profiles.get(request.user)
+        self._catalogue.note(shared)
+        if self._catalogue.index is None and not self._threads:
+            self.reindex()
+        if (index := self._catalogue.index) is None:
+            return "no model"
+        allowed = self._allowed(request, profile, now)
+        weights = allowed * self.budgets.multipliers
+        if not weights.any():
+            return "no budget" if allowed.any() else "no campaign"
+        candidates = self._catalogue.candidates(
+            index,
+            shared,
+            weights,
+            (lambda at: factor(self.campaigns[at])) if factor else None,
+            None if profile is None else lambda ad: profile.features(ad, request.features, now),
+            model,
+        )
+        unseen = (c for c in candidates if not self._seen_enough(c.position, profile, now))
+        reason = "no value"
+        for candidate in islice(unseen, _TRIES):
+            at, pacer = candidate.position, self.budgets.pacers[candidate.position]
+            if decision := self._price(request, now, candidate, float(weights[at]), profile):
+                cap, reason = self.campaigns[at].frequency_cap, "no budget"
+                if not reserve or (pacer and self._bids.place(decision, pacer, cap)):
+                    return decision
+            elif reason == "no value":
+                reason = "under the floor"
+        return reason
+
+    def _allowed(self, request: Request, profile: Profile | None, now: float) -> Array:
+        allowed = self._targeting.allowed(request, profile)
+        if not request.user:
+            allowed &= self._uncapped
+        else:
+            for name, views in self._bids.caps.views(request.user, now).items():
+                at = self._positions[name]
+                allowed[at] &= views < (self.campaigns[at].frequency_cap or 0)
+        if self._shares and (under_cap := self._shares.under_cap()) is not None:
+            allowed &= under_cap > 0
+        return allowed
+
+    def _seen_enough(self, at: int, profile: Profile | None, now: float) -> bool:
+        name, cap = self.campaigns[at].name, self.campaigns[at].frequency_cap
+        return profile is not None and cap is not None and profile.views_today(name, now) >= cap
+
+    def _price(
+        self, request: Request, now: float, found: Candidate, pace: float, profile: Profile | None
+    ) -> Decision | None:
+        campaign, worth, features = self.campaigns[found.position], found.worth, request.features
+        if not worth.any():  # only if a new version came since the short list
+            return None
+        choice = int(worth.argmax())
+        propensity, value = 1.0, float(worth[choice])
+        if self._explore and len(worth) > 1:
+            chances = propensities(worth, self._evidence.of(campaign.name, campaign.creatives))
+            choice = draw(chances, request.id)
+            propensity, value = float(chances[choice]), float(chances @ worth)
+        context = {name: features[name] for name in self._context if name in features}
+        most = value * campaign.max_bid_ratio
+        offer = best_route(self.shader, context, pace * value, request.routes, request.id, most)
+        if offer is None:
+            return None
+        ad, row = self._catalogue.ads[found.position][choice], found.first_row + choice
+        history = {} if profile is None else profile.features(ad, features, now)
+        return Decision(
+            id=request.id,
+            time=now,
+            user=request.user,
+            campaign=campaign.name,
+            creative=campaign.creatives[choice] if campaign.creatives else None,
+            propensity=propensity,
+            route=offer.route,
+            bid=offer.bid,
+            value=value,
+            version=found.scores.version,
+            scores={name: float(values[row]) for name, values in found.scores.outputs.items()},
+            features={**features, **ad, **history},
+            context=offer.context,
+        )
+
+
+def _check_campaigns(campaigns: Sequence[Campaign], profiles: Profiles | None) -> None:
+    if not campaigns:
+        raise ValueError("a bidder needs at least one campaign")
+    for campaign in campaigns:
+        if not (campaign.goal and campaign.daily_budget):
+            raise ValueError(
+                f'to bid, "{campaign.name}" needs daily_budget, and target_cpa or target_roas'
+            )
+        if campaign.audience and profiles is None:
+            raise ValueError(f'"{campaign.name}" has an audience, so the bidder needs profiles')

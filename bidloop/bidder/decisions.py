@@ -1,0 +1,92 @@
+"""What a bidder is asked, and what it answers. Amounts are per impression, never per thousand."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from bidloop.bidder.rows import LATEST_TIME, Row
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to buy an impression, such as an exchange or a reseller."""
+
+    name: str | None = None
+    fee: float = 0.0
+    """What the buyer pays on top of the price, as a share of it."""
+    floor: float = 0.0
+    first_price: bool = True
+    """In a second-price auction the bid is not shaded."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.fee < math.inf and 0 <= self.floor < math.inf):
+            raise ValueError("a route's fee and floor must be finite numbers from 0 up")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One impression that is for sale."""
+
+    id: str
+    """The auction's id, which its impression, click and conversions will carry."""
+    features: Row
+    user: str | None = None
+    """None if unknown, and without consent."""
+    routes: Sequence[Route] = (Route(),)
+    time: float | None = None
+    """In epoch seconds. By default, now."""
+    blocked: Collection[str] = ()
+    """Advertisers that the seller refuses."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.id, str) and self.id and isinstance(self.features, Mapping)):
+            raise ValueError("a request needs an id as text, and its features as a dict")
+        if not self.routes:
+            raise ValueError("a request needs at least one route")
+        if self.time is not None and not 0 <= self.time < LATEST_TIME:
+            raise ValueError("a request's time is in epoch seconds, not milliseconds")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A bid, with all that should be logged about it."""
+
+    id: str
+    time: float
+    user: str | None
+    campaign: str
+    creative: str | None
+    propensity: float
+    """The chance that this creative had. The bid is the same for each, so it holds among wins."""
+    route: Route
+    bid: float
+    value: float
+    """What the impression is worth at the campaign's goal, on average over the creatives."""
+    version: int
+    """Of the model that scored it."""
+    scores: dict[str, float]
+    """The model's outputs for this creative."""
+    features: dict[str, Any]
+    """What was scored. Log these with the impression."""
+    context: dict[str, Any]
+    """What the shader was told."""
+
+    def cost(self, price: float | None = None) -> float:
+        """With the route's fee. The price is by default the bid."""
+        return (self.bid if price is None else price) * (1 + self.route.fee)
+
+
+class Profile(Protocol):
+    """What is known of one user."""
+
+    def features(self, ad: Row, request: Row, now_s: float) -> Row: ...
+
+    def has(self, label: str) -> bool: ...
+
+    def views_today(self, campaign: str, now_s: float) -> int: ...
+
+
+class Profiles(Protocol):
+    def get(self, user: str | None) -> Profile:
+        """An empty profile for None and for a stranger."""
