@@ -49,7 +49,7 @@ class Enricher:
         for start, end in zip(starts, [*starts[1:], int(arrivals[-1]) + 1], strict=True):
             self.settle(start - 2 * self._settings.lag)
             for kind, frame in scored.items():
-                first, stop = frame["received"].search_sorted([start, end], "left")
+                first, stop = frame["received"].to_numpy().searchsorted([start, end]).tolist()
                 if first < stop:
                     parts[kind].append(self._with_history(frame[first:stop]))
         return dict(frames) | {kind: pl.concat(own) for kind, own in parts.items()}

@@ -12,8 +12,9 @@ from streams.errors import InputError
 
 _PURPOSES = {
     "Try it": ("demo", "simulate"),
-    "Learn from your logs": ("init", "check", "backtest", "compare"),
-    "Run on Kafka": ("run", "replay", "collect", "status", "rewind"),
+    "Learn from your logs": ("init", "check", "backtest", "compare", "features"),
+    "Run on Kafka": ("run", "replay", "collect", "status", "rewind", "acls"),
+    "Know your users": ("audiences", "labels", "forget"),
     "Measure the effect": ("experiment",),
     "Use the models": ("models", "serve", "explain", "export"),
 }

@@ -5,6 +5,8 @@ from bidloop.bidder.decisions import Decision, Request, Route
 from bidloop.bidder.ledger import Ledger, MemoryLedger, SqliteLedger
 from bidloop.bidder.model import Model, NoVersionError
 from bidloop.bidder.pacing import Pacer
+from bidloop.bidder.profile import Profile
+from bidloop.bidder.profiles import Profiles, WrongShardError, shard_of
 from bidloop.bidder.retrieval import AdIndex, Ranking
 from bidloop.bidder.rows import RowError
 from bidloop.bidder.scorer import Scores
@@ -22,6 +24,8 @@ __all__ = [
     "Model",
     "NoVersionError",
     "Pacer",
+    "Profile",
+    "Profiles",
     "Ranking",
     "Request",
     "Route",
@@ -30,4 +34,6 @@ __all__ = [
     "Shader",
     "SqliteLedger",
     "VersionError",
+    "WrongShardError",
+    "shard_of",
 ]

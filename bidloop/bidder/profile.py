@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bidloop.bidder.rows import Array, Row
+from bidloop.bidder.rows import Array, Row, flat, text_for
 from streams.activity import tag_of
-from streams.feature_text import text_of
 from streams.profiles.reading import Reading, cohort_token, token
 from streams.profiles.settings import LABEL_FEATURE, PREFIX, SEQUENCE, HistorySettings
 
@@ -85,5 +84,5 @@ class _Table:
 
 
 def _text(ad: Row, request: Row, name: str) -> str:
-    value = ad.get(name, request.get(name))
-    return value if isinstance(value, str) else "" if value is None else text_of(value)
+    value = flat(ad).get(name, flat(request).get(name))
+    return value if isinstance(value, str) else text_for(name, value)

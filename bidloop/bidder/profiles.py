@@ -24,7 +24,7 @@ class WrongShardError(LookupError):
     """Another server has this user."""
 
 
-def route(user: str | int, shards: int, key: str | None = None) -> int:
+def shard_of(user: str | int, shards: int, key: str | None = None) -> int:
     """Which of `shards` servers has a user. `key` is by default that of BIDLOOP_USER_KEY."""
     if shards < 1:
         raise ValueError("shards must be at least 1")
@@ -53,6 +53,8 @@ class Profiles:
         self.settings: HistorySettings | None = None
         self.problem: str | None = "the profiles are being read"
         """Why the profiles may be missing or stale, or None if all is well."""
+        self.failing = False
+        """The last attempt to read the topic failed."""
         self.clocks: dict[int, int | None] = {}
         """By partition, the time up to which its profiles hold all activity, in microseconds."""
         self._folder = tempfile.TemporaryDirectory(prefix="bidloop-profiles-", dir=folder)
@@ -85,7 +87,7 @@ class Profiles:
         profiles._thread = threading.Thread(None, profiles._run, "bidloop-profiles", given)
         profiles._thread.daemon = True
         profiles._thread.start()
-        if wait_s and not profiles._ready.wait(wait_s):
+        if wait_s and not profiles.wait(wait_s):
             profiles.close()
             raise TimeoutError(f"The profiles did not come in {wait_s:g} s: {profiles.problem}")
         return profiles
@@ -94,6 +96,10 @@ class Profiles:
     def ready(self) -> bool:
         """Whether it has caught up once. Until then, users look newer than they are."""
         return self._ready.is_set()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Wait until `ready`, and return it."""
+        return self._ready.wait(seconds)
 
     def get(self, user: str | int | None) -> Profile:
         """An empty profile for None, which is what to pass without consent, and for a stranger."""
@@ -154,7 +160,7 @@ class Profiles:
                 with ProfileReader(topic, client, self.shard, self.shards, offsets) as reader:
                     while not self._stopping.is_set():
                         self.take(reader.poll())
-                        offsets = reader.offsets()
+                        offsets, self.failing = reader.offsets(), False
                         if self.settings and reader.has_caught_up(offsets):
                             self.problem = None
                             self._ready.set()
@@ -162,7 +168,7 @@ class Profiles:
                 problem = f"{topic} cannot be followed: {str(error) or repr(error)}"
                 if problem != self.problem:
                     _log.warning("%s", problem)
-                self.problem = problem
+                self.problem, self.failing = problem, True
                 self._stopping.wait(_RETRY_S)
 
 

@@ -52,9 +52,9 @@ class RowEncoder:
         try:
             keys = set().union(*rows)
             if "features" in keys:
-                rows = [_flat(row) for row in rows]
+                rows = [flat(row) for row in rows]
                 keys = set().union(*rows)
-            shared = shared and _flat(shared)
+            shared = shared and flat(shared)
             tensors = {}
             if self._categorical.names:
                 tensors["categorical"] = self._texts(rows, shared, keys)
@@ -107,7 +107,7 @@ class _TextColumns:
             whole = "".join(cells)  # the quickest test that each one is a string
         except TypeError:
             cells = [
-                cell if type(cell) is str else _text(names[at % width], cell)
+                cell if type(cell) is str else text_for(names[at % width], cell)
                 for at, cell in enumerate(cells)
             ]
             whole = "".join(cells)
@@ -125,7 +125,7 @@ def _columns_among(names: tuple[str, ...], keys: frozenset[str]) -> tuple[list[i
     return places, _TextColumns(tuple(names[at] for at in places))
 
 
-def _flat(row: Row) -> Row:
+def flat(row: Row) -> Row:
     """A row that is shaped like an impression event keeps its features one level down."""
     features = row.get("features")
     return {**features, **row} if features and isinstance(features, Mapping) else row
@@ -141,7 +141,7 @@ def _cells(
     return cells
 
 
-def _text(name: str, value: object) -> str:
+def text_for(name: str, value: object) -> str:
     if value is None:
         return ""
     if type(value) is int or isinstance(value, str):
@@ -157,11 +157,11 @@ def _padded(name: str, given: object, width: int) -> list[str]:
     if isinstance(given, str):
         values = re.findall(LIST_ITEM, given)
     elif isinstance(given, list | tuple | np.ndarray):
-        values = [_text(name, value) for value in given if value is not None]
+        values = [text_for(name, value) for value in given if value is not None]
     elif isinstance(given, set | frozenset):
-        values = sorted(_text(name, value) for value in given)
+        values = sorted(text_for(name, value) for value in given)
     else:
-        values = [_text(name, given)]
+        values = [text_for(name, given)]
     return [*values, *[""] * width][:width]
 
 
@@ -176,14 +176,14 @@ def _number(name: str, value: Any) -> float:
 
 def _times(rows: Sequence[Row], shared: Row | None, keys: set[str]) -> Array:
     given = shared.get("time") if shared else None
-    default = int(time.time()) if given is None else _seconds(given)
+    default = int(time.time()) if given is None else seconds_of(given)
     if "time" not in keys:
         return np.array([default] * len(rows), np.int64)
-    seconds = [default if (own := row.get("time")) is None else _seconds(own) for row in rows]
+    seconds = [default if (own := row.get("time")) is None else seconds_of(own) for row in rows]
     return np.array(seconds, np.int64)
 
 
-def _seconds(moment: Any) -> int:
+def seconds_of(moment: Any) -> int:
     if type(moment) is int and 0 <= moment < LATEST_TIME:
         return moment
     if isinstance(moment, str):

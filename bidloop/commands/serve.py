@@ -1,6 +1,7 @@
 """bidloop serve"""
 
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from bidloop.server.settings import TOKEN_VARIABLE, ServerSettings
+from streams.errors import InputError
 
 if TYPE_CHECKING:
-    from bidloop.bidder import Model
+    from bidloop.bidder import Model, Profiles
     from streams.kafka_settings import KafkaSettings
 
 
@@ -35,7 +37,8 @@ def _setting(name: str, kind: Any, meaning: str) -> Callable[[_Command], _Comman
 @_setting("max-connections", click.IntRange(1), "The most connections to a worker.")
 @click.option("--coalesce/--no-coalesce", default=True, help="Score waiting requests together.")
 @click.option("--cache", type=click.Path(path_type=Path), help="Keeps the last good version.")
-def command(source: Path, cache: Path | None, **options: Any) -> None:
+@click.option("--shard", default="0/1", show_default=True, help="Its share of the users' profiles.")
+def command(source: Path, cache: Path | None, shard: str, **options: Any) -> None:
     """Score requests over HTTP, as plain JSON or by the Open Inference Protocol.
 
     SOURCE is a config, to follow its model topic, or the folder of a version or a backtest.
@@ -45,20 +48,30 @@ def command(source: Path, cache: Path | None, **options: Any) -> None:
     from bidloop.bidder import Model
     from bidloop.server.workers import listen, serve
     from streams.manifest import find_version
+    from streams.pseudonyms import Pseudonyms
 
+    share = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", shard)
+    if not share or int(share[1]) >= int(share[2]):
+        raise InputError('--shard is written like "0/4", for the first of four.')
+    open_profiles = None
     if source.is_dir():
         open_model = partial(Model.load, find_version(source))
         open_model()  # a bad version is the user's to hear of, before any worker starts
     else:
         from bidloop.config import load_config
 
-        kafka = load_config(source).kafka
+        kafka = (config := load_config(source)).kafka
         kafka.client_options()  # likewise a missing password or certificate
         open_model = partial(_follow, kafka, cache)
+        if config.history:
+            Pseudonyms.from_environment()
+            open_profiles = partial(_follow_profiles, kafka, int(share[1]), int(share[2]))
+    if int(share[2]) > 1 and not open_profiles:
+        raise InputError("--shard needs a config with a [history] table.")
     with listen(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         click.echo(f"Listening on http://{host}:{listener.getsockname()[1]}", err=True)
-        serve(open_model, settings, listener)
+        serve(open_model, settings, listener, open_profiles)
 
 
 def _follow(kafka: "KafkaSettings", cache: Path | None) -> "Model":
@@ -66,3 +79,10 @@ def _follow(kafka: "KafkaSettings", cache: Path | None) -> "Model":
 
     client = kafka.client_options()
     return Model.follow(kafka.brokers, kafka.prefix, cache=cache or True, wait_s=0, client=client)
+
+
+def _follow_profiles(kafka: "KafkaSettings", shard: int, shards: int) -> "Profiles":
+    from bidloop.bidder import Profiles
+
+    where, client = (kafka.brokers, kafka.prefix), kafka.client_options()
+    return Profiles.follow(*where, shard=shard, shards=shards, wait_s=0, client=client)

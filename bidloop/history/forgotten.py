@@ -35,11 +35,11 @@ def note_forgotten(folder: Path, pseudonyms: Pseudonyms, users: Iterable[int]) -
     replace_file(folder / FORGOTTEN_FILE, "\n".join([*lines, ""]))
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, content: str | bytes) -> None:
     """Whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, "utf-8")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     partial.replace(path)
 
 

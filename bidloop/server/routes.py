@@ -3,11 +3,14 @@
 import hmac
 import logging
 import re
+from functools import partial
 from importlib.metadata import version
 
 from bidloop.bidder import Model, NoVersionError, RowError
+from bidloop.bidder.profiles import Profiles
 from bidloop.bidder.scorer import Scorer
 from bidloop.server.batcher import Batcher, Job
+from bidloop.server.history import history_of_rows
 from bidloop.server.inference_protocol import MODEL_NAME, describe, read_inference
 from bidloop.server.messages import (
     Outputs,
@@ -30,7 +33,14 @@ _log = logging.getLogger(__name__)
 
 
 class Routes:
-    def __init__(self, model: Model, settings: ServerSettings, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: ServerSettings,
+        metrics: Metrics,
+        profiles: Profiles | None = None,
+    ) -> None:
+        self._profiles = profiles
         self._model, self._settings, self._metrics = model, settings, metrics
         self._batcher = Batcher(settings, metrics)
         self._token = settings.token.encode() if settings.token else None
@@ -58,7 +68,7 @@ class Routes:
             return json_response({"live": True})
         if path == "/v2/health/ready":
             self._metrics.note_model(self._model)
-            ready = self._metrics.all_ready()
+            ready = self._metrics.all_ready() and (not self._profiles or self._profiles.ready)
             return json_response({"ready": ready}, 200 if ready else 503)
         self._check_token(request)
         if path == "/score":
@@ -112,8 +122,13 @@ class Routes:
         if body or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
+        render = _render_plain
+        if self._profiles:
+            history = history_of_rows(self._profiles, rows, shared)
+            rows = [own | row for own, row in zip(history, rows, strict=True)]
+            render = partial(_render_plain, history=history)
         inputs = scorer.encoder.encode(rows, shared) if shared else rows
-        return Job(scorer, inputs, len(rows), self._deadline(request), _render_plain, reply)
+        return Job(scorer, inputs, len(rows), self._deadline(request), render, reply)
 
     def _read_tensors(self, request: Request, reply: Reply, scorer: Scorer) -> Job:
         asked = read_inference(request, scorer.manifest)
@@ -140,5 +155,5 @@ def _got(request: Request, response: Response) -> Response:
     return response
 
 
-def _render_plain(number: int, outputs: Outputs) -> Response:
-    return json_response({"version": number, **outputs})
+def _render_plain(number: int, outputs: Outputs, **more: object) -> Response:
+    return json_response({"version": number, **outputs, **more})

@@ -7,13 +7,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
 import uvloop
 
 from bidloop.bidder import Model
+from bidloop.bidder.profiles import Profiles
 from bidloop.server.connection import Connection
 from bidloop.server.metrics import Metrics, shared_cells
 from bidloop.server.routes import Routes
@@ -38,16 +39,19 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 
 def serve(
-    open_model: Callable[[], Model], settings: ServerSettings, listener: socket.socket
+    open_model: Callable[[], Model],
+    settings: ServerSettings,
+    listener: socket.socket,
+    open_profiles: Callable[[], Profiles] | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. If a worker dies, the others stop and this raises."""
     cells = shared_cells(settings.workers)
     if settings.workers == 1:
-        _work(open_model, settings, listener, cells, 0)
+        _work(open_model, settings, listener, cells, 0, open_profiles)
         return
     spawn = multiprocessing.get_context("spawn").Process
     workers = [
-        spawn(target=_work, args=(open_model, settings, listener, cells, number))
+        spawn(target=_work, args=(open_model, settings, listener, cells, number, open_profiles))
         for number in range(settings.workers)
     ]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -73,23 +77,28 @@ def _work(
     listener: socket.socket,
     cells: Any,
     number: int,
+    open_profiles: Callable[[], Profiles] | None,
 ) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("bidloop").setLevel(logging.INFO)
     logging.getLogger("kafka").setLevel(logging.CRITICAL)  # the follower says it in one line
-    with open_model() as model:
-        uvloop.run(_until_signal(model, settings, listener, Metrics(cells, number)))
+    with open_model() as model, open_profiles() if open_profiles else nullcontext() as profiles:
+        uvloop.run(_until_signal(model, settings, listener, Metrics(cells, number), profiles))
 
 
 async def _until_signal(
-    model: Model, settings: ServerSettings, listener: socket.socket, metrics: Metrics
+    model: Model,
+    settings: ServerSettings,
+    listener: socket.socket,
+    metrics: Metrics,
+    profiles: Profiles | None,
 ) -> None:
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stopping.set)
     if parent := multiprocessing.parent_process():
         loop.add_reader(parent.sentinel, stopping.set)  # an orphan must not keep the port
-    await answer_until(stopping, model, settings, listener, metrics)
+    await answer_until(stopping, model, settings, listener, metrics, profiles)
 
 
 async def answer_until(
@@ -98,9 +107,10 @@ async def answer_until(
     settings: ServerSettings,
     listener: socket.socket,
     metrics: Metrics,
+    profiles: Profiles | None = None,
 ) -> None:
     """One worker's work. At the end it answers the requests that it has read."""
-    routes, connections = Routes(model, settings, metrics), set[Connection]()
+    routes, connections = Routes(model, settings, metrics, profiles), set[Connection]()
     server = await asyncio.get_running_loop().create_server(
         lambda: Connection(routes.handle, metrics.count_response, settings, connections),
         sock=listener,

@@ -2,7 +2,7 @@
 
 With the events' embeddings e_j and the sum q of the ad's:
 
-    α = softmax(q·e_j),  pooled = L Σ α_j e_j
+    a = softmax(q·e_j),  pooled = L Σ a_j e_j
 
 Where nothing fits better than the rest, that is the plain sum. Padding is a zero vector, so it
 adds nothing, and takes the attention when no event fits.
