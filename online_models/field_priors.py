@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from online_models.compiled import compiled
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Priors
 from online_models.layout import Array, Layout
 
@@ -46,8 +47,8 @@ class FieldPriors:
             self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
             if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
                 variance[columns, part] = new[f, part]
-                rows = np.flatnonzero((slot_of >= field.offset) & (slot_of <= field.rare_slot))
-                _replace_prior(table, rows, part, now[f, part], new[f, part])
+                slots = field.offset, field.rare_slot
+                _replace_prior(table, slot_of, *slots, part, now[f, part], new[f, part])
 
     def state(self) -> dict[str, Any]:
         variance, evidence = self._priors.variance, self._priors.evidence
@@ -58,12 +59,17 @@ class FieldPriors:
         self._precision = state["precision"]
 
 
-def _replace_prior(table: Array, rows: Array, of_factors: int, old: float, new: float) -> None:
+@compiled(cache=True)
+def _replace_prior(
+    table: Array, slot_of: Array, first: int, last: int, of_factors: int, old: float, new: float
+) -> None:
     """Precision is the prior's plus the data's, and mean × precision is the data's alone."""
-    rows, end = rows[table[rows, VARIANCE] > 0], (table.shape[1] + FACTORS) // 2
-    means = slice(FACTORS, end) if of_factors else slice(WEIGHT, VARIANCE)
-    variances = slice(end, None) if of_factors else slice(VARIANCE, FACTORS)
-    before = np.minimum(table[rows, variances].astype(np.float64), old)
-    after = 1 / (1 / before - 1 / old + 1 / new)
-    table[rows, means] *= after / before
-    table[rows, variances] = after
+    count = (table.shape[1] - FACTORS) // 2 if of_factors else 1
+    start = FACTORS if of_factors else WEIGHT
+    for row in range(len(slot_of)):
+        if np.uint32(slot_of[row] - first) <= last - first and table[row, VARIANCE] > 0:
+            for mean in range(start, start + count):
+                before = min(np.float64(table[row, mean + count]), old)
+                after = 1 / (1 / before - 1 / old + 1 / new)
+                table[row, mean] *= after / before
+                table[row, mean + count] = after

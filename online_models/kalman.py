@@ -14,12 +14,12 @@ give, and they would come down slowly. Orders have heavy tails, so for them c is
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from online_models.compiled import compiled
-from online_models.lanes import load, prefetch, store, total, zeros
+from online_models.lanes import add_moments, item, load, prefetch, store, total, zeros
 from online_models.layout import Array
 from online_models.snapshot import Link
 
@@ -35,6 +35,8 @@ MAX_VALUE_RATIO = 30.0
 
 _FAST = {"reassoc", "contract", "nsz", "arcp"}  # all but those that deny NaN and infinity
 _LOOK_AHEAD = 2
+_CACHE_BYTES = 1 << 20
+"""A larger table is prefetched."""
 _LEAST_KNOWN = 1e-9
 _FACTOR_SCALE = 0.3
 """How far from zero factors start, in standard deviations of their prior."""
@@ -104,22 +106,33 @@ def run(
     """
     table, shared, offsets = weights
     width, variances = rows.shape[1], FACTORS + len(lanes)
+    evidence, drift, far = priors.evidence, priors.drift, 4 * table.size > _CACHE_BYTES
     for step in range(len(steps.picks)):
         i, label = _index(steps.picks[step]), steps.labels[step]
-        bucket, segment = steps.buckets[step], steps.segments[step]
-        upcoming = _index(steps.picks[min(step + _LOOK_AHEAD, len(steps.picks) - 1)])
+        bucket, segment = _index(steps.buckets[step]), _index(steps.segments[step])
+        later = min(step + _LOOK_AHEAD, len(steps.picks) - 1)
+        upcoming = _index(steps.picks[later])
+        last = variances - 1 + (0 if np.isnan(steps.labels[later]) else len(lanes))
+        for j in range(width if far else 0):
+            prefetch(table, _index(rows[upcoming, j]), WEIGHT)
+            if len(lanes):
+                prefetch(table, _index(rows[upcoming, j]), last)
         learning = not np.isnan(label)
         if learning:
-            _start_weights(weights, priors, rows[i], bucket, segment)
+            least = _f32(1)
+            for j in range(width):
+                variance = item(table, _index(rows[i, j]), VARIANCE)
+                least = least if least < variance else variance
+            if least == 0:
+                _start_rows(table, priors.variance, priors.seed, rows[i])
+            _start_bucket(shared, offsets, priors, bucket, segment)
             if loss.link == Link.LOG and np.isnan(shared[0, WEIGHT]) and label > 0:
                 shared[0, WEIGHT] = math.log(label)  # the first order sets the currency's scale
 
         linear, sums, squares = _f32(0), zeros(lanes), zeros(lanes)
         for j in range(width):
             row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
-            prefetch(table, rows[upcoming, j], WEIGHT)
-            prefetch(table, rows[upcoming, j], table.shape[1] - 1)
-            linear += table[row, WEIGHT] * x
+            linear += item(table, row, WEIGHT) * x
             factors = load(table, row, FACTORS, lanes) * x
             sums, squares = sums + factors, squares + factors * factors
         base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2
@@ -133,20 +146,22 @@ def run(
         g, h, c, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
         # A score's last bits are as good as a coin, and the same in any batch.
         share = 1 if abs(g) > _SMALL_SLOPE else _ONE_IN
-        if values is None and _f32(base).view(np.int32) % share == 0:
+        if values is None and _f32(base).view(np.int32) & (share - 1) == 0:
+            slope, curvature = share * g, share * h
             for j in range(width):
+                # Each lever is ∂score / ∂log(prior), times the prior.
                 row = _index(rows[i, j])
-                factors = load(table, row, FACTORS, lanes)
-                pairs = total(load(table, row, variances, lanes) * (sums - factors) * factors)
-                # Each is ∂score / ∂log(prior), times the prior.
-                for part, lever in enumerate((table[row, WEIGHT] * table[row, VARIANCE], pairs)):
-                    priors.evidence[j, part, 0] += share * g * lever
-                    priors.evidence[j, part, 1] += share * h * lever * lever
+                lever = item(table, row, WEIGHT) * table[row, VARIANCE]
+                add_moments(evidence, 4 * j, lever, slope, curvature)
+                if len(lanes):
+                    factors = load(table, row, FACTORS, lanes)
+                    lever = total(load(table, row, variances, lanes) * (sums - factors) * factors)
+                    add_moments(evidence, 4 * j + 2, lever, slope, curvature)
 
         linear, squares = _f32(0), zeros(lanes)
         for j in range(width):
             row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
-            linear += table[row, VARIANCE] * x * x
+            linear += item(table, row, VARIANCE) * x * x
             slopes = (sums - load(table, row, FACTORS, lanes) * x) * x
             squares = squares + load(table, row, variances, lanes) * slopes * slopes
         spread = linear + total(squares) + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
@@ -156,15 +171,17 @@ def run(
 
         for j in range(width):
             row, x = _index(rows[i, j]), _f32(1) if values is None else values[i, j]
-            if row == 0:
-                continue
-            pull = table[row, VARIANCE] * x
-            table[row, WEIGHT] -= pull * move
-            table[row, VARIANCE] += _f32(h) * priors.drift[j] * x * x - shrink * pull * pull
+            weight, variance = table[row, WEIGHT], table[row, VARIANCE]
             factors, unsure = load(table, row, FACTORS, lanes), load(table, row, variances, lanes)
+            pull, gain = variance * x, _f32(h) * drift[j] * x * x
+            table[row, WEIGHT] = weight - pull * move
+            table[row, VARIANCE] = variance + gain - shrink * pull * pull
             pulls = unsure * (sums - factors * x) * x
             store(table, row, FACTORS, factors - pulls * move)
             store(table, row, variances, unsure + factor_gain - pulls * pulls * shrink)
+        table[0, WEIGHT] = table[0, VARIANCE] = 0  # cheaper than a test for it in each turn
+        store(table, 0, FACTORS, zeros(lanes))
+        store(table, 0, variances, zeros(lanes))
         _update(shared[0], move, shrink, h * priors.shared_drift)
         if bucket:
             _update(shared[bucket], move, shrink, h * priors.shared_drift)
@@ -181,20 +198,21 @@ def _update(pair: Array, move: np.float32, shrink: np.float32, gain: float) -> N
 
 
 @compiled()
-def _start_weights(
-    weights: Weights, priors: Priors, rows: Array, bucket: int, segment: int
-) -> None:
+def _start_rows(table: Array, variance: Array, seed: int, rows: Array) -> None:
     """Give what is learned for the first time its variances, and factors that break symmetry."""
-    table, shared, offsets = weights
     k = (table.shape[1] - FACTORS) // 2
     for j in range(len(rows)):
         row = _index(rows[j])
         if table[row, VARIANCE] == 0 and row:
-            table[row, VARIANCE] = priors.variance[j, 0]
-            scale = _FACTOR_SCALE * math.sqrt(priors.variance[j, 1])
+            table[row, VARIANCE] = variance[j, 0]
+            scale = _FACTOR_SCALE * math.sqrt(variance[j, 1])
             for f in range(k):
-                table[row, FACTORS + f] = scale * _noise(priors.seed, rows[j], f)
-                table[row, FACTORS + k + f] = priors.variance[j, 1]
+                table[row, FACTORS + f] = scale * _noise(seed, rows[j], f)
+                table[row, FACTORS + k + f] = variance[j, 1]
+
+
+@compiled(forceinline=True)
+def _start_bucket(shared: Array, offsets: Array, priors: Priors, bucket: Any, segment: Any) -> None:
     if shared[bucket, VARIANCE] == 0:
         shared[bucket, VARIANCE] = priors.bucket_variance
         shared[bucket, WEIGHT] = shared[bucket - 1, WEIGHT] if bucket > 1 else 0.0

@@ -53,6 +53,18 @@ def load(typing: Any, table: Any, row: Any, column: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def item(typing: Any, table: Any, row: Any, column: Any) -> Any:
+    """table[row, column], in a loop that must not become gathers: on many CPUs those are slower
+    than one read after another."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, table, arguments, context.get_data_type(table.dtype))
+        return builder.load_atomic(address, "unordered", table.dtype.bitwidth // 8)
+
+    return table.dtype(table, types.intp, types.intp), build
+
+
+@intrinsic
 def store(typing: Any, table: Any, row: Any, column: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if vector.count:
@@ -65,13 +77,36 @@ def store(typing: Any, table: Any, row: Any, column: Any, vector: Any) -> Any:
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result = ir.Constant(ir.FloatType(), 0)
-        for lane in range(vector.count):
-            item = builder.extract_element(arguments[0], _I32(lane))
-            result = builder.fadd(result, item, flags=_FLAGS)
-        return result
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), vector.llvm])
+        name = f"llvm.vector.reduce.fadd.v{vector.llvm.count}f32"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        nothing = ir.Constant(ir.FloatType(), -0.0)
+        if not vector.count:
+            return nothing
+        return builder.call(function, [nothing, arguments[0]], fastmath=_FLAGS)
 
     return types.float32(vector), build
+
+
+@intrinsic
+def add_moments(typing: Any, sums: Any, at: Any, x: Any, first: Any, second: Any) -> Any:
+    """sums.flat[at : at + 2] += first · x, second · x², in float64."""
+    pair = ir.VectorType(ir.DoubleType(), 2)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def both(low: Any, high: Any) -> Any:
+            vector = builder.insert_element(ir.Constant(pair, None), low, _I32(0))
+            return builder.insert_element(vector, high, _I32(1))
+
+        array, place, value, *scales = arguments
+        data = context.make_array(sums)(context, builder, array).data
+        address = builder.bitcast(builder.gep(data, [place]), pair.as_pointer())
+        powers = both(value, builder.fmul(value, value))
+        added = builder.fmul(powers, both(*scales), flags=_FLAGS)
+        before = builder.load(address, align=8)
+        builder.store(builder.fadd(before, added, flags=_FLAGS), address, align=8)
+
+    return types.void(sums, types.intp, types.float64, types.float64, types.float64), build
 
 
 @intrinsic

@@ -1,11 +1,15 @@
-"""The kernel that turns codes into rows of a weight table, admitting new values as it goes."""
+"""The kernels that turn codes into rows of a weight table, admitting new values as they go.
+
+Nearly every value has its row already. `find_known` gives those, a column at a time and without
+branches. `look_up` then settles the rest, in the order of the events.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from online_models.compiled import compiled
-from online_models.lanes import prefetch
+from online_models.lanes import item
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Array, Source
 
 MAX_PROBES = 64
@@ -18,10 +22,87 @@ STATE, OWNER = range(2)
 # A column's tallies.
 SEEN, COLLIDED = range(2)
 
-_LOOK_AHEAD = 4
+_UNKNOWN = -1
+TILE = 128
+"""So many events' codes and rows stay in the first-level cache."""
 _index = np.uint32  # an index with no sign needs no test for counting from the end
 _HOUR = 3_600_000_000
 _THURSDAY = 3  # 1970-01-01
+
+
+@compiled(cache=True)
+def find_known(
+    columns: Array,
+    edges: Array,
+    cells: Array,
+    age: Array,
+    tallies: Array,
+    codes: Array,
+    times: Array,
+    sighted: Array,
+    rows: Array,
+    scratch: Array,
+) -> None:
+    """Fill `rows`, with −1 where `look_up` has to decide. `scratch` is [4, TILE] int32.
+
+    The loops are short, so that most are vectorised and the one that reads cells has many reads
+    under way at once.
+    """
+    slots, owners, found, holders = scratch[0], scratch[1], scratch[2], scratch[3]
+    for first in range(0, len(codes), TILE):
+        tile = slice(first, first + TILE)
+        own_codes, own_times, own_rows, is_new = codes[tile], times[tile], rows[tile], sighted[tile]
+        for j in range(len(columns)):
+            column, count = columns[j], len(own_codes)
+            _find_homes(column, edges, own_codes, own_times, slots, owners)
+            for i in range(count):
+                found[i], holders[i] = (
+                    item(cells, _index(slots[i]), STATE),
+                    cells[_index(slots[i]), OWNER],
+                )
+            shares, seen, collided = column[SOURCE] == Source.HASHED, np.int32(0), np.int32(0)
+            nowhere, missing = (
+                np.int32(column[OFFSET] + column[SIZE]),
+                np.int32(column[MISSING_ROW]),
+            )
+            for i in range(count):
+                other = holders[i] != owners[i]
+                known = (found[i] > 0) & (shares | (not other))
+                seen = np.int32(seen + (known & is_new[i]))
+                collided = np.int32(collided + (known & is_new[i] & other))
+                found[i] = found[i] if known else missing if slots[i] == nowhere else _UNKNOWN
+            tallies[j, SEEN] += seen
+            tallies[j, COLLIDED] += collided
+            for i in range(count):
+                own_rows[i, j] = row = item(scratch, 2, i)
+                if row > 0 and age[_index(row)]:
+                    age[_index(row)] = 0
+
+
+@compiled(forceinline=True)
+def _find_homes(
+    column: Array, edges: Array, codes: Array, times: Array, slots: Array, owners: Array
+) -> None:
+    """Each event's slot, before any probing, and what marks that slot as its own."""
+    source, size, offset = column[SOURCE], column[SIZE], column[OFFSET]
+    code, second, count = _index(column[CODE]), _index(column[SECOND_CODE]), len(codes)
+    if source == Source.HASHED or source == Source.EXACT:
+        for i in range(count):
+            owners[i] = item(codes, i, code)
+        for i in range(count):
+            slots[i] = offset + (
+                _modulo(np.int64(np.uint32(owners[i])), size) if owners[i] else size
+            )
+        for i in range(count if source == Source.EXACT else 0):
+            owners[i] = item(codes, i, second) or 1
+        return
+    numbers, known = codes.view(np.float32), edges[column[FIRST] : column[LAST]]
+    for i in range(count):
+        if source == Source.NUMBER:
+            index = size if np.isnan(numbers[i, code]) else _count_up_to(known, numbers[i, code])
+        else:  # a cross gets the rare slot, whose cell is never used
+            index = size + 1 if source == Source.CROSS else _of_time(source, times[i])
+        slots[i], owners[i] = offset + index, 0
 
 
 @compiled(cache=True)
@@ -42,7 +123,7 @@ def look_up(
     start: int,
     spare: int,
 ) -> tuple[int, int]:
-    """Fill `rows` from `start` on. Only `sighted` events count towards admitting a value.
+    """Complete `rows` from `start` on. Only `sighted` events count towards admitting a value.
 
     New rows come from the end of `free[:spare]`. Returns where it stopped, which is early if
     free rows ran short, and how many are left. `index` [W] is scratch.
@@ -52,40 +133,43 @@ def look_up(
     for i in range(start, len(codes)):
         if spare < width:
             return i, spare
-        upcoming = min(i + _LOOK_AHEAD, len(codes) - 1)
+        least = np.int32(0)
         for j in range(width):
-            source, size = columns[j, SOURCE], columns[j, SIZE]
-            code = np.int64(codes[i, _index(columns[j, CODE])])
+            least = min(least, rows[i, j])
+        for j in range(width if least == _UNKNOWN else 0):
+            if rows[i, j] != _UNKNOWN:
+                index[j] = _UNKNOWN
+                continue
+            source, size, code = columns[j, SOURCE], columns[j, SIZE], columns[j, CODE]
             owner = np.int32(0)
             if source == Source.HASHED:
-                later = np.int64(codes[upcoming, _index(columns[j, CODE])])
-                prefetch(cells, columns[j, OFFSET] + _modulo(later, size), STATE)
-                owner = np.int32(code)
-                index[j] = _modulo(code, size) if code else size
+                owner, index[j] = np.int32(codes[i, code]), _modulo(np.int64(codes[i, code]), size)
             elif source == Source.EXACT:
                 owner = np.int32(codes[i, columns[j, SECOND_CODE]]) or np.int32(1)
-                home = _modulo(code, size)
-                index[j] = _probe(cells, columns[j, OFFSET], size, home, owner) if code else size
+                home = _modulo(np.int64(codes[i, code]), size)
+                index[j] = _probe(cells, columns[j, OFFSET], size, home, owner)
+            elif source == Source.HOUR or source == Source.WEEKDAY:
+                index[j] = _of_time(source, times[i])
             elif source == Source.NUMBER:
-                number = numbers[i, columns[j, CODE]]
-                known = edges[columns[j, FIRST] : columns[j, LAST]]
-                index[j] = size if np.isnan(number) else _count_up_to(known, number)
-            elif source == Source.HOUR:
-                index[j] = times[i] // _HOUR % 24
-            elif source == Source.WEEKDAY:
-                index[j] = (times[i] // (24 * _HOUR) + _THURSDAY) % 7
+                index[j] = _count_up_to(
+                    edges[columns[j, FIRST] : columns[j, LAST]], numbers[i, code]
+                )
             else:
                 mixed = 0
-                for part in range(columns[j, FIRST], columns[j, LAST]):
-                    mixed = (mixed * CROSS_MULTIPLIER + index[parts[part]]) % CROSS_MODULUS
+                for part in parts[columns[j, FIRST] : columns[j, LAST]]:
+                    if index[part] == _UNKNOWN:  # it was found before, so its row tells
+                        row, own = rows[i, part], columns[part]
+                        index[part] = (
+                            own[SIZE] if row == own[MISSING_ROW] else slot_of[row] - own[OFFSET]
+                        )
+                    mixed = (mixed * CROSS_MULTIPLIER + index[part]) % CROSS_MODULUS
                 owner = np.int32(mixed)
                 index[j] = _modulo(mixed, size)
 
-            if index[j] >= size:
-                rows[i, j] = columns[j, MISSING_ROW if index[j] == size else RARE_ROW]
-                if sighted[i] and index[j] > size:
-                    tallies[j, SEEN] += 1
-                    tallies[j, COLLIDED] += 1
+            if index[j] > size:  # an exact field has no room for it
+                rows[i, j] = columns[j, RARE_ROW]
+                tallies[j, SEEN] += sighted[i]
+                tallies[j, COLLIDED] += sighted[i]
                 continue
             slot = _index(columns[j, OFFSET] + index[j])
             row = cells[slot, STATE]
@@ -109,6 +193,11 @@ def look_up(
                 if source == Source.EXACT:
                     index[j] = size + 1
     return len(codes), spare
+
+
+@compiled()
+def _of_time(source: int, time: int) -> int:
+    return time // _HOUR % 24 if source == Source.HOUR else (time // (24 * _HOUR) + _THURSDAY) % 7
 
 
 @compiled()

@@ -39,6 +39,9 @@ class SlotTable:
         """The rows [n, W] of these events. Those `sighted` count towards admitting a value."""
         rows = np.empty((len(codes), len(self.layout.columns)), np.int32)
         index, done = np.empty(rows.shape[1], np.int64), 0
+        known = self._cells, self._age, self._tallies
+        scratch = np.empty((4, slot_lookup.TILE), np.int32)
+        slot_lookup.find_known(*self._description[:2], *known, codes, times, sighted, rows, scratch)
         while True:
             state = self._cells, self.slot_of, self._age, self._free, self._tallies
             done, spare = slot_lookup.look_up(

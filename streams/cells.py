@@ -30,6 +30,10 @@ NO_ID = (
 )
 FLOAT_ID = r"^(-?[0-9]+)\.0+$"
 _ODD_ID = f"^(?:{NO_ID[1:-1]}|{FLOAT_ID[1:-1]}|{ROUNDED_ID[1:-1]})$"
+_TELLING, _DOUBTFUL = 1, 2
+_ID_BYTES = np.zeros(256, np.uint8)
+"""An id with a telling byte and no doubtful one is never odd, which is quicker to find out."""
+_ID_BYTES[list(b"123456789")], _ID_BYTES[list(b".+{")] = _TELLING, _DOUBTFUL
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{marks} '’]\d{{2,3}})*[{marks} '’]\d{{3}}(?:[{decimal}]\d*)?"
 
@@ -80,8 +84,11 @@ def read_label(cells: pl.Series) -> Cells:
 
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
+    from streams.text_views import classes_of  # reading a config needs this module, but no numba
+
     text, problems = read_label(cells)
-    if text.str.contains(_ODD_ID).any():
+    doubtful = (classes_of(text.drop_nulls(), _ID_BYTES) != _TELLING).any()
+    if doubtful and text.str.contains(_ODD_ID).any():
         rounded = text.str.contains(ROUNDED_ID).arg_true().to_list()
         problems |= dict.fromkeys(rounded, ROUNDED)
         text = text.clone().scatter(text.str.contains(NO_ID).arg_true(), None)

@@ -8,17 +8,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
-from numba.cpython.unsafe import numbers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _njit: Any = numba.njit  # its stubs lack these options
 
-trailing_zeros: Any = numbers.trailing_zeros
-
 
 def kernel(function: _Function) -> _Function:
     """Called from Python, and cached on disk."""
-    compiled: _Function = _njit(function, cache=True, nogil=True, _nrt=False)
+    compiled: _Function = _njit(function, cache=True, nogil=True, error_model="numpy", _nrt=False)
     return compiled
 
 

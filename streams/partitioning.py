@@ -5,7 +5,9 @@ import polars as pl
 from numba import njit
 
 from streams.columns import Array
-from streams.frames import text_buffers
+from streams.kernels import kernel
+from streams.raw_bytes import four_at
+from streams.text_views import fill_from, text_at
 
 _u32 = np.uint32
 
@@ -18,12 +20,32 @@ def partition_of(ids: pl.Series, partitions: int) -> Array:
     """
     if partitions == 1 or not len(ids):
         return np.zeros(len(ids), np.int32)
-    return partition_of_hashes(murmur2(*text_buffers(ids)), partitions)
+    return partition_of_hashes(murmur2_of(ids), partitions)
 
 
 def partition_of_hashes(hashes: Array, partitions: int) -> Array:
     """The same from murmur2 hashes, or from wider numbers whose lower half they are."""
     return ((hashes & 0x7FFFFFFF) % partitions).astype(np.int32)
+
+
+def murmur2_of(ids: pl.Series) -> Array:
+    """The hash of Kafka's default partitioner."""
+    return fill_from(ids, _murmur2, np.empty(len(ids), np.uint32))
+
+
+@kernel
+def _murmur2(views: Array, buffers: Array, hashes: Array) -> None:
+    m = _u32(0x5BD1E995)
+    for row in range(len(hashes)):
+        at, size = text_at(views, buffers, row)
+        h, end = _u32(0x9747B28C ^ size), at + size
+        while at + 4 <= end:
+            word = _u32(_u32(four_at(at)) * m)
+            h, at = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m)), at + 4
+        if at < end:  # before a short text lies its length, so this read is safe
+            h = _u32((h ^ _u32(four_at(end - 4) >> 8 * (4 - (end - at)))) * m)
+        h = _u32((h ^ (h >> _u32(13))) * m)
+        hashes[row] = h ^ (h >> _u32(15))
 
 
 @njit(cache=True, nogil=True)

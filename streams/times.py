@@ -9,6 +9,7 @@ import polars as pl
 from streams.cells import is_never, read_text
 from streams.columns import Array
 from streams.durations import DAY, HOUR, MINUTE, SECOND
+from streams.text_views import whole_numbers
 from streams.time_styles import (
     COMPACT_BY_DIGITS,
     LATEST,
@@ -74,6 +75,9 @@ def _positional(number: float) -> str:
 
 def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
     """Nearly every value is laid out like the first: take those together, then the next layout."""
+    if len(text) and (micros := _as_counts(text, style)) is not None and micros.min() >= 0:
+        times.micros = micros
+        return
     lengths = text.str.len_bytes().to_numpy()
     left = np.flatnonzero(lengths > 0)
     odd = []
@@ -101,6 +105,19 @@ def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
                 times.problems[row] = str(error)
 
 
+def _as_counts(text: pl.Series, style: TimeStyle) -> Array | None:
+    """The commonest layout, by a shorter way: whole units since 1970, in as many digits as the
+    first value has. Other values give −1, and a first value of another layout None."""
+    first = text[0] or ""
+    unit = int(UNITS.get(style.format or UNIT_BY_DIGITS.get(len(first), ""), 0))
+    if unit < 1 or not first.isdigit() or len(first) >= 19:
+        return None
+    counts = whole_numbers(text, len(first))
+    return np.where(
+        (counts >= 10 ** (len(first) - 1)) & (counts <= LATEST // unit), counts * unit, -1
+    )
+
+
 def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) -> Array:
     """Read the values, all of one length, that differ from the first only in their digits."""
     first = text[0]
@@ -108,11 +125,9 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
         reading = read_time(first, style)
     except ValueError:
         return np.zeros(len(rows), np.bool_)
-    unit = UNITS.get(style.format or UNIT_BY_DIGITS.get(len(first), ""), 0)
-    if unit >= 1 and first.isdigit() and len(first) < 19:  # the commonest, by a shorter way
-        counts = text.cast(pl.Int64, strict=False).fill_null(0).to_numpy()
-        whole: Array = (counts >= 10 ** (len(first) - 1)) & (counts <= LATEST // int(unit))
-        times.micros[rows[whole]] = counts[whole] * int(unit)
+    if (counts := _as_counts(text, style)) is not None:
+        whole: Array = counts >= 0
+        times.micros[rows[whole]] = counts[whole]
         return whole
     chars = np.frombuffer(text.str.join("").cast(pl.Binary).item(), np.uint8).reshape(len(rows), -1)
     chars = np.ascontiguousarray(chars.T)

@@ -12,8 +12,11 @@ from agents.steps import Entries, Work
 from online_models.snapshot import HEADS
 from streams.columns import Array
 from streams.examples import order_of
+from streams.kernels import kernel
 
 _ROW_GROUP = 1 << 17
+_UNORDERED = "id", "key"
+"""Their least and greatest value help no reader."""
 _CAMPAIGN = pa.dictionary(pa.int32(), pa.string())
 _SERVED = [f"served_{head}" for head in HEADS]
 _CLOSED = [("key", pa.uint64()), ("scored_at", pa.int64()), ("campaign", _CAMPAIGN)]
@@ -30,7 +33,12 @@ class _Table:
         path.parent.mkdir(exist_ok=True)
         self._schema = pa.schema(fields)
         self._writer = pq.ParquetWriter(
-            path, self._schema, use_dictionary=["campaign"], compression="none"
+            path,
+            self._schema,
+            use_dictionary=["campaign"],
+            compression="none",
+            write_statistics=[name for name, _ in fields if name not in _UNORDERED],
+            write_batch_size=_ROW_GROUP // 8,
         )
         self._parts: list[Mapping[str, Array]] = []
         self._rows = 0
@@ -76,11 +84,21 @@ class _Table:
 
 
 def _texts(padded: Array) -> pa.Array:
-    lengths = np.strings.str_len(padded)
     letters = padded.view(np.uint8).reshape(len(padded), padded.itemsize)
-    data = letters[np.arange(padded.itemsize) < lengths[:, None]]
-    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    offsets, data = np.zeros(len(padded) + 1, np.int32), np.empty(padded.nbytes, np.uint8)
+    _unpad(letters, offsets, data)
     return _from_buffers(pa.string(), len(padded), None, offsets, data)
+
+
+@kernel
+def _unpad(letters: Array, offsets: Array, data: Array) -> None:
+    for row in range(len(letters)):
+        size, start = letters.shape[1], np.uint64(offsets[row])
+        for at in range(np.uint64(size)):
+            data[start + at] = letters[row, at]
+        while size and not letters[row, size - 1]:
+            size -= 1
+        offsets[row + 1] = offsets[row] + size
 
 
 def _from_buffers(kind: pa.DataType, count: int, *buffers: Array | None) -> pa.Array:
@@ -145,15 +163,16 @@ class Tables:
 def _closed(
     table: _Table, work: Work, closed: Entries, names: Mapping[int, str]
 ) -> dict[str, Array]:
-    found, which = np.unique(work.campaigns[closed.positions], return_inverse=True)
-    numbers = [
-        table.campaigns.setdefault(names[row], len(table.campaigns)) if row in names else -1
-        for row in found.tolist()
-    ]
+    rows = work.campaigns[closed.positions]
+    numbers = np.full(rows.max() + 1, -1, np.int32)
+    numbers[rows] = 0
+    for row in np.flatnonzero(numbers == 0).tolist():
+        known = table.campaigns
+        numbers[row] = known.setdefault(names[row], len(known)) if row in names else -1
     return {
         "key": work.rows.key[closed.positions],
         "scored_at": closed.entries["scored_at"],
-        "campaign": np.array(numbers, np.int32)[which],
+        "campaign": numbers[rows],
         "predictions": closed.entries["predictions"],
     }
 

@@ -1,26 +1,24 @@
 """Cuts a block of delimited lines into columns in one pass, and copies no long cell.
 
 A general CSV reader tells neither a row's line nor its width, and finding those beside it cost
-more than the reading. The cells become Arrow string views: 16 bytes that hold the length and then
-up to 12 bytes of text, or else its first 4 bytes and where in the block it starts.
+more than the reading.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from streams.columns import Array
-from streams.kernels import kernel, step, trailing_zeros
+from streams.kernels import kernel, step
+from streams.raw_bytes import SPAN, above_at, address_of, byte_at, equal_at, fetch, first_bit
+from streams.text_views import columns_of, put_view
 
 PADDING = " \t\n\xa0"
 """What is stripped from around a cell."""
 
-_QUOTE, _SPACE, _TAB, _LINE_FEED = b'" \t\n'
-_INLINE = 12
-_ONES, _LOW_BITS = np.uint64(0x0101010101010101), np.uint64(0x7F7F7F7F7F7F7F7F)
-_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_QUOTE, _SPACE, _TAB, _LINE_FEED, _RETURN = b'" \t\n\r'
+_AHEAD = 12
 
 
 class Split(NamedTuple):
@@ -29,37 +27,49 @@ class Split(NamedTuple):
     """How many cells each line has, or 0 if all of them are empty."""
 
 
-def line_ends(data: bytes) -> Array:
+class Lines(NamedTuple):
+    ends: Array
     """Where each line feed is."""
-    whole = len(data) // 8
-    ends = np.empty(8 * whole, np.int32)  # only the pages that are written to take memory
-    count = _line_feeds(np.frombuffer(data, "<u8", whole), ends)
-    rest = [at for at in range(8 * whole, len(data)) if data[at] == _LINE_FEED]
-    return np.concatenate([ends[:count], rest], dtype=np.int64, casting="unsafe")
+    plain: bool
+    """All of it is ASCII, and has no carriage return."""
 
 
-def split(data: bytes, ends: Array, separator: str, places: list[int], rough: bool) -> Split | None:
+def find_lines(data: bytes) -> Lines:
+    ends = np.empty(len(data), np.int32)  # only the pages that are written to take memory
+    count, plain = _find_lines(np.frombuffer(data, np.uint8), ends)
+    return Lines(ends[:count].astype(np.int64), plain)
+
+
+def split(
+    data: bytes, lines: Lines, separator: str, places: list[int], rough: bool
+) -> Split | None:
     """The cells at these places of each line, or None if some line is not a row by itself.
 
     With `rough`, a line is looked at no further than the last of the places.
     """
-    data = data.ljust(8)
-    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # 8 bytes from every position
-    slots = np.full(places[-1] + 1, -1, np.int64)
-    slots[places] = range(len(places))
-    views = np.zeros((len(places), len(ends), 2), np.uint64)
-    widths, doubled = np.zeros(len(ends), np.int64), np.zeros(views.shape[:2], np.bool_)
-    chars, rough = np.frombuffer(data, np.uint8), rough and b'"' not in data
-    if not _split(chars, words, ends, ord(separator), slots, rough, views, widths, doubled):
-        return None
-    valid = np.packbits(views[:, :, 0] != 0, bitorder="little")
-    buffers = [pa.py_buffer(buffer) for buffer in (valid, views, data)]
-    cells = pl.Series(pa.Array.from_buffers(pa.string_view(), len(places) * len(ends), buffers))
-    columns = [cells.slice(slot * len(ends), len(ends)) for slot in range(len(places))]
-    for slot in np.flatnonzero(doubled.any(axis=1)).tolist():
-        rows = np.flatnonzero(doubled[slot])
-        columns[slot].scatter(rows, columns[slot][rows].str.replace_all('""', '"', literal=True))
-    if b"\xa0" in data and "\xa0".encode() in data:
+    ends = lines.ends
+    rows, cells = len(ends), len(places) * len(ends)
+    firsts = np.full(places[-1] + 1, -1, np.int64)
+    firsts[places] = np.arange(len(places)) * rows
+    views, valid = np.empty((cells, 2), np.int64), np.full(cells // 8 + 1, 255, np.uint8)
+    widths, doubled = np.empty(rows, np.int64), np.zeros(cells, np.bool_)
+    rough, out = rough and b'"' not in data, (views, valid, widths, doubled)
+    # The kernel reads past the end of a cell, so the last lines are read from a padded copy.
+    safe = int(ends.searchsorted(len(data) - SPAN - 1))
+    rest = int(ends[safe - 1]) + 1 if safe else 0
+    for text, offset, span in (
+        (data, 0, (0, safe)),
+        (data[rest:] + bytes(SPAN), rest, (safe, rows)),
+    ):
+        chars = np.frombuffer(text, np.uint8)
+        if not _split(chars, offset, ends, *span, ord(separator), firsts, rough, *out):
+            return None
+    columns = columns_of(views, valid, data, len(places))
+    for column, marked in zip(columns, doubled.reshape(len(places), rows), strict=True):
+        if marked.any():
+            at = np.flatnonzero(marked)
+            column.scatter(at, column[at].str.replace_all('""', '"', literal=True))
+    if not lines.plain and "\xa0".encode() in data:
         columns = [column.str.strip_chars(PADDING).replace("", None) for column in columns]
     return Split(columns, widths)
 
@@ -67,80 +77,107 @@ def split(data: bytes, ends: Array, separator: str, places: list[int], rough: bo
 @kernel
 def _split(
     chars: Array,
-    words: Array,
+    offset: int,
     ends: Array,
+    first_row: int,
+    last_row: int,
     separator: int,
-    slots: Array,
+    firsts: Array,
     rough: bool,
     views: Array,
+    valid: Array,
     widths: Array,
     doubled: Array,
 ) -> bool:
-    separators = _ONES * np.uint64(separator)
-    for row in range(len(ends)):
-        at, end = ends[row - 1] + 1 if row else 0, ends[row]
-        place, filled = 0, False
-        while at <= end and not (rough and place == len(slots)):
-            slot = slots[place] if place < len(slots) else -1
-            while chars[np.uint64(at)] == _SPACE and separator != _SPACE:
-                at += 1
-            if chars[np.uint64(at)] == _QUOTE:
-                start = at = at + 1
-                while at < end and (chars[at] != _QUOTE or chars[at + 1] == _QUOTE):
-                    if chars[at] == _QUOTE and slot >= 0:
-                        doubled[slot, row] = True
-                    at += 2 if chars[at] == _QUOTE else 1
-                stop, at = at, at + 1
-                if at > end or (at < end and chars[at] != separator):
+    """`chars` starts at `offset` in the block. `firsts` has each place's first cell, or −1."""
+    base = address_of(chars) - offset
+    most = len(firsts) if rough else 1 << 62
+    for row in range(first_row, last_row):
+        at, end = base + (ends[row - 1] + 1 if row else 0), base + ends[row]
+        place, filled = 0, 0
+        fetch(base + ends[min(row + _AHEAD, last_row - 1)] + 1)
+        while at <= end and place < most:
+            start, twice = at, False
+            if not rough:
+                fetch(at + 2048)
+            stop = at = _next(at, end, separator)
+            if start < stop and (byte_at(start) <= _QUOTE or byte_at(stop - 1) <= _SPACE):
+                start, stop, at, twice = _odd_cell(start, end, separator)
+                if at < 0:
                     return False
-            else:
-                start = at
-                while at < end:  # eight bytes at a time: a separator leaves a zero byte
-                    zeros = _zero_bytes(_word(words, at) ^ separators)
-                    if zeros:
-                        at += np.int64(trailing_zeros(zeros)) >> 3
-                        break
-                    at += 8
-                stop = at = min(at, end)
-            while start < stop and _is_blank(chars[np.uint64(start)]):
-                start += 1
-            while start < stop and _is_blank(chars[np.uint64(stop - 1)]):
-                stop -= 1
-            size = stop - start
-            filled |= size > 0
-            if slot >= 0:
-                head = _word(words, start) & _LOW_BYTES[min(size, 4)]
-                tail = _word(words, start + 4) & _LOW_BYTES[max(min(size - 4, 8), 0)]
-                views[slot, row, 0] = np.uint64(size) | head << np.uint64(32)
-                views[slot, row, 1] = tail if size <= _INLINE else np.uint64(start << 32)
+            filled |= stop - start
+            first = firsts[np.uint64(place)] if place < len(firsts) else -1
+            if first >= 0:
+                put_view(views, first + row, start, stop - start, start - base)
+                if start == stop:
+                    _clear(valid, first + row)
+                if twice:
+                    doubled[first + row] = True
             place, at = place + 1, at + 1
         widths[row] = place if filled or rough else 0
+        for first in firsts[place:]:
+            if first >= 0:
+                views[first + row, 0] = views[first + row, 1] = 0
+                _clear(valid, first + row)
     return True
 
 
+@step
+def _next(at: int, end: int, separator: int) -> int:
+    """Where the next separator is, or else the end of the line."""
+    found = equal_at(at, separator)
+    while not found and at + SPAN < end:
+        at += SPAN
+        found = equal_at(at, separator)
+    return min(at + first_bit(found), end)  # type: ignore[no-any-return]
+
+
+@step
+def _odd_cell(at: int, end: int, separator: int) -> tuple[int, int, int, bool]:
+    """Of a cell that may have quotes or padding: where its text starts and stops, where the cell
+    ends (−1 for a quote that is not closed properly), and whether it has doubled quotes."""
+    twice = False
+    while byte_at(at) == _SPACE and separator != _SPACE:
+        at += 1
+    if byte_at(at) == _QUOTE:
+        start = at + 1
+        at = _next(start, end, _QUOTE)
+        while at < end and byte_at(at + 1) == _QUOTE:
+            at, twice = _next(at + 2, end, _QUOTE), True
+        stop, at = at, at + 1
+        if at > end or (at < end and byte_at(at) != separator):
+            return start, stop, -1, twice
+    else:
+        start = at
+        stop = at = _next(at, end, separator)
+    while start < stop and _is_blank(byte_at(start)):
+        start += 1
+    while start < stop and _is_blank(byte_at(stop - 1)):
+        stop -= 1
+    return start, stop, at, twice
+
+
 @kernel
-def _line_feeds(words: Array, ends: Array) -> int:
-    count, line_feeds = 0, _ONES * np.uint64(_LINE_FEED)
-    for at in range(len(words)):
-        zeros = _zero_bytes(words[at] ^ line_feeds)
-        while zeros:
-            ends[count] = 8 * at + (np.int64(trailing_zeros(zeros)) >> 3)
-            count, zeros = count + 1, zeros & (zeros - np.uint64(1))
-    return count
+def _find_lines(chars: Array, ends: Array) -> tuple[int, bool]:
+    count, odd, whole = np.uint64(0), 0, len(chars) - len(chars) % SPAN
+    for at in range(0, whole, SPAN):
+        address = address_of(chars) + at
+        fetch(address + 2048)
+        found = equal_at(address, _LINE_FEED)
+        odd |= equal_at(address, _RETURN) | above_at(address, 127)
+        while found:
+            ends[count] = at + first_bit(found)
+            count, found = count + np.uint64(1), found & (found - 1)
+    for at in range(whole, len(chars)):
+        odd |= chars[at] == _RETURN or chars[at] > 127
+        if chars[at] == _LINE_FEED:
+            ends[count], count = at, count + np.uint64(1)
+    return int(count), not odd
 
 
 @step
-def _word(words: Array, at: int) -> np.uint64:
-    """The 8 bytes from here on, as far as there are any."""
-    last = len(words) - 1
-    word: np.uint64 = words[np.uint64(min(at, last))] >> np.uint64(8 * min(max(at - last, 0), 7))
-    return word
-
-
-@step
-def _zero_bytes(word: np.uint64) -> np.uint64:
-    """The high bit of each byte that is zero."""
-    return ~((word & _LOW_BITS) + _LOW_BITS | word | _LOW_BITS)
+def _clear(valid: Array, cell: int) -> None:
+    valid[cell >> 3] &= ~(1 << (cell & 7))
 
 
 @step

@@ -12,7 +12,7 @@ from streams.errors import InputError
 from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.logs import headers
-from streams.logs.cell_scan import PADDING, split
+from streams.logs.cell_scan import PADDING, Lines, split
 from streams.logs.text import UNDECODABLE, Block, TextFile
 from streams.mapping import Rows
 
@@ -89,7 +89,7 @@ class DelimitedFile:
         """A block in which each line is a row."""
         if np.diff(block.ends, prepend=-1).max() > MAX_RECORD_BYTES + 1:
             return None
-        found = split(block.data, block.ends, self.separator, places, rough)
+        found = split(block.data, Lines(block.ends, block.plain), self.separator, places, rough)
         lines = np.arange(len(block.ends)) + block.first_line
         return found and _Cells(found.columns, lines, found.widths)
 

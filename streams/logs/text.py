@@ -18,7 +18,7 @@ import numpy as np
 from streams.columns import Array
 from streams.errors import InputError
 from streams.limits import MAX_RECORD_BYTES
-from streams.logs.cell_scan import line_ends
+from streams.logs.cell_scan import Lines, find_lines
 
 BLOCK_BYTES = 8 << 20
 BLOCK_LINES = 1 << 16
@@ -45,13 +45,15 @@ class Block:
     """Where each line feed is."""
     unfinished: bool = False
     """The file ends here, with no line end of its own."""
+    plain: bool = False
+    """It is known to be ASCII."""
 
     def lines(self) -> list[bytes]:
         return self.data.split(b"\n")[:-1]
 
     def is_garbled(self) -> bool:
         mark = UNDECODABLE.encode()
-        return mark[:1] in self.data and mark in self.data  # one byte is found much faster
+        return not self.plain and mark in self.data
 
     def part(self, start: int, stop: int) -> "Block":
         """These lines of the block, counted from 0."""
@@ -61,7 +63,7 @@ class Block:
         first = self.ends[start - 1] + 1 if start and len(ends) else 0
         data = self.data[first : ends[-1] + 1] if len(ends) else b""
         last = self.unfinished and stop >= len(self.ends)
-        return Block(data, self.first_line + start, ends - first, last)
+        return Block(data, self.first_line + start, ends - first, last, self.plain)
 
 
 @dataclass(frozen=True)
@@ -78,17 +80,20 @@ class TextFile:
 
     def blocks(self, size: int | None = None) -> Iterator[Block]:
         line = 1
-        for data, unfinished in self._whole_lines(size or BLOCK_BYTES):
-            ends = line_ends(data)
-            block = Block(data, line, ends, unfinished)
+        for data, (ends, plain), unfinished in self._whole_lines(size or BLOCK_BYTES):
+            block = Block(data, line, ends, unfinished, plain)
             for start in range(0, len(ends), BLOCK_LINES):
                 yield block.part(start, start + BLOCK_LINES)
             line += len(ends)
 
-    def _whole_lines(self, size: int) -> Iterator[tuple[bytes, bool]]:
+    def _whole_lines(self, size: int) -> Iterator[tuple[bytes, Lines, bool]]:
         rest, known_utf8 = b"", bool(self.encoding)
         for chunk in self.chunks(size):
             data = rest + chunk
+            if data.endswith(b"\n") and (lines := find_lines(data)).plain:  # nothing to change
+                rest = b""
+                yield data, lines, False
+                continue
             held = b"\r" if data.endswith(b"\r") else b""  # its line feed may come next
             if b"\r" in data:
                 data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -105,7 +110,7 @@ class TextFile:
             if np.frombuffer(data, np.uint8).max(initial=0) > 127:
                 data, known_utf8 = self._as_utf8(data, known_utf8)
             if data:
-                yield data, unfinished
+                yield data, find_lines(data), unfinished
 
     def _as_utf8(self, data: bytes, known_utf8: bool) -> tuple[bytes, bool]:
         text = data.decode(errors="replace")

@@ -85,6 +85,7 @@ def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
     model.lay_out(rows=26, buckets=3, segments=4)
     for array in model.weights:
         array[:] = rng.uniform(0.01, 0.1, array.shape)
+    model.weights.table[0] = 0
     rows = (1 + rng.integers(0, 5, (count, 5)) + 5 * np.arange(5)).astype(np.int32)
     values = rng.normal(size=rows.shape).astype(np.float32) if scaled else None
     labels = rng.lognormal(0, 1.5, count) if loss.link == Link.LOG else rng.random(count) < 0.2
