@@ -11,6 +11,8 @@ ALPHA = 0.01
 """For each guardrail, over a whole trial."""
 _PRIOR_EVENTS = 100
 _WIDEST = 1e3
+_LAST_LOOK_Z = -1.28
+"""A trial ends once, and to hold a sound version back costs little: one in ten may be."""
 
 Arm = Mapping[str, float]
 
@@ -21,6 +23,8 @@ class Ratio(NamedTuple):
     value: float
     low: float
     high: float
+    z: float
+    """How far it lies from 1, in standard errors."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def rate_ratio(events: float, others: float, exposure: float) -> Ratio:
     it is 1 / ALPHA times as likely.
 
     >>> [round(each, 2) for each in rate_ratio(100, 1000, 0.1)]
-    [1.0, 0.67, 1.43]
+    [1.0, 0.67, 1.43, 0.0]
     """
 
     def stands(ratio: float) -> bool:
@@ -59,7 +63,8 @@ def rate_ratio(events: float, others: float, exposure: float) -> Ratio:
 
     value = events / others / exposure if others else _WIDEST if events else 1.0
     value = min(max(value, 1 / _WIDEST), _WIDEST)
-    return Ratio(value, edge(value, 1 / _WIDEST), edge(value, _WIDEST))
+    z = (events - others * exposure) / math.sqrt((events + others) * exposure or 1)
+    return Ratio(value, edge(value, 1 / _WIDEST), edge(value, _WIDEST), z)
 
 
 def guardrails(canary: Arm, control: Arm, share: float) -> dict[str, Ratio]:
@@ -103,7 +108,7 @@ def rule(
     floors = {n: 1 - (settings.tolerance if n == goal else settings.alarm) for n in ratios}
 
     def told(name: str) -> str:
-        value, low, high = ratios[name]
+        value, low, high, _ = ratios[name]
         return f"{name} is {value:.2f} ({low:.2f} to {high:.2f}) of the version in service's"
 
     for name, ratio in ratios.items():
@@ -115,8 +120,8 @@ def rule(
     standing = told(goal or "delivery") if ratios else "no impression was logged with `canary`"
     if ran_for < settings.longest:
         return Ruling(None, standing, ratios)
-    if goal and ratios[goal].high < 1:
-        return Ruling(False, standing, ratios)
+    if goal and ratios[goal].value < floors[goal] and ratios[goal].z < _LAST_LOOK_Z:
+        return Ruling(False, f"probably worse at the end: {standing}", ratios)
     return Ruling(settings.undecided == "promote", f"undecided at the end: {standing}", ratios)
 
 

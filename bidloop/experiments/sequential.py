@@ -103,6 +103,7 @@ class Cells:
         self.moments = moments
         self._units = dict(zip(measures, np.eye(len(measures)), strict=True))
         self._covariate = self._units[covariate] if covariate else None
+        self._pools: dict[tuple[str, ...], Array] = {}
 
     def mean(self, cell: str, measure: str) -> Contrast:
         return self._mean(cell, self._units[measure])
@@ -145,17 +146,18 @@ class Cells:
         return Contrast(float(weights @ self.moments[cell].mean), {cell: weights})
 
     def _adjusted(self, measure: str) -> Array:
-        unit, before, pooled = self._units[measure], self._covariate, self._pooled()
-        if before is None or before @ pooled @ before <= 0:
+        unit, before = self._units[measure], self._covariate
+        if before is None or (shared := self._pooled() @ before) @ before <= 0:
             return unit
-        adjusted: Array = unit - before * (unit @ pooled @ before) / (before @ pooled @ before)
+        adjusted: Array = unit - before * (unit @ shared / (before @ shared))
         return adjusted
 
     def _pooled(self, names: Sequence[str] = ()) -> Array:
-        cells = [self.moments[name] for name in names or self.moments]
-        freedom = np.array([max(cell.n - 1, 1e-9) for cell in cells])
-        pooled: Array = np.average([cell.covariance for cell in cells], axis=0, weights=freedom)
-        return pooled
+        if (key := tuple(sorted(names or self.moments))) not in self._pools:
+            freedom = {name: max(self.moments[name].n - 1, 1e-9) for name in key}
+            spread = np.add.reduce([self.moments[n].covariance * f for n, f in freedom.items()])
+            self._pools[key] = spread / sum(freedom.values())
+        return self._pools[key]
 
 
 def split_warning(users: Mapping[str, int], shares: Mapping[str, float]) -> str | None:
