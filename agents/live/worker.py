@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from agents.live.faust_hooks import Fetch, SliceApp
+from agents.live.heap import keep_trimming
 from agents.live.monitor import serve_monitor
 from agents.live.role import Duty, Role
 from agents.live.service import Service
@@ -92,6 +93,7 @@ async def _work(roles: Sequence[Role]) -> None:
         loop.add_signal_handler(number, end)
     members = [_Member(role, end) for role in roles]
     running = [asyncio.create_task(member.run()) for member in members]
+    running.append(asyncio.create_task(keep_trimming()))
     error = await ended
     _log.info("Stopping")
     for task in running:
