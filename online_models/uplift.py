@@ -39,7 +39,10 @@ def level(value: Any, numeric: bool) -> str:
     if value is None or value != value or value == "":
         return ""
     if numeric:
-        fraction, exponent = math.frexp(float(value))
+        try:
+            fraction, exponent = math.frexp(_finite(float(value)))
+        except (TypeError, ValueError, OverflowError):
+            return ""  # a bid is not lost to one odd value
         return f"{math.copysign(math.ldexp(0.5, exponent), fraction):g}" if fraction else "0"
     if isinstance(value, bool):
         return str(value).lower()

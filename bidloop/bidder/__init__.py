@@ -1,7 +1,9 @@
 """What runs inside a bidder. It imports neither Faust, River, numba, RocksDB nor polars."""
 
 from bidloop.bidder.bidder import Bidder
+from bidloop.bidder.cell_bidder import CellBidder, Placement
 from bidloop.bidder.decisions import Decision, Request, Route
+from bidloop.bidder.deployment import Assignment
 from bidloop.bidder.ledger import Ledger, MemoryLedger, SqliteLedger
 from bidloop.bidder.model import Model, NoVersionError
 from bidloop.bidder.pacing import Pacer
@@ -16,14 +18,17 @@ from streams.manifest import VersionError
 
 __all__ = [
     "AdIndex",
+    "Assignment",
     "Bidder",
     "Campaign",
+    "CellBidder",
     "Decision",
     "Ledger",
     "MemoryLedger",
     "Model",
     "NoVersionError",
     "Pacer",
+    "Placement",
     "Profile",
     "Profiles",
     "Ranking",
