@@ -59,6 +59,11 @@ class Config(Sources):
     def attributes_by_user(self) -> bool:
         return self.join.attribution != "none"
 
+    def attributes_live(self) -> bool:
+        return (
+            self.attributes_by_user() and bool(self.history) and "conversions" in self.kafka.rekey
+        )
+
     def logged_history(self) -> tuple[str, ...]:
         return self.history.feature_names if self.history and self.history.logged else ()
 

@@ -10,7 +10,7 @@ from bidloop.config import Config, load_config
 from streams.cluster import TIMEOUT_MS, explained, open_producer
 from streams.durations import DAY, SECOND
 from streams.errors import InputError
-from streams.events import SCHEMAS, Conversion
+from streams.events import SCHEMAS, Claim, Conversion
 from streams.frames import Kind
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.topics import ensure_topics
@@ -46,8 +46,11 @@ class Producer:
     def click(self, id: str | int, **fields: Any) -> None:
         self._send(Kind.CLICK, {"id": id, **fields})
 
-    def conversion(self, id: str | int, **fields: Any) -> None:
-        """Give `event_id` or `time`, or a repeat cannot be told from a second order."""
+    def conversion(self, id: str | int | None = None, **fields: Any) -> None:
+        """Give `event_id` or `time`, or a repeat cannot be told from a second order.
+
+        Without an id it needs a `user`, and a service that attributes by user.
+        """
         self._send(Kind.CONVERSION, {"id": id, **fields})
 
     def flush(self) -> None:
@@ -78,10 +81,17 @@ class Producer:
             sent = self._producer.send(self._config.kafka.input_topic(kind), value, key)
         sent.add_errback(self._failures.append)
 
-    def _record(self, kind: Kind, fields: dict[str, Any]) -> tuple[bytes, bytes]:
+    def _record(self, kind: Kind, fields: dict[str, Any]) -> tuple[bytes | None, bytes]:
         schema, now = SCHEMAS[kind], datetime.now(UTC)
         if kind not in self._kinds:
             raise ValueError(f"the config has no [{kind}s], so nothing would read it")
+        if kind is Kind.CONVERSION and fields["id"] is None:
+            if not self._config.attributes_live():
+                raise ValueError(
+                    'it has no id. To attribute by user, add [history], and "conversions" to '
+                    "rekey under [kafka]"
+                )
+            schema = Claim
         if unknown := fields.keys() - schema.model_fields.keys():
             raise ValueError(f'it has no field "{min(unknown)}"')
         event = schema.read({"time": now, **fields}, self._names)
@@ -93,7 +103,7 @@ class Producer:
             raise ValueError(f"[currencies] has no rate for {code}")
         if len(value := event.to_json()) > MAX_RECORD_BYTES:
             raise ValueError(TOO_LONG)
-        return str(event.id).encode(), value
+        return None if event.id is None else event.id.encode(), value
 
     def _report_failures(self) -> None:
         if count := len(self._failures):

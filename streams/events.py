@@ -28,7 +28,7 @@ from streams.json_values import FORMAT
 from streams.limits import LARGEST_NUMBER
 from streams.time_styles import TimeStyle, parse_time
 
-__all__ = ["SCHEMAS", "Click", "Conversion", "Event", "Impression"]
+__all__ = ["SCHEMAS", "Claim", "Click", "Conversion", "Event", "Impression"]
 
 
 def _text(value: Any) -> str | None:
@@ -210,6 +210,13 @@ class Conversion(Event):
     value: Annotated[float | None, BeforeValidator(_number)] = None
     """The revenue, negative for a refund. A missing value is not zero."""
     currency: Label = None
+
+
+class Claim(Conversion):
+    """A conversion that has a user in place of an auction."""
+
+    id: None = None
+    user: Annotated[str | None, BeforeValidator(_optional_id), AfterValidator(_present)]
 
 
 SCHEMAS: Mapping[Kind, type[Event]] = {

@@ -43,6 +43,7 @@ _CATEGORICAL = {
     "region": ("device.geo.region", "user.geo.region"),
 }
 _DEFAULTS = {"interstitial": "0", "rewarded": "0", "auction_type": "2"}
+_NO_TRACKING = ("device.lmt", "device.dnt", "regs.coppa")
 _ANY_CASE = ("make", "os", "language", "country")
 
 CATEGORICAL = ("channel", "media", "size", *_CATEGORICAL)
@@ -58,6 +59,7 @@ class Opportunity:
     """The request's id and the impression's, joined by ":". Clicks and conversions carry it."""
     imp_id: str
     user: str | None
+    """None also where the request says not to track: `device.lmt`, `device.dnt` or `regs.coppa`."""
     features: dict[str, Feature]
 
 
@@ -119,7 +121,8 @@ def _offers(request: Any) -> list[Opportunity]:
     if not isinstance(imps, list) or not imps:
         raise ValueError('the request has no list "imp"')
     whole = dict(request)
-    user = _text(follow(whole, "user.id"))
+    refuses = any(_text(follow(whole, path)) in ("1", "true") for path in _NO_TRACKING)
+    user = None if refuses else _text(follow(whole, "user.id"))
     offers = {}
     for imp in imps:
         imp_id = _text(follow(imp, "id"))

@@ -282,6 +282,10 @@ class Sources(Section):
         """Whether a conversion with a user needs no id. The whole config knows."""
         return False
 
+    def attributes_live(self) -> bool:
+        """Whether that holds on the topics too, which takes a rekeyer and profilers."""
+        return False
+
     def logged_history(self) -> tuple[str, ...]:
         """The history features that the logs hold. The whole config knows which."""
         return ()

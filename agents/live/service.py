@@ -42,8 +42,7 @@ class Service:
     @property
     def attributes(self) -> bool:
         """Whether conversions without an id go from the rekeyer to the profilers, and on."""
-        wanted = self.plan.history is not None and self.plan.join.attribution != "none"
-        return wanted and "conversions" in self.kafka.rekey
+        return self.sources.attributes_live()
 
     def checkpoints(self, unit: str) -> Checkpoints:
         return Checkpoints(self.state.checkpoint_place, f"{self.charter.service}/{unit}")

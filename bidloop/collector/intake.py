@@ -18,14 +18,17 @@ from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.logs.headers import plain
 from streams.sources import Sources
 
-Records = list[tuple[bytes, bytes]]
-"""Keys and values."""
+Records = list[tuple[bytes | None, bytes]]
+"""Keys and values. A conversion without an id has no key."""
 
 
 class Intake:
     def __init__(self, sources: Sources, kind: Kind) -> None:
         self.kind, self._names = kind, sources.feature_names()
-        self._decoder, self._layout = Decoder(sources, kind), Layout.of(sources, kind)
+        self._decoder, self._layout = (
+            Decoder(sources, kind, by_user=sources.attributes_live()),
+            Layout.of(sources, kind),
+        )
         self._columns = {plain(column): column for column in self._layout.wanted()}
         """Senders spell names their own way, as in AppsFlyer's event_revenue_USD."""
         self._waiting: list[tuple[list[bytes], asyncio.Future[Records]]] = []
@@ -83,7 +86,7 @@ class Intake:
         taken: list[Records] = [[] for _ in requests]
         encoded = encode(frame, self.kind, self._names)
         for position, key, value in zip(frame["position"], frame["id"], encoded, strict=True):
-            taken[owners[position][0]].append((key.encode(), value))
+            taken[owners[position][0]].append((key and key.encode(), value))
             if len(value) > MAX_RECORD_BYTES:
                 problems.append((position, TOO_LONG))
         outcomes: list[Records | Exception] = list(taken)
