@@ -77,7 +77,8 @@ class UserLogs:
             if "user" not in frame or not len(forgotten):
                 return frame
             users = pseudonyms_of(frame.select("user"), pseudonyms)
-            return frame.with_columns(pl.when(~np.isin(users, forgotten)).then(pl.col("user")))
+            remembered = pl.Series(~np.isin(users, forgotten))
+            return frame.with_columns(pl.when(remembered).then(pl.col("user")))
 
         for piece in pieces:
             yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
