@@ -81,9 +81,8 @@ def main() -> None:
     print_table(header, rows)
     before = memory().rss
     peer = {n.to_bytes(8): next(values) + b"." for n in range(1_000_000)}
-    print(
-        f"Times are CPU, median / p99. On the topic, a profile is {np.mean([*map(len, typical)]):.0f} bytes."
-    )
+    size = np.mean([*map(len, typical)])
+    print(f"Times are CPU, median / p99. On the topic, a profile is {size:.0f} bytes.")
     print(f"A dict takes {(memory().rss - before) >> 20} MiB for {len(peer):,}.")
 
 

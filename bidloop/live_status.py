@@ -116,6 +116,10 @@ def _follow(
         all(map(have_read, ["rekeyer", "joiner", "profiler"])) and soon(lambda: reports.learner)
     ):
         return False, reports
+    if not soon(
+        lambda: all(r and r.forgotten >= len(control.forgotten) for r in reports.profilers)
+    ):
+        return False, reports
     clocks = [NEVER if r is None or r.clock is None else r.clock for r in reports.joiners]
     needed = control.generation, min(clocks)
 

@@ -49,13 +49,17 @@ class Join:
 @dataclass
 class Findings:
     sampled: bool
+    without_id: int = 0
+    """Conversions that will be attributed by their user, and are left out of `joins`."""
     events: list[Events] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)
 
 
 def examine(found: Survey, config: Config, timed: bool) -> Findings:
-    findings = Findings(sampled=any(seen.sampled for seen in found.seen.values()))
+    findings = Findings(
+        sampled=any(seen.sampled for seen in found.seen.values()), without_id=found.without_id
+    )
     for key, count in found.rejected.most_common():
         first = found.examples[key]
         findings.mistakes.append(
@@ -64,15 +68,18 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
         )
     for kind in config.kinds():
         rejected = sum(count for (of, _), count in found.rejected.items() if of is kind)
+        by_user = found.without_id if kind is Kind.CONVERSION else 0
         if seen := found.seen.get(kind):
             sample = seen.sample()
             repeats = 1 - len(_without_repeats(sample, kind)) / max(len(sample), 1)
             period = (seen.first, seen.last) if timed else (None, None)
-            findings.events.append(Events(kind, seen.count + rejected, rejected, repeats, *period))
+            findings.events.append(
+                Events(kind, seen.count + rejected + by_user, rejected, repeats, *period)
+            )
             findings.mistakes += _mistakes_within(kind, sample, repeats, config)
         else:
-            findings.events.append(Events(kind, rejected, rejected, 0.0, None, None))
-            findings.mistakes.append(f"There are no {kind}s at all.")
+            findings.events.append(Events(kind, rejected + by_user, rejected, 0.0, None, None))
+            findings.mistakes += [] if by_user else [f"There are no {kind}s at all."]
     windows = config.join.click_window, config.join.conversion_window
     for parent, child, window in zip(Kind, list(Kind)[1:], windows, strict=False):
         if parent in found.seen and child in found.seen:
