@@ -1,6 +1,6 @@
 """A campaign: its goal, budget and audience. Bidders and findings take the same description."""
 
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -34,8 +34,12 @@ class Campaign(Section):
     """Or the goal as revenue over cost: 4 is 400%."""
     daily_budget: _Amount | None = None
     """The most that it spends in a day, with fees, over all bidders."""
+    first_day: date | None = None
+    """When it begins to run, such as 2026-03-01."""
+    last_day: date | None = None
+    """The last day on which it runs."""
     timezone: str = "UTC"
-    """Where the budget's day begins at midnight."""
+    """Where its days begin at midnight."""
     max_bid_ratio: float = Field(default=1.0, ge=1, le=4)
     """The most that one impression may cost, over its value at the goal. Above 1, cheap wins pay
     for dear ones, and the goal holds over the day."""
@@ -65,6 +69,8 @@ class Campaign(Section):
     def _is_unambiguous(self) -> Self:
         if self.target_cpa and self.target_roas:
             raise ValueError(f'"{self.name}" has target_cpa and target_roas. Keep one')
+        if (self.first_day or date.min) > (self.last_day or date.max):
+            raise ValueError(f'"{self.name}" has its last_day before its first_day')
         if len(set(self.creatives)) < len(self.creatives):
             raise ValueError(f'"{self.name}" lists a creative twice')
         return self
@@ -86,10 +92,15 @@ class Campaign(Section):
 
     def day_of(self, now: float) -> tuple[float, float]:
         """The start and end of the budget's day that holds this moment, in epoch seconds."""
-        zone = ZoneInfo(self.timezone)
-        today = datetime.fromtimestamp(now, UTC).astimezone(zone).date()
+        zone, today = ZoneInfo(self.timezone), self._date(now)
         start, end = (datetime.combine(today + timedelta(days), time(), zone) for days in (0, 1))
         return start.timestamp(), end.timestamp()
+
+    def runs_at(self, now: float) -> bool:
+        return (self.first_day or date.min) <= self._date(now) <= (self.last_day or date.max)
+
+    def _date(self, now: float) -> date:
+        return datetime.fromtimestamp(now, UTC).astimezone(ZoneInfo(self.timezone)).date()
 
 
 def named_apart(campaigns: tuple[Campaign, ...]) -> tuple[Campaign, ...]:

@@ -1,6 +1,7 @@
 """From a request to a bid: the campaign, the creative, the route and the price."""
 
 import logging
+import operator
 import threading
 import time
 from collections import Counter
@@ -178,7 +179,7 @@ class Bidder:
         if (index := self._catalogue.index) is None:
             return "no model"
         allowed = self._allowed(request, profile, now)
-        weights = allowed * self.budgets.multipliers
+        weights = allowed * self.budgets.priorities
         if not weights.any():
             return "no budget" if allowed.any() else "no campaign"
         candidates = self._catalogue.candidates(
@@ -193,7 +194,7 @@ class Bidder:
         reason = "no value"
         for candidate in islice(unseen, _TRIES):
             at, pacer = candidate.position, self.budgets.pacers[candidate.position]
-            if decision := self._price(request, now, candidate, float(weights[at]), profile):
+            if decision := self._price(request, now, candidate, profile):
                 cap, reason = self.campaigns[at].frequency_cap, "no budget"
                 if not reserve or (pacer and self._bids.place(decision, pacer, cap)):
                     return decision
@@ -218,17 +219,18 @@ class Bidder:
         return profile is not None and cap is not None and profile.views_today(name, now) >= cap
 
     def _price(
-        self, request: Request, now: float, found: Candidate, pace: float, profile: Profile | None
+        self, request: Request, now: float, found: Candidate, profile: Profile | None
     ) -> Decision | None:
-        campaign, worth, features = self.campaigns[found.position], found.worth, request.features
-        if not worth.any():  # only if a new version came since the short list
+        campaign, features = self.campaigns[found.position], request.features
+        worth, propensity = found.worth.tolist(), 1.0
+        value, pace = max(worth), float(self.budgets.multipliers[found.position])
+        choice = worth.index(value)
+        if value <= 0 or pace * value < min([route.floor for route in request.routes]):
             return None
-        choice = int(worth.argmax())
-        propensity, value = 1.0, float(worth[choice])
         if self._explore and len(worth) > 1:
             chances = propensities(worth, self._evidence.of(campaign.name, campaign.creatives))
             choice = draw(chances, request.id)
-            propensity, value = float(chances[choice]), float(chances @ worth)
+            propensity, value = chances[choice], sum(map(operator.mul, chances, worth))
         context = {name: features[name] for name in self._context if name in features}
         most = value * campaign.max_bid_ratio
         offer = best_route(self.shader, context, pace * value, request.routes, request.id, most)

@@ -33,7 +33,9 @@ class Budgets:
             raise ValueError("budget_share and lease_share lie from above 0 to 1, hold_s above 0")
         self.pacers: list[Pacer | None] = [None] * len(campaigns)
         self.multipliers = np.zeros(len(campaigns))
-        """For each campaign. It is 0 while there is no money to bid with."""
+        """For each campaign, the factor on a value before it is shaded."""
+        self.priorities = np.zeros(len(campaigns))
+        """The factor on a value when campaigns are ranked. 0 while there is no money."""
         self._ledger, self._campaigns, self._share = ledger, campaigns, share
         self._suffix = f"#{cell}" if cell else ""
         self._lease_share, self._hold_s = lease_share, hold_s
@@ -50,13 +52,17 @@ class Budgets:
         requests, self._requests = self._requests, Counter()
         traffic = self._ledger.update("@traffic", partial(_with_requests, new=dict(requests)))
         for at in range(len(self._campaigns)):
-            pacer = self.pacers[at]
-            if pacer is None or now >= self._days[at][1]:
-                pacer = self._open_day(at, now, traffic)
-            elif pacer.idle and pacer.funded and now < self._synced[at] + _IDLE_SYNC_S:
+            if now >= self._days[at][1]:
+                self._open_day(at, now, traffic)
+            if (pacer := self.pacers[at]) is None:
+                continue
+            if pacer.idle and now < self._synced[at] + _IDLE_SYNC_S:
                 continue
             pacer.sync(now)
-            self.multipliers[at], self._synced[at] = pacer.multiplier * pacer.funded, now
+            # Not the multiplier: a campaign at its goal would be outranked by all that are behind,
+            # and never win the cheap impression that lifts it off.
+            self.priorities[at] = min(pacer.need, pacer.need**0.5) * pacer.funded
+            self.multipliers[at], self._synced[at] = pacer.multiplier, now
             start, end = self._days[at]
             if now < start + _TYPICAL_UNTIL * (end - start):
                 self._typical[at] = pacer.multiplier
@@ -66,19 +72,22 @@ class Budgets:
         self._retired = [(until, pacer) for until, pacer in self._retired if now < until]
 
     def close(self, now: float) -> None:
-        self.multipliers[:] = 0
+        self.priorities[:] = 0
         for pacer in filter(None, [*self.pacers, *(pacer for _, pacer in self._retired)]):
             pacer.close(now)
 
-    def _open_day(self, at: int, now: float, traffic: Account) -> Pacer:
+    def _open_day(self, at: int, now: float, traffic: Account) -> None:
         campaign = self._campaigns[at]
         if yesterday := self.pacers[at]:
             self._retired.append((now + _HOUR_S, yesterday))  # notices may yet come
         start, end = self._days[at] = campaign.day_of(now)
+        self.pacers[at], self.priorities[at], self._synced[at] = None, 0, -np.inf
+        if not campaign.runs_at(now):
+            return
         first = int(start // _HOUR_S) - 24
         hours = [traffic.get(str(first + hour), 0) for hour in range(24)]
         even = _EVEN_SHARE * sum(hours) / 24
-        pacer = self.pacers[at] = Pacer(
+        self.pacers[at] = Pacer(
             self._ledger,
             campaign.name + self._suffix,
             (campaign.daily_budget or 0) * self._share,
@@ -89,7 +98,6 @@ class Budgets:
             hold_s=self._hold_s,
             multiplier=self._typical[at],
         )
-        return pacer
 
 
 def _with_requests(account: Account, new: dict[int, int]) -> Account:

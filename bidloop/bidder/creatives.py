@@ -6,48 +6,57 @@ often, and a poor one less and less.
 """
 
 import hashlib
+import math
 import threading
-from collections import Counter, defaultdict
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
-
-import numpy as np
+from itertools import accumulate
 
 from bidloop.bidder.ledger import Account, Ledger
-from bidloop.bidder.rows import Array
 
 EVEN_SHARE = 0.02
 """Of the draws, so many are spread evenly, which keeps every propensity away from 0."""
 _PRIOR_EVIDENCE = 4.0
 _HALF_LIFE_S = 7 * 86_400  # creatives wear out, so old evidence fades
 _LOGISTIC = 1.702  # sigmoid(1.702 z) is within 0.01 of the normal distribution function
-_SHARES = (np.arange(16) + 0.5) / 16
-_QUANTILES = np.log(_SHARES / (1 - _SHARES))
+_QUANTILES = [math.log((step + 0.5) / (7.5 - step)) for step in range(8)]
+_CONTENDERS = 6  # those with most promise. As they gain evidence, others take their place
 _AT = ""  # in an account, the key that no creative can have
 
 
-def propensities(worth: Array, evidence: Array) -> Array:
+def propensities(worth: Sequence[float], evidence: Sequence[float]) -> list[float]:
     """The chance of showing each creative. One whose worth is 0 is never shown.
 
-    >>> propensities(np.array([1.0, 0.8]), np.array([0, 0])).round(2).tolist()
-    [0.62, 0.38]
-    >>> propensities(np.array([1.0, 0.8]), np.array([2000, 2000])).round(2).tolist()
+    >>> [round(chance, 2) for chance in propensities([1.0, 0.8], evidence=[0, 0])]
+    [0.63, 0.37]
+    >>> [round(chance, 2) for chance in propensities([1.0, 0.8], evidence=[2000, 2000])]
     [0.99, 0.01]
     """
-    shown = worth > 0
-    means = np.log(np.maximum(worth, 1e-30, dtype=np.float64))
-    sharpness = _LOGISTIC * np.sqrt(_PRIOR_EVIDENCE + evidence)
-    draws = means[:, None] + _QUANTILES / sharpness[:, None]
-    gaps = np.minimum((means - draws[:, :, None]) * sharpness, 50)
-    # [i, q, j] is the chance that j lies under i's quantile q. That of i itself is divided out.
-    best = (1 / _SHARES / (1 + np.exp(gaps)).prod(axis=2)).sum(axis=1) * shown
-    chances: Array = (1 - EVEN_SHARE) / best.sum() * best + EVEN_SHARE / shown.sum() * shown
-    return chances
+    beliefs = [
+        (at, math.log(own), _LOGISTIC * math.sqrt(_PRIOR_EVIDENCE + evidence[at]))
+        for at, own in enumerate(worth)
+        if own > 0
+    ]
+    contenders = sorted(beliefs, key=lambda belief: -belief[1] - 3 / belief[2])[:_CONTENDERS]
+    best = [0.0] * len(worth)
+    for at, mean, sharpness in contenders:
+        rivals = [belief for belief in contenders if belief[0] != at]
+        for quantile in _QUANTILES:
+            level, against = mean + quantile / sharpness, 1.0
+            for _, theirs, how_sharp in rivals:
+                gap = (theirs - level) * how_sharp
+                against *= 1 + math.exp(gap if gap < 50 else 50)
+            best[at] += 1 / against
+    scale, even = (1 - EVEN_SHARE) / sum(best), EVEN_SHARE / len(beliefs)
+    return [scale * best[at] + even * (own > 0) for at, own in enumerate(worth)]
 
 
-def draw(chances: Array, auction: str) -> int:
+def draw(chances: Sequence[float], auction: str) -> int:
     """A position, by these chances. The auction's id decides, so a decision can be repeated."""
-    sums = chances.cumsum()
-    return int(sums.searchsorted(uniform(auction, b"creative") * sums[-1], "right"))
+    sums = list(accumulate(chances))
+    return bisect_right(sums, uniform(auction, b"creative") * sums[-1])
 
 
 def uniform(auction: str, purpose: bytes) -> float:
@@ -62,28 +71,29 @@ class Evidence:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._known: dict[str, Account] = {}
-        self._unreported: dict[str, Counter[str]] = defaultdict(Counter)
+        self._unreported: dict[str, Account] = defaultdict(dict)
         self._lock = threading.Lock()
 
-    def of(self, campaign: str, creatives: tuple[str, ...]) -> Array:
+    def of(self, campaign: str, creatives: tuple[str, ...]) -> list[float]:
         known = self._known.get(campaign, {})
-        return np.array([known.get(creative, 0.0) for creative in creatives])
+        return [known.get(creative, 0.0) for creative in creatives]
 
     def add(self, campaign: str, creative: str, conversions: float) -> None:
         with self._lock:
-            self._unreported[campaign][creative] += conversions  # type: ignore[assignment]
+            news = self._unreported[campaign]
+            news[creative] = news.get(creative, 0.0) + conversions
 
     def sync(self, now: float) -> None:
         """If the ledger raises, the news is lost, which costs only a little more exploration."""
         with self._lock:
-            unreported, self._unreported = self._unreported, defaultdict(Counter)
+            unreported, self._unreported = self._unreported, defaultdict(dict)
         for campaign, news in unreported.items():
             change = partial(_faded_and_added, news=news, now=now)
             self._known[campaign] = self._ledger.update(f"{campaign}@creatives", change)
 
 
-def _faded_and_added(account: Account, news: Counter[str], now: float) -> Account:
+def _faded_and_added(account: Account, news: Account, now: float) -> Account:
     then = account.get(_AT, now)
     kept = 0.5 ** (max(now - then, 0) / _HALF_LIFE_S)
-    sums = {name: account.get(name, 0.0) * kept + news[name] for name in {*account, *news}}
+    sums = {name: account.get(name, 0.0) * kept + news.get(name, 0) for name in {*account, *news}}
     return {name: s for name, s in sums.items() if s > 1e-3 or name in news} | {_AT: max(now, then)}

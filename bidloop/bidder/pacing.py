@@ -4,7 +4,7 @@ The pace: a multiplier on every value is the inverse of the budget's dual price,
 descent, d log(multiplier) / dt = (1 − spending / planned spending) / τ.
 
 The goal: the multiplier has a ceiling, exp((value bought / money spent − 1) / 0.02), which is the
-goal's own dual price. It lets bids rise while the period is under its target, and is 1 at the target.
+goal's own dual. It lets bids rise while the period is under its target, and is 1 at the target.
 
 The cap: a bidder bids only with money that it has leased from the ledger, and the ledger never
 leases more than the budget. A crash loses a lease. It cannot spend it twice.
@@ -75,6 +75,8 @@ class Pacer:
         _check_amount(multiplier)
         self.multiplier = self._opening = _within_bounds(multiplier)
         """Multiply an impression's value by this before shading it."""
+        self.need = self._opening
+        """The multiplier that the budget alone asks for, before the goal's ceiling."""
         self.spent = 0.0
         """By all bidders, as of the last `sync`."""
         self._ledger, self._key = ledger, f"{campaign}@{float(start)!r}"
@@ -161,8 +163,8 @@ class Pacer:
             with self._lock:
                 self._free += granted - returned
                 self._unreported = self._unreported.plus(bought, -1)
-                self.multiplier = min(account["multiplier"], _ceiling(_Bought.of(account)))
-                self.spent = account["spent"]
+                self.need, self.spent = account["multiplier"], account["spent"]
+                self.multiplier = min(self.need, _ceiling(_Bought.of(account)))
 
     def _paced(self, account: Account, bought: _Bought, now: float) -> Account:
         now = min(max(now, self._start), self._end)

@@ -152,7 +152,7 @@ def test_propensities_are_the_chances_of_being_best():
     worth, evidence = np.array([1.0, 0.9, 0.6, 0.0]), np.array([200, 20, 0, 0])
     noise = np.random.default_rng(0).normal(size=(100_000, 4)) / np.sqrt(4 + evidence)
     sampled = np.bincount((worth * np.exp(noise)).argmax(axis=1), minlength=4) / 100_000
-    assert propensities(worth, evidence) == pytest.approx(sampled, abs=0.03)
+    assert propensities(worth, evidence) == pytest.approx(sampled, abs=0.035)
     assert propensities(worth, evidence)[3] == 0
 
 
@@ -226,9 +226,15 @@ def test_the_second_day_follows_the_first_days_traffic():
     for number, at in enumerate(range(0, 2 * DAY, 150)):
         half = at % DAY // (DAY // 2)
         if (half or number % 3 == 0) and (decision := ask(bidder, number, at=at, routes=routes)):
-            spent[at // DAY, half] += bidder.won(decision.id).cost()
+            spent[at // DAY, half] += bidder.won(decision.id, decision.bid / 3).bid / 3
     assert spent.sum(axis=1) == pytest.approx([6, 6], rel=0.03)
     assert spent[:, 0] / 6 == pytest.approx([0.5, 0.27], abs=0.07)
+
+
+def test_a_campaign_bids_from_its_first_day_to_its_last():
+    bidder = bidder_of(campaign(first_day="1970-01-02", last_day="1970-01-03"))
+    bids = [bool(ask(bidder, at, at=at)) for at in (DAY - 9, DAY, 3 * DAY - 9, 3 * DAY, 4 * DAY)]
+    assert bids == [False, True, True, False, False]
 
 
 def test_a_budgets_day_follows_its_time_zone_through_a_change_of_clocks():

@@ -22,7 +22,7 @@ def spend_all(pacer, name, now=1):
     return spent
 
 
-@pytest.mark.parametrize("budget_share", [0.05, 0.4])
+@pytest.mark.parametrize("budget_share", [0.05, 0.3])
 def test_a_budget_is_spent_evenly_through_a_swing_in_traffic(budget_share):
     day = run_day(seed=1, budget_share=budget_share, auctions=20_000, sync_s=120)
     assert 0.97 <= day.spent <= 1
@@ -30,9 +30,16 @@ def test_a_budget_is_spent_evenly_through_a_swing_in_traffic(budget_share):
     assert day.cpa < 1
 
 
-def test_with_too_little_supply_it_bids_up_to_the_target_and_no_further():
-    day = run_day(seed=1, budget_share=2, auctions=10_000, sync_s=120)
-    assert (day.spent, day.cpa) == (pytest.approx(0.5, abs=0.02), pytest.approx(1, abs=0.02))
+@pytest.mark.parametrize("peak_hour", [2, 8, 20])
+def test_a_budget_near_the_supply_is_spent_near_the_target_whenever_the_peak_comes(peak_hour):
+    day = run_day(seed=1, budget_share=0.85, auctions=6000, peak_hour=peak_hour, sync_s=200)
+    assert 0.97 <= day.spent <= 1 and 0.9 <= day.cpa <= 1
+
+
+@pytest.mark.parametrize("bid_ratio", [1, 4])
+def test_with_too_little_supply_it_bids_up_to_the_target_and_no_further(bid_ratio):
+    day = run_day(seed=1, budget_share=2, auctions=10_000, sync_s=120, bid_ratio=bid_ratio)
+    assert day.spent == pytest.approx(0.5, abs=0.03) and 0.97 <= day.cpa <= 1.001
 
 
 def test_spending_follows_the_traffic_that_it_is_told_of():

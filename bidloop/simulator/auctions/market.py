@@ -1,0 +1,186 @@
+"""Who advertises, where ads can be shown, and what each ad would truly bring there."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from bidloop.campaigns import Campaign
+from bidloop.simulator.world import START
+from streams.columns import Array
+from streams.durations import to_datetime
+
+SEGMENTS = ("new", "browser", "lapsed", "loyal")
+CONTEXT = {
+    "publisher": tuple(f"publisher-{number}" for number in range(20)),
+    "placement": ("banner", "native"),
+    "device": ("phone", "tablet", "desktop"),
+    "segment": SEGMENTS,
+}
+FEATURES = ("creative", "advertiser", *CONTEXT)
+CREATIVES = 3
+TARGET_CPA, TARGET_ROAS, ORDER_VALUE = 2.0, 4.0, 8.0
+
+_BAIT = np.log([2.5, 0.2])  # on the odds of a click, and of an order after it
+_SEGMENT_ORDERS = np.array([-0.5, -0.1, 0.0, 0.6])
+_TRAITS = 3
+_CAMPAIGN_DAYS, _MEMORY_HOURS, _SHOCKS_A_DAY = 14, 96, 0.02
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that goes wrong for the campaigns of one budget, from `day` on."""
+
+    kind: Literal["off_goal", "under_delivering", "worn_out_creative", "wasteful_publisher"]
+    slot: int
+    day: int = 0
+
+
+@dataclass(frozen=True)
+class MarketSettings:
+    """docs/simulator.md describes each."""
+
+    days: int = 8
+    visits_a_day: int = 2400
+    lot: int = 80
+    users: int = 3000
+    slots: int = 6
+    budget: float = 0.3
+    click_rate: float = 0.05
+    conversion_rate: float = 0.10
+    conversion_days: int = 3
+    two_way: float = 0.4
+    drift: float = 0.15
+    turnover: bool = True
+    anyway: tuple[float, float, float, float] = (0, 0, 0, 0)
+    faults: tuple[Fault, ...] = ()
+
+    def __post_init__(self) -> None:
+        counts = self.days, self.visits_a_day, self.lot, self.users, self.slots
+        if min(*counts, self.conversion_days) < 1 or not self.budget > 0:
+            raise ValueError("a market's counts and budget must be above 0")
+        if not all(0 <= share <= 1 for share in self.anyway):
+            raise ValueError("anyway holds a share from 0 to 1 for each segment")
+
+    @property
+    def typical_price(self) -> float:
+        return 0.7 * self.click_rate * self.conversion_rate * TARGET_CPA
+
+
+class Market:
+    """Ads are numbered by campaign and creative, and contexts as `contexts` lists them."""
+
+    def __init__(self, settings: MarketSettings, seed: int) -> None:
+        self.settings, self.seed = settings, seed
+        self._random = np.random.default_rng([seed, 0])
+        self.campaigns: list[Campaign] = []
+        self._slots: list[int] = []
+        for slot in range(settings.slots):
+            self._fill(slot)
+        self.ads = [ad for campaign in self.campaigns for ad in campaign.ads()]
+        self.contexts = [dict(zip(CONTEXT, row, strict=True)) for row in product(*CONTEXT.values())]
+        self.codes = dict(zip(CONTEXT, np.indices(_shape()).reshape(len(CONTEXT), -1), strict=True))
+        self.owners = np.arange(len(self.ads)) // CREATIVES
+        self.haste = self._random.normal(0, 0.5, len(self.campaigns))
+        rates = np.array([settings.click_rate, settings.conversion_rate])
+        base = np.array([*np.log(rates / (1 - rates)), np.log(ORDER_VALUE)])
+        effects = np.array([self._effects(scale) for scale in (1, 1, 0.5)])
+        self._scores = base[:, None, None] + effects
+        self._scores[1] += _SEGMENT_ORDERS[self.codes["segment"], None]
+        self._scores[:2] += _BAIT[:, None, None] * self._bait()
+        self._wander = self._wandering()
+
+    def rates(self, hour: int, *, healthy: bool = False) -> Array:
+        """[3, contexts, ads]: the true p_click, p_conversion and value in this hour."""
+        scores = self._scores.copy()
+        scores[:2] += self._wander[hour][:, None, self.owners]
+        odds = np.exp(scores)
+        for fault in () if healthy else self.settings.faults:
+            if (days := hour / 24 - fault.day) >= 0:
+                self._spoil(odds, fault, days)
+        odds[:2] /= 1 + odds[:2]
+        rates: Array = odds
+        return rates
+
+    def appeal(self) -> Array:
+        """[2, contexts]: to the typical ad, the log of the relative click rate and order rate."""
+        means = self._scores[:2].mean(axis=2).cumsum(axis=0)
+        centred: Array = means - means.mean(axis=1, keepdims=True)
+        return centred
+
+    def _fill(self, slot: int) -> None:
+        """One budget pays for one campaign after another."""
+        settings, day = self.settings, 0
+        budget = settings.budget * settings.visits_a_day * settings.lot * settings.typical_price
+        starved = any((f.kind, f.slot) == ("under_delivering", slot) for f in settings.faults)
+        while day < settings.days:
+            life = 2 + int(self._random.exponential(_CAMPAIGN_DAYS - 2))
+            life, name = life if settings.turnover else settings.days, f"campaign-{slot}-{day}"
+            first, last = (to_datetime(START).date() + timedelta(d) for d in (day, day + life - 1))
+            campaign = Campaign(
+                name=name,
+                advertiser=f"advertiser-{slot}",
+                target_cpa=None if slot % 2 else TARGET_CPA,
+                target_roas=TARGET_ROAS if slot % 2 else None,
+                daily_budget=budget / settings.slots,
+                first_day=first,
+                last_day=last,
+                creatives=tuple(f"{name}-{letter}" for letter in "abc"),
+                targeting={"device": ("tablet",), "segment": ("lapsed",)} if starved else {},
+                frequency_cap=2,
+            )
+            self.campaigns.append(campaign)
+            self._slots.append(slot)
+            day += life
+
+    def _effects(self, scale: float) -> Array:
+        """[contexts, ads]: each field's own effect, and those of pairs of fields."""
+        normal, slots = self._random.normal, np.array(self._slots)[self.owners]
+        of_ads = normal(0, 0.2, self.settings.slots)[slots] + normal(0, 0.25, len(self.ads))
+        of_ads += normal(0, 0.2, len(self.campaigns))[self.owners]
+        spreads = zip(CONTEXT, _shape(), (0.35, 0.2, 0.2, 0.1), strict=True)
+        of_contexts = sum(normal(0, sd, size)[self.codes[name]] for name, size, sd in spreads)
+        pairs = self._pair("segment", self.owners) + self._pair("publisher", slots)
+        pairs += self._pair("placement", np.arange(len(self.ads)))
+        strength = self.settings.two_way / np.sqrt(3)
+        effects: Array = scale * (np.add.outer(of_contexts, of_ads) + strength * pairs)
+        return effects
+
+    def _pair(self, field: str, groups: Array) -> Array:
+        """Three quarters of its variance come from hidden traits, the rest from each pair alone."""
+        normal, sizes = self._random.standard_normal, (len(CONTEXT[field]), groups.max() + 1)
+        shared = normal((sizes[0], _TRAITS)) @ normal((_TRAITS, sizes[1])) / np.sqrt(_TRAITS)
+        table: Array = np.sqrt(0.75) * shared + 0.5 * normal(sizes)
+        return table[np.ix_(self.codes[field], groups)]
+
+    def _bait(self) -> Array:
+        """Half of the campaigns have a click-bait creative, and two publishers trick clicks."""
+        baited = self._random.random(len(self.campaigns)) < 0.5
+        ads = baited[self.owners] & (np.arange(len(self.ads)) % CREATIVES == CREATIVES - 1)
+        bait: Array = np.isin(self.codes["publisher"], [4, 11])[:, None] | ads
+        return bait
+
+    def _wandering(self) -> Array:
+        """[hours, 2, campaigns]: a drift that forgets its past, and jumps that last."""
+        shape = 24 * self.settings.days, 2, len(self.campaigns)
+        kept, steps = np.exp(-1 / _MEMORY_HOURS), self._random.normal(0, self.settings.drift, shape)
+        for hour in range(1, len(steps)):
+            steps[hour] = kept * steps[hour - 1] + np.sqrt(1 - kept**2) * steps[hour]
+        jumps = self._random.normal(0, 3 * self.settings.drift, shape)
+        jumps *= self._random.random(shape) < _SHOCKS_A_DAY / 24
+        return steps + jumps.cumsum(axis=0)
+
+    def _spoil(self, odds: Array, fault: Fault, days: float) -> None:
+        ads = np.flatnonzero(np.array(self._slots)[self.owners] == fault.slot)
+        if fault.kind == "off_goal":  # a broken landing page
+            odds[1][:, ads] *= 0.2
+        elif fault.kind == "worn_out_creative":  # the first of each campaign
+            odds[0][:, ads[::CREATIVES]] *= max(0.85**days, 0.2)
+        elif fault.kind == "wasteful_publisher":  # the largest sends clicks that never buy
+            odds[1][np.ix_(self.codes["publisher"] == 0, ads)] *= 0.05
+
+
+def _shape() -> tuple[int, ...]:
+    return tuple(len(values) for values in CONTEXT.values())

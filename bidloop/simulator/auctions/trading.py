@@ -1,0 +1,77 @@
+"""Runs a bidder through a market's auctions, an hour at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from bidloop.bidder import Decision, Request
+from bidloop.simulator.auctions.events import Events, Win
+from bidloop.simulator.auctions.market import Market
+from bidloop.simulator.auctions.visits import Visit, visits_by_hour
+from streams.frames import LogSlice
+
+_FRESH_VISITS = 2  # after so many with one campaign in a day, each halves the user's click rate
+
+
+class Trader(Protocol):
+    """A `Bidder`, or anything that answers like one."""
+
+    def decide(self, request: Request) -> Decision | None: ...
+
+    def won(self, auction: str) -> object: ...
+
+    def lost(self, auction: str) -> object: ...
+
+
+class Trading:
+    """Iterate over it for each hour's logs. The totals are true expectations, free of luck.
+
+    A bid is for one page view and buys a visit's `lot`, so give a `Bidder` 1 / `lot` of each
+    budget.
+    """
+
+    def __init__(self, market: Market, trader: Trader) -> None:
+        shape = market.settings.days, len(market.campaigns)
+        self.spend, self.conversions, self.revenue = (np.zeros(shape) for _ in range(3))
+        """By day and campaign."""
+        self.incremental: Counter[str] = Counter()  # type: ignore[assignment]
+        """By user, the revenue that would not have come without the ads."""
+        self._market, self._trader, self._events = market, trader, Events(market)
+        self._ads = {ad["creative"]: at for at, ad in enumerate(market.ads)}
+        self._seen: Counter[tuple[str | None, str]] = Counter()
+
+    def __iter__(self) -> Iterator[LogSlice]:
+        lot = self._market.settings.lot
+        for hour, visits in enumerate(visits_by_hour(self._market)):
+            if hour % 24 == 0:
+                self._seen.clear()
+            rates, wins = self._market.rates(hour), []
+            for visit in visits:
+                if decision := self._auction(visit):
+                    ad = self._ads[decision.creative or ""]
+                    p_click, p_conversion, value = rates[:, visit.context, ad].tolist()
+                    p_click *= self._freshness(decision)
+                    win = Win(visit, decision, ad, p_click, p_conversion, value)
+                    cell = hour // 24, self._market.owners[ad]
+                    self.spend[cell] += lot * decision.cost()
+                    self.conversions[cell] += lot * p_click * p_conversion
+                    self.revenue[cell] += lot * p_click * p_conversion * value
+                    self.incremental[decision.user or ""] += self._events.incremental(win)  # type: ignore[assignment]
+                    wins.append(win)
+            yield self._events.of_hour(hour, visits, wins)
+
+    def _auction(self, visit: Visit) -> Decision | None:
+        """First price, and nobody is told what would have won."""
+        if (decision := self._trader.decide(visit.request)) is None:
+            return None
+        if decision.bid >= max(visit.to_beat[decision.route.name], decision.route.floor):
+            self._trader.won(decision.id)
+            return decision
+        self._trader.lost(decision.id)
+        return None
+
+    def _freshness(self, decision: Decision) -> float:
+        self._seen[decision.user, decision.campaign] += 1
+        return 0.5 ** max(self._seen[decision.user, decision.campaign] - _FRESH_VISITS, 0)
