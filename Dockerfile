@@ -15,7 +15,7 @@ RUN uv sync --frozen --no-dev --extra s3 --no-editable
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home bidloop && install -d -o bidloop -g bidloop /data
 COPY --from=build /opt/bidloop /opt/bidloop
-COPY examples/bidder.py /opt/examples/bidder.py
+COPY examples/bidder.py examples/exchange.py /opt/examples/
 # numba cannot keep its compiled kernels beside the code, which this user may not write to.
 ENV PATH=/opt/bidloop/bin:$PATH NUMBA_CACHE_DIR=/data/.kernels ORT_DISABLE_TELEMETRY=1
 USER 10001

@@ -1,4 +1,4 @@
-# The whole loop on one machine, fed with simulated logs. See docs/operations.md.
+# The whole loop on one machine, bidding in a simulated market. See docs/operations.md.
 #
 #   docker compose up --build
 #   docker compose up --scale joiner=3
@@ -68,25 +68,33 @@ services:
     <<: *worker
     command: [run, bidloop.toml, --role, publisher, --host, 0.0.0.0, --port, "9464"]
 
-  simulator:
-    <<: *bidloop
-    command: [simulate, --out, logs, --impressions, "300000", --days, "10", --format, parquet]
-
-  producer:
-    <<: *bidloop
-    command: [replay, bidloop.toml, --rate, "2000"]
-    restart: on-failure
-    depends_on:
-      kafka: { condition: service_healthy }
-      simulator: { condition: service_completed_successfully }
+  shader:
+    <<: *worker
+    command: [run, bidloop.toml, --role, shader, --host, 0.0.0.0, --port, "9464"]
 
   bidder:
     <<: *bidloop
     entrypoint: [python, /opt/examples/bidder.py]
-    command: [--brokers, "kafka:9092", --cache, bidder-cache]
+    command: [bidloop.toml, --host, 0.0.0.0, --port, "8090", --address, "http://bidder:8090"]
+    ports: ["127.0.0.1:8090:8090"]
     restart: unless-stopped
     depends_on:
       kafka: { condition: service_healthy }
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8090/health")
+      start_period: 1m
+
+  simulator: # the exchange, the rival bidders, and the producer of clicks and conversions
+    <<: *bidloop
+    entrypoint: [python, /opt/examples/exchange.py]
+    command: [bidloop.toml, --bidder, "http://bidder:8090/bid"]
+    restart: unless-stopped
+    depends_on:
+      bidder: { condition: service_healthy }
 
   prometheus:
     image: prom/prometheus:v3.5.0

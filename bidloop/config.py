@@ -13,6 +13,7 @@ from agents.experiment_settings import CanarySettings, ExperimentSettings
 from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
 from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from bidloop.campaigns import Campaigns
 from online_models.layout import CAMPAIGN
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
@@ -36,6 +37,7 @@ class Config(Sources):
     history: HistorySettings | None = None
     canary: CanarySettings = CanarySettings()
     experiment: ExperimentSettings | None = None
+    campaigns: Campaigns = ()
     kafka: KafkaSettings = KafkaSettings()
     state: StateSettings = StateSettings()
 

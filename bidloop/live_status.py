@@ -11,7 +11,15 @@ from streams.cluster import Cluster, Partition
 from streams.control import Control, read_control
 from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from streams.examples import NEVER
-from streams.reports import LearnerReport, PublisherReport, Report, Reports, now, read_reports
+from streams.reports import (
+    LearnerReport,
+    PublisherReport,
+    Report,
+    Reports,
+    ShaderReport,
+    now,
+    read_reports,
+)
 
 _SILENT = MINUTE
 _CLOCK_GAP = 10 * MINUTE
@@ -55,6 +63,7 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
             outage | {key: _time(outage[key]) for key in ("start", "noticed", "end")}
             for outage in learner.summary.get("outages", [])
         ],
+        "shading": _shading(reports.shader),
         "parts": parts,
     }
 
@@ -79,6 +88,8 @@ def _reading(config: Config, cluster: Cluster) -> dict[str, list[Partition]]:
         reading[f"joiner-{number}"] = [(kafka.keyed_topic(kind), number) for kind in kinds]
     for number in range(kafka.partitions if config.history else 0):
         reading[f"profiler-{number}"] = [(kafka.topic("activity"), number)]
+    if kafka.shading:
+        reading["shader"] = cluster.partitions(kafka.topic("auctions"))
     return reading | {"learner": cluster.partitions(kafka.topic("examples")), "publisher": []}
 
 
@@ -90,7 +101,9 @@ def _follow(
     Under steady traffic no part is ever at its very end, so each is only asked to get as far as
     the one before it had got.
     """
-    read = partial(read_reports, cluster, profilers="profiler-0" in reading)
+    read = partial(
+        read_reports, cluster, profilers="profiler-0" in reading, shader="shader" in reading
+    )
     deadline, reports = time.monotonic() + _PATIENCE_S, read()
 
     def soon(condition: Callable[[], object]) -> bool:
@@ -113,7 +126,8 @@ def _follow(
         )
 
     if not (
-        all(map(have_read, ["rekeyer", "joiner", "profiler"])) and soon(lambda: reports.learner)
+        all(map(have_read, ["rekeyer", "joiner", "profiler", "shader"]))
+        and soon(lambda: reports.learner)
     ):
         return False, reports
     if not soon(
@@ -141,7 +155,7 @@ def _follow(
 
 
 def _by_name(reports: Reports) -> dict[str, Report | None]:
-    named = {name: getattr(reports, name) for name in ("rekeyer", "learner", "publisher")}
+    named = {name: getattr(reports, name) for name in ("rekeyer", "learner", "publisher", "shader")}
     named |= {f"profiler-{number}": report for number, report in enumerate(reports.profilers)}
     return named | {f"joiner-{number}": report for number, report in enumerate(reports.joiners)}
 
@@ -189,6 +203,8 @@ def _data_problems(events: dict[str, dict[str, Any]], reports: Reports) -> Itera
             yield f"{share:.0%} of {kind}s were rejected. The rejected topic says why."
         if counts["late"] > _BAD_SHARE * counts["read"] > 0:
             yield f"{counts['late']:,} {kind}s came late. Raise reorder under [join]."
+    if (shader := reports.shader) and shader.rejected > _BAD_SHARE * shader.auctions:
+        yield f"{shader.rejected:,} records of the auctions topic were rejected."
     marks = {
         (kind, number): mark
         for number, report in enumerate(reports.joiners)
@@ -221,6 +237,11 @@ def _model_problems(
     if publisher.held_in_a_row >= _HELD:
         held = publisher.held_in_a_row
         yield f"The gate has held {held} candidates in a row. `bidloop models list` says why."
+
+
+def _shading(report: ShaderReport | None) -> dict[str, Any] | None:
+    counts = report and report.model_dump(include={"auctions", "rejected", "published"})
+    return counts | {"published_at": _time(report.published_at)} if report and counts else None
 
 
 def _time(micros: int | None) -> str | None:

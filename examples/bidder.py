@@ -1,46 +1,127 @@
-"""A bidder that follows the model topic, and values a made-up request every few seconds.
+"""A bidder that answers OpenRTB requests for a config's campaigns, and feeds its wins to the loop.
 
-python examples/bidder.py --brokers 127.0.0.1:9092
+python examples/bidder.py bidloop.toml --port 8090
 """
 
 import argparse
+import hashlib
+import hmac
+import html
 import logging
-import signal
-import threading
+import secrets
+from pathlib import Path
+from urllib.parse import urlencode
 
-from bidloop.bidder import Model
+from aiohttp import web
+
+from bidloop import Producer
+from bidloop.bidder import Bidder, Decision, FirstGuess, Model, SharedShader, SqliteLedger
+from bidloop.bidder.openrtb import answer, notice_price
+from bidloop.config import load_config
+from streams.errors import InputError
+
+SECRET = secrets.token_bytes(16)
+LOG = logging.getLogger("bidder")
 
 
-def value_a_request(model: Model) -> str:
-    # A real bidder fills these from the bid request and its own ads, under the logs' names.
-    request = {"country": "NZL", "device": "phone"}
-    ads = [{"campaign": campaign} for campaign in ("shoes", "games", "travel")]
+def signature(auction: str) -> str:
+    """Notices move money, so only one that we handed out is believed."""
+    return hmac.new(SECRET, auction.encode(errors="replace"), hashlib.sha256).hexdigest()[:32]
 
-    scores = model.score(ads, shared=request)
-    worth = scores.outputs.get("expected_value", next(iter(scores.outputs.values())))
-    best = worth.argmax()
-    figures = ", ".join(f"{name} {values[best]:.4g}" for name, values in scores.outputs.items())
-    return f"version {scores.version} chooses {ads[best]['campaign']}: {figures}"
+
+def application(bidder: Bidder, producer: Producer, address: str) -> web.Application:
+    def markup(decision: Decision) -> dict:
+        query = urlencode({"id": decision.id, "signature": signature(decision.id)})
+        query += "&price=${AUCTION_PRICE}&minimum=${AUCTION_MIN_TO_WIN}"
+        return {
+            "adm": f"<p>{html.escape(decision.creative or decision.campaign)}</p>",
+            "burl": f"{address}/won?{query}",
+            "lurl": f"{address}/lost?{query}",
+        }
+
+    def auction_of(notice: web.Request) -> str:
+        auction, given = notice.query.get("id", ""), notice.query.get("signature", "")
+        if not hmac.compare_digest(given.encode(errors="replace"), signature(auction).encode()):
+            raise web.HTTPForbidden
+        return auction
+
+    async def bid(request: web.Request) -> web.Response:
+        try:
+            response = answer(bidder.decide, await request.read(), markup)
+        except InputError as error:
+            return web.Response(status=400, text=str(error))
+        return web.json_response(response) if response else web.Response(status=204)
+
+    async def won(notice: web.Request) -> web.Response:
+        price, minimum = (notice_price(notice.query.get(key)) for key in ("price", "minimum"))
+        if decision := bidder.won(auction_of(notice), price, minimum):
+            producer.impression(
+                decision.id,
+                decision.features,
+                campaign=decision.campaign,
+                user=decision.user,
+                price=decision.cost(price),
+            )
+            LOG.info(
+                "version %d won for %s with %s (propensity %.3f) at a CPM of %.2f",
+                *(decision.version, decision.campaign, decision.creative, decision.propensity),
+                1000 * decision.cost(price),
+            )
+        return web.Response(status=204)
+
+    async def lost(notice: web.Request) -> web.Response:
+        bidder.lost(auction_of(notice), notice_price(notice.query.get("minimum")))
+        return web.Response(status=204)
+
+    async def health(_: web.Request) -> web.Response:
+        spent = {
+            campaign.name: pacer.spent
+            for campaign, pacer in zip(bidder.campaigns, bidder.budgets.pacers, strict=True)
+            if pacer
+        }
+        figures = {"requests": bidder.outcomes, "spent": spent, "shading": bidder.shader.auctions}
+        return web.json_response(figures)
+
+    app = web.Application()
+    app.router.add_post("/bid", bid)
+    app.add_routes([web.get("/won", won), web.get("/lost", lost), web.get("/health", health)])
+    return app
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--brokers", default="127.0.0.1:9092", help="host:port, comma-separated")
-    parser.add_argument("--prefix", default="bidloop")
-    parser.add_argument("--cache", default=True, help="the folder for the last good version")
-    parser.add_argument("--every", type=float, default=2.0, help="seconds between requests")
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8090)
+    parser.add_argument("--address", help="where exchanges send this very bidder's notices")
+    parser.add_argument("--folder", type=Path, default=Path("bidder-data"), help="for its ledger")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
+    LOG.setLevel(logging.INFO)
     logging.getLogger("kafka").setLevel(logging.CRITICAL)
 
-    stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    with Model.follow(options.brokers, options.prefix, cache=options.cache, wait_s=0) as model:
-        while not stopping.wait(options.every):
-            print(
-                value_a_request(model) if model.ready else f"waiting: {model.problem}", flush=True
-            )
+    config = load_config(options.config)
+    brokers, prefix, client = (
+        config.kafka.brokers,
+        config.kafka.prefix,
+        config.kafka.client_options(),
+    )
+    options.folder.mkdir(exist_ok=True)
+    ledger = SqliteLedger(options.folder / "budgets.db")
+    with (
+        Producer(config) as producer,
+        Model.follow(brokers, prefix, cache=options.folder, wait_s=0, client=client) as model,
+        SharedShader(brokers, prefix, client=client) as shader,
+        Bidder(
+            FirstGuess(model, p_click=0.2, p_conversion=0.2, value=0.8),
+            config.campaigns,
+            ledger,
+            shader=shader,
+        ) as bidder,
+    ):
+        address = options.address or f"http://{options.host}:{options.port}"
+        app = application(bidder, producer, address)
+        web.run_app(app, host=options.host, port=options.port, access_log=None)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class KafkaSettings(Section):
     """Input topics that have names of their own, such as { clicks = "ads.clicks" }."""
     rekey: tuple[Literal["impressions", "clicks", "conversions"], ...] = ()
     """Inputs that are not partitioned by murmur2 of `id`. They are copied to a topic that is."""
+    shading: bool = False
+    """Run the shader role, which learns from won and lost bids what bidders should pay."""
     idle: Duration = Field(default="10s")  # type: ignore[assignment]
     """How long an input must be read to its end before the clock goes on without it."""
     session_timeout: Duration = Field(default="10s")  # type: ignore[assignment]

@@ -92,6 +92,14 @@ class RekeyerReport(Report):
     """Every record that was sent before this time has been copied."""
 
 
+class ShaderReport(Report):
+    auctions: int = 0
+    rejected: int = 0
+    published: int = 0
+    """How many auctions the bidders' copy has learned from."""
+    published_at: int | None = None
+
+
 class ReplayReport(Report):
     until: int | None = None
     """Every event received up to this time has been sent."""
@@ -126,9 +134,10 @@ class Reports:
     publisher: PublisherReport | None
     rekeyer: RekeyerReport | None
     profilers: list[ProfilerReport | None]
+    shader: ShaderReport | None
 
 
-def read_reports(cluster: Cluster, *, profilers: bool = False) -> Reports:
+def read_reports(cluster: Cluster, *, profilers: bool = False, shader: bool = False) -> Reports:
     topic = cluster.kafka.topic("status")
     replay = topic, _partition(ReplayReport, 0)
     records = cluster.last(p for p in cluster.partitions(topic) if p != replay)
@@ -143,6 +152,7 @@ def read_reports(cluster: Cluster, *, profilers: bool = False) -> Reports:
         of(PublisherReport),
         of(RekeyerReport),
         read_profiler_reports(cluster) if profilers else [],
+        _read_shader_report(cluster) if shader else None,
     )
 
 
@@ -152,8 +162,15 @@ def read_profiler_reports(cluster: Cluster) -> list[ProfilerReport | None]:
     return [_parse(ProfilerReport, records.get(place)) for place in places]
 
 
+def _read_shader_report(cluster: Cluster) -> ShaderReport | None:
+    place = _place(cluster.kafka, ShaderReport, 0)
+    return _parse(ShaderReport, cluster.last(cluster.partitions(place[0])).get(place))
+
+
 def _place(kafka: KafkaSettings, kind: type[Report], unit: int) -> tuple[str, int]:
-    """Profilers have a topic of their own, since a service can lack them."""
+    """Profilers and the shader have topics of their own, since a service can lack them."""
+    if kind is ShaderReport:
+        return kafka.topic("status.shader"), 0
     if kind is ProfilerReport:
         return kafka.topic("status.profilers"), unit
     return kafka.topic("status"), _partition(kind, unit)

@@ -41,12 +41,13 @@ def rights_of(role: str, kafka: KafkaSettings, kinds: Iterable[Kind]) -> list[Ri
 
 
 _OWN_TOPICS = {
-    "bidder": ("models profiles", ""),
-    "producer": ("", ""),
+    "bidder": ("models profiles shading", ""),
+    "producer": ("", "auctions"),
     "joiner": ("control journal status", "examples journal rejected activity status"),
     "learner": ("control examples cuts status", "control cuts status"),
     "publisher": ("control cuts models status", "models status"),
     "profiler": ("control activity profiles status.profilers", "profiles status.profilers"),
+    "shader": ("control auctions shading status.shader", "shading status.shader"),
     "rekeyer": ("control status", "activity status"),
 }
 ROLES = tuple(_OWN_TOPICS)

@@ -73,6 +73,10 @@ def _needs(kafka: KafkaSettings, kinds: list[Kind]) -> dict[str, _Needs]:
         kafka.topic("control"): _Needs(1, _FOR_EVER),
         kafka.topic("status"): _Needs(report_partitions(kafka), _COMPACTED),
     }
+    if kafka.shading:
+        needs[kafka.topic("auctions")] = _Needs(1, _NEWEST_GIGABYTE)
+        needs[kafka.topic("shading")] = _Needs(1, _COMPACTED)
+        needs[kafka.topic("status.shader")] = _Needs(1, _COMPACTED)
     for kind in kinds:
         needs[kafka.keyed_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD)
         needs[kafka.input_topic(kind)] = _Needs(kafka.partitions, _ANY_RECORD, f"{kind}s")

@@ -22,6 +22,7 @@ from streams.reports import (
     ProfilerReport,
     PublisherReport,
     RekeyerReport,
+    ShaderReport,
 )
 
 _CLOSE_S = 20
@@ -61,6 +62,10 @@ def _duty(service: Service, name: str) -> Duty:
 
         topics = [kafka.keyed_topic(kind) for kind in kinds]
         return Duty(name, topics, JoinerDesk, JoinerReport, shared=True)
+    if name == "shader":
+        from agents.live.shading import ShaderDesk
+
+        return Duty(name, [kafka.topic("auctions")], ShaderDesk, ShaderReport)
     if name == "profiler":
         from agents.live.profiling import ProfilerDesk
 

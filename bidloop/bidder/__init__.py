@@ -4,6 +4,7 @@ from bidloop.bidder.bidder import Bidder
 from bidloop.bidder.cell_bidder import CellBidder, Placement
 from bidloop.bidder.decisions import Decision, Request, Route
 from bidloop.bidder.deployment import Assignment
+from bidloop.bidder.first_guess import FirstGuess
 from bidloop.bidder.ledger import Ledger, MemoryLedger, SqliteLedger
 from bidloop.bidder.model import Model, NoVersionError
 from bidloop.bidder.pacing import Pacer
@@ -12,6 +13,7 @@ from bidloop.bidder.profiles import Profiles, WrongShardError, shard_of
 from bidloop.bidder.retrieval import AdIndex, Ranking
 from bidloop.bidder.rows import RowError
 from bidloop.bidder.scorer import Scores
+from bidloop.bidder.shared_shader import SharedShader
 from bidloop.campaigns import Campaign
 from online_models.shading import Shader
 from streams.manifest import VersionError
@@ -23,6 +25,7 @@ __all__ = [
     "Campaign",
     "CellBidder",
     "Decision",
+    "FirstGuess",
     "Ledger",
     "MemoryLedger",
     "Model",
@@ -37,6 +40,7 @@ __all__ = [
     "RowError",
     "Scores",
     "Shader",
+    "SharedShader",
     "SqliteLedger",
     "VersionError",
     "WrongShardError",

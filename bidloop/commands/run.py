@@ -10,7 +10,7 @@ import click
 
 from streams.errors import InputError
 
-_ROLES = ("joiner", "learner", "publisher", "profiler", "rekeyer")
+_ROLES = ("joiner", "learner", "publisher", "profiler", "rekeyer", "shader")
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,13 @@ def command(
         raise InputError("--role rekeyer has nothing to do: rekey under [kafka] lists no input.")
     if "profiler" in roles and not config.history:
         raise InputError("--role profiler has nothing to do: the config has no [history].")
-    optional = {"rekeyer": config.kafka.rekey, "profiler": config.history}
+    if "shader" in roles and not config.kafka.shading:
+        raise InputError("--role shader has nothing to do: set shading = true under [kafka].")
+    optional = {
+        "rekeyer": config.kafka.rekey,
+        "profiler": config.history,
+        "shader": config.kafka.shading,
+    }
     roles = roles or tuple(role for role in _ROLES if optional.get(role, True))
     with explained(config.kafka):
         service = join_service(

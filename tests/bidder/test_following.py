@@ -161,7 +161,7 @@ def test_it_bids_and_starts_while_kafka_is_away(tmp_path, monkeypatch):
 
 
 def test_the_example_bidder_waits_for_a_version_and_stops_on_sigterm(topic, tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "bidder.py"
+    script = Path(__file__).parents[2] / "examples" / "follow.py"
     options = ["--brokers", topic.broker, "--prefix", topic.prefix, "--cache", tmp_path]
     command = [sys.executable, script, *options, "--every", "0.1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bidder:
