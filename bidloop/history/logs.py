@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,19 +52,25 @@ class UserLogs:
         if self._pseudonyms is None:
             yield from self._logs
             return
-        with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
-            folder = Path(scratch)
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bidloop-")))
             kept = self._keep_in if self._config.history else None
-            with Store(kept or folder / "profiles", random_reads=True) as store:
-                pieces = self._without_forgotten(self._logs, self._pseudonyms)
-                if self._attributes:
-                    pieces = self._attributed(pieces, ProfileStore(store), folder / "clicks")
-                if self._config.history:
-                    pieces = self._enriched(pieces, ProfileStore(store), folder / "activity")
-                for piece in pieces:
-                    store.commit()
-                    yield piece
+            store = stack.enter_context(Store(kept or folder / "profiles", random_reads=True))
+            pieces, kinds = (
+                self._without_forgotten(self._logs, self._pseudonyms),
+                self._config.kinds(),
+            )
+            if self._attributes:
+                ads = tuple(kind for kind in kinds if kind != Kind.CONVERSION)
+                watch = _Watch(self._config, ads, stack.enter_context(Store(folder / "ads")))
+                pieces = self._attributed(pieces, ProfileStore(store), watch)
+            if self._config.history:
+                watch = _Watch(self._config, kinds, stack.enter_context(Store(folder / "all")))
+                pieces = self._enriched(pieces, ProfileStore(store), watch)
+            for piece in pieces:
                 store.commit()
+                yield piece
+            store.commit()
 
     def _without_forgotten(
         self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
@@ -84,19 +90,17 @@ class UserLogs:
             yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
 
     def _attributed(
-        self, pieces: Iterable[LogSlice], store: ProfileStore, folder: Path
+        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
     ) -> Iterator[LogSlice]:
-        kinds = tuple(kind for kind in self._config.kinds() if kind != Kind.CONVERSION)
         attributor, settled = Attributor(self._config.join, store), 0
-        with self._watching(kinds, folder) as watch:
-            for piece in pieces:
-                attributor.add(watch(piece), settled)
-                frames = dict(piece.frames)
-                if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
-                    frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
-                settled = piece.until or settled
-                attributor.expire(settled, _SWEPT_AT_ONCE)
-                yield replace(piece, frames=frames)
+        for piece in pieces:
+            attributor.add(watch(piece), settled)
+            frames = dict(piece.frames)
+            if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
+                frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
+            settled = piece.until or settled
+            attributor.expire(settled, _SWEPT_AT_ONCE)
+            yield replace(piece, frames=frames)
 
     def _with_ids(self, conversions: pl.DataFrame, attributor: Attributor) -> pl.DataFrame:
         assert self._pseudonyms
@@ -107,20 +111,19 @@ class UserLogs:
         return pl.concat(parts, how="diagonal").sort("row").drop("row")
 
     def _enriched(
-        self, pieces: Iterable[LogSlice], store: ProfileStore, folder: Path
+        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
     ) -> Iterator[LogSlice]:
         plan, end = self._config.plan(), 0
         assert plan.history
         enricher = Enricher(plan, store)
         enricher.add(self.labels())
-        with self._watching(plan.kinds, folder) as watch:
-            for piece in pieces:
-                enricher.add(watch(piece))
-                end = piece.until or end
-                if not plan.history.logged:
-                    piece = replace(piece, frames=enricher.enrich(piece.frames))
-                enricher.settle(end - 2 * plan.history.lag)
-                yield piece
+        for piece in pieces:
+            enricher.add(watch(piece))
+            end = piece.until or end
+            if not plan.history.logged:
+                piece = replace(piece, frames=enricher.enrich(piece.frames))
+            enricher.settle(end - 2 * plan.history.lag)
+            yield piece
         enricher.settle(end)
 
     def labels(self) -> Activity:
@@ -131,20 +134,16 @@ class UserLogs:
         undated = self._logs.start() - 2 * history.lag
         return read_labels(self._config, self._pseudonyms, undated, self._logs.warn)
 
-    @contextmanager
-    def _watching(self, kinds: tuple[Kind, ...], folder: Path) -> Iterator["_Watch"]:
-        """A joiner that knows no features but the vertical."""
-        config = self._config
-        vertical = (history := config.plan().history) and history.vertical
-        names = FeatureNames((vertical,) if vertical and vertical != "campaign" else ())
-        plan = Plan.of(kinds, names, join=config.join, history=HistorySettings(vertical=vertical))
-        with Store(folder) as store:
-            yield _Watch(Joiner(plan, store), store)
-
 
 class _Watch:
-    def __init__(self, joiner: Joiner, store: Store) -> None:
-        self._joiner, self._store = joiner, store
+    """Tells each slice's activity, by a joiner that knows no feature but the vertical."""
+
+    def __init__(self, config: Config, kinds: tuple[Kind, ...], store: Store) -> None:
+        history = config.plan().history
+        vertical = history.vertical if history else None
+        names = FeatureNames((vertical,) if vertical and vertical != "campaign" else ())
+        plan = Plan.of(kinds, names, join=config.join, history=HistorySettings(vertical=vertical))
+        self._joiner, self._store = Joiner(plan, store), store
 
     def __call__(self, piece: LogSlice) -> Activity:
         self._joiner.take(piece)

@@ -185,3 +185,41 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
         )
         loop.start(disk=disk, wrapper=inside)
         assert outcome(loop.wait_until()) == outcome(loop.backtest())
+
+
+def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_all_again(loop):
+    from agents.learner import Learner
+    from streams.control import read_control
+    from streams.examples import Parcel
+
+    loop.configure(publish={"every": "never"}, state={"checkpoint_every": "1h"})
+    old_plan, worker = loop.config.plan(), loop.start()
+    loop.replay(until=START + DAY)
+    loop.wait_until(lambda status: status["clock"])
+    straggler = {"id": "straggler", "time": START // 1000, "received": (START + DAY) // 1000}
+    loop.send("impressions", [straggler | {"received": straggler["received"] + 300_000}])
+    loop.send("impressions", [straggler | {"received": straggler["received"] + 1000}])  # late
+    loop.wait_until(lambda status: status["events"]["impression"]["late"])
+    worker.kill()
+
+    loop.configure(model={"campaign_drift": 0.01}, join={"reorder": "10m"})
+    for _ in range(2):
+        shutil.rmtree(loop.config.state.dir)
+        worker = loop.start()
+        worker.wait_until_it_says("The learner is at work")
+        loop.replay()
+        loop.tick(START + 5 * DAY + len(loop.workers))
+        status = loop.wait_until()
+        worker.kill()
+
+        with Cluster(loop.kafka) as cluster:
+            (retune,) = read_control(cluster).retunes
+        learner = Learner(old_plan, loop.kafka.partitions)
+        for record in loop.read("examples"):
+            learner.push(Parcel.from_bytes(record.value))
+        unchanged = Learner.from_bytes(old_plan, learner.to_bytes())
+        list(learner.advance(START + DAY))
+        learner = Learner.from_bytes(loop.config.plan(), learner.to_bytes())
+        list(learner.advance()), list(unchanged.advance())
+        assert retune.after == START + DAY and status["events"]["impression"]["late"] >= 1
+        assert status["weights_sha256"] == learner.weights_sha256() != unchanged.weights_sha256()

@@ -1,0 +1,105 @@
+"""Each role with the rights that `bidloop acls` prints, on a broker that allows nothing else."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka import admin as acl
+from kafka.errors import KafkaError
+
+from bidloop.bidder import Model, Profiles
+from bidloop.simulator import WORLDS, simulate
+from streams.kafka_settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from streams.pseudonyms import KEY_VARIABLE
+from tests.support.history import KEY, bidloop
+from tests.support.kafka import Broker, free_port
+from tests.support.live import Loop, outcome
+
+pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
+
+PASSWORD = "made-up-for-this-test"
+WORKERS = ("learner", "joiner", "publisher", "profiler", "rekeyer")
+
+
+@pytest.fixture
+def listeners(tmp_path):
+    """An open one for the test's own steps, and one on which users sign in."""
+    ports = {"CLIENT": free_port(), "SAFE": free_port(), "CONTROLLER": free_port()}
+    settings = [
+        "listeners=" + ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items()),
+        f"controller.quorum.voters=1@127.0.0.1:{ports['CONTROLLER']}",
+        "listener.security.protocol.map=CLIENT:PLAINTEXT,SAFE:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
+        "sasl.enabled.mechanisms=SCRAM-SHA-512",
+        "listener.name.safe.scram-sha-512.sasl.jaas.config="
+        "org.apache.kafka.common.security.scram.ScramLoginModule required;",
+        "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users=User:ANONYMOUS",
+    ]
+    with Broker(tmp_path / "kafka", settings, ports["CLIENT"]) as broker:
+        yield broker.address, f"127.0.0.1:{ports['SAFE']}"
+
+
+def grant(admin, config, role):
+    scram = acl.UserScramCredentialUpsertion(role, acl.ScramMechanism.SCRAM_SHA_512, PASSWORD)
+    admin.alter_user_scram_credentials([scram])
+    for line in bidloop("acls", config, "--role", role, "--principal", f"User:{role}").splitlines():
+        _, _, principal, _, operation, resource, name, *prefixed = shlex.split(line)
+        pattern = acl.ResourcePattern(
+            acl.ResourceType[resource[2:].upper().replace("-", "_")],
+            name,
+            acl.ACLResourcePatternType["PREFIXED" if prefixed else "LITERAL"],
+        )
+        allowed = acl.ACLOperation[operation.upper()], acl.ACLPermissionType.ALLOW
+        assert not admin.create_acls([acl.ACL(principal, "*", *allowed, pattern)])["failed"]
+
+
+def test_the_roles_work_and_a_bidder_reads_models_and_profiles_and_nothing_else(
+    listeners, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    plain, safe = listeners
+    world = replace(WORLDS["people"], users=100, click_rate=0.2)
+    logs = simulate(world, tmp_path / "logs", impressions=3000, days=1)
+    kafka = {"partitions": 1, "rekey": ["conversions"]}
+    with Loop(plain, tmp_path, logs, kafka=kafka, publish={"every": "8h"}) as loop:
+        admin = KafkaAdminClient(bootstrap_servers=plain)
+        for role in (*WORKERS, "bidder"):
+            grant(admin, loop.path, role)
+        loop.replay()
+        loop.tables["kafka"] |= {"brokers": [safe], "sasl": "SCRAM-SHA-512"}
+        for role in WORKERS:
+            loop.start("--role", role, env={USERNAME_VARIABLE: role, PASSWORD_VARIABLE: PASSWORD})
+        assert outcome(loop.wait_until(lambda status: status["version"])) == outcome(
+            loop.backtest()
+        )
+
+        client = {"security_protocol": "SASL_PLAINTEXT", "sasl_mechanism": "SCRAM-SHA-512"}
+        client |= {"sasl_plain_username": "bidder", "sasl_plain_password": PASSWORD}
+        with (
+            Model.follow(safe, loop.kafka.prefix, cache=False, client=client) as model,
+            Profiles.follow(safe, loop.kafka.prefix, client=client) as profiles,
+        ):
+            assert model.version and len(list(profiles.stored())) > 50
+        topics = {name for name in admin.list_topics() if name.startswith(loop.kafka.prefix)}
+        readable = {loop.kafka.topic("models"), loop.kafka.topic("profiles")}
+        assert len(topics) > 12
+        for topic in topics:
+            assert can_read(safe, client, topic) == (topic in readable), topic
+        producer = KafkaProducer(bootstrap_servers=safe, enable_idempotence=False, **client)
+        for topic in readable:
+            with pytest.raises(KafkaError, match="Authorization"):
+                producer.send(topic, b"value", b"key").get(20)
+        producer.close()
+        admin.close()
+
+
+def can_read(address, client, topic):
+    consumer = KafkaConsumer(bootstrap_servers=address, auto_offset_reset="earliest", **client)
+    try:
+        if topic not in consumer.topics():  # it may not even see that the topic exists
+            return False
+        consumer.assign([TopicPartition(topic, 0)])
+        return any(consumer.poll(1000) for _ in range(20))
+    finally:
+        consumer.close()
