@@ -1,5 +1,6 @@
 """What users did, as the joiners tell it to the profilers: without repeats, and by pseudonym."""
 
+import unicodedata
 import zlib
 from dataclasses import dataclass
 from enum import IntEnum
@@ -37,6 +38,15 @@ class Credit(IntEnum):
 def tag_of(name: str | None) -> int:
     """What stands for a campaign, a vertical or a label in a profile: its CRC-32. 0 is none."""
     return (zlib.crc32(name.encode(errors="replace")) or 1) if name else 0
+
+
+def plain_label(name: str) -> str:
+    """People type labels, so their case and spelling of spaces do not matter.
+
+    >>> plain_label(" High  Value")
+    'high_value'
+    """
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass(frozen=True)

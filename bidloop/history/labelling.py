@@ -6,7 +6,7 @@ import numpy as np
 
 from bidloop.config import Config
 from bidloop.history.population import Population
-from streams.activity import Act, Activity, tag_of
+from streams.activity import Act, Activity, plain_label, tag_of
 from streams.activity_topic import send_activity
 from streams.cluster import Cluster
 from streams.columns import Array
@@ -35,7 +35,7 @@ def send_labels(config: Config, labels: Activity) -> None:
 
 def changes_to(population: Population, label: str, members: Array) -> tuple[Activity, int]:
     """What makes exactly these users have a label, and how many have no room for another."""
-    parts, tag, full = [Activity.none()], tag_of(label), 0
+    parts, tag, full = [Activity.none()], tag_of(plain_label(label)), 0
     for people in population:
         held = people.records["labels"]
         has, wanted = (held == tag).any(axis=1), np.isin(people.users, members)

@@ -12,7 +12,7 @@ from agents.witness import tags_of
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
 from streams import cells
-from streams.activity import Act, Activity
+from streams.activity import Act, Activity, plain_label
 from streams.errors import InputError
 from streams.logs.files import find_files
 from streams.logs.plain_table import LINE, read_table
@@ -46,10 +46,16 @@ def _labels_in(
     path: Path, pseudonyms: Pseudonyms, undated: int, warn: Callable[[str], None]
 ) -> Activity:
     table = read_table(path, ["user", "label"], [], warn, optional=["time"])
-    table = table.with_columns(pl.col("label").str.strip_chars().fill_null(""))
+    written = table["label"].fill_null("")
+    table = table.with_columns(written.replace({n: plain_label(n) for n in written.unique()}))
     if odd := [name for name in table["label"].unique() if not re.fullmatch(LABEL_NAME, name)]:
         row = table["label"].is_in(odd).arg_true()[0]
-        _refuse({row: "is no name of up to 64 letters, digits, _ and -"}, table, path, "label")
+        _refuse(
+            {row: "is no name: a letter, and up to 63 letters, digits, spaces, _ and -"},
+            table,
+            path,
+            "label",
+        )
     times = read_times(table["time"], TimeStyle())
     _refuse(times.problems, table, path, "time")
     due = np.where(times.micros == NO_TIME, undated, times.micros)

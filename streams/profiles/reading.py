@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streams.activity import Act, tag_of
+from streams.activity import Act, plain_label, tag_of
 from streams.columns import Array
 from streams.durations import SECOND, format_duration
 from streams.profiles.record import DAY_S, FREQUENCY_HALF_LIFE_S, TALLIES
@@ -86,7 +86,9 @@ class Reading:
         return np.asarray(records["totals"][:, horizon, TALLIES.index(tally)] * fading)
 
     def _was_given(self, label: str) -> Array:
-        given: Array = (self._records["labels"] == tag_of(label)).any(axis=1) & self.known
+        given: Array = (self._records["labels"] == tag_of(plain_label(label))).any(
+            axis=1
+        ) & self.known
         return given
 
     def _faded(self, half_life_s: float) -> Array:

@@ -121,7 +121,7 @@ def test_an_expired_profile_leaves_the_store(tmp_path):
 
 
 def test_labels_come_from_rules_and_from_files(tmp_path):
-    (tmp_path / "crm.csv").write_text("User;Label;Time\nann;gold;\nann;late;2030-01-01\nbob;x;\n")
+    (tmp_path / "crm.csv").write_text("User;Label;Time\nann;GOLD;\nann;late;2030-01-01\nbob;x;\n")
     history = history_of(
         "now",
         *(shown("1h", "a"), clicked("1h", "a"), shown("2h", "now")),
