@@ -12,7 +12,7 @@ from streams.errors import InputError
 
 _PURPOSES = {
     "Try it": ("demo", "simulate"),
-    "Learn from your logs": ("init", "check", "backtest", "compare", "features"),
+    "Learn from your logs": ("init", "check", "backtest", "compare", "features", "findings"),
     "Run on Kafka": ("run", "replay", "collect", "status", "rewind", "acls"),
     "Know your users": ("audiences", "labels", "forget"),
     "Measure the effect": ("experiment",),

@@ -14,6 +14,7 @@ from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
 from agents.settings import JoinSettings, OutageSettings, PublishSettings
 from bidloop.campaigns import Campaigns
+from bidloop.findings.settings import FindingsSettings
 from online_models.layout import CAMPAIGN
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
@@ -38,12 +39,16 @@ class Config(Sources):
     canary: CanarySettings = CanarySettings()
     experiment: ExperimentSettings | None = None
     campaigns: Campaigns = ()
+    findings: FindingsSettings | None = None
     kafka: KafkaSettings = KafkaSettings()
     state: StateSettings = StateSettings()
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
         self.plan()
+        if self.findings:
+            names = self.feature_names().categorical
+            self.findings.fields(tuple(n for n in names if n not in self.features.personal))
         return self
 
     @field_validator("model")

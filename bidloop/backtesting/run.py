@@ -15,6 +15,7 @@ from agents.plan import Plan
 from bidloop.backtesting.folder import RejectedRows, prepare
 from bidloop.backtesting.tables import Tables
 from bidloop.config import Config
+from bidloop.findings.watcher import Watcher
 from bidloop.history.logs import UserLogs
 from bidloop.report import measure, write_report
 from state.stamp import STATE_FORMAT
@@ -45,7 +46,9 @@ def run_backtest(
     if plan.model.delay == "oracle":
         learner.converters = _look_ahead(plan, UserLogs(config, logs), out)
 
-    start = None
+    start, watcher = None, None
+    if config.campaigns or config.findings:
+        watcher = Watcher(plan, config.campaigns, config.findings)
     with (
         Store(out / "state" / "joiner") as store,
         closing(Tables(out, plan.timed)) as tables,
@@ -56,6 +59,8 @@ def run_backtest(
             rejected.note(piece.rejections)
             if start is None and len(parcel.examples):
                 start = int(parcel.examples.due[0])
+            if watcher:
+                watcher.add(piece, parcel.examples)
             learner.push(parcel)
             for step in learner.advance():
                 if step.work:
@@ -75,6 +80,8 @@ def run_backtest(
         "contributions": versions.publisher.contributions() if versions else [],
         "warnings": [*logs.warnings, *_poorly_joined(joiner.counts)],
     }
+    if watcher:
+        summary["findings"] = watcher.summary()
     summary["metrics"] = measure(out, summary)
     (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
     if report:

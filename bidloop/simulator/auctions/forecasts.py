@@ -25,6 +25,8 @@ from streams.columns import Array
 from streams.frames import FeatureNames, Kind, LogSlice
 from streams.manifest import Version
 
+CROSSES = (("campaign", "publisher"), ("campaign", "segment"), ("creative", "placement"))
+
 
 class Forecast:
     """Scores like a `Model`. Until it has learned better, every ad is average everywhere."""
@@ -65,10 +67,15 @@ class Oracle(Forecast):
 class Loop(Forecast):
     """The real joiner, learner and publisher, and each version in ONNX Runtime."""
 
-    def __init__(self, market: Market, store: Store, **tables: Any) -> None:
+    def __init__(self, market: Market, store: Store, crosses: bool, **tables: Any) -> None:
         super().__init__(market)
         join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")  # type: ignore[arg-type]
-        features = FeatureSettings(size=4096, calendar=False)
+        features = FeatureSettings(
+            size=4096,
+            calendar=False,
+            hierarchy=(("creative", "campaign", "advertiser"),),
+            crosses=CROSSES if crosses else (),
+        )
         plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join, features=features, **tables)
         self._store, self._joiner = store, Joiner(plan, store)
         self._learner, self._publisher = Learner(plan, 1), Publisher(plan)

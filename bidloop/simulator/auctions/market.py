@@ -21,10 +21,11 @@ CONTEXT = {
 }
 FEATURES = ("creative", "advertiser", *CONTEXT)
 CREATIVES = 3
-TARGET_CPA, TARGET_ROAS, ORDER_VALUE = 2.0, 4.0, 8.0
+ORDER_VALUE = 8.0
 
 _BAIT = np.log([2.5, 0.2])  # on the odds of a click, and of an order after it
 _SEGMENT_ORDERS = np.array([-0.5, -0.1, 0.0, 0.6])
+_NARROW = {"device": ("tablet",), "segment": ("lapsed",), "placement": ("native",)}
 _TRAITS = 3
 _CAMPAIGN_DAYS, _MEMORY_HOURS, _SHOCKS_A_DAY = 14, 96, 0.02
 
@@ -48,6 +49,7 @@ class MarketSettings:
     users: int = 3000
     slots: int = 6
     budget: float = 0.3
+    target_cpa: float = 2.0
     click_rate: float = 0.05
     conversion_rate: float = 0.10
     conversion_days: int = 3
@@ -59,14 +61,14 @@ class MarketSettings:
 
     def __post_init__(self) -> None:
         counts = self.days, self.visits_a_day, self.lot, self.users, self.slots
-        if min(*counts, self.conversion_days) < 1 or not self.budget > 0:
-            raise ValueError("a market's counts and budget must be above 0")
+        if min(*counts, self.conversion_days) < 1 or not min(self.budget, self.target_cpa) > 0:
+            raise ValueError("a market's counts, budget and target must be above 0")
         if not all(0 <= share <= 1 for share in self.anyway):
             raise ValueError("anyway holds a share from 0 to 1 for each segment")
 
     @property
     def typical_price(self) -> float:
-        return 0.7 * self.click_rate * self.conversion_rate * TARGET_CPA
+        return 0.175 * self.click_rate * self.conversion_rate * ORDER_VALUE
 
 
 class Market:
@@ -122,13 +124,13 @@ class Market:
             campaign = Campaign(
                 name=name,
                 advertiser=f"advertiser-{slot}",
-                target_cpa=None if slot % 2 else TARGET_CPA,
-                target_roas=TARGET_ROAS if slot % 2 else None,
+                target_cpa=None if slot % 2 else settings.target_cpa,
+                target_roas=ORDER_VALUE / settings.target_cpa if slot % 2 else None,
                 daily_budget=budget / settings.slots,
                 first_day=first,
                 last_day=last,
                 creatives=tuple(f"{name}-{letter}" for letter in "abc"),
-                targeting={"device": ("tablet",), "segment": ("lapsed",)} if starved else {},
+                targeting=_NARROW if starved else {},
                 frequency_cap=2,
             )
             self.campaigns.append(campaign)

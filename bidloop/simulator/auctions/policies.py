@@ -24,6 +24,7 @@ class Policy:
     forecast: Literal["bidloop", "click rate", "daily LR", "oracle"] = "bidloop"
     kind: Literal["fm", "lr"] = "fm"
     delay: Literal["buckets", "naive"] = "buckets"
+    crosses: bool = False
     every: str = "4h"
     shading: bool = True
     pacing: bool = True
@@ -61,6 +62,7 @@ def _forecast(market: Market, policy: Policy, store: Store) -> Forecast:
     return (Loop if policy.forecast == "bidloop" else ClickRate)(
         market,
         store,
+        policy.crosses,
         model=ModelSettings(kind=policy.kind, delay=policy.delay),
         publish=PublishSettings.model_validate({"every": policy.every}),
     )

@@ -1,0 +1,93 @@
+"""Findings in simulated markets: with four faults planted, and with none.
+
+The bidder knows the healthy market's rates and not the faults. Each campaign's stated goal is exactly
+what it achieves in the healthy market, which leaves no margin against a false alarm.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+
+from agents.joiner import Joiner
+from agents.plan import Plan
+from agents.settings import JoinSettings
+from bidloop.findings.watcher import Watcher
+from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy
+from bidloop.simulator.auctions.market import FEATURES
+from state.store import Store
+from streams.frames import FeatureNames, Kind
+
+HEALTHY = MarketSettings(visits_a_day=800, lot=160, users=2000, target_cpa=8, turnover=False)
+FAULTS = (
+    Fault("off_goal", slot=0, day=2),
+    Fault("under_delivering", slot=1),
+    Fault("worn_out_creative", slot=2, day=1),
+    Fault("wasteful_publisher", slot=3),
+)
+PLANTED = {
+    ("off_goal", "campaign-0-0", None),
+    ("under_delivering", "campaign-1-0", None),
+    ("worn_out_creative", "campaign-2-0", "campaign-2-0-a"),
+    ("wasteful_publisher", "campaign-3-0", "publisher-0"),
+}
+
+
+def traded(settings, seed, policy="oracle"):
+    """The market, what came of trading in it, and its logs."""
+    market, hours = Market(settings, seed), []
+    return (
+        market,
+        run_policy(market, replace(POLICIES[policy], exploring=True), hours.append),
+        hours,
+    )
+
+
+def on_their_goals(market, trading):
+    totals = (table.sum(axis=0) for table in (trading.spend, trading.conversions, trading.revenue))
+    return [
+        campaign.model_copy(
+            update={"target_cpa": spend / conversions}
+            if campaign.goal == "CPA"
+            else {"target_roas": revenue / spend}
+        )
+        for campaign, spend, conversions, revenue in zip(market.campaigns, *totals, strict=True)
+    ]
+
+
+def findings_of(market, campaigns, hours):
+    join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")
+    plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join)
+    watcher = Watcher(plan, campaigns, None)
+    with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
+        joiner = Joiner(plan, store)
+        for number, logs in enumerate(hours, 1):
+            for kind, frame in logs.frames.items():
+                joiner.push(kind, frame)
+            if number % 12 == 0:
+                watcher.add(logs, joiner.take(replace(logs, frames={})).examples)
+    return watcher.summary()["findings"]
+
+
+def named(findings):
+    return {(finding["kind"], finding["campaign"], finding["subject"]) for finding in findings}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    for seed in parser.parse_args().seeds:
+        market, trading, hours = traded(HEALTHY, seed)
+        campaigns = on_their_goals(market, trading)
+        alarms = named(findings_of(market, campaigns, hours))
+        market, _, hours = traded(replace(HEALTHY, faults=FAULTS), seed)
+        found = named(findings_of(market, campaigns, hours))
+        print(
+            f"Seed {seed}. Healthy: {sorted(alarms, key=str) or 'quiet'}. With faults: "
+            f"{len(found & PLANTED)} of 4 named. Missed: {sorted(PLANTED - found, key=str)}. "
+            f"Others: {sorted(found - PLANTED, key=str)}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

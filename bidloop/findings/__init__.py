@@ -1,0 +1,1 @@
+"""What is wrong with each campaign, on what evidence, and what to change."""
