@@ -10,7 +10,7 @@ from streams.kafka_settings import KafkaSettings
 class Right(NamedTuple):
     """Read and Write each imply Describe."""
 
-    operation: Literal["Read", "Write"]
+    operation: Literal["Read", "Write", "Describe"]
     resource: Literal["topic", "group", "transactional-id"]
     name: str
     prefixed: bool = False
@@ -34,6 +34,11 @@ def rights_of(role: str, kafka: KafkaSettings, kinds: Iterable[Kind]) -> list[Ri
         write.append(kafka.keyed_topic(Kind.CONVERSION))
     rights = [Right("Read", "topic", topic) for topic in read]
     rights += [Right("Write", "topic", topic) for topic in write]
+    if role != "bidder":  # at its start it checks that all topics exist and fit together
+        rights.append(Right("Describe", "topic", kafka.topic(""), prefixed=True))
+        rights += [
+            Right("Describe", "topic", t) for t in inputs if not t.startswith(kafka.topic(""))
+        ]
     if role not in ("bidder", "producer"):
         rights.append(Right("Read", "group", kafka.topic(role)))
         rights.append(Right("Write", "transactional-id", kafka.topic(role), prefixed=True))
