@@ -1,7 +1,7 @@
 """Findings in simulated markets: with four faults planted, and with none.
 
-The bidder knows the healthy market's rates and not the faults. Each campaign's stated goal is exactly
-what it achieves in the healthy market, which leaves no margin against a false alarm.
+The bidder knows the healthy market's rates and not the faults. Each campaign's stated goal is
+just what it achieves in the healthy market, which leaves no margin against a false alarm.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from bidloop.bidder.decisions import Decision, Profile, Profiles, Request
 from bidloop.bidder.ledger import Ledger
 from bidloop.bidder.model import NoVersionError
 from bidloop.bidder.open_bids import OpenBids
-from bidloop.bidder.retrieval import MissingOutputError, Scoring
+from bidloop.bidder.retrieval import AdIndex, MissingOutputError, Scoring
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.share_cap import ShareCap
 from bidloop.bidder.supply_paths import Shading, best_route
@@ -49,7 +49,7 @@ class Bidder:
         profiles: Profiles | None = None,
         click_floor: float = 0.0,
         advertiser_share: float = 1.0,
-        explore: bool = True,
+        explore: float = 1.0,
         sample: Sequence[Row] = (),
         shortlist: int = 40,
         cell: str = "",
@@ -60,8 +60,8 @@ class Bidder:
     ) -> None:
         self.campaigns = own = named_apart(tuple(campaigns))
         _check_campaigns(own, profiles)
-        if not (0 < advertiser_share <= 1 and sync_s > 0):
-            raise ValueError("advertiser_share lies from above 0 to 1, and sync_s above 0")
+        if not (0 < advertiser_share <= 1 and sync_s > 0 and 0 <= explore < np.inf):
+            raise ValueError("advertiser_share lies from above 0 to 1, sync_s above 0, explore from 0")
         self.shader: Shading = shader or Shader()
         self.outcomes: Counter[str] = Counter()
         """How many requests got a "bid", and why the others got none."""
@@ -70,7 +70,7 @@ class Bidder:
         )
         self._context, self._profiles, self._explore = tuple(context), profiles, explore
         self._catalogue = Catalogue(model, own, sample, shortlist, click_floor)
-        self._targeting, self._evidence = Targeting(own), Evidence(ledger)
+        self._targeting, self._evidence = Targeting(own), Evidence(ledger, 1 / (explore or 1))
         self._bids = OpenBids(self.shader, self._evidence, hold_s)
         self._positions = {campaign.name: at for at, campaign in enumerate(own)}
         self._uncapped = np.array([campaign.frequency_cap is None for campaign in own])
@@ -79,6 +79,11 @@ class Bidder:
         self._sync_s, self._synced_at, self._syncing = sync_s, -np.inf, threading.Lock()
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
+
+    @property
+    def index(self) -> AdIndex | None:
+        """Of all campaigns' ads, in order. None until it has been built."""
+        return self._catalogue.index
 
     def decide(
         self,

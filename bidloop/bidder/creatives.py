@@ -68,15 +68,15 @@ def uniform(auction: str, purpose: bytes) -> float:
 class Evidence:
     """Expected conversions by campaign and creative, which bidders share through the ledger."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, weight: float = 1.0) -> None:
+        self._ledger, self._weight = ledger, weight
         self._known: dict[str, Account] = {}
         self._unreported: dict[str, Account] = defaultdict(dict)
         self._lock = threading.Lock()
 
     def of(self, campaign: str, creatives: tuple[str, ...]) -> list[float]:
         known = self._known.get(campaign, {})
-        return [known.get(creative, 0.0) for creative in creatives]
+        return [self._weight * known.get(creative, 0.0) for creative in creatives]
 
     def add(self, campaign: str, creative: str, conversions: float) -> None:
         with self._lock:

@@ -162,11 +162,12 @@ def wasteful_publishers(case: Case) -> Iterator[Finding]:
         over_goal = case.over_goal(own, at_most)
         if at_most * _WASTE > at_least_due or (over_goal is not None and over_goal <= _GOAL_SLACK):
             continue
+        brings = own.conversions / (own.conversions + rest.conversions)
         name, what = case.names.get(code, f"#{code}"), "spend" if whole.spend else "traffic"
         yield case.finding(
             "wasteful_publisher",
             f'The publisher "{name}" is wasteful. It takes {size / total:.0%} of the {what}, and '
-            f"brings {own.conversions / (own.conversions + rest.conversions):.0%} of the conversions.",
+            f"brings {brings:.0%} of the conversions.",
             f"It brought {own.conversions:,.0f}, pending ones counted. Elsewhere in the campaign, "
             f"the same {what} brings {due:,.0f}.",
             f"Exclude it, or bid {1 - own.conversions / due:.0%} less there."

@@ -276,7 +276,7 @@ def test_a_large_catalogue_is_shortlisted_under_its_targeting_and_embedded_anew(
         assert int(ask(bidder, group, g=group).campaign) == group + 50 * rates[group::50].argmax()
     model.version = 2
     bidder.reindex()
-    assert bidder._catalogue.index.version == 2 and not bidder._catalogue.index.exhaustive
+    assert bidder.index.version == 2 and not bidder.index.exhaustive
 
 
 def test_its_threads_outlast_a_ledger_that_fails_and_hand_the_lease_back():

@@ -20,13 +20,16 @@ class DailyLr(Forecast):
     Its labels are naive: a click counts as converted if its order had arrived by the fitting.
     """
 
-    def __init__(self, market: Market) -> None:
+    def __init__(self, market: Market, crosses: bool = False) -> None:
         super().__init__(market)
         self._hours: list[LogSlice] = []
         context, ad = np.divmod(np.arange(self.rates[0].size), len(market.ads))
         advertisers = np.unique([own["advertiser"] for own in market.ads], return_inverse=True)[1]
         fields = [0 * ad, ad, market.owners[ad], advertisers[ad]]
         fields += [codes[context] for codes in market.codes.values()]
+        self._plain = sum(field.max() + 1 for field in fields)
+        if crosses:  # the campaign with each field of the context
+            fields += [own * len(market.campaigns) + market.owners[ad] for own in fields[4:]]
         self._design = sparse.hstack([sparse.eye(f.max() + 1, format="csr")[f] for f in fields])
 
     def hear(self, hour: int, logs: LogSlice) -> None:
@@ -55,6 +58,7 @@ class DailyLr(Forecast):
         seen, logistic = trials > 0, head < 2
         x, trials, sums = self._design.tocsr()[seen], trials[seen], sums[seen]
         penalty, weights = np.full(x.shape[1], _PENALTIES[head]), np.zeros(x.shape[1])
+        penalty[self._plain :] *= 2
         mean = sums.sum() / (trials.sum() + 1)
         penalty[0], weights[0] = 1e-6, np.log(mean / (1 - mean) if logistic else mean)
 

@@ -25,8 +25,6 @@ from streams.columns import Array
 from streams.frames import FeatureNames, Kind, LogSlice
 from streams.manifest import Version
 
-CROSSES = (("campaign", "publisher"), ("campaign", "segment"), ("creative", "placement"))
-
 
 class Forecast:
     """Scores like a `Model`. Until it has learned better, every ad is average everywhere."""
@@ -74,7 +72,7 @@ class Loop(Forecast):
             size=4096,
             calendar=False,
             hierarchy=(("creative", "campaign", "advertiser"),),
-            crosses=CROSSES if crosses else (),
+            crosses=tuple(("campaign", name) for name in CONTEXT if crosses),
         )
         plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join, features=features, **tables)
         self._store, self._joiner = store, Joiner(plan, store)

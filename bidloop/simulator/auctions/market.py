@@ -44,8 +44,8 @@ class MarketSettings:
     """docs/simulator.md describes each."""
 
     days: int = 8
-    visits_a_day: int = 2400
-    lot: int = 80
+    visits_a_day: int = 2000
+    lot: int = 240
     users: int = 3000
     slots: int = 6
     budget: float = 0.3

@@ -35,9 +35,9 @@ class Policy:
 
 
 POLICIES = {
-    "click rate": Policy("click rate"),
+    "click rate": Policy("click rate", crosses=True),
     "daily LR": Policy("daily LR"),
-    "bidloop": Policy(),
+    "bidloop": Policy(crosses=True),
     "oracle": Policy("oracle", exploring=False),
 }
 
@@ -58,7 +58,7 @@ def run_policy(
 
 def _forecast(market: Market, policy: Policy, store: Store) -> Forecast:
     if policy.forecast in ("oracle", "daily LR"):
-        return Oracle(market) if policy.forecast == "oracle" else DailyLr(market)
+        return Oracle(market) if policy.forecast == "oracle" else DailyLr(market, policy.crosses)
     return (Loop if policy.forecast == "bidloop" else ClickRate)(
         market,
         store,
@@ -80,7 +80,7 @@ class _PolicyBidder:
             [campaign.model_copy(update=changes) for campaign in market.campaigns],
             MemoryLedger(),
             shader=_Shading(policy.shading),
-            explore=policy.exploring,
+            explore=policy.exploring / market.settings.lot,  # a win is that many impressions
             shortlist=len(market.ads),
             budget_share=1 / market.settings.lot,
             lease_share=0.1,

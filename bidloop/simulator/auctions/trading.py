@@ -1,6 +1,6 @@
 """Runs a bidder through a market's auctions, an hour at a time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from bidloop.bidder import Decision, Request
 from bidloop.simulator.auctions.events import Events, Win
 from bidloop.simulator.auctions.market import Market
 from bidloop.simulator.auctions.visits import Visit, visits_by_hour
+from streams.columns import Array
 from streams.frames import LogSlice
 
 _FRESH_VISITS = 2  # after so many with one campaign in a day, each halves the user's click rate
@@ -36,7 +37,7 @@ class Trading:
         shape = market.settings.days, len(market.campaigns)
         self.spend, self.conversions, self.revenue = (np.zeros(shape) for _ in range(3))
         """By day and campaign."""
-        self.incremental: Counter[str] = Counter()  # type: ignore[assignment]
+        self.incremental: dict[str, float] = defaultdict(float)
         """By user, the revenue that would not have come without the ads."""
         self._market, self._trader, self._events = market, trader, Events(market)
         self._ads = {ad["creative"]: at for at, ad in enumerate(market.ads)}
@@ -58,9 +59,24 @@ class Trading:
                     self.spend[cell] += lot * decision.cost()
                     self.conversions[cell] += lot * p_click * p_conversion
                     self.revenue[cell] += lot * p_click * p_conversion * value
-                    self.incremental[decision.user or ""] += self._events.incremental(win)  # type: ignore[assignment]
+                    self.incremental[decision.user or ""] += self._events.incremental(win)
                     wins.append(win)
             yield self._events.of_hour(hour, visits, wins)
+
+    def totals(self, first_day: int = 0) -> Array:
+        """[3, campaigns]: spend, conversions and revenue."""
+        totals: Array = np.array([self.spend, self.conversions, self.revenue])[:, first_day:].sum(1)
+        return totals
+
+    def figures(self, first_day: int = 0) -> tuple[float, float, float]:
+        """The share of the budgets spent, and CPA and ROAS over the campaigns with that goal."""
+        settings, campaigns = self._market.settings, self._market.campaigns
+        budget = (campaigns[0].daily_budget or 0) * settings.slots * (settings.days - first_day)
+        totals, by_cpa = self.totals(first_day), np.array([c.goal == "CPA" for c in campaigns])
+        (spend, conversions, _), (other, _, revenue) = (
+            totals[:, own].sum(1) for own in (by_cpa, ~by_cpa)
+        )
+        return (spend + other) / budget, spend / conversions, revenue / other
 
     def _auction(self, visit: Visit) -> Decision | None:
         """First price, and nobody is told what would have won."""

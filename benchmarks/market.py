@@ -1,0 +1,105 @@
+"""CPA and ROAS at equal spend in the simulated market, against two baselines and an oracle.
+
+The targets are so loose that every policy spends its budgets. Intervals are 95%, over seeds, and
+paired, since all policies meet the same visits. `--part goal` tightens the targets instead.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy, run_policy
+
+MARKET = MarketSettings(target_cpa=8)
+SMALLER = replace(MARKET, days=6, visits_a_day=1200, lot=400, users=1800)
+FIRST_JUDGED_DAY = 3
+OURS = POLICIES["bidloop"]
+PARTS = {
+    "policies": POLICIES
+    | {"daily LR with crosses": Policy("daily LR", crosses=True), "no crosses": Policy()},
+    "ablations": {
+        "bidloop": OURS,
+        "naive labels": replace(OURS, delay="naive"),
+        "a version a day": replace(OURS, every="1d"),
+        "no shading": replace(OURS, shading=False),
+        "no pacing": replace(OURS, pacing=False),
+        "no creative exploration": replace(OURS, exploring=False),
+        "no choice of route": replace(OURS, routing=False),
+        "no frequency cap": replace(OURS, capping=False),
+    },
+}
+
+
+def measured(settings, name, policy, seed, kept):
+    """Spent, CPA and ROAS. `kept` is a folder that spares a run that has been made."""
+    file = kept and kept / f"{settings.days} days-{name}-{seed}.json"
+    if file and file.exists():
+        return json.loads(file.read_text())
+    figures = run_policy(Market(settings, seed), policy).figures(FIRST_JUDGED_DAY)
+    if file:
+        file.write_text(json.dumps(figures))
+    return figures
+
+
+def interval(values, spec):
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else np.nan
+    return f"{np.mean(values):{spec}} ± {half:{spec.lstrip('+')}}"
+
+
+def compare(settings, policies, seeds, kept):
+    runs = [
+        {name: measured(settings, name, p, seed, kept) for name, p in policies.items()}
+        for seed in seeds
+    ]
+    tables = {name: np.array([run[name] for run in runs]).T for name in policies}
+    print("| Policy | Spent | CPA | against bidloop | ROAS | against bidloop |")
+    for name, (spent, cpa, roas) in tables.items():
+        _, our_cpa, our_roas = tables["bidloop"]
+        cells = [f"{spent.mean():.1%}", interval(cpa, ".3f"), interval(cpa / our_cpa - 1, "+.1%")]
+        cells += [interval(roas, ".1f"), interval(roas / our_roas - 1, "+.1%")]
+        print(f"| {name} | {' | '.join(cells)} |")
+    for name in ("bidloop", "no crosses") if "oracle" in tables else ():
+        low, own, high = (tables[key][1:] for key in ("daily LR", name, "oracle"))
+        closed = (own - low) / (high - low)
+        print(
+            f"{name} closes {interval(closed[0], '.0%')} of the daily LR's gap to the oracle in "
+            f"CPA, and {interval(closed[1], '.0%')} in ROAS (aim: 80%)"
+        )
+
+
+def land_on_goals(seeds):
+    """Budgets beyond the supply, so that the goal is what holds each campaign back."""
+    for seed in seeds:
+        market = Market(replace(SMALLER, target_cpa=1, budget=10, turnover=False), seed)
+        trading = run_policy(market, OURS)
+        spend, conversions, revenue = trading.totals(FIRST_JUDGED_DAY)
+        shares = [
+            f"{spend[at] / (c.worth * (conversions if c.goal == 'CPA' else revenue)[at]):.0%} "
+            f"({spend[at] / spend.sum():.0%})"
+            for at, c in enumerate(market.campaigns)
+            if spend[at]
+        ]
+        print(f"Seed {seed}: cost over goal (share of the spend): {', '.join(shares)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=[*PARTS, "goal"], default="policies")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4])
+    parser.add_argument("--keep", type=Path, help="a folder for results, to stop and go on")
+    options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
+    if options.part == "goal":
+        land_on_goals(options.seeds)
+    else:
+        settings = MARKET if options.part == "policies" else SMALLER
+        compare(settings, PARTS[options.part], options.seeds, options.keep)
+
+
+if __name__ == "__main__":
+    main()
