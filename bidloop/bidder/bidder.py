@@ -61,7 +61,7 @@ class Bidder:
         self.campaigns = own = named_apart(tuple(campaigns))
         _check_campaigns(own, profiles)
         if not (0 < advertiser_share <= 1 and sync_s > 0 and 0 <= explore < np.inf):
-            raise ValueError("advertiser_share lies from above 0 to 1, sync_s above 0, explore from 0")
+            raise ValueError("advertiser_share is above 0 up to 1, sync_s above 0, explore from 0")
         self.shader: Shading = shader or Shader()
         self.outcomes: Counter[str] = Counter()
         """How many requests got a "bid", and why the others got none."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bidloop.bidder.retrieval import AdIndex, Scoring, log_weights
+from bidloop.bidder.embedding import log_weights
+from bidloop.bidder.retrieval import AdIndex, Scoring
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.scorer import Scores
 from bidloop.campaigns import Campaign
@@ -64,6 +65,7 @@ class Catalogue:
                 shortlist=self._shortlist,
                 click_floor=self._click_floor,
                 by_conversions=self._by_conversions,
+                groups=self._sizes.tolist(),
             )
 
     def note(self, request: Row) -> None:
@@ -84,7 +86,7 @@ class Catalogue:
         model: Scoring | None,
     ) -> Iterator[Candidate]:
         """Campaigns by their best ad's worth times their weight, leaving out those of weight 0."""
-        logs = None if index.exhaustive else log_weights(weights * self._worth).repeat(self._sizes)
+        logs = None if index.exhaustive else log_weights(weights * self._worth)
         listed = index.shortlist(request, logs)
         outcomes, scores = index.score(request, listed, extra, model)
         owners, worth = self._owners[listed], self._worth

@@ -13,15 +13,14 @@ from typing import Protocol
 
 import numpy as np
 
+from bidloop.bidder.embedding import PROBES, Embedding, largest, log_weights
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.scorer import Scores
 from bidloop.bidder.share_cap import ShareCap
 
-_RANK = 20  # two heads of eight factors, and some for what is not linear
-_PROBES = 40
+_ESTIMATED = 64  # times the short list's length: so many ads of the best groups are estimated
 _BATCH = 256
 _CLICK_MARGIN = 0.1  # in log p_click: an estimate this near the floor gets a full score
-_TINY = np.float32(1e-30)
 
 
 class Scoring(Protocol):
@@ -52,6 +51,8 @@ class AdIndex:
     always come from the version in service, so an index can outlive a swap, but it shortlists by
     the version that built it. Build a new one in the background when `version` falls behind.
     `by_conversions` marks the ads to rank by expected conversions in place of expected value.
+    `groups` cuts the ads into runs of these lengths, such as each campaign's. Ads of a run must be
+    alike, since whole runs are ruled out first, which is several times as fast.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class AdIndex:
         click_floor: float = 0.0,
         advertiser_share: float = 1.0,
         by_conversions: Sequence[bool] | None = None,
+        groups: Sequence[int] | None = None,
     ) -> None:
         if not (ads and requests and shortlist > 0):
             raise ValueError("an index needs ads, sample requests and a shortlist above 0")
@@ -73,6 +75,10 @@ class AdIndex:
             raise ValueError('advertiser_share needs the key "advertiser" in every ad')
         if by_conversions is not None and len(by_conversions) != len(ads):
             raise ValueError("by_conversions needs a mark for each ad")
+        self._sizes = np.array([1] * len(ads) if groups is None else groups)
+        if self._sizes.sum() != len(ads) or self._sizes.min() < 1:
+            raise ValueError("groups needs lengths from 1 up that add up to the number of ads")
+        self._starts = self._sizes.cumsum() - self._sizes
         trial = model.score(ads[:1], shared=requests[0])
         if click_floor and trial.p_click is None:
             raise MissingOutputError("click_floor needs a version that predicts clicks")
@@ -83,9 +89,11 @@ class AdIndex:
         self._cap = None
         if advertiser_share < 1:
             self._cap = ShareCap([str(ad["advertiser"]) for ad in ads], advertiser_share)
-        self._embeddings: list[_Embedding] = []
-        if len(ads) > shortlist + _PROBES:
-            self._embeddings = [_Embedding(table) for table in self._log_tables(requests)]
+        self._embeddings: list[Embedding] = []
+        if len(ads) > shortlist + PROBES:
+            self._embeddings = [
+                Embedding(table, self._starts) for table in self._log_tables(requests)
+            ]
         self._probes = np.array([at for each in self._embeddings for at in each.probes], int)
 
     @property
@@ -97,7 +105,8 @@ class AdIndex:
         """`weights` has a factor for each ad, such as its pacing multiplier. 0 rules an ad out."""
         allowed = self._allowed(weights)
         logs = None if allowed is None or self.exhaustive else log_weights(allowed)
-        chosen = self.shortlist(request, logs, top)
+        of_groups = None if logs is None else np.maximum.reduceat(logs, self._starts)
+        chosen = self.shortlist(request, of_groups, top, logs)
         worth, scores = self.score(request, chosen)
         worth = worth if allowed is None else worth * allowed[chosen]
         best = np.argsort(-worth, kind="stable")[: min(top, np.count_nonzero(worth))]
@@ -106,18 +115,30 @@ class AdIndex:
         outputs = {name: values[best] for name, values in scores.outputs.items()}
         return Ranking(chosen[best], worth[best], Scores(scores.version, outputs))
 
-    def shortlist(self, request: Row, logs: Array | None = None, fewest: int = 0) -> Array:
-        """The first half of `rank`: the ads worth scoring, given the `log_weights` of all."""
+    def shortlist(
+        self, request: Row, logs: Array | None, fewest: int = 0, of_ads: Array | None = None
+    ) -> Array:
+        """The first half of `rank`: the ads worth scoring, given the groups' `log_weights`."""
         if self.exhaustive:
             return self._everyone
         scores = self._model.score([self._ads[at] for at in self._probes.tolist()], shared=request)
-        estimates = self._embeddings[0].estimate(self._outcomes(scores, self._probes)[:_PROBES])
-        if logs is not None:
-            estimates += logs
+        worth, size = self._embeddings[0], max(self._shortlist, fewest)
+        place = worth.place(self._outcomes(scores, self._probes)[:PROBES])
+        rough = worth.of_groups(place) if logs is None else worth.of_groups(place) + logs
         if self._click_floor:
-            clicks = self._embeddings[1].estimate(scores["p_click"][_PROBES:])
-            estimates -= np.float32(30) * (clicks < np.log(self._click_floor) - _CLICK_MARGIN)
-        return _largest(estimates, max(self._shortlist, fewest))
+            clicks, floor = self._embeddings[1], np.log(self._click_floor) - _CLICK_MARGIN
+            click_place = clicks.place(scores["p_click"][PROBES:])
+            rough -= np.float32(30) * (clicks.of_groups(click_place) < floor)
+        groups = largest(rough, max(_ESTIMATED * size * len(rough) // len(self._ads), size))
+        sizes = self._sizes[groups]
+        ads = (self._starts[groups] - sizes.cumsum() + sizes).repeat(sizes) + np.arange(sizes.sum())
+        estimates = worth.of_ads(place, ads)
+        if logs is not None:
+            estimates += logs[groups].repeat(sizes) if of_ads is None else of_ads[ads]
+        if self._click_floor:
+            estimates -= np.float32(30) * (clicks.of_ads(click_place, ads) < floor)
+        chosen: Array = ads[largest(estimates, size)]
+        return chosen
 
     def score(
         self,
@@ -174,53 +195,3 @@ class AdIndex:
                 if self._click_floor:
                     tables[1, part, column] = scores["p_click"]
         return log_weights(tables)
-
-
-def log_weights(weights: Array) -> Array:
-    """Logarithms, of which that of 0 is merely very low."""
-    logs: Array = np.log(np.maximum(weights, _TINY), dtype=np.float32)
-    return logs
-
-
-class _Embedding:
-    """One output's table of ads by requests, as a mean for each ad and its main directions."""
-
-    def __init__(self, table: Array) -> None:
-        self._mean = table.mean(axis=1)
-        spread = table - self._mean[:, None]
-        spread -= spread.mean(axis=0)
-        sizes, directions = np.linalg.eigh(spread.T.astype(np.float64) @ spread)
-        kept = directions[:, sizes > 1e-8 * max(sizes[-1], 1)][:, -_RANK:]
-        vectors = np.column_stack([spread @ kept, np.ones(len(table))])  # last, the request's level
-        self.probes = _most_telling(vectors)
-        self._place = np.linalg.pinv(vectors[self.probes]).astype(np.float32)
-        self._vectors = np.ascontiguousarray(vectors.T, np.float32)
-
-    def estimate(self, probed: Array) -> Array:
-        """Every ad's log prediction for the request on which the probes gave these."""
-        request = self._place @ (log_weights(probed) - self._mean[self.probes])
-        estimates: Array = request @ self._vectors + self._mean
-        return estimates
-
-
-def _most_telling(vectors: Array) -> Array:
-    """Ads that pin a request down best: each time, the one that those before explain least."""
-    basis = np.linalg.qr(vectors)[0]
-    unexplained, probes = basis.copy(), list[int]()
-    for count in range(_PROBES):
-        if count % basis.shape[1] == 0:  # the directions are used up, so go round again
-            unexplained = basis.copy()
-            unexplained[probes] = 0
-        lengths = np.einsum("ij,ij->i", unexplained, unexplained)
-        probes.append(int(lengths.argmax()))
-        direction = unexplained[probes[-1]] / np.sqrt(max(lengths.max(), 1e-30))
-        unexplained -= np.outer(unexplained @ direction, direction)
-    return np.array(probes)
-
-
-def _largest(values: Array, count: int) -> Array:
-    """The positions of the largest values. A sample's threshold spares sorting most of them."""
-    sample = values[::16]
-    threshold = np.partition(sample, -count)[-count] if len(sample) > count else -np.inf
-    above = np.flatnonzero(values >= threshold)
-    return above[np.argpartition(values[above], -min(count, len(above)))[-count:]]

@@ -1,3 +1,5 @@
+from itertools import groupby
+
 import numpy as np
 import pytest
 
@@ -61,6 +63,20 @@ def test_weights_and_the_click_floor_rule_ads_out(model, market, count):
     assert index.rank(requests[0], weights=weights * 0).ads.tolist() == []
     with pytest.raises(ValueError, match="for each ad"):
         index.rank(requests[0], weights=weights[1:])
+
+
+def test_groups_of_ads_are_ruled_out_whole_without_losing_the_best(model, market):
+    """Each group has one campaign and site. 64 × 11 of the 1,500 ads are estimated."""
+    ads = sorted(market[0], key=lambda ad: (ad["campaign"], ad["site"]))
+    sizes = [len(list(run)) for _, run in groupby(ads, lambda ad: (ad["campaign"], ad["site"]))]
+    index, recalls = AdIndex(model, ads, market[1], shortlist=11, groups=sizes), []
+    weights = 1 + np.arange(AD_COUNT) % 2
+    for request in market[2]:
+        exact = model.score(ads, shared=request).expected_value * weights
+        recalls.append(recall(index.rank(request, weights=weights), exact))
+    assert np.mean(recalls) > 0.95
+    with pytest.raises(ValueError, match="add up"):
+        AdIndex(model, ads, market[1], groups=sizes[1:])
 
 
 def test_no_advertiser_comes_first_more_often_than_its_share(model, market):

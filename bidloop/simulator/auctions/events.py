@@ -89,9 +89,11 @@ class Events:
         return {Kind.IMPRESSION: shown, Kind.CLICK: after.filter(clicked), Kind.CONVERSION: orders}
 
     def _claimed(self, win: Win) -> float:
-        """The expected orders after its clicks that would have come anyway."""
+        """Of the revenue after its clicks, what would have come anyway, in typical orders."""
         orders, context = self._settings.lot * win.p_click * win.p_conversion, win.visit.context
-        return float(min(orders * self._anyway[context], self._organic[context]))
+        return float(
+            min(orders * win.value / ORDER_VALUE * self._anyway[context], self._organic[context])
+        )
 
     def _organic_orders(self, visits: Sequence[Visit], wins: Sequence[Win]) -> pl.DataFrame:
         """Orders with a user and no id: those that no ad has claimed."""
