@@ -14,9 +14,9 @@ from state.profiles import ProfileStore
 from streams.activity import Activity
 from streams.columns import Array
 from streams.frames import Kind, feature_column
-from streams.profiles.reading import Reading, cohort_token, token
+from streams.profiles.reading import Reading, cohort_token, pair_token, token, verticals_taken_up
 from streams.profiles.record import to_seconds
-from streams.profiles.settings import LABEL_FEATURE, PREFIX, SEQUENCE
+from streams.profiles.settings import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE
 
 _ROWS_AT_ONCE = 1 << 14
 _SWEPT_AT_ONCE = 1 << 14
@@ -73,7 +73,8 @@ class Enricher:
             for name, values in reading.features(*tags).items()
         }
         if SEQUENCE in self._settings.multi_valued:
-            found[SEQUENCE] = self._sequences(frame, reading.recent())
+            found[SEQUENCE] = self._sequences(frame, recent := reading.recent())
+            found[PAIRS] = _pairs(verticals_taken_up(recent), tags[1])
         if labels := reading.labels():
             found[LABEL_FEATURE] = _lists(
                 pl.Series([*labels]), *np.nonzero(np.transpose([*labels.values()])), len(frame)
@@ -97,6 +98,14 @@ class Enricher:
         named = {cohort: cohort_token([cohort]) for cohort in cohorts.unique()}
         fresh = pl.concat_list(pl.lit(cohorts).replace_strict(named))
         return pl.select(pl.when(lists.list.len() > 0).then(lists).otherwise(fresh)).to_series()
+
+
+def _pairs(taken_up: Array, ad_verticals: Array) -> pl.Series:
+    rows, places = np.nonzero(taken_up)
+    both = taken_up[rows, places] << np.uint64(32) | ad_verticals[rows]
+    distinct, which = np.unique(both, return_inverse=True)
+    tokens = [pair_token(*divmod(pair, 2**32)) for pair in distinct.tolist()]
+    return _lists(pl.Series(tokens, dtype=pl.String), rows, which, len(taken_up))
 
 
 def _lists(texts: pl.Series, rows: Array, which: Array, count: int) -> pl.Series:

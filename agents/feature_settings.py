@@ -13,8 +13,8 @@ from agents.settings import DurationOrNever
 from online_models.layout import CAMPAIGN, DEFAULT_EDGES, Field, Layout, Source
 from streams.durations import HOUR
 from streams.frames import FeatureNames
-from streams.profiles.record import RECENT
-from streams.profiles.settings import PREFIX, RECENCIES, SEQUENCE
+from streams.profiles.record import RECENT, RECENT_VIEWS
+from streams.profiles.settings import PAIRS, PREFIX, RECENCIES, SEQUENCE
 from streams.section import Section
 
 MAX_SLOTS = 2**30
@@ -104,7 +104,8 @@ class FeatureSettings(Section):
     def _several(self, name: str, ad_fields: tuple[str, ...]) -> Field:
         if name == SEQUENCE:
             return self._sized(name, Source.HASHED, RECENT, parts=ad_fields)
-        return self._sized(name, Source.HASHED, self.max_values)
+        width = RECENT - RECENT_VIEWS if name == PAIRS else self.max_values
+        return self._sized(name, Source.HASHED, width)
 
     def _number(self, name: str) -> Field:
         usual = DEFAULT_EDGES

@@ -7,8 +7,8 @@ import numpy as np
 
 from bidloop.bidder.rows import Array, Row, flat, text_for
 from streams.activity import tag_of
-from streams.profiles.reading import Reading, cohort_token, token
-from streams.profiles.settings import LABEL_FEATURE, PREFIX, SEQUENCE, HistorySettings
+from streams.profiles.reading import Reading, cohort_token, pair_token, token, verticals_taken_up
+from streams.profiles.settings import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE, HistorySettings
 
 
 class Profile:
@@ -27,8 +27,11 @@ class Profile:
         table = self._at(now_s)
         vertical, campaign = (_text(ad, request, n) for n in (settings.vertical or "", "campaign"))
         features = table.of_user | table.of_ad(tag_of(vertical), tag_of(campaign))
-        if settings.sequence and settings.cohort and not features[SEQUENCE]:
-            features[SEQUENCE] = [cohort_token([_text(ad, request, n) for n in settings.cohort])]
+        if settings.sequence:
+            features[PAIRS] = [pair_token(tag, tag_of(vertical)) for tag in table.taken_up]
+            if settings.cohort and not features[SEQUENCE]:
+                cohort = [_text(ad, request, name) for name in settings.cohort]
+                features[SEQUENCE] = [cohort_token(cohort)]
         return features
 
     def has(self, label: str) -> bool:
@@ -75,7 +78,9 @@ class _Table:
         if self.labels:
             self.of_user[LABEL_FEATURE] = [name for name in self.labels if self.labels[name]]
         if settings.sequence:
-            self.of_user[SEQUENCE] = [token(code) for code in reading.recent()[0].tolist() if code]
+            recent = reading.recent()[0]
+            self.of_user[SEQUENCE] = [token(code) for code in recent.tolist() if code]
+            self.taken_up = [tag for tag in verticals_taken_up(recent).tolist() if tag]
         self.today = dict(zip(campaigns.tolist(), reading.views_today()[0].tolist(), strict=True))
 
     def of_ad(self, vertical: int, campaign: int) -> dict[str, float]:

@@ -104,6 +104,16 @@ def token(code: int) -> str:
     return f"{Act((code >> 40) - 1).name.lower()}-{[*_AGES][code >> 32 & 0xFF]}-{code % 2**32:08x}"
 
 
+def verticals_taken_up(recent: Array) -> Array:
+    """Of `Reading.recent`, the tag of each click's and conversion's vertical, and else 0."""
+    return np.where(recent >> 40 > Act.VIEW + 1, recent % 2**32, 0).astype(np.uint64)
+
+
+def pair_token(event_vertical: int, ad_vertical: int) -> str:
+    """One weight for "clicked on this, is shown that" learns far sooner than factors do."""
+    return f"{event_vertical:08x}-{ad_vertical:08x}"
+
+
 def cohort_token(values: Sequence[str]) -> str:
     """What stands in the sequence of a user who has no events."""
     return f"new-{tag_of('/'.join(values)):08x}"

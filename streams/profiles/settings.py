@@ -13,7 +13,7 @@ from streams.profiles.rules import LABEL_NAME, Rule
 from streams.section import Section
 
 PREFIX = "history."
-SEQUENCE, LABEL_FEATURE = f"{PREFIX}recent", f"{PREFIX}labels"
+SEQUENCE, PAIRS, LABEL_FEATURE = f"{PREFIX}recent", f"{PREFIX}pairs", f"{PREFIX}labels"
 RECENCIES = ("since_view", "since_click", "since_conversion")
 
 
@@ -31,7 +31,7 @@ class HistorySettings(Section):
     vertical: str | None = None
     """The ad's feature by which counts are also kept. By default "vertical", else campaign."""
     features: tuple[str, ...] | None = None
-    """The measures that the models see, such as "clicks_7d". By default sixteen of them."""
+    """The measures that the models see, such as "clicks_7d". By default seventeen of them."""
     sequence: bool = True
     """Give the models the last few events."""
     cohort: tuple[str, ...] = ()
@@ -78,16 +78,16 @@ class HistorySettings(Section):
         if self.features is not None:
             return tuple(dict.fromkeys(self.features))
         spans = [format_duration(horizon) for horizon in self.horizons]
-        chosen = {f"views_{span}" for span in spans}
-        chosen |= {f"clicks_{spans[0]}", f"vertical_clicks_{spans[0]}", *RECENCIES, "frequency"}
+        chosen = {f"{name}_{span}" for name in ("views", "vertical_clicks") for span in spans}
+        chosen |= {f"clicks_{spans[0]}", *RECENCIES, "frequency"}
         chosen |= {f"{tally}_{spans[-1]}" for tally in TALLIES}
         chosen |= {f"vertical_{tally}_{spans[-1]}" for tally in TALLIES[:3]}
         return tuple(name for name in self.measures if name in chosen)
 
     @cached_property
     def multi_valued(self) -> tuple[str, ...]:
-        wanted = {SEQUENCE: self.sequence, LABEL_FEATURE: self.labels or self.imported}
-        return tuple(name for name in wanted if wanted[name])
+        labelled = bool(self.labels or self.imported)
+        return (SEQUENCE, PAIRS) * self.sequence + (LABEL_FEATURE,) * labelled
 
     @cached_property
     def rules(self) -> dict[str, Rule]:

@@ -142,7 +142,7 @@ def test_a_warm_service_serves_profiles_and_audiences_through_a_sharded_server(
                 answer = score(port, {"user": own, "time": now})[1]
                 assert answer["history"][0]["history.clicks_7d"] > 3
                 refused = score(port, {"user": own, "time": now, "consent": False})[1]
-                assert refused["history"] == [{"history.recent": []}]
+                assert refused["history"] == [{"history.recent": [], "history.pairs": []}]
                 assert refused["p_click"] != answer["p_click"]
                 assert score(port, {"user": other}) == (
                     421,
