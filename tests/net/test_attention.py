@@ -37,7 +37,7 @@ def error_after_training(attends_to):
     for _ in range(800):
         verticals = rng.integers(VERTICALS, size=(256, 1 + LENGTH))
         truth = (verticals[:, 1:] == verticals[:, :1]).any(axis=1, keepdims=True)
-        rows, now = verticals + [1, *[1 + VERTICALS] * LENGTH], optimizer.weights
+        rows, now = verticals + 1 + VERTICALS * (np.arange(1 + LENGTH) > 0), optimizer.weights
         flow = network.forward(
             network.layers_of(now), network.embed(layout, now["embeddings"], rows)
         )
