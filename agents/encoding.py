@@ -6,12 +6,11 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-from numba import njit
 
 from agents.plan import Plan
 from agents.privacy import depersonalised
+from agents.text_hashes import keys_of, murmur3, padded, side_by_side
 from agents.witness import persons_of
-from online_models.hashing import hash_texts
 from online_models.layout import CAMPAIGN, Layout, Source
 from online_models.slot_table import SECOND_SEED
 from streams.activity import Credit
@@ -19,13 +18,10 @@ from streams.columns import Array, Columns, unpack
 from streams.examples import nothing_logged
 from streams.frames import (
     EVENT_SCHEMA,
-    MAX_ID_BYTES,
     Kind,
     feature_column,
     slot_column,
-    text_buffers,
 )
-from streams.partitioning import murmur2
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -66,8 +62,7 @@ class Events(Columns):
 def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
     """The frame's events, each arriving when it was received."""
     count, frame = frame.height, depersonalised(plan, frame)
-    ids = text_buffers(frame["id"])
-    key = hash_texts(*ids, 0).astype(np.uint64) << np.uint64(32) | murmur2(*ids)
+    key = keys_of(frame["id"])
     if "key" in frame:
         key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
     time = frame["time"].to_numpy(writable=True)
@@ -88,7 +83,7 @@ def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Ev
         key=key,
         codes=codes,
         names=names,
-        id=_padded(*ids) if keep_ids else np.zeros(count, "S1"),
+        id=padded(frame["id"]) if keep_ids else np.zeros(count, "S1"),
         incumbent=np.stack(incumbent, axis=1).astype(np.float32),
         observable=_column(frame, "observable", True),
         has_features=_column(frame, "has_features", False),
@@ -139,16 +134,16 @@ def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> 
         if reduced is not None:
             codes.append(reduced.fill_null(0).to_numpy())
             continue
-        texts = text_buffers(_text(frame, column))
-        codes.append(hash_texts(*texts, 0))
+        texts = _text(frame, column)
+        codes.append(murmur3(texts))
         if field.source is Source.EXACT:
-            second_hashes.append(hash_texts(*texts, SECOND_SEED))
-            names.append(_padded(*texts))
+            second_hashes.append(murmur3(texts, SECOND_SEED))
+            names.append(padded(texts))
     for name in layout.numeric:
         codes.append(
             _column(frame, feature_column(name), np.nan).astype(np.float32).view(np.uint32)
         )
-    return np.array(codes + second_hashes).T.copy(), np.stack(names, axis=1)
+    return side_by_side(codes + second_hashes), np.stack(names, axis=1)
 
 
 def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
@@ -157,9 +152,7 @@ def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
     if lists is not None and count:
         lengths = lists.list.len().fill_null(0).to_numpy().astype(np.int64)
         items = lists.filter(lengths > 0).explode()
-        hashes = (
-            items.to_numpy() if items.dtype == pl.UInt32 else hash_texts(*text_buffers(items), 0)
-        )
+        hashes = items.to_numpy() if items.dtype == pl.UInt32 else murmur3(items)
         row = np.repeat(np.arange(count), lengths)
         place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
         fits = place < width
@@ -182,21 +175,5 @@ def _column(frame: pl.DataFrame, name: str, missing: float | bool) -> Array:
 
 
 def _hash64(texts: pl.Series) -> Array:
-    buffers = text_buffers(texts)
-    hashes: Array = hash_texts(*buffers, 0).astype(np.uint64) << np.uint64(32)
-    return hashes | hash_texts(*buffers, SECOND_SEED)
-
-
-def _padded(offsets: Array, data: Array) -> Array:
-    width = int(np.clip(np.diff(offsets).max(initial=1), 1, MAX_ID_BYTES))
-    texts: Array = _pad(offsets, data, width).view(f"S{width}")[:, 0]
-    return texts
-
-
-@njit(cache=True, nogil=True)
-def _pad(offsets: Array, data: Array, width: int) -> Array:
-    padded = np.zeros((len(offsets) - 1, width), np.uint8)
-    for i in range(len(padded)):
-        for at in range(min(offsets[i + 1] - offsets[i], width)):
-            padded[i, at] = data[offsets[i] + at]
-    return padded
+    hashes: Array = murmur3(texts).astype(np.uint64) << np.uint64(32)
+    return hashes | murmur3(texts, SECOND_SEED)

@@ -1,6 +1,7 @@
 """The joiner: impressions, clicks and conversions in, facts with final labels out."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,15 @@ class Joiner:
         """How many events are ahead of the clock. They are counted once it reaches them."""
         return sum(map(len, self._inboxes.values()))
 
-    def push(self, kind: Kind, frame: pl.DataFrame) -> None:
-        if frame.height:
-            events = encode(self._plan, kind, frame, keep_ids=self._keep_ids)
-            self.counts.add(kind, LATE, self._inboxes[kind].push(events))
+    def push(self, kind: Kind, frame: pl.DataFrame, ticks: Sequence[tuple[int, int]] = ()) -> None:
+        """`ticks` lie among the events: how many of these come before each, and its time."""
+        events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
+        start = 0
+        for end, until in [*ticks, (frame.height, NEVER)]:
+            if events and start < end:
+                self.counts.add(kind, LATE, self._inboxes[kind].push(events[start:end]))
+            self.tick(kind, until)
+            start = end
 
     def tick(self, kind: Kind, until: int) -> None:
         """Promise that this input has nothing more that arrives at or before `until`."""
@@ -101,7 +107,7 @@ class Joiner:
                 facts += joins[kind](events)
         facts += self._close(before)
         self._windows.expire(self.clock)
-        examples = Examples.concat(facts).sorted()
+        examples = Examples.merged(facts)
         parcel = Parcel(self._partition, self._emitted, self.clock, examples)
         self._emitted += len(examples)
         if self._plan.pseudonyms:

@@ -80,5 +80,4 @@ class Merge:
                 ahead[0] = ahead[0][count:]
                 if not len(ahead[0]):
                     del ahead[0]
-        ready = Examples.concat(parts)
-        self._ready = ready.sorted() if len(self._ahead) > 1 else ready
+        self._ready = Examples.merged(parts) if len(self._ahead) > 1 else Examples.concat(parts)

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from agents.plan import Plan
-from online_models.hashing import hash_texts
+from agents.text_hashes import murmur3
 from online_models.layout import Field, Source
 from streams.columns import Array
-from streams.frames import feature_column, slot_column, text_buffers
+from streams.frames import feature_column, slot_column
 from streams.pseudonyms import NOBODY, REFUSED, Pseudonyms
 
 
@@ -24,7 +24,7 @@ def depersonalised(plan: Plan, frame: pl.DataFrame) -> pl.DataFrame:
             if reduced.name != column and reduced.name in frame:  # some rows came reduced
                 reduced = frame[reduced.name].zip_with(frame[reduced.name].is_not_null(), reduced)
             frame = frame.drop(column).with_columns(reduced)
-    return frame.drop("user", strict=False)
+    return frame.drop("user") if "user" in frame else frame
 
 
 def pseudonyms_of(frame: pl.DataFrame, pseudonyms: Pseudonyms) -> Array:
@@ -65,5 +65,5 @@ def _reduced(field: Field, values: pl.Series) -> pl.Series:
 
 def _slot_codes(field: Field, texts: pl.Series) -> Array:
     """A whole hash would give a small set of values, such as addresses, away. 0 is missing."""
-    hashes = hash_texts(*text_buffers(texts), 0)
+    hashes = murmur3(texts)
     return np.where(hashes == 0, 0, hashes % field.size + field.size).astype(np.uint32)

@@ -4,7 +4,6 @@ They equal those of `online_models.hashing` and `streams.partitioning`.
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import polars as pl
@@ -12,9 +11,9 @@ import polars as pl
 from streams.columns import Array
 from streams.frames import MAX_ID_BYTES
 from streams.kernels import kernel, step
-from streams.partitioning import murmur2_of
+from streams.partitioning import murmur2
 from streams.raw_bytes import four_at
-from streams.text_views import INLINE, fill_from, text_at
+from streams.text_views import INLINE, fill_from, sizes_of, text_at
 
 _u32 = np.uint32
 _TILE = 256
@@ -30,13 +29,13 @@ def murmur3(texts: pl.Series, seed: int = 0) -> Array:
 
 def keys_of(ids: pl.Series) -> Array:
     """Kafka's murmur2 in the lower half, and MurmurHash3 in the upper."""
-    keys: Array = murmur3(ids).astype(np.uint64) << np.uint64(32) | murmur2_of(ids)
+    keys: Array = murmur3(ids).astype(np.uint64) << np.uint64(32) | murmur2(ids)
     return keys
 
 
 def padded(texts: pl.Series) -> Array:
     """The texts as bytes of one width."""
-    width = min(max(cast(int, texts.str.len_bytes().max() or 0), 1), MAX_ID_BYTES)
+    width = min(int(sizes_of(texts).max(initial=1)), MAX_ID_BYTES)
     words = fill_from(texts, _pad, np.zeros((len(texts), -(-width // 4)), np.uint32))
     fixed: Array = words.view(f"S{4 * words.shape[1]}")[:, 0]
     return fixed

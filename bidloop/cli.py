@@ -53,3 +53,5 @@ def main() -> None:
     except OSError as error:  # a full disk or a refused connection needs no traceback either
         click.echo(f"bidloop stopped: {error}", err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would walk every imported object once more on its way out

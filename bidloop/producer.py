@@ -21,9 +21,10 @@ class Producer:
 
     A bad event raises `streams.errors.InputError`. If Kafka has not taken an event, the next call
     of any method raises `ConnectionError`. Sending an event again is safe: repeats are dropped.
+    With `packed`, events wait up to 0.2 s to share a record, which saves the agents work.
     """
 
-    def __init__(self, config: str | os.PathLike[str] | Config) -> None:
+    def __init__(self, config: str | os.PathLike[str] | Config, *, packed: bool = False) -> None:
         self._config = config if isinstance(config, Config) else load_config(Path(config))
         self._names, self._kinds = self._config.feature_names(), self._config.kinds()
         self._failures: list[BaseException] = []
@@ -38,6 +39,11 @@ class Producer:
                 request_timeout_ms=TIMEOUT_MS,
                 delivery_timeout_ms=2 * TIMEOUT_MS,
             )
+        self._packer = None
+        if packed:
+            from bidloop.packer import Packer  # it needs numba, which is slow to import
+
+            self._packer = Packer(self._config, self._producer, self._failures.append)
 
     def impression(self, id: str | int, features: Mapping[str, Any], **fields: Any) -> None:
         """`fields` are the event's others, such as `campaign`. `time` is by default now."""
@@ -56,6 +62,8 @@ class Producer:
     def flush(self) -> None:
         """Return once Kafka has every event so far."""
         with explained(self._config.kafka):
+            if self._packer:
+                self._packer.flush()
             self._producer.flush()
         self._report_failures()
 
@@ -77,6 +85,9 @@ class Producer:
             key, value = self._record(kind, fields)
         except ValueError as error:
             raise InputError(f"The {kind} was not sent: {error}.") from None
+        if self._packer and key is not None:
+            self._packer.add(kind, value)
+            return
         with explained(self._config.kafka):
             sent = self._producer.send(self._config.kafka.input_topic(kind), value, key)
         sent.add_errback(self._failures.append)

@@ -73,18 +73,20 @@ def read_text(cells: pl.Series) -> Cells:
 
 def read_label(cells: pl.Series) -> Cells:
     """Text that is kept, such as a campaign, and so is limited in length."""
+    from streams.text_views import sizes_of  # reading a config needs this module, but no numba
+
     text, problems = read_text(cells)
-    lengths = text.str.len_bytes().to_numpy()
+    lengths = sizes_of(text)
     too_long = np.flatnonzero(lengths > MAX_ID_BYTES).tolist()
     problems |= dict.fromkeys(too_long, f"is longer than {MAX_ID_BYTES} bytes")
-    if len(empty := np.flatnonzero(lengths == 0)):
+    if len(empty := np.flatnonzero(lengths == 0)) > text.null_count():
         text = text.clone().scatter(empty, None)
     return Cells(text, problems)
 
 
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
-    from streams.text_views import classes_of  # reading a config needs this module, but no numba
+    from streams.text_views import classes_of
 
     text, problems = read_label(cells)
     doubtful = (classes_of(text.drop_nulls(), _ID_BYTES) != _TELLING).any()

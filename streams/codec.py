@@ -24,6 +24,7 @@ from streams.json_values import FORMAT, JsonPath, paths_of
 from streams.layout import OUTCOMES, Layout
 from streams.mapping import Mapped, Rows, map_rows
 from streams.presets import preset_of
+from streams.records import Values
 from streams.sources import Sources
 
 __all__ = ["MARK", "Decoder", "encode"]
@@ -71,8 +72,8 @@ class Decoder:
         Records that the table's `only` or `skip` leave out are in neither.
         """
         positions, now = np.asarray(offsets, np.int64), np.asarray(record_times_us, np.int64)
-        records = [value or b"" for value in values]
-        sizes = np.cumsum(np.fromiter(map(len, records), np.int64, len(records))) // _BATCH_BYTES
+        records = Values.of(values)
+        sizes = np.cumsum(records.sizes) // _BATCH_BYTES
         cuts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(records)]
         parts = [
             part
@@ -86,18 +87,14 @@ class Decoder:
         rejected = sorted(rejection for part in parts for rejection in part.rejected)
         return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
 
-    def _map(self, records: list[bytes], positions: Array, now: Array) -> Iterator[Mapped]:
+    def _map(self, records: Values, positions: Array, now: Array) -> Iterator[Mapped]:
         def read(reader: JsonRows, chosen: Array) -> tuple[Rows, Array]:
-            rows = reader.read(
-                list(itertools.compress(records, chosen.tolist())), positions[chosen]
-            )
+            rows = reader.read(records[chosen], positions[chosen])
             return rows, np.searchsorted(positions, rows.positions)
 
-        starts = np.array(records, f"S{len(MARK)}")
-        own, is_packed = starts == MARK, starts == packing.MARK
+        own, is_packed = records.start_with(MARK), records.start_with(packing.MARK)
         if is_packed.any():
-            chosen = np.flatnonzero(is_packed)
-            yield self._unpack([records[at] for at in chosen], positions[chosen], now[chosen])
+            yield self._unpack(records[is_packed], positions[is_packed], now[is_packed])
         if not (own | is_packed).all():
             rows, at = read(self._mapped_rows, ~own & ~is_packed)
             if (plain := self._use_own_names(rows)).any():
@@ -108,7 +105,7 @@ class Decoder:
             rows, at = read(self._own_rows, own)
             yield map_rows(rows, self._own, now[at])
 
-    def _unpack(self, records: list[bytes], positions: Array, now: Array) -> Mapped:
+    def _unpack(self, records: Values, positions: Array, now: Array) -> Mapped:
         """Packed events pass the checks of any others. They share their record's position."""
         frames, rejected = [pl.DataFrame(schema=_ALWAYS | {"record": pl.Int64()})], []
         for at, record in enumerate(records):

@@ -1,6 +1,6 @@
 """What a joiner tells the learner: facts about auctions, each at the time it falls due."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
@@ -89,6 +89,12 @@ class Examples(Columns):
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
         """Stored rows may lack `logged`."""
         return cls(**{"logged": nothing_logged(len(arrays["due"])), **arrays})
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts, sorted."""
+        keys = ([vars(part)[name] for part in parts] for name in ("due", "key", "fact"))
+        return cls.interleave(parts, order_of(*map(np.concatenate, keys)))
 
     def sorted(self) -> Self:
         return self[order_of(self.due, self.key, self.fact)]

@@ -7,16 +7,18 @@ from typing import Any
 import msgspec
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from streams import json_scan
 from streams.columns import Array
 from streams.feature_text import LIST_ITEM, text_of
-from streams.json_scan import ABSENT, BOOLEAN, ESCAPED_KEY, FLOAT, GOOD, PLAIN, STRINGS
+from streams.json_scan import ESCAPED_KEY, GOOD
+from streams.json_tokens import ABSENT, BOOLEAN, FLOAT, PLAIN, STRINGS
 from streams.json_values import JsonPath, Reshape, decode_object
 from streams.layout import DISPENSABLE, Layout
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.mapping import Rows
+from streams.records import Values
+from streams.text_views import columns_of
 
 _FEATURES = ("features",)
 
@@ -40,59 +42,51 @@ class JsonRows:
         self._dispensable = set(layout.columns_of(DISPENSABLE)) - set(layout.features.values())
 
     def read(self, records: Sequence[bytes], positions: Array) -> Rows:
-        records, refused = list(records), dict[int, str]()
+        refused: dict[int, str] = {}
         if self._reshape:
-            self._rewrite(records, range(len(records)), refused)
-        data, fates, kinds, spans = self._scan(records, refused, rewritten=bool(self._reshape))
-        if (fates == ESCAPED_KEY).any():  # a key that may be one of ours, spelled another way
-            self._rewrite(records, np.flatnonzero(fates == ESCAPED_KEY).tolist(), refused)
-            data, fates, kinds, spans = self._scan(records, refused, rewritten=True)
+            records = self._rewritten(records, range(len(records)), refused)
+        values = Values.of(records)
+        fates, kinds, views = json_scan.scan(values, self._paths, rewritten=bool(self._reshape))
+        too_long = values.sizes > MAX_RECORD_BYTES
+        # A key that may be one of ours, spelled another way.
+        if len(escaped := np.flatnonzero((fates == ESCAPED_KEY) & ~too_long)):
+            values = Values.of(self._rewritten(values, escaped.tolist(), refused))
+            fates, kinds, views = json_scan.scan(values, self._paths, rewritten=True)
+        refused |= dict.fromkeys(np.flatnonzero(values.sizes > MAX_RECORD_BYTES).tolist(), TOO_LONG)
         for at in np.flatnonzero(fates != GOOD).tolist():
-            refused.setdefault(at, _why_not(records[at]))
+            if at not in refused:
+                refused[at] = _why_not(values[at])
         if self._has_features:
-            filled = np.flatnonzero(kinds[-1] != ABSENT)
-            flat = (kinds[-1, filled] < STRINGS) | (data[spans[-1, filled, 0]] != ord("{"))
-            refused |= dict.fromkeys(filled[flat].tolist(), '"features" is not a JSON object')
+            is_object = (kinds[-1] >= STRINGS) & (views[-1, :, 0] >> 32 & 255 == ord("{"))
+            for at in np.flatnonzero((kinds[-1] != ABSENT) & ~is_object).tolist():
+                refused.setdefault(at, '"features" is not a JSON object')
         if refused:
-            kept = np.delete(np.arange(len(records)), list(refused))
-            kinds, spans = kinds.take(kept, axis=1), spans.take(kept, axis=1)
+            kept = np.delete(np.arange(len(values)), list(refused))
+            kinds, views = kinds.take(kept, axis=1), views.take(kept, axis=1)
         rows = Rows({}, positions[kept] if refused else positions)
         rows.broken = [(int(positions[at]), problem) for at, problem in refused.items()]
-        self._fill(rows, data, kinds[:-1], spans)
+        self._fill(rows, values.data, kinds[:-1], views[:-1])
         return rows
 
-    def _scan(
-        self, records: list[bytes], refused: dict[int, str], rewritten: bool
-    ) -> tuple[Array, Array, Array, Array]:
-        lengths = np.fromiter(map(len, records), np.int64, len(records))
-        for at in np.flatnonzero(lengths > MAX_RECORD_BYTES).tolist():
-            records[at], lengths[at], refused[at] = b"", 0, TOO_LONG
-        joined = b"\0".join([*records, b""])
-        if not _is_utf8(joined):
-            garbled = (at for at, record in enumerate(records) if not _is_utf8(record))
-            refused |= dict.fromkeys(garbled, "the record is not UTF-8")
-        data = np.frombuffer(joined, np.uint8)
-        return data, *json_scan.scan(data, np.cumsum(lengths + 1) - 1, self._paths, rewritten)
-
-    def _rewrite(self, records: list[bytes], which: Sequence[int], refused: dict[int, str]) -> None:
+    def _rewritten(
+        self, records: Sequence[bytes], which: Sequence[int], refused: dict[int, str]
+    ) -> list[bytes]:
+        records = list(records)
         for at in which:
             try:
                 decoded = decode_object(records[at])
                 records[at] = msgspec.json.encode((self._reshape or dict)(decoded))
             except ValueError as error:
                 records[at], refused[at] = b"", str(error)
+        return records
 
-    def _fill(self, rows: Rows, data: Array, kinds: Array, spans: Array) -> None:
-        oddest = kinds.max(axis=1, initial=ABSENT)
-        present, size = np.flatnonzero(oddest), kinds.shape[1]
-        if not len(present):
+    def _fill(self, rows: Rows, data: Array, kinds: Array, views: Array) -> None:
+        if not kinds.size:
             return
-        offsets, text = json_scan.gather(data, spans[present])
-        valid = np.packbits(kinds[present] != ABSENT, bitorder="little")
-        buffers = [pa.py_buffer(array) for array in (valid, offsets, text)]
-        cells = pl.Series(pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers))
-        for place, number in enumerate(present.tolist()):
-            column, values = self._columns[number], cells.slice(place * size, size)
+        oddest, valid = kinds.max(axis=1), np.packbits(kinds != ABSENT, bitorder="little")
+        cells = columns_of(views.reshape(-1, 2), valid, data, len(kinds))
+        for number in np.flatnonzero(oddest).tolist():
+            column, values = self._columns[number], cells[number]
             problems: dict[int, str] = {}
             if column in self._lists:
                 odd = (kinds[number] != STRINGS) & (kinds[number] != ABSENT)
@@ -151,6 +145,8 @@ def _as_list(value: Any) -> str:
 
 
 def _why_not(record: bytes) -> str:
+    if not _is_utf8(record):
+        return "the record is not UTF-8"
     try:
         decode_object(record)
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import polars as pl
-from numba import njit
 
 from streams.columns import Array
 from streams.kernels import kernel
@@ -20,7 +19,7 @@ def partition_of(ids: pl.Series, partitions: int) -> Array:
     """
     if partitions == 1 or not len(ids):
         return np.zeros(len(ids), np.int32)
-    return partition_of_hashes(murmur2_of(ids), partitions)
+    return partition_of_hashes(murmur2(ids), partitions)
 
 
 def partition_of_hashes(hashes: Array, partitions: int) -> Array:
@@ -28,7 +27,7 @@ def partition_of_hashes(hashes: Array, partitions: int) -> Array:
     return ((hashes & 0x7FFFFFFF) % partitions).astype(np.int32)
 
 
-def murmur2_of(ids: pl.Series) -> Array:
+def murmur2(ids: pl.Series) -> Array:
     """The hash of Kafka's default partitioner."""
     return fill_from(ids, _murmur2, np.empty(len(ids), np.uint32))
 
@@ -46,23 +45,3 @@ def _murmur2(views: Array, buffers: Array, hashes: Array) -> None:
             h = _u32((h ^ _u32(four_at(end - 4) >> 8 * (4 - (end - at)))) * m)
         h = _u32((h ^ (h >> _u32(13))) * m)
         hashes[row] = h ^ (h >> _u32(15))
-
-
-@njit(cache=True, nogil=True)
-def murmur2(offsets: Array, data: Array) -> Array:
-    """The hash of Kafka's default partitioner."""
-    hashes, m = np.empty(len(offsets) - 1, np.uint32), _u32(0x5BD1E995)
-    for i in range(len(hashes)):
-        h = _u32(0x9747B28C ^ (offsets[i + 1] - offsets[i]))
-        for at in range(offsets[i], offsets[i + 1], 4):
-            word, size = _u32(0), min(4, offsets[i + 1] - at)
-            for byte in range(size):
-                word = _u32(word | (_u32(data[at + byte]) << _u32(8 * byte)))
-            if size == 4:
-                word = _u32(word * m)
-                h = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m))
-            else:
-                h = _u32((h ^ word) * m)
-        h = _u32((h ^ (h >> _u32(13))) * m)
-        hashes[i] = h ^ (h >> _u32(15))
-    return hashes

@@ -15,7 +15,7 @@ from numba.core import cgutils
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 SPAN = 32
-"""How many bytes `equal_at` and `above_at` look at."""
+"""How many bytes `equal_at` and its kin look at."""
 _BYTE, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.VectorType(_BYTE, SPAN)
 
@@ -35,25 +35,43 @@ def _reader(bits: int) -> Callable[..., Any]:
     return read
 
 
-def _comparer(relation: str) -> Callable[..., Any]:
+def _comparer(relation: str, signed: bool = False) -> Callable[..., Any]:
     @intrinsic
     def compare(typing: Any, address: Any, byte: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             single = builder.insert_element(ir.Constant(_BYTES, None), arguments[1], _I32(0))
             everywhere = ir.Constant(ir.VectorType(_I32, SPAN), None)
             others = builder.shuffle_vector(single, single, everywhere)
-            holds = builder.icmp_unsigned(relation, _load(builder, arguments[0], _BYTES), others)
-            return builder.zext(builder.bitcast(holds, ir.IntType(SPAN)), _I64)
+            related = builder.icmp_signed if signed else builder.icmp_unsigned
+            return _bits(builder, related(relation, _load(builder, arguments[0], _BYTES), others))
 
         return types.int64(types.int64, types.uint8), build
 
     return compare
 
 
+def _bits(builder: Any, truths: Any) -> Any:
+    return builder.zext(builder.bitcast(truths, ir.IntType(SPAN)), _I64)
+
+
 byte_at, four_at, eight_at = _reader(8), _reader(32), _reader(64)
 """So many bytes as an int64, the first one lowest."""
 equal_at, above_at = _comparer("=="), _comparer(">")
 """A bit for each of the SPAN bytes from an address, the first one lowest."""
+
+outside_at = _comparer("<", signed=True)
+"""Likewise, for those that are below the given byte or beyond ASCII."""
+
+
+@intrinsic
+def unlike_at(typing: Any, address: Any, other: Any) -> Any:
+    """Likewise, for those that differ from the bytes at another address."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        both = (_load(builder, argument, _BYTES) for argument in arguments)
+        return _bits(builder, builder.icmp_unsigned("!=", *both))
+
+    return types.int64(types.int64, types.int64), build
 
 
 @intrinsic

@@ -42,12 +42,14 @@ def replay(
     after: int | None = None,
     until: int | None = None,
     rate: float | None = None,
+    packed: bool = False,
     progress: Callable[[float], None] = lambda share: None,
     depersonalise: Callable[[pl.DataFrame], pl.DataFrame] | None = None,
     labels: Activity | None = None,
 ) -> Replayed:
     """Send what was received in (`after`, `until`], at most `rate` events a second.
 
+    With `packed`, many events share a record.
     `depersonalise` is for a re-keyed topic, which is ours and must hold nothing personal.
 
     Each stretch is one transaction with its ticks, so a replay that is cut off, or run twice,
@@ -69,7 +71,7 @@ def replay(
                 since = result.after if reached is None else reached
                 reached = stretch.until
                 with outbox.transaction():
-                    _send_events(outbox, sources, kafka, frames, depersonalise)
+                    _send_events(outbox, sources, kafka, frames, depersonalise, packed)
                     if labels and reached is not None:
                         due = (labels.due <= reached) & (since is None or labels.due > since)
                         send_activity(outbox, kafka, labels[due])
@@ -128,11 +130,13 @@ def _send_events(
     kafka: KafkaSettings,
     frames: Mapping[Kind, pl.DataFrame],
     depersonalise: Callable[[pl.DataFrame], pl.DataFrame] | None,
+    packed: bool,
 ) -> None:
     # Records get the time of now. With the log's own times, retention would delete them at once.
     for kind, frame in frames.items():
         topic, ours = kafka.keyed_topic(kind), f"{kind}s" in kafka.rekey
-        if ours or "key" in frame:  # JSON has no field for an attributed conversion's auction
+        # JSON has no field for an attributed conversion's auction.
+        if packed or ours or "key" in frame:
             plain = depersonalise(frame) if ours and depersonalise else frame
             send_packed(outbox, topic, plain, kafka.partitions)
             continue

@@ -1,10 +1,10 @@
 """Columns of text as polars holds them, so that kernels read and make them without a copy.
 
 Each value is an Arrow string view: 16 bytes that hold the length and then up to 12 bytes of text,
-padded with zeros, or else its first 4 bytes, the number of a buffer and where in it the text starts.
+padded with zeros, or else its first 4 bytes, a buffer's number and where in it the text starts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,26 @@ def whole_numbers(texts: pl.Series, digits: int) -> Array:
     return fill_from(texts, _whole_numbers, np.empty(len(texts), np.int64), digits)
 
 
+def sizes_of(texts: pl.Series) -> Array:
+    """Each text's length in bytes. polars' own costs more to call than this takes for thousands."""
+    return fill_from(texts, _sizes_of, np.empty(len(texts), np.uint32))
+
+
+def numbers_within(texts: pl.Series, like: bytes, spans: Sequence[tuple[int, int]]) -> Array:
+    """[n, len(spans) + 1]: the number in each span of a text, and last whether the text is `like`
+    in all but those digits.
+
+    >>> numbers_within(pl.Series(["9:41", "9.41"]), b"0:00", [(0, 1), (2, 4)]).tolist()
+    [[9, 41, 1], [9, 41, 0]]
+    """
+    lowest, reach = np.frombuffer(like, np.uint8).copy(), np.zeros(len(like), np.uint8)
+    for start, end in spans:
+        lowest[start:end], reach[start:end] = ord("0"), 9
+    numbers = np.zeros((len(texts), len(spans) + 1), np.int64)
+    bounds = np.array(spans, np.uint64).reshape(-1, 2)
+    return fill_from(texts, _numbers_within, numbers, lowest, reach, bounds)
+
+
 def classes_of(texts: pl.Series, classes: Array) -> Array:
     """For each text, the bitwise or of `classes` [256] over its bytes."""
     return fill_from(texts, _classes_of, np.empty(len(texts), np.uint8), classes)
@@ -116,3 +136,28 @@ def _classes_of(views: Array, buffers: Array, found: Array, classes: Array) -> N
         for address in range(at, at + size):
             seen |= classes[np.uint64(byte_at(address))]
         found[row] = seen
+
+
+@kernel
+def _sizes_of(views: Array, buffers: Array, sizes: Array) -> None:
+    for row in range(len(sizes)):
+        sizes[row] = views[4 * row]
+
+
+@kernel
+def _numbers_within(
+    views: Array, buffers: Array, numbers: Array, lowest: Array, reach: Array, spans: Array
+) -> None:
+    for row in range(len(numbers)):
+        at, size = text_at(views, buffers, row)
+        if size != len(lowest):
+            continue
+        fits = True
+        for place in range(len(lowest)):
+            fits &= np.uint8(byte_at(at + place) - lowest[place]) <= reach[place]
+        numbers[row, len(spans)] = fits
+        for span in range(len(spans)):
+            number = 0
+            for address in range(at + np.int64(spans[span, 0]), at + np.int64(spans[span, 1])):
+                number = number * 10 + (byte_at(address) & 15)
+            numbers[row, span] = number

@@ -9,7 +9,7 @@ import polars as pl
 from streams.cells import is_never, read_text
 from streams.columns import Array
 from streams.durations import DAY, HOUR, MINUTE, SECOND
-from streams.text_views import whole_numbers
+from streams.text_views import numbers_within, sizes_of, whole_numbers
 from streams.time_styles import (
     COMPACT_BY_DIGITS,
     LATEST,
@@ -78,7 +78,7 @@ def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
     if len(text) and (micros := _as_counts(text, style)) is not None and micros.min() >= 0:
         times.micros = micros
         return
-    lengths = text.str.len_bytes().to_numpy()
+    lengths = sizes_of(text)
     left = np.flatnonzero(lengths > 0)
     odd = []
     for _ in range(_MOST_LAYOUTS):
@@ -129,24 +129,21 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
         whole: Array = counts >= 0
         times.micros[rows[whole]] = counts[whole]
         return whole
-    chars = np.frombuffer(text.str.join("").cast(pl.Binary).item(), np.uint8).reshape(len(rows), -1)
-    chars = np.ascontiguousarray(chars.T)
     spans = _spans(first, style) if first.isascii() else {}
-    fits = np.ones(len(rows), np.bool_)
-    varying = {at for start, end in spans.values() for at in range(start, end)}
-    for at, column in enumerate(chars):
-        fits &= column - np.uint8(48) <= 9 if at in varying else column == column[0]
-    parts = {name: _number(chars[start:end]) for name, (start, end) in spans.items()}
+    if "f" in spans and spans["f"][1] > (finest := spans["f"][0] + 6):
+        spans |= {"f": (spans["f"][0], finest), "beyond": (finest, spans["f"][1])}
+    *numbers, alike = numbers_within(text, first.encode(), list(spans.values())).T
+    parts, fits = dict(zip(spans, numbers, strict=True)), alike.astype(np.bool_)
     micros = np.zeros(len(rows), np.int64)
     if "count" in parts:
         unit = UNITS[style.format or UNIT_BY_DIGITS[spans["count"][1]]]
         micros = parts["count"] * max(int(unit), 1)
-        fits &= (chars[0] != ord("0")) | bool(style.format)
+        fits &= (parts["count"] >= 10 ** (spans["count"][1] - 1)) | bool(style.format)
     elif parts:
         micros = _from_calendar(parts, spans["Y"][1] - spans["Y"][0], fits)
     if "f" in parts:
         start, end = spans["f"]
-        micros = micros + _number(chars[start:end][:6]) * 10 ** max(6 - (end - start), 0)
+        micros = micros + parts["f"] * 10 ** (6 - (end - start))
     if not fits[0]:
         return np.zeros(len(rows), np.bool_)
     micros += reading.micros - micros[0]  # the offset, which all of them share
@@ -184,14 +181,6 @@ def _spans(text: str, style: TimeStyle) -> dict[str, tuple[int, int]]:
     if pattern and not style.format:  # a compact time is only known as one if it starts with 20
         named["Y"] = (2, 4)
     return {name: span for name, span in named.items() if name in _DIRECTIVES}
-
-
-def _number(chars: Array) -> Array:
-    total: Array = np.zeros(chars.shape[1], np.int32 if len(chars) < 7 else np.int64)
-    for column in chars:
-        total *= 10
-        total += column - np.uint8(48)
-    return total.astype(np.int64)
 
 
 def _from_calendar(parts: dict[str, Array], year_digits: int, fits: Array) -> Array:

@@ -9,7 +9,7 @@ rebalance drops such a message: the role names the same offsets again.
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from aiokafka.errors import KafkaConnectionError, NoOffsetForPartitionError, OffsetOutOfRangeError
@@ -26,17 +26,59 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
 
 from agents.live.fetches import Slice, Slices
+from agents.live.record_batches import Fetched
 from streams.cluster import Partition
 from streams.kafka_settings import KafkaSettings
+from streams.records import Record, Records
 
-_FETCH_BYTES = 2 << 20
+_FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000
 _WAIT_MS = 200
 _SMALL_FETCH_BYTES = 256 << 10
 
-# Records stay as aiokafka's C code makes them, with offset, timestamp, key and value. Copying each
-# into a dataclass would cost more than parsing it.
-PartitionRecords._consumer_record = lambda self, tp, record: record
+
+class _Answer:
+    """Stands in for aiokafka's `MemoryRecords`, to keep the bytes."""
+
+    def __init__(self, data: bytes | None) -> None:
+        self.data = data or b""
+
+    def has_next(self) -> bool:
+        return Fetched(self.data, 0, ()).has_more()
+
+    def size_in_bytes(self) -> int:
+        return len(self.data)
+
+
+class _PartitionRecords(Fetched):
+    def __init__(self, tp: Any, answer: _Answer, aborted: Any, position: int, *_: Any) -> None:
+        super().__init__(answer.data, position, aborted or ())
+
+    @property
+    def next_fetch_offset(self) -> int:
+        return self.position
+
+
+class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
+    _partition_records: _PartitionRecords | None
+
+    def getall(self, max_records: int) -> Sequence[Record]:
+        fetched, records = self._partition_records, Records.of(())
+        if fetched and self.check_assignment(self._topic_partition):
+            try:
+                while fetched.has_more() and not records:
+                    records = fetched.take(max_records)
+            except BaseException:
+                self._partition_records = None  # it is fetched again from the same position
+                raise
+            self._update_position()
+            self._partition_records = fetched if fetched.has_more() else None
+        return records
+
+
+# Every aiokafka consumer of a worker is ours, and gets a partition's records as one `Records`.
+fetcher.MemoryRecords, fetcher.PartitionRecords = _Answer, _PartitionRecords
+fetcher.FetchResult = _FetchResult
 
 Wanted = Callable[[set[Partition], int], Awaitable[Mapping[Partition, int]]]
 """Takes the assigned partitions and the group's generation, and says where to read which."""
@@ -229,10 +271,9 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return {}
         slices = {}
         for tp, state in states.items():
-            records, end = found.get(tp, ()), state.position
+            records, end = Records.of(found.get(tp, ())), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
             slices[tp.topic, tp.partition] = Slice(offsets[tp], end, records, lag)
-            size = len(records) * len(records[0].value or b"") if records else 0
-            if size > _SMALL_FETCH_BYTES or (records and lag):
+            if records.values.sizes.sum() > _SMALL_FETCH_BYTES or (records and lag):
                 self._next_fetch = 0.0
         return slices

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
@@ -13,6 +14,7 @@ from streams.errors import InputError
 from streams.frames import Kind, Reason, Rejection
 from streams.marks import MARK_KEY, BadRow, Tick, parse_mark
 from streams.packing import homes_of
+from streams.records import Records
 
 _RECENT_EVENTS = 2000
 _MISPLACED_AT_LEAST = 20
@@ -45,20 +47,20 @@ class Intake:
         self._source = f"{self.topic}[{number}]"
         self._decoder = Decoder(service.sources, kind)
 
-    def take(self, records: Sequence[Any]) -> list[tuple[int, Rejection]]:
+    def take(self, taken: Sequence[Any]) -> list[tuple[int, Rejection]]:
         """Push events and ticks in their order. Returns what was rejected, with its offset."""
-        rejected: list[tuple[int, Rejection]] = []
-        start = 0
-        for at in [at for at, record in enumerate(records) if record.key == MARK_KEY]:
+        records, rejected, ticks = Records.of(taken), [], []
+        is_event = np.ones(len(records), np.bool_)
+        for at in records.keyed(MARK_KEY):
             if mark := parse_mark(records[at].value):  # anything else is the decoder's to reject
-                rejected += self._take_events(records[start:at])
-                start = at + 1
+                is_event[at] = False
                 if isinstance(mark, Tick):
-                    self._joiner.tick(self.kind, mark.until)
+                    ticks.append((records[at].offset, mark.until))
                     self.state.ticked, self.state.newest = not mark.last, None
                 else:
                     rejected.append((records[at].offset, self._rejection_of(mark)))
-        rejected += self._take_events(records[start:])
+        rejected += self._take_events(records[is_event], ticks)
+        rejected.sort(key=lambda pair: pair[0])
         for _, rejection in rejected:
             self._joiner.reject(self.kind, rejection.reason, 1)
         return rejected
@@ -76,22 +78,27 @@ class Intake:
                 "under [kafka] and start them again: nothing is lost."
             )
 
-    def _take_events(self, records: Sequence[Any]) -> list[tuple[int, Rejection]]:
+    def _take_events(
+        self, records: Records, ticks: list[tuple[int, int]]
+    ) -> list[tuple[int, Rejection]]:
+        """Decoding has a fixed cost, so the events between all `ticks` are decoded together."""
         if not records:
+            for _, until in ticks:
+                self._joiner.tick(self.kind, until)
             return []
-        offsets = [record.offset for record in records]
-        times = [(record.timestamp or 0) * 1000 for record in records]
-        values = [record.value for record in records]
-        frame, rejections = self._decoder.decode(values, offsets, times, self._source)
+        offsets, times = records.offsets, records.times_us
+        frame, rejections = self._decoder.decode(records.values, offsets, times, self._source)
         frame, strays = self._without_strays(frame)
-        if len(frame):
-            if not self.state.ticked:
-                newest = frame["received"].arg_max() or 0
-                received, offset = frame["received"][newest], frame["position"][newest]
-                if self.state.newest is None or received >= self.state.newest:
-                    self.state.newest = received
-                    self.state.skew = received - times[offsets.index(offset)]
-            self._joiner.push(self.kind, frame)
+        positions = frame["position"].to_numpy()
+        among = [(int(positions.searchsorted(offset)), until) for offset, until in ticks]
+        since = among[-1][0] if among else 0
+        if since < len(frame) and not self.state.ticked:
+            arrivals = frame["received"].to_numpy()
+            newest = since + int(arrivals[since:].argmax())
+            if self.state.newest is None or arrivals[newest] >= self.state.newest:
+                self.state.newest = received = int(arrivals[newest])
+                self.state.skew = received - int(times[offsets.searchsorted(positions[newest])])
+        self._joiner.push(self.kind, frame, among)
         return [(rejection.position, rejection) for rejection in (*rejections, *strays)]
 
     def _without_strays(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, list[Rejection]]:

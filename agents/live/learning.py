@@ -104,7 +104,7 @@ class LearnerDesk(Desk):
             while position.waiting and position.waiting[0][0] <= self._learner.clock:
                 position.waiting.popleft()
         self._unsaved_s += monotonic() - started
-        if self._unsaved_s > max(_REWORK_S, 5 * self._snapshot_s):
+        if self._unsaved_s > max(_REWORK_S, 10 * self._snapshot_s):
             self._snapshot()
 
     def rank(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 
 from kafka.errors import AuthorizationError, KafkaError
 
@@ -19,6 +19,7 @@ from streams.topics import ensure_topics
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5
+_REPORT_SHARE = 0.03
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class _Unit:
     cleanup: ExitStack = field(default_factory=ExitStack)
     retry_at: float = 0.0
     reported_at: float = 0.0
+    report_every: float = _REPORT_S
     reported_rank: tuple[int, ...] | None = None
 
 
@@ -98,12 +100,16 @@ class Role:
                     desk.pass_gap(partition)
                 desk.step(own)
                 desk.checkpoint()
-                pause = HEARTBEAT_S if desk.rank() == unit.reported_rank else _REPORT_S
+                pause = HEARTBEAT_S if desk.rank() == unit.reported_rank else unit.report_every
                 if monotonic() >= unit.reported_at + pause:
+                    started = thread_time()
                     self.reports = {**self.reports, number: (report := desk.report())}
                     if not self.duty.reports_itself:
                         send_report(self._reporter, self.service.kafka, report, number)
                     unit.reported_at, unit.reported_rank = monotonic(), desk.rank()
+                    # The learner's report hashes all weights, which must not hold it up.
+                    fair = (thread_time() - started) / _REPORT_SHARE
+                    unit.report_every = min(max(fair, _REPORT_S), HEARTBEAT_S)
 
     def checkpoint(self) -> None:
         """Before a rebalance, so that the next owner has little to read again."""

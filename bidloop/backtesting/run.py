@@ -12,6 +12,7 @@ from agents.feedback import converters_of
 from agents.joiner import Joiner
 from agents.learner import Learner
 from agents.plan import Plan
+from bidloop.backtesting.ahead import ahead
 from bidloop.backtesting.folder import RejectedRows, prepare
 from bidloop.backtesting.tables import Tables
 from bidloop.config import Config
@@ -53,9 +54,10 @@ def run_backtest(
         Store(out / "state" / "joiner") as store,
         closing(Tables(out, plan.timed)) as tables,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
+        ahead(join_logs(prepared, joiner := Joiner(plan, store, keep_ids=True), store)) as joined,
     ):
-        joiner, rejected = Joiner(plan, store, keep_ids=True), RejectedRows(file)
-        for piece, parcel in join_logs(prepared, joiner, store):
+        rejected = RejectedRows(file)
+        for piece, parcel in joined:
             rejected.note(piece.rejections)
             if start is None and len(parcel.examples):
                 start = int(parcel.examples.due[0])

@@ -14,7 +14,10 @@ from bidloop.time_option import Moment
 @click.option("--after", type=Moment(), help="Send only what arrived after this time (UTC).")
 @click.option("--until", type=Moment(), help="Send only what had arrived by this time (UTC).")
 @click.option("--rate", type=click.IntRange(1), help="At most this many events a second.")
-def command(config_path: Path, after: int | None, until: int | None, rate: int | None) -> None:
+@click.option("--packed", is_flag=True, help="Many events to a record, which is far quicker.")
+def command(
+    config_path: Path, after: int | None, until: int | None, rate: int | None, packed: bool
+) -> None:
     """Send the config's log files to Kafka in order of arrival.
 
     It goes on where the last replay to these topics ended, so nothing is sent twice.
@@ -38,7 +41,7 @@ def command(config_path: Path, after: int | None, until: int | None, rate: int |
         gc.set_threshold(500_000)  # each record has objects of its own until it is acknowledged
         with progress_bar("Sending") as progress:
             result = replay_logs(
-                config, logs, after=after, until=until, rate=rate, progress=progress
+                config, logs, after=after, until=until, rate=rate, packed=packed, progress=progress
             )
     if result.passed_over and result.after is not None and result.after != after:
         warn(

@@ -226,3 +226,30 @@ def test_the_producer_checks_each_event_and_sends_it_by_its_id(broker, tmp_path)
     assert before < shown["3"]["time"] < time.time() * 1e6
     assert stored(config, Kind.CLICK)["3"]["time"] == micros(T)
     assert [order["value"] for order in stored(config, Kind.CONVERSION).values()] == [20]
+
+
+def test_a_packing_producer_sends_the_same_events_in_few_records(broker, tmp_path):
+    def send(producer):
+        for number in range(300):
+            times = {"time": T, "received": T}
+            producer.impression(number, {"os": number % 7, "floor": 0.5}, campaign="c", **times)
+
+    with bidloop.Producer(plain := write_config(tmp_path, broker)) as producer:
+        send(producer)
+    expected = stored(plain, Kind.IMPRESSION)
+    config = load_config(write_config(tmp_path, broker))
+    with bidloop.Producer(config, packed=True) as producer, Cluster(config.kafka) as cluster:
+        send(producer)
+        partitions = cluster.partitions(config.kafka.input_topic(Kind.IMPRESSION))
+
+        def arrived():
+            records = [r for partition in partitions for r in cluster.read_all(partition)]
+            values, homes = [r.value for r in records], [r.partition for r in records]
+            now = [time.time_ns() // 1000] * len(records)
+            frame, _ = Decoder(config, Kind.IMPRESSION).decode(values, homes, now, "")
+            return len(frame) == 300 and (frame, len(records))
+
+        frame, records = wait_for(arrived, "the events, without a flush")
+    assert records < 100 and partition_of(frame["id"], 4).tolist() == frame["position"].to_list()
+    for event in filled(frame):
+        assert event | {"position": 0} == expected[event["id"]] | {"position": 0}

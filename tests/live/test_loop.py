@@ -25,16 +25,17 @@ with Model.follow(sys.argv[1], sys.argv[2], cache=False) as model:
 
 
 @pytest.mark.parametrize(
-    ("logs", "partitions"),
+    ("logs", "partitions", "packed"),
     [
-        ("talkingdata", 1),
-        ("funnel", 4),
-        pytest.param("talkingdata", 4, marks=pytest.mark.long),
-        pytest.param("funnel", 1, marks=pytest.mark.long),
+        ("talkingdata", 1, True),
+        ("funnel", 4, False),
+        pytest.param("talkingdata", 4, False, marks=pytest.mark.long),
+        pytest.param("funnel", 4, True, marks=pytest.mark.long),
+        pytest.param("funnel", 1, False, marks=pytest.mark.long),
     ],
 )
 def test_replayed_logs_give_the_backtests_counts_and_weights(
-    broker, tmp_path, request, logs, partitions
+    broker, tmp_path, request, logs, partitions, packed
 ):
     if logs == "funnel":
         config = request.getfixturevalue("funnel")
@@ -42,7 +43,7 @@ def test_replayed_logs_give_the_backtests_counts_and_weights(
         config = example_config(logs, request.getfixturevalue("public_data"), tmp_path / "logs")
     with Loop(broker, tmp_path, config, kafka={"partitions": partitions}) as loop:
         worker = loop.start()
-        loop.command("replay")
+        loop.command("replay", *["--packed"] * packed)
         expected = loop.backtest()
         loop.wait_until()
         status = json.loads(loop.command("status", "--json").stdout)

@@ -228,3 +228,20 @@ def test_the_scanner_accepts_exactly_what_is_json(seed):
 
 def test_brackets_within_text_are_no_nesting():
     assert decode_object(b'{"a": "%b\\""}' % (b"[" * 99)) == {"a": "[" * 99 + '"'}
+
+
+@settings(deadline=None, max_examples=150)
+@given(
+    st.lists(
+        st.sampled_from(b"a\x7f\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xed\xef\xf0\xf4\xf5"),
+        max_size=4,
+    )
+)
+def test_a_record_is_taken_exactly_if_it_is_utf8(letters):
+    text = b"x" * 29 + bytes(letters)
+    records = [b'{"id":"a","time":1700000000,"campaign":"%b"}' % text] * 2
+    frame, rejections = decode(records)
+    if text.decode(errors="ignore").encode() == text:
+        assert frame["campaign"].to_list() == [text.decode()] * 2
+    else:
+        assert [rejection.problem for rejection in rejections] == ["the record is not UTF-8"] * 2
