@@ -1,7 +1,8 @@
 """CPA and ROAS at equal spend in the simulated market, against two baselines and an oracle.
 
 The targets are so loose that every policy spends its budgets. Intervals are 95%, over seeds, and
-paired, since all policies meet the same visits. `--part goal` tightens the targets instead.
+paired, since all policies meet the same visits. The first conversion window is not judged.
+`--part goal` tightens the targets instead.
 """
 
 import argparse
@@ -15,14 +16,13 @@ from scipy import stats
 from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy, run_policy
 
 MARKET = MarketSettings(target_cpa=8)
-SMALLER = replace(MARKET, days=6, visits_a_day=1200, lot=400, users=1800)
-FIRST_JUDGED_DAY = 3
+SMALLER = replace(MARKET, days=5, visits_a_day=900, lot=400, users=1400, slots=4, conversion_days=2)
 OURS = POLICIES["bidloop"]
 PARTS = {
-    "policies": POLICIES
-    | {"daily LR with crosses": Policy("daily LR", crosses=True), "no crosses": Policy()},
+    "policies": POLICIES | {"daily LR with crosses": Policy("daily LR", crosses=True)},
     "ablations": {
         "bidloop": OURS,
+        "no crosses": replace(OURS, crosses=False),
         "naive labels": replace(OURS, delay="naive"),
         "a version a day": replace(OURS, every="1d"),
         "no shading": replace(OURS, shading=False),
@@ -39,7 +39,7 @@ def measured(settings, name, policy, seed, kept):
     file = kept and kept / f"{settings.days} days-{name}-{seed}.json"
     if file and file.exists():
         return json.loads(file.read_text())
-    figures = run_policy(Market(settings, seed), policy).figures(FIRST_JUDGED_DAY)
+    figures = run_policy(Market(settings, seed), policy).figures(settings.conversion_days)
     if file:
         file.write_text(json.dumps(figures))
     return figures
@@ -62,11 +62,11 @@ def compare(settings, policies, seeds, kept):
         cells = [f"{spent.mean():.1%}", interval(cpa, ".3f"), interval(cpa / our_cpa - 1, "+.1%")]
         cells += [interval(roas, ".1f"), interval(roas / our_roas - 1, "+.1%")]
         print(f"| {name} | {' | '.join(cells)} |")
-    for name in ("bidloop", "no crosses") if "oracle" in tables else ():
-        low, own, high = (tables[key][1:] for key in ("daily LR", name, "oracle"))
+    for name in ("daily LR", "daily LR with crosses") if "oracle" in tables else ():
+        low, own, high = (tables[key][1:] for key in (name, "bidloop", "oracle"))
         closed = (own - low) / (high - low)
         print(
-            f"{name} closes {interval(closed[0], '.0%')} of the daily LR's gap to the oracle in "
+            f"From the {name} to the oracle, bidloop closes {interval(closed[0], '.0%')} in "
             f"CPA, and {interval(closed[1], '.0%')} in ROAS (aim: 80%)"
         )
 
@@ -76,7 +76,7 @@ def land_on_goals(seeds):
     for seed in seeds:
         market = Market(replace(SMALLER, target_cpa=1, budget=10, turnover=False), seed)
         trading = run_policy(market, OURS)
-        spend, conversions, revenue = trading.totals(FIRST_JUDGED_DAY)
+        spend, conversions, revenue = trading.totals(SMALLER.conversion_days)
         shares = [
             f"{spend[at] / (c.worth * (conversions if c.goal == 'CPA' else revenue)[at]):.0%} "
             f"({spend[at] / spend.sum():.0%})"
