@@ -76,9 +76,8 @@ class Enricher:
             found[SEQUENCE] = self._sequences(frame, recent := reading.recent())
             found[PAIRS] = _pairs(verticals_taken_up(recent), tags[1])
         if labels := reading.labels():
-            found[LABEL_FEATURE] = _lists(
-                pl.Series([*labels]), *np.nonzero(np.transpose([*labels.values()])), len(frame)
-            )
+            rows, which = np.nonzero(np.transpose([*labels.values()]))
+            found[LABEL_FEATURE] = _lists(pl.Series([*labels]), rows, which, len(frame))
         columns = [pl.lit(values).alias(feature_column(name)) for name, values in found.items()]
         if "has_features" in frame:  # features would make a click stand alone
             columns = [pl.when("has_features").then(column) for column in columns]

@@ -114,7 +114,7 @@ def _faded(count: float, factor: float) -> float:
     return count * factor if abs(count * factor) > _NEGLIGIBLE else 0.0
 
 
-@njit
+@njit()
 def _decay(p: Any, u: int, elapsed: int, half_lives: Array) -> None:
     for h in range(len(half_lives)):
         factor = 2.0 ** (-elapsed / half_lives[h])
@@ -127,7 +127,7 @@ def _decay(p: Any, u: int, elapsed: int, half_lives: Array) -> None:
         p.frequency[u, c] = _faded(p.frequency[u, c], factor)
 
 
-@njit
+@njit()
 def _count(
     p: Any, u: int, act: int, vertical: int, amount: float, behind: int, half_lives: Array
 ) -> None:
@@ -141,7 +141,7 @@ def _count(
                 p.by_vertical[u, v, h, k] += added
 
 
-@njit
+@njit()
 def _vertical_place(p: Any, u: int, vertical: int) -> int:
     """Its own place, or else that of the vertical with the least behind it."""
     place, least = 0, np.inf
@@ -156,7 +156,7 @@ def _vertical_place(p: Any, u: int, vertical: int) -> int:
     return place
 
 
-@njit
+@njit()
 def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
     place = 0
     for c in range(p.campaigns.shape[1]):
@@ -175,18 +175,18 @@ def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
         p.today[u, place] += 1
 
 
-@njit
+@njit()
 def _remember(recent: Array, time: int, act: int, vertical: int) -> None:
     """Keep the greatest events by time, act and vertical, whatever order they come in."""
     first, end = (0, RECENT_VIEWS) if act == _VIEW else (RECENT_VIEWS, RECENT)
     for r in range(first, end):
-        held = np.int64(recent[r, 0]), np.int64(recent[r, 1]), np.int64(recent[r, 2])
+        held: Any = np.int64(recent[r, 0]), np.int64(recent[r, 1]), np.int64(recent[r, 2])
         if (time, act, vertical) > held:
             recent[r, 0], recent[r, 1], recent[r, 2] = time, act, vertical
             time, act, vertical = held
 
 
-@njit
+@njit()
 def _label(labels: Array, tag: int, given: bool) -> None:
     """A label beyond the last place is not kept."""
     free = -1

@@ -22,8 +22,9 @@ def send_activity(
         for start in range(0, len(own), _ROWS_TO_A_RECORD):
             value = own[start : start + _ROWS_TO_A_RECORD].to_bytes()
             outbox.send(topic, value, ACTIVITY_KEY, partition=home)
-    for home in range(kafka.partitions) if clock else ():
-        outbox.send(topic, b"%d %d" % (clock or ()), CLOCK_KEY, partition=home)
+    if clock:
+        for home in range(kafka.partitions):
+            outbox.send(topic, b"%d %d" % clock, CLOCK_KEY, partition=home)
 
 
 def send_claims(outbox: Outbox, kafka: KafkaSettings, claims: pl.DataFrame) -> None:

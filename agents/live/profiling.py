@@ -79,6 +79,7 @@ class ProfilerDesk(StoredDesk[Progress]):
             self._adopt(backtest / "state" / "profiles")
         self._send({})  # bidders need the settings, which may have changed
         self._forget()
+        self.commit()
         self._next_chores = 0.0
 
     @property
@@ -164,7 +165,8 @@ class ProfilerDesk(StoredDesk[Progress]):
             self._forgotten = np.array(self._control.forgotten, np.uint64)
 
     def _forget(self) -> None:
-        new = self._control.forgotten[self.progress.forgotten :]
+        if not (new := self._control.forgotten[self.progress.forgotten :]):
+            return
         users = [u.to_bytes(8) for u in new if share_of(u, self.kafka.partitions) == self.number]
         if users:
             self._send(dict.fromkeys(users))

@@ -68,7 +68,7 @@ class Reading:
         age = self._now[:, None] - time
         codes = (act + 1) << 40 | np.searchsorted(list(_AGES.values()), age) << 32 | vertical
         codes *= (time > 0) & (age * SECOND <= self._settings.expire_after)
-        return np.take_along_axis(codes, np.lexsort([-codes, -time], axis=1), axis=1)
+        return np.asarray(np.take_along_axis(codes, np.lexsort([-codes, -time], axis=1), axis=1))
 
     def _measure(self, name: str, of: Array, by_vertical: bool) -> Array:
         records = self._records

@@ -21,7 +21,7 @@ class HistorySettings(Section):
     """User profiles, and the features that they give. Without this table there are none."""
 
     horizons: tuple[Annotated[Duration, Field(ge=MINUTE)], ...] = Field(
-        default=("1h", "1d", "7d"),  # type: ignore[assignment]
+        default=("1h", "1d", "7d"),  # type: ignore[arg-type]
         min_length=1,
         max_length=4,
     )
