@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("--bidder", default="http://127.0.0.1:8090/bid")
-    parser.add_argument("--rate", type=float, default=50, help="requests a second, at most")
+    parser.add_argument("--rate", type=float, default=100, help="requests a second, at most")
     options = parser.parse_args()
     with Producer(options.config) as producer:
         asyncio.run(run(producer, options.bidder, options.rate))

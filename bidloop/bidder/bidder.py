@@ -176,10 +176,12 @@ class Bidder:
         model: Scoring | None,
         reserve: bool,
     ) -> Decision | str:
+        if reserve and request.id in self._bids:
+            return "repeat"
         shared = {**request.features, "time": int(now)}
         profile = None if self._profiles is None else self._profiles.get(request.user)
         self._catalogue.note(shared)
-        if self._catalogue.index is None and not self._threads:
+        if self._catalogue.index is None and (self._catalogue.small or not self._threads):
             self.reindex()
         if (index := self._catalogue.index) is None:
             return "no model"
@@ -203,6 +205,7 @@ class Bidder:
                 cap, reason = self.campaigns[at].frequency_cap, "no budget"
                 if not reserve or (pacer and self._bids.place(decision, pacer, cap)):
                     return decision
+                self.budgets.note_refusal(at)
             elif reason == "no value":
                 reason = "under the floor"
         return reason

@@ -56,20 +56,27 @@ class Budgets:
                 self._open_day(at, now, traffic)
             if (pacer := self.pacers[at]) is None:
                 continue
-            if pacer.idle and now < self._synced[at] + _IDLE_SYNC_S:
+            if not pacer.idle or now >= self._synced[at] + _IDLE_SYNC_S:
+                pacer.sync(now)
+                self._synced[at] = now
+            elif self.priorities[at]:
                 continue
-            pacer.sync(now)
             # Not the multiplier: a campaign at its goal would be outranked by all that are behind,
             # and never win the cheap impression that lifts it off.
             self.priorities[at] = min(pacer.need, pacer.need**0.5) * pacer.funded
-            self.multipliers[at], self._synced[at] = pacer.multiplier, now
+            self.multipliers[at] = pacer.multiplier
             start, end = self._days[at]
             if now < start + _TYPICAL_UNTIL * (end - start):
                 self._typical[at] = pacer.multiplier
         for _, pacer in self._retired:
-            if not pacer.idle:
+            if pacer.has_news:
                 pacer.close(now)
         self._retired = [(until, pacer) for until, pacer in self._retired if now < until]
+
+    def note_refusal(self, at: int) -> None:
+        """Campaigns that are out of money must not crowd out the others until the next `sync`."""
+        if (pacer := self.pacers[at]) is None or not pacer.funded:
+            self.priorities[at] = 0
 
     def close(self, now: float) -> None:
         self.priorities[:] = 0

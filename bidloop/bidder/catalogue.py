@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bidloop.bidder.embedding import log_weights
+from bidloop.bidder.embedding import PROBES, log_weights
 from bidloop.bidder.retrieval import AdIndex, Scoring
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.scorer import Scores
 from bidloop.campaigns import Campaign
 
+_REVENUE = {"p_click", "p_conversion", "value"}
 _SAMPLE = 32
 _SAMPLE_EVERY = 101
 
@@ -43,6 +44,8 @@ class Catalogue:
         self.index: AdIndex | None = None
         self._model, self._shortlist, self._click_floor = model, shortlist, click_floor
         self._sizes = np.array([len(own) for own in self.ads])
+        self.small = bool(self._sizes.sum() <= shortlist + PROBES)
+        """Then every ad is scored, and the index takes no time to build."""
         self._starts = [0, *self._sizes.cumsum().tolist()]
         self._owners = np.arange(len(campaigns)).repeat(self._sizes)
         self._worth = np.array([campaign.worth for campaign in campaigns])
@@ -73,6 +76,7 @@ class Catalogue:
         self._asked += 1
         filling = len(self._sample) < _SAMPLE
         if filling or self._asked % _SAMPLE_EVERY == 0:
+            self._model.score(self.ads[0][:1], shared=request)  # a bad one would spoil each index
             self._sample.append(request)
             self._grown |= filling and len(self._sample) == _SAMPLE
 
@@ -90,7 +94,7 @@ class Catalogue:
         listed = index.shortlist(request, logs)
         outcomes, scores = index.score(request, listed, extra, model)
         owners, worth = self._owners[listed], self._worth
-        if scores.value is None:  # `expected_value` is then no revenue
+        if not scores.outputs.keys() >= _REVENUE:  # `expected_value` then means something else
             worth = worth * ~self._needs_value
         if factor:
             worth, present = worth.copy(), np.unique(owners[weights[owners] > 0])

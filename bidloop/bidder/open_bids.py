@@ -32,17 +32,19 @@ class OpenBids:
         self._lost: OrderedDict[str, _Bid] = OrderedDict()
         self._lock = threading.Lock()
 
+    def __contains__(self, auction: str) -> bool:
+        return auction in self._open
+
     def place(self, decision: Decision, pacer: Pacer, cap: int | None) -> bool:
         """Set the money and the view aside. False if either cannot be had."""
         user = decision.user if cap else None
         with self._lock:
             if decision.id in self._open or len(self._open) >= MAX_OPEN:
                 return False
-            if user and cap and not self.caps.take(user, decision.campaign, cap, decision.time):
-                return False
             if not pacer.reserve(decision.id, decision.cost(), decision.time):
-                if user:
-                    self.caps.correct(user, decision.campaign, decision.time, -1)
+                return False
+            if user and cap and not self.caps.take(user, decision.campaign, cap, decision.time):
+                pacer.settle(decision.id, 0.0)
                 return False
             self._open[decision.id] = _Bid(decision, pacer, user)
             self._lost.pop(decision.id, None)

@@ -84,7 +84,8 @@ class Pacer:
         self._lease = self._wanted = lease_share * budget
         self._times = np.linspace(start, end, len(traffic) + 1)
         self._shares = np.cumsum([0, *traffic]) / sum(traffic)
-        self._free = 0.0
+        self._free = self._refused = 0.0
+        self._drained = False
         self._unreported = _Bought()
         self._holds: OrderedDict[str, tuple[float, float]] = OrderedDict()  # amount and expiry
         self._settled: OrderedDict[str, None] = OrderedDict()
@@ -92,13 +93,19 @@ class Pacer:
 
     @property
     def funded(self) -> bool:
-        """Whether any of its lease is unspent."""
-        return self._free > 0 or bool(self._holds)
+        """Whether its lease is likely to cover a bid."""
+        return self._free > self._refused
+
+    @property
+    def has_news(self) -> bool:
+        """Whether there are wins that the ledger has not been told of."""
+        return self._unreported.wins > 0
 
     @property
     def idle(self) -> bool:
-        """Whether it has nothing to tell the ledger, and no larger lease to ask for."""
-        return not self._unreported.wins and self._wanted == self._lease
+        """Whether it has nothing to tell the ledger, and nothing to get from it."""
+        ample = self._free > max(self._wanted / 2, self._refused)
+        return not self.has_news and (ample or self._drained)
 
     def reserve(self, auction: str, bid: float, now: float) -> bool:
         """Set a bid's amount aside until it is settled or `hold_s` is over. Bid only if True."""
@@ -110,6 +117,7 @@ class Pacer:
                 return False
             if bid > self._free:
                 self._wanted = max(self._wanted, bid)  # a small budget's lease may be under a bid
+                self._refused = bid
                 return False
             self._free -= bid
             self._holds[auction] = bid, now + self._hold_s
@@ -162,6 +170,7 @@ class Pacer:
             account = self._ledger.update(self._key, change)
             with self._lock:
                 self._free += granted - returned
+                self._drained, self._refused = granted < asked, self._refused / 2
                 self._unreported = self._unreported.plus(bought, -1)
                 self.need, self.spent = account["multiplier"], account["spent"]
                 self.multiplier = min(self.need, _ceiling(_Bought.of(account)))

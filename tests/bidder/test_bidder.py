@@ -1,4 +1,3 @@
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -34,7 +33,7 @@ class Rates:
         usual = {"p_click": 0.1, "p_conversion": 0.1, "value": 50}
         rows = [usual | (shared or {}) | row for row in rows]
         found = {name: np.array([float(row[name]) for row in rows]) for name in self.outputs}
-        found["p_click"] *= [self.by_creative.get(row.get("creative"), 1) for row in rows]
+        found[self.outputs[0]] *= [self.by_creative.get(row.get("creative"), 1) for row in rows]
         return Scores(self.version, found | {"expected_value": np.prod([*found.values()], axis=0)})
 
 
@@ -209,6 +208,19 @@ def test_bidders_in_threads_and_after_restarts_never_pass_the_budget_with_fees(t
         assert 4 < sum(pool.map(spend, "abc")) <= 5
 
 
+def test_campaigns_that_are_out_of_money_do_not_crowd_out_the_others():
+    spent = [campaign(str(number), target_cpa=100, daily_budget=0.01) for number in range(9)]
+    bidder = bidder_of(*spent, campaign())
+    assert [bool(ask(bidder, number)) for number in range(5)] == [False, False, True, True, True]
+
+
+def test_a_lease_that_open_bids_have_used_up_is_renewed_at_the_next_sync():
+    bidder = bidder_of(campaign(daily_budget=24))
+    assert [bool(ask(bidder, number)) for number in range(3)] == [True, True, False]
+    assert ask(bidder, 3, at=NOON + 2) and not ask(bidder, 3, at=NOON + 2)
+    assert bidder.outcomes == {"bid": 3, "no budget": 1, "repeat": 1}
+
+
 def test_a_win_is_charged_once_even_if_it_is_told_late_or_after_midnight():
     ledger = MemoryLedger()
     bidder = bidder_of(ledger=ledger)
@@ -250,7 +262,7 @@ def test_cells_factors_other_versions_and_bids_that_hold_nothing():
     ghosts = [ask(cell, number, "ann", options=options) for number in range(5)]
     assert [(ghost.version, ghost.value) for ghost in ghosts] == [(7, pytest.approx(0.05))] * 5
     assert [bool(ask(cell, user, user)) for user in ("ann", "bob", "cyd")] == [True, True, False]
-    assert cell.withdraw("ann") and ask(cell, "again", "ann")
+    assert cell.withdraw("ann") and ask(cell, "again", "ann", at=NOON + 2)
     assert ask(bidder_of(own, ledger=ledger, cell="a", budget_share=0.5, lease_share=1), 0, "ann")
 
 
@@ -258,6 +270,7 @@ def test_without_the_predictions_that_a_goal_needs_it_does_not_bid():
     for model, own in (
         (Model(), campaign()),
         (Rates(outputs=["p_click"]), campaign()),
+        (Rates(outputs=["p_conversion", "value"]), campaign(target_roas=2)),
         (Rates(outputs=["p_click"]), campaign(target_roas=2)),
         (Rates(outputs=["p_click", "p_conversion"]), campaign(target_roas=2)),
     ):
@@ -292,7 +305,7 @@ def test_its_threads_outlast_a_ledger_that_fails_and_hand_the_lease_back():
     ledger = Failing()
     with bidder_of(ledger=ledger, sync_s=0.01) as bidder:
         ledger.failures = 3
-        decision = wait_for(lambda: bidder.decide(Request(str(time.time()), {})), "a bid", 20)
+        decision = bidder.decide(Request("a", {}))
         bidder.won(decision.id)
         wait_for(lambda: bidder.budgets.pacers[0].spent, "the win to be reported", 20)
     leased = sum(account.get("leased", 0) for account in ledger.accounts.values())

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 import uuid
 from pathlib import Path
 
@@ -70,44 +72,54 @@ def test_alerts_and_panels_use_metrics_that_exist_and_the_manual_covers_them():
 
 @pytest.mark.kafka
 @pytest.mark.slow
-def test_the_services_own_commands_and_config_bring_a_version_to_the_bidder(broker, tmp_path):
-    """Only addresses change: one machine has no name "kafka", and one port 9464."""
+def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(broker, tmp_path):
+    """Only addresses and the pace change: one machine has no name "kafka", and one port 9464."""
     prefix, ports, processes = f"test-{uuid.uuid4().hex[:8]}", {}, {}
     config = (ROOT / "deploy/compose/bidloop.toml").read_text().replace("kafka:9092", broker)
+    config = config.replace('every = "1m"', 'every = "10s"')
     (tmp_path / "bidloop.toml").write_text(
         config.replace("[kafka]", f'[kafka]\nprefix = "{prefix}"')
     )
+    bidder = f"127.0.0.1:{free_port()}"
 
     def local(words, name):
         port = str(ports.setdefault(name, free_port()))
-        places = {"kafka:9092": broker, "0.0.0.0": "127.0.0.1", "9464": port, "/opt": str(ROOT)}
+        places = {"bidder:8090": bidder, "8090": bidder.split(":")[1], "9464": port}
+        places |= {"0.0.0.0": "127.0.0.1", "/opt": str(ROOT)}
         pattern = "|".join(map(re.escape, places))
         words = [re.sub(pattern, lambda found: places[found[0]], word) for word in words]
         return [sys.executable if word == "python" else word for word in words]
 
-    def start(name, *more):
+    def start(name):
         service = SERVICES[name]
         program = local(service["entrypoint"], name) if "entrypoint" in service else BIDLOOP
         with (tmp_path / f"{name}.log").open("w") as log:
-            command = [*program, *local(service["command"], name), *more]
+            command = [*program, *local(service["command"], name)]
             processes[name] = subprocess.Popen(command, cwd=tmp_path, stdout=log, stderr=log)
-        return processes[name]
 
-    def bidder_has_a_version():
+    def get(path):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{bidder}{path}", timeout=30) as response:
+            return json.load(response)
+
+    def bidder_wins_with_a_version():
         for name, process in processes.items():
-            assert not process.poll(), (tmp_path / f"{name}.log").read_text()
-        return re.search(r"^version \d+ chooses", (tmp_path / "bidder.log").read_text(), re.M)
+            assert process.poll() is None, (tmp_path / f"{name}.log").read_text()
+        return re.search(r"^version [1-9]\d* won", (tmp_path / "bidder.log").read_text(), re.M)
 
+    checked = ("joiner", "learner", "publisher", "shader", "bidder")
     try:
-        assert start("simulator").wait() == 0
-        for name in ("joiner", "learner", "publisher", "producer"):
+        for name in (*checked, "simulator"):
             start(name)
-        start("bidder", "--prefix", prefix)
-        wait_for(bidder_has_a_version, "the bidder to score", seconds=300)
-        for name in ("joiner", "learner", "publisher"):
+        wait_for(bidder_wins_with_a_version, "the bidder to win with a version", seconds=400)
+        wait_for(lambda: get("/health")["shading"], "the shader to reach the bidder")
+        assert sum(get("/health")["spent"].values()) > 0
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            get("/won?id=a&price=9")
+        for name in reversed(checked):
             subprocess.run(local(SERVICES[name]["healthcheck"]["test"][1:], name), check=True)
             processes[name].terminate()
-            assert processes[name].wait(30) == 0
+            assert processes[name].wait(60) == 0
     finally:
         for process in processes.values():
             process.kill()
