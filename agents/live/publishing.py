@@ -144,6 +144,7 @@ class PublisherDesk(Desk):
             _log.info("Dropped a candidate, since a rewind came while it was being made")
         elif decision.version:
             self._writer.publish(decision.version, cut=deciding.cut, trial=self._trials.new())
+            self._current_moved |= bool(self._writer.catalog.on_trial)  # it may never serve
             _log.info("Published version %d", decision.version.manifest.version)
         else:
             self._writer.hold(decision.record)

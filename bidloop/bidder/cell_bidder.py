@@ -100,7 +100,7 @@ class CellBidder:
             assigned = self._model.assign(request.id, request.user, now)
         except NoVersionError:
             return Placement(request, now, None, {})
-        cell, marks = assigned.cell and assigned.cell.name, assigned.marks()
+        cell, marks = assigned.cell.name if assigned.cell else None, assigned.marks()
         bidder, factor = self._bidder(assigned, now), assigned.factor(request.features)
         decision = bidder.decide(
             request, factor=lambda _: factor, model=assigned, reserve=not assigned.holdout

@@ -46,7 +46,7 @@ def list_versions(config: Path, as_json: bool) -> None:
     versions = [_describe(catalog, n) for n in sorted({*catalog.manifests, *catalog.unreadable})]
     if as_json:
         service = {"current": catalog.current, "pinned": catalog.pinned}
-        service |= {"canary": catalog.on_trial and catalog.on_trial.version}
+        service |= {"canary": catalog.on_trial.version if catalog.on_trial else None}
         click.echo(json.dumps({**service, "versions": versions, "held": catalog.held}, indent=2))
     elif versions or catalog.held:
         rows = [(v["version"], v["trained_until"], v["state"], v["reason"]) for v in versions]

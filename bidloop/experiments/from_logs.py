@@ -138,7 +138,9 @@ class _Money:
         return amount / below * (1 / self._arrived) if below.value > 0 else None
 
     def _figure(self, contrast: Contrast | None, measure: str, scale: float = 1.0) -> Json | None:
-        return contrast and self._cells.estimate(contrast, measure).figure(self._alpha, scale)
+        if contrast is None:
+            return None
+        return self._cells.estimate(contrast, measure).figure(self._alpha, scale)
 
 
 def _inverted(per_spend: Json | None) -> Json | None:

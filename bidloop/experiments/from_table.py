@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import polars as pl
 
@@ -112,11 +113,12 @@ def _cell_names(frame: pl.DataFrame, asked: Question, path: Path, warnings: list
         )
     if len(names) == 1:
         raise InputError(f"{where}: every row is in the control, so there is nothing to compare.")
-    alike = Counter(" ".join(name.casefold().split()) for name in names)
-    if twins := sorted(name for name in names if alike[" ".join(name.casefold().split())] > 1):
-        warnings.append(
-            f"Cells that differ only in case or spaces are kept apart: {listed(twins)}."
-        )
+    plain = {name: " ".join(normalize("NFKC", name).casefold().split()) for name in names}
+    alike, sizes = Counter(plain.values()), dict(frame[asked.cell].value_counts(name=LINE).rows())
+    if twins := sorted(name for name in names if alike[plain[name]] > 1):
+        warnings.append(f"Cells that differ only in spelling are kept apart: {listed(twins)}.")
+    if lone := sorted(name for name in names if sizes[name] == 1):
+        warnings.append(f"A cell of one row may be a total or a slip: {listed(lone)}.")
     return [asked.control, *sorted(set(names) - {asked.control})]
 
 

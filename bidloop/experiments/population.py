@@ -96,7 +96,7 @@ def _doubts(
     settings: ExperimentSettings, activity: Activity, orders: pl.DataFrame, users: pl.DataFrame
 ) -> list[str]:
     found, ads = [], activity.ads
-    shown, counted = ads["impressions"].sum(), users["impressions"].sum()
+    shown, counted = int(ads["impressions"].sum()), int(users["impressions"].sum())
     if settings.bids:
         sizes = dict(users["cell"].value_counts().iter_rows())
         found.append(split_warning(sizes, {cell.name: cell.share for cell in settings.cells}))
@@ -107,7 +107,7 @@ def _doubts(
             )
     if counted < shown:
         found.append(
-            f"{shown - counted:,.0f} of {shown:,.0f} impressions are left out, since they have no "
+            f"{shown - counted:,} of {shown:,} impressions are left out, since they have no "
             "user" + (", or one who is not in the bids." if settings.bids else ".")
         )
     for holdout in (cell.name for cell in settings.cells if cell.holdout):
@@ -127,6 +127,6 @@ def _doubts(
         (orders["value"].null_count() % max(len(orders), 1), "have no value, and add no revenue"),
     ):
         found.append(f"{count:,} of {len(orders):,} conversions {what}." if count else None)
-    if 0 < (priced := ads["priced"].sum()) < shown:
-        found.append(f"{shown - priced:,.0f} impressions have no price, so spend is too low.")
+    if 0 < (priced := int(ads["priced"].sum())) < shown:
+        found.append(f"{shown - priced:,} impressions have no price, so spend is too low.")
     return [message for message in found if message]

@@ -63,7 +63,8 @@ def uplift_of(
             ranks[:, block] = top_shares(learner.model().effects(columns))
         learner.learn_many(columns, treated[block], outcome[block])
     held_out = np.concatenate(blocks[1:])
-    area, curve = qini(*ranks[:, held_out], treated[held_out], outcome[held_out])
+    above, reached = ranks[:, held_out]
+    area, curve = qini(above, reached, treated[held_out], outcome[held_out])
     return {
         "qini": area.figure(alpha),
         "verdict": area.verdict(alpha),

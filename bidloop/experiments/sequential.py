@@ -77,8 +77,8 @@ class Contrast:
     """By cell, a weight for each measure."""
 
     def __add__(self, other: Self) -> Self:
-        names = {**self.weights, **other.weights}
-        weights = {n: self.weights.get(n, 0) + other.weights.get(n, 0) for n in names}
+        both = {n: own + other.weights[n] for n, own in self.weights.items() if n in other.weights}
+        weights = {**self.weights, **other.weights, **both}
         return replace(self, value=self.value + other.value, weights=weights)
 
     def __mul__(self, factor: float) -> Self:

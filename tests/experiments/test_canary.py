@@ -123,7 +123,9 @@ def test_a_cells_version_is_kept_and_cells_outlast_kafka_on_disk(topic, writer, 
 def test_a_publisher_rules_from_the_learners_report_and_the_topic_alone(topic, writer, tmp_path):
     path = topic.write_config(tmp_path)
     cells = 'cells = [{name="a", share=0.5}, {name="b", share=0.5, value="incremental"}]'
-    design = f'[experiment]\nname = "x"\nuplift = "u.json"\n{cells}'
+    design = (
+        f'[experiment]\nname = "x"\nstart = 2026-01-01T00:00:00+01:00\nuplift = "u.json"\n{cells}'
+    )
     path.write_text(f'{path.read_text()}[canary]\nshare = 0.1\nshortest = "0s"\n{design}')
     config = load_config(path)
     ensure_topics(config.kafka, ())
@@ -154,6 +156,9 @@ def test_a_publisher_rules_from_the_learners_report_and_the_topic_alone(topic, w
         (tmp_path / "u.json").write_text(json.dumps(UPLIFT.to_json()))
         assert trials.watch()
         assert (writer.catalog.current, trials.problems()) == (3, [])
+        unchanged = cluster.ends([(topic.name, 0)])
+        trials.watch()
+        assert cluster.ends([(topic.name, 0)]) == unchanged
         (tmp_path / "u.json").write_text("{")
         trials.watch()
         assert writer.catalog.experiment.uplift["users"] == 1000

@@ -97,6 +97,12 @@ def test_an_empty_outcome_is_skipped_or_zero_as_asked(write):
     assert "left out: 1" in report(path, "--missing", "skip").stderr
 
 
+def test_stray_cells_are_pointed_out(write):
+    said = report(write("arm,spend\n" + "off,1\non,2\nOn,3\n" * 2 + "Total,12\n")).stderr
+    assert "kept apart: On, on" in said
+    assert "a total or a slip: Total." in said
+
+
 def test_without_any_variation_nothing_is_certain(write):
     path = write("arm,spend\n" + "off,0\non,0\n" * 200)
     assert found(path)["on"]["low"] < 0 < found(path)["on"]["high"]
