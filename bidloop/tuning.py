@@ -27,10 +27,10 @@ def _load_kernels_quickly() -> None:
     cache. That takes a second. A cached kernel needs only the runtime, and compiling imports the
     rules by itself."""
     from numba.core import caching
-    from numba.core.runtime import rtsys
+    from numba.core.runtime.nrt import rtsys
 
     def load_overload(cache: Any, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)  # type: ignore[no-untyped-call]
+        rtsys.initialize(context)
         with cache._guard_against_spurious_io_errors():
             return cache._load_overload(signature, context)
 

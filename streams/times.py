@@ -133,7 +133,8 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
     if "f" in spans and spans["f"][1] > (finest := spans["f"][0] + 6):
         spans |= {"f": (spans["f"][0], finest), "beyond": (finest, spans["f"][1])}
     *numbers, alike = numbers_within(text, first.encode(), list(spans.values())).T
-    parts, fits = dict(zip(spans, numbers, strict=True)), alike.astype(np.bool_)
+    parts = dict(zip(spans, numbers, strict=True))
+    fits: Array = alike.astype(np.bool_)
     micros = np.zeros(len(rows), np.int64)
     if "count" in parts:
         unit = UNITS[style.format or UNIT_BY_DIGITS[spans["count"][1]]]

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import lz4.frame
+import lz4.frame  # type: ignore[import-untyped]
 import numpy as np
 from aiokafka import codec
 from aiokafka.errors import CorruptRecordException, UnsupportedCodecError
@@ -148,7 +148,7 @@ def _is_abort(body: memoryview) -> bool:
         while body[at] > 127:
             at += 1
         at += 1
-    return body[at + 2 : at + 4] == b"\0\0"
+    return bytes(body[at + 2 : at + 4]) == b"\0\0"
 
 
 @kernel

@@ -129,7 +129,7 @@ def _next(at: int, end: int, separator: int) -> int:
     while not found and at + SPAN < end:
         at += SPAN
         found = equal_at(at, separator)
-    return min(at + first_bit(found), end)  # type: ignore[no-any-return]
+    return min(at + first_bit(found), end)
 
 
 @step
