@@ -3,10 +3,14 @@
 import json
 import os
 import socket
+import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from kafka.errors import AuthorizationError
 
 from agents.plan import Plan
 from state.checkpoints import Checkpoints
@@ -19,6 +23,8 @@ from streams.kafka_settings import KafkaSettings
 from streams.pseudonyms import Pseudonyms
 from streams.sources import Sources
 from streams.topics import ensure_topics
+
+_FOUNDING_S = 120
 
 
 @dataclass(frozen=True)
@@ -80,9 +86,9 @@ def join_service(
     with Cluster(kafka) as cluster:
         charter = read_control(cluster).charter
         if charter is None:
-            send_order(kafka, _draft(cluster, plan, state.start_from, fingerprint))
-        while charter is None:  # of several founders, the first wins
-            charter = read_control(cluster).charter
+            with suppress(AuthorizationError):  # under ACLs, only the learner may found it
+                send_order(kafka, _draft(cluster, plan, state.start_from, fingerprint))
+            charter = _first_charter(cluster)
     where = f'the service with the prefix "{kafka.prefix}"'
     check_fingerprint(charter.fingerprint, fingerprint, where)
     if state.start_from and charter.backtest is None:
@@ -96,6 +102,19 @@ def join_service(
 def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
     inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
     return plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
+
+
+def _first_charter(cluster: Cluster) -> Charter:
+    """Of several founders, the first wins."""
+    deadline = time.monotonic() + _FOUNDING_S
+    while (charter := read_control(cluster).charter) is None:
+        if time.monotonic() > deadline:
+            raise ConnectionError(
+                f'No worker has founded the service, and this one may not write to "'
+                f'{cluster.kafka.topic("control")}". Start the learner, with the rights of its role.'
+            )
+        time.sleep(0.2)
+    return charter
 
 
 def _draft(

@@ -70,7 +70,7 @@ def test_the_roles_work_and_a_bidder_reads_models_and_profiles_and_nothing_else(
         loop.tables["kafka"] |= {"brokers": [safe], "sasl": "SCRAM-SHA-512"}
         for role in WORKERS:
             loop.start("--role", role, env={USERNAME_VARIABLE: role, PASSWORD_VARIABLE: PASSWORD})
-        assert outcome(loop.wait_until(lambda status: status["version"])) == outcome(
+        assert outcome(loop.wait_until(lambda status: status["version"], seconds=200)) == outcome(
             loop.backtest()
         )
 
