@@ -17,19 +17,24 @@ from bidloop.simulator.auctions.market import FEATURES
 from state.store import Store
 from streams.frames import FeatureNames, Kind
 
-HEALTHY = MarketSettings(visits_a_day=800, lot=160, users=2000, target_cpa=8, turnover=False)
+HEALTHY = MarketSettings(
+    visits_a_day=600, lot=200, users=2000, slots=5, target_cpa=8, turnover=False
+)
 FAULTS = (
     Fault("off_goal", slot=0, day=2),
     Fault("under_delivering", slot=1),
     Fault("worn_out_creative", slot=2, day=1),
     Fault("wasteful_publisher", slot=3),
 )
-PLANTED = {
-    ("off_goal", "campaign-0-0", None),
-    ("under_delivering", "campaign-1-0", None),
-    ("worn_out_creative", "campaign-2-0", "campaign-2-0-a"),
-    ("wasteful_publisher", "campaign-3-0", "publisher-0"),
-}
+
+
+def planted(market):
+    return {
+        ("off_goal", "campaign-0-0", None),
+        ("under_delivering", "campaign-1-0", None),
+        ("worn_out_creative", "campaign-2-0", market.ads[market.best_creatives[2]]["creative"]),
+        ("wasteful_publisher", "campaign-3-0", "publisher-0"),
+    }
 
 
 def traded(settings, seed, policy="oracle"):
@@ -43,7 +48,7 @@ def traded(settings, seed, policy="oracle"):
 
 
 def on_their_goals(market, trading):
-    totals = (table.sum(axis=0) for table in (trading.spend, trading.conversions, trading.revenue))
+    totals = trading.totals()
     return [
         campaign.model_copy(
             update={"target_cpa": spend / conversions}
@@ -80,11 +85,11 @@ def main() -> None:
         campaigns = on_their_goals(market, trading)
         alarms = named(findings_of(market, campaigns, hours))
         market, _, hours = traded(replace(HEALTHY, faults=FAULTS), seed)
-        found = named(findings_of(market, campaigns, hours))
+        found, faults = named(findings_of(market, campaigns, hours)), planted(market)
         print(
             f"Seed {seed}. Healthy: {sorted(alarms, key=str) or 'quiet'}. With faults: "
-            f"{len(found & PLANTED)} of 4 named. Missed: {sorted(PLANTED - found, key=str)}. "
-            f"Others: {sorted(found - PLANTED, key=str)}",
+            f"{len(found & faults)} of 4 named. Missed: {sorted(faults - found, key=str)}. "
+            f"Others: {sorted(found - faults, key=str)}",
             flush=True,
         )
 

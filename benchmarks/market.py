@@ -2,7 +2,8 @@
 
 The targets are so loose that every policy spends its budgets. Intervals are 95%, over seeds, and
 paired, since all policies meet the same visits. The first conversion window is not judged.
-`--part goal` tightens the targets instead.
+`--part learning` and `--part buying` switch parts off in a smaller market, the latter under the
+oracle's predictions so that no luck in learning blurs them. `--part goal` tightens the targets.
 """
 
 import argparse
@@ -17,19 +18,22 @@ from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy,
 
 MARKET = MarketSettings(target_cpa=8)
 SMALLER = replace(MARKET, days=5, visits_a_day=900, lot=400, users=1400, slots=4, conversion_days=2)
-OURS = POLICIES["bidloop"]
+OURS, ORACLE = POLICIES["bidloop"], POLICIES["oracle"]
 PARTS = {
     "policies": POLICIES | {"daily LR with crosses": Policy("daily LR", crosses=True)},
-    "ablations": {
+    "learning": {
         "bidloop": OURS,
         "no crosses": replace(OURS, crosses=False),
         "naive labels": replace(OURS, delay="naive"),
         "a version a day": replace(OURS, every="1d"),
-        "no shading": replace(OURS, shading=False),
-        "no pacing": replace(OURS, pacing=False),
         "no creative exploration": replace(OURS, exploring=False),
-        "no choice of route": replace(OURS, routing=False),
-        "no frequency cap": replace(OURS, capping=False),
+    },
+    "buying": {
+        "oracle": ORACLE,
+        "no shading": replace(ORACLE, shading=False),
+        "no pacing": replace(ORACLE, pacing=False),
+        "no choice of route": replace(ORACLE, routing=False),
+        "no frequency cap": replace(ORACLE, capping=False),
     },
 }
 
@@ -56,13 +60,14 @@ def compare(settings, policies, seeds, kept):
         for seed in seeds
     ]
     tables = {name: np.array([run[name] for run in runs]).T for name in policies}
-    print("| Policy | Spent | CPA | against bidloop | ROAS | against bidloop |")
+    whole = "bidloop" if "bidloop" in tables else "oracle"
+    print(f"| Policy | Spent | CPA | against {whole} | ROAS | against {whole} |")
     for name, (spent, cpa, roas) in tables.items():
-        _, our_cpa, our_roas = tables["bidloop"]
+        _, our_cpa, our_roas = tables[whole]
         cells = [f"{spent.mean():.1%}", interval(cpa, ".3f"), interval(cpa / our_cpa - 1, "+.1%")]
         cells += [interval(roas, ".1f"), interval(roas / our_roas - 1, "+.1%")]
         print(f"| {name} | {' | '.join(cells)} |")
-    for name in ("daily LR", "daily LR with crosses") if "oracle" in tables else ():
+    for name in ("daily LR", "daily LR with crosses") if "daily LR" in tables else ():
         low, own, high = (tables[key][1:] for key in (name, "bidloop", "oracle"))
         closed = (own - low) / (high - low)
         print(

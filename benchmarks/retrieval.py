@@ -74,7 +74,7 @@ def main() -> None:
     print(f"Indexing {len(ads):,} ads takes {time.process_time() - start:.0f} s of CPU")
 
     recalls, tops, start = [], [], time.process_time()
-    for request in requests[100:130]:
+    for request in requests[100:120]:
         parts = [model.score(ads[at : at + 256], shared=request) for at in range(0, len(ads), 256)]
         conversions = np.concatenate([part.p_click * part.p_conversion for part in parts])
         revenue = np.concatenate([part.expected_value for part in parts])

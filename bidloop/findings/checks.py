@@ -14,7 +14,10 @@ from bidloop.findings.tally import OTHER
 _DOUBT = 0.001
 _GOAL_SLACK = 1.1
 _DELIVERED, _DELIVERY_DAYS = 0.8, 3
-_WORN, _WORN_BESIDE_OTHERS, _WORN_ALONE, _WORN_ERRORS = 0.65, 0.7, 0.45, 4
+# Shares of its click rate that a creative has kept. A whole campaign's rate wanders, so a smaller
+# loss counts only if the other creatives did not share it.
+_WORN_ALONE, _WORN, _WORN_BESIDE_OTHERS, _WORN_SURELY = 0.5, 0.65, 0.7, 0.8
+_WORN_ERRORS = 4
 _WASTE, _LEAST_SHARE = 2.0, 0.02
 
 Finding = dict[str, Any]
@@ -124,8 +127,8 @@ def worn_out_creatives(case: Case) -> Iterator[Finding]:
         kept, error = _click_ratio(own, early, late)
         others, their_error = _click_ratio(shown.filter(pl.col("creative") != code), early, late)
         beside = kept / others * math.exp(_WORN_ERRORS / 2 * math.hypot(error, their_error))
-        sure = kept * math.exp(_WORN_ERRORS * error)
-        if not (sure < _WORN_ALONE or (kept < _WORN and sure < 1 and beside < _WORN_BESIDE_OTHERS)):
+        large = kept < _WORN_ALONE or (kept < _WORN and beside < _WORN_BESIDE_OTHERS)
+        if not (large and kept * math.exp(_WORN_ERRORS * error) < _WORN_SURELY):
             continue
         rates = [own.filter(pl.col("day").is_in(part)).sum() for part in (early, late)]
         before, after = (sums["clicks"].item() / sums["impressions"].item() for sums in rates)

@@ -26,6 +26,9 @@ def test_the_demo_runs_the_whole_loop_and_sets_it_against_the_truth(tmp_path, mo
     scored = truth.filter(pl.col("time").dt.epoch("us").is_between(judged["first"], judged["last"]))
     assert judged["actual"] == pytest.approx(scored["converted"].sum(), abs=2)
     assert judged["revenue"]["actual"] == pytest.approx(scored["revenue"].sum(), rel=0.03)
+    policies = summary["market"]["policies"]
+    assert policies["oracle"]["cpa"] < policies["bidloop"]["cpa"] < policies["click rate"]["cpa"]
+    assert "daily LR" in result.stdout and summary["findings"]["campaigns"] > 0
     clicks, conversions, *_ = summary["truth"]
     assert clicks["online"] / clicks["true"] == pytest.approx(1, abs=0.05)
     assert conversions["online"] / conversions["true"] == pytest.approx(1, abs=0.2)

@@ -100,7 +100,8 @@ class Events:
         random, means = self._organic_random, self._organic[[visit.context for visit in visits]]
         for win in wins:
             means[win.visit.number - visits[0].number] -= self._claimed(win)
-        buyers = [visits[at].request for at in np.arange(len(visits)).repeat(random.poisson(means))]
+        counts = np.asarray(random.poisson(means)).tolist()
+        buyers = [v.request for v, n in zip(visits, counts, strict=True) for _ in range(n)]
         within = self._delays.share_by(self._settings.conversion_days * DAY / SECOND, np.zeros(1))
         delays = self._delays.quantile(random.random(len(buyers)) * within, np.zeros(1))
         times = (np.array([request.time for request in buyers], float) + delays) * SECOND

@@ -67,7 +67,7 @@ class Loop(Forecast):
 
     def __init__(self, market: Market, store: Store, crosses: bool, **tables: Any) -> None:
         super().__init__(market)
-        join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")  # type: ignore[arg-type]
+        join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")
         features = FeatureSettings(
             size=4096,
             calendar=False,

@@ -93,6 +93,12 @@ class Market:
         self._scores[1] += _SEGMENT_ORDERS[self.codes["segment"], None]
         self._scores[:2] += _BAIT[:, None, None] * self._bait()
         self._wander = self._wandering()
+        rates = self.rates(0, healthy=True)
+        by_cpa = np.array([campaign.goal == "CPA" for campaign in self.campaigns])[self.owners]
+        worth = np.where(by_cpa, rates[:2].prod(axis=0), rates.prod(axis=0)).mean(axis=0)
+        firsts = np.arange(0, len(self.ads), CREATIVES)
+        self.best_creatives = firsts + worth.reshape(-1, CREATIVES).argmax(axis=1)
+        """For each campaign, the ad that is best on average. That is the one which wears out."""
 
     def rates(self, hour: int, *, healthy: bool = False) -> Array:
         """[3, contexts, ads]: the true p_click, p_conversion and value in this hour."""
@@ -155,7 +161,8 @@ class Market:
         normal, sizes = self._random.standard_normal, (len(CONTEXT[field]), groups.max() + 1)
         shared = normal((sizes[0], _TRAITS)) @ normal((_TRAITS, sizes[1])) / np.sqrt(_TRAITS)
         table: Array = np.sqrt(0.75) * shared + 0.5 * normal(sizes)
-        return table[np.ix_(self.codes[field], groups)]
+        spread: Array = table[np.ix_(self.codes[field], groups)]
+        return spread
 
     def _bait(self) -> Array:
         """Half of the campaigns have a click-bait creative, and two publishers trick clicks."""
@@ -172,14 +179,15 @@ class Market:
             steps[hour] = kept * steps[hour - 1] + np.sqrt(1 - kept**2) * steps[hour]
         jumps = self._random.normal(0, 3 * self.settings.drift, shape)
         jumps *= self._random.random(shape) < _SHOCKS_A_DAY / 24
-        return steps + jumps.cumsum(axis=0)
+        wander: Array = steps + jumps.cumsum(axis=0)
+        return wander
 
     def _spoil(self, odds: Array, fault: Fault, days: float) -> None:
         ads = np.flatnonzero(np.array(self._slots)[self.owners] == fault.slot)
         if fault.kind == "off_goal":  # a broken landing page
             odds[1][:, ads] *= 0.2
-        elif fault.kind == "worn_out_creative":  # the first of each campaign
-            odds[0][:, ads[::CREATIVES]] *= max(0.85**days, 0.2)
+        elif fault.kind == "worn_out_creative":
+            odds[0][:, np.intersect1d(ads, self.best_creatives)] *= max(0.85**days, 0.2)
         elif fault.kind == "wasteful_publisher":  # the largest sends clicks that never buy
             odds[1][np.ix_(self.codes["publisher"] == 0, ads)] *= 0.05
 
