@@ -1,7 +1,6 @@
 """From a request to a bid: the campaign, the creative, the route and the price."""
 
 import logging
-import operator
 import threading
 import time
 from collections import Counter
@@ -12,16 +11,17 @@ from typing import Self
 import numpy as np
 
 from bidloop.bidder.budgets import Budgets
-from bidloop.bidder.catalogue import Candidate, Catalogue
-from bidloop.bidder.creatives import Evidence, draw, propensities
+from bidloop.bidder.catalogue import Catalogue
+from bidloop.bidder.creatives import Evidence
 from bidloop.bidder.decisions import Decision, Profile, Profiles, Request
 from bidloop.bidder.ledger import Ledger
 from bidloop.bidder.model import NoVersionError
 from bidloop.bidder.open_bids import OpenBids
+from bidloop.bidder.pricing import Pricing
 from bidloop.bidder.retrieval import AdIndex, MissingOutputError, Scoring
 from bidloop.bidder.rows import Array, Row
 from bidloop.bidder.share_cap import ShareCap
-from bidloop.bidder.supply_paths import Shading, best_route
+from bidloop.bidder.supply_paths import Shading
 from bidloop.bidder.targeting import Targeting
 from bidloop.campaigns import Campaign, named_apart
 from online_models.shading import Shader
@@ -68,9 +68,11 @@ class Bidder:
         self.budgets = Budgets(
             ledger, own, cell=cell, share=budget_share, lease_share=lease_share, hold_s=hold_s
         )
-        self._context, self._profiles, self._explore = tuple(context), profiles, explore
+        self._profiles = profiles
         self._catalogue = Catalogue(model, own, sample, shortlist, click_floor)
         self._targeting, self._evidence = Targeting(own), Evidence(ledger, 1 / (explore or 1))
+        evidence = self._evidence if explore else None
+        self._pricing = Pricing(own, self._catalogue.ads, self.shader, context, evidence)
         self._bids = OpenBids(self.shader, self._evidence, hold_s)
         self._positions = {campaign.name: at for at, campaign in enumerate(own)}
         self._uncapped = np.array([campaign.frequency_cap is None for campaign in own])
@@ -200,8 +202,9 @@ class Bidder:
         unseen = (c for c in candidates if not self._seen_enough(c.position, profile, now))
         reason = "no value"
         for candidate in islice(unseen, _TRIES):
-            at, pacer = candidate.position, self.budgets.pacers[candidate.position]
-            if decision := self._price(request, now, candidate, profile):
+            at = candidate.position
+            pacer, pace = self.budgets.pacers[at], float(self.budgets.multipliers[at])
+            if decision := self._pricing.bid(request, now, candidate, pace, profile):
                 cap, reason = self.campaigns[at].frequency_cap, "no budget"
                 if not reserve or (pacer and self._bids.place(decision, pacer, cap)):
                     return decision
@@ -225,42 +228,6 @@ class Bidder:
     def _seen_enough(self, at: int, profile: Profile | None, now: float) -> bool:
         name, cap = self.campaigns[at].name, self.campaigns[at].frequency_cap
         return profile is not None and cap is not None and profile.views_today(name, now) >= cap
-
-    def _price(
-        self, request: Request, now: float, found: Candidate, profile: Profile | None
-    ) -> Decision | None:
-        campaign, features = self.campaigns[found.position], request.features
-        worth, propensity = found.worth.tolist(), 1.0
-        value, pace = max(worth), float(self.budgets.multipliers[found.position])
-        choice = worth.index(value)
-        if value <= 0 or pace * value < min([route.floor for route in request.routes]):
-            return None
-        if self._explore and len(worth) > 1:
-            chances = propensities(worth, self._evidence.of(campaign.name, campaign.creatives))
-            choice = draw(chances, request.id)
-            propensity, value = chances[choice], sum(map(operator.mul, chances, worth))
-        context = {name: features[name] for name in self._context if name in features}
-        most = value * campaign.max_bid_ratio
-        offer = best_route(self.shader, context, pace * value, request.routes, request.id, most)
-        if offer is None:
-            return None
-        ad, row = self._catalogue.ads[found.position][choice], found.first_row + choice
-        history = {} if profile is None else profile.features(ad, features, now)
-        return Decision(
-            id=request.id,
-            time=now,
-            user=request.user,
-            campaign=campaign.name,
-            creative=campaign.creatives[choice] if campaign.creatives else None,
-            propensity=propensity,
-            route=offer.route,
-            bid=offer.bid,
-            value=value,
-            version=found.scores.version,
-            scores={name: float(values[row]) for name, values in found.scores.outputs.items()},
-            features={**features, **ad, **history},
-            context=offer.context,
-        )
 
 
 def _check_campaigns(campaigns: Sequence[Campaign], profiles: Profiles | None) -> None:

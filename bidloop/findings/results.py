@@ -10,7 +10,6 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-from scipy.special import gammaincinv
 
 from streams.columns import Array
 
@@ -90,6 +89,8 @@ class Result:
 
     def at_most(self, doubt: float, *, in_revenue: bool = False) -> float:
         """The conversions that it is worth, but for a chance of `doubt`. Orders vary in size."""
+        from scipy.special import gammaincinv  # slow to import, and most backtests never ask
+
         if not self.ripe:
             return math.inf
         lumps = self.spread if in_revenue else 1
