@@ -95,7 +95,7 @@ def write_page(found: Findings, path: Path) -> None:
 
 
 def _uplifts(found: Findings) -> list[tuple[str, Json]]:
-    holders = {"all that bid": found.more} if found.more else found.cells
+    holders = {"with ads": found.more} if found.more else found.cells
     return [(name, each["uplift"]) for name, each in holders.items() if each.get("uplift")]
 
 
