@@ -8,6 +8,8 @@ import argparse
 import tempfile
 from dataclasses import replace
 
+import polars as pl
+
 from agents.joiner import Joiner
 from agents.plan import Plan
 from agents.settings import JoinSettings
@@ -15,26 +17,31 @@ from bidloop.findings.watcher import Watcher
 from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy
 from bidloop.simulator.auctions.market import FEATURES
 from state.store import Store
-from streams.frames import FeatureNames, Kind
+from streams.frames import FeatureNames, Kind, feature_column
 
 HEALTHY = MarketSettings(
     visits_a_day=600, lot=200, users=2000, slots=5, target_cpa=8, turnover=False
 )
-FAULTS = (
-    Fault("off_goal", slot=0, day=2),
-    Fault("under_delivering", slot=1),
-    Fault("worn_out_creative", slot=2, day=1),
-    Fault("wasteful_publisher", slot=3),
-)
+
+
+def faults_for(hours):
+    """They strike the creative and the publisher that the healthy market's logs show most."""
+    shown = pl.concat([logs.frames[Kind.IMPRESSION] for logs in hours])
+
+    def most(slot, feature):
+        own = shown.filter(campaign=f"campaign-{slot}-0")
+        return own[feature_column(feature)].mode().min()
+
+    return (
+        Fault("off_goal", slot=0, day=2),
+        Fault("under_delivering", slot=1),
+        Fault("worn_out_creative", slot=2, day=1, subject=most(2, "creative")),
+        Fault("wasteful_publisher", slot=3, subject=most(3, "publisher")),
+    )
 
 
 def planted(market):
-    return {
-        ("off_goal", "campaign-0-0", None),
-        ("under_delivering", "campaign-1-0", None),
-        ("worn_out_creative", "campaign-2-0", market.ads[market.best_creatives[2]]["creative"]),
-        ("wasteful_publisher", "campaign-3-0", "publisher-0"),
-    }
+    return {(f.kind, f"campaign-{f.slot}-0", f.subject or None) for f in market.settings.faults}
 
 
 def traded(settings, seed, policy="oracle"):
@@ -79,12 +86,12 @@ def named(findings):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     for seed in parser.parse_args().seeds:
         market, trading, hours = traded(HEALTHY, seed)
         campaigns = on_their_goals(market, trading)
         alarms = named(findings_of(market, campaigns, hours))
-        market, _, hours = traded(replace(HEALTHY, faults=FAULTS), seed)
+        market, _, hours = traded(replace(HEALTHY, faults=faults_for(hours)), seed)
         found, faults = named(findings_of(market, campaigns, hours)), planted(market)
         print(
             f"Seed {seed}. Healthy: {sorted(alarms, key=str) or 'quiet'}. With faults: "

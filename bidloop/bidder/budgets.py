@@ -13,7 +13,7 @@ from bidloop.campaigns import Campaign
 _HOUR_S = 3600
 _IDLE_SYNC_S = 60
 _EVEN_SHARE = 0.1  # of the plan, since today is never quite like yesterday
-_TYPICAL_UNTIL = 0.85  # later in a day, the multiplier says more about the finish than the market
+_TYPICAL_UNTIL = 0.85  # later in a day or a budget, the multiplier says little about the market
 
 
 class Budgets:
@@ -66,7 +66,8 @@ class Budgets:
             self.priorities[at] = min(pacer.need, pacer.need**0.5) * pacer.funded
             self.multipliers[at] = pacer.multiplier
             start, end = self._days[at]
-            if now < start + _TYPICAL_UNTIL * (end - start):
+            budget = (self._campaigns[at].daily_budget or 0) * self._share
+            if max((now - start) / (end - start), pacer.spent / budget) < _TYPICAL_UNTIL:
                 self._typical[at] = pacer.multiplier
         for _, pacer in self._retired:
             if pacer.has_news:

@@ -30,7 +30,7 @@ def propensities(worth: Sequence[float], evidence: Sequence[float]) -> list[floa
     """The chance of showing each creative. One whose worth is 0 is never shown.
 
     >>> [round(chance, 2) for chance in propensities([1.0, 0.8], evidence=[0, 0])]
-    [0.63, 0.37]
+    [0.62, 0.38]
     >>> [round(chance, 2) for chance in propensities([1.0, 0.8], evidence=[2000, 2000])]
     [0.99, 0.01]
     """

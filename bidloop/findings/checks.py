@@ -17,7 +17,7 @@ _DELIVERED, _DELIVERY_DAYS = 0.8, 3
 # Shares of its click rate that a creative has kept. A whole campaign's rate wanders, so a smaller
 # loss counts only if the other creatives did not share it.
 _WORN_ALONE, _WORN, _WORN_BESIDE_OTHERS, _WORN_SURELY = 0.5, 0.65, 0.7, 0.8
-_WORN_ERRORS = 4
+_WORN_ERRORS = 3
 _WASTE, _LEAST_SHARE = 2.0, 0.02
 
 Finding = dict[str, Any]
@@ -198,7 +198,12 @@ def _click_ratio(shown: pl.DataFrame, early: list[int], late: list[int]) -> tupl
         return 1.0, math.inf
     after = max(after, 0.25)
     variance = (n0 * n1 * (k0 + k1) / (n0 + n1) ** 2).sum() / (after * before)
-    return float(after / before), math.sqrt(variance)
+    # Impressions come in runs of like users, so publishers disagree by more than chance allows.
+    clicks, late_share = k0 + k1, n1 * after / (n0 * before + n1 * after)
+    spread = (clicks * late_share * (1 - late_share))[clicks >= 5]
+    gaps = (k1 - clicks * late_share)[clicks >= 5]
+    unevenness = (gaps**2).sum() / spread.sum() if len(spread) > 1 else 1
+    return float(after / before), math.sqrt(variance * max(unevenness, 1))
 
 
 def _amount(amount: float) -> str:

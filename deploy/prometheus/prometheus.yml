@@ -8,6 +8,6 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: bidloop
     dns_sd_configs:
-      - names: [joiner, learner, publisher]
+      - names: [joiner, learner, publisher, shader]
         type: A
         port: 9464

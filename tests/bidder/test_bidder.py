@@ -243,6 +243,14 @@ def test_the_second_day_follows_the_first_days_traffic():
     assert spent[:, 0] / 6 == pytest.approx([0.5, 0.27], abs=0.07)
 
 
+def test_a_budget_that_ran_out_early_starts_the_next_day_lower():
+    bidder = bidder_of(campaign(daily_budget=1), lease_share=0.2)
+    for at in range(0, DAY + 1, 600):
+        if decision := ask(bidder, at, at=at, routes=[Route(first_price=False)]):
+            bidder.won(decision.id)
+    assert bidder.budgets.pacers[0].need < 0.5
+
+
 def test_a_campaign_bids_from_its_first_day_to_its_last():
     bidder = bidder_of(campaign(first_day="1970-01-02", last_day="1970-01-03"))
     bids = [bool(ask(bidder, at, at=at)) for at in (DAY - 9, DAY, 3 * DAY - 9, 3 * DAY, 4 * DAY)]

@@ -6,7 +6,15 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.findings import FAULTS, HEALTHY, findings_of, named, on_their_goals, planted, traded
+from benchmarks.findings import (
+    HEALTHY,
+    faults_for,
+    findings_of,
+    named,
+    on_their_goals,
+    planted,
+    traded,
+)
 from bidloop.backtesting import run_backtest
 from bidloop.commands.findings import command
 from bidloop.config import load_config
@@ -151,10 +159,10 @@ def test_the_report_has_the_commands_findings_and_names_stay_text(tmp_path):
 
 @pytest.mark.slow
 def test_the_faults_of_a_simulated_market_are_named_and_a_healthy_one_has_none():
-    settings = replace(HEALTHY, visits_a_day=300)
+    settings = replace(HEALTHY, visits_a_day=400)
     market, trading, hours = traded(settings, seed=0)
     campaigns = on_their_goals(market, trading)
     assert findings_of(market, campaigns, hours) == []
-    market, _, hours = traded(replace(settings, faults=FAULTS), seed=0)
+    market, _, hours = traded(replace(settings, faults=faults_for(hours)), seed=0)
     found = named(findings_of(market, campaigns, hours))
     assert found >= planted(market) and "campaign-4-0" not in {name for _, name, _ in found}

@@ -37,6 +37,8 @@ class Fault:
     kind: Literal["off_goal", "under_delivering", "worn_out_creative", "wasteful_publisher"]
     slot: int
     day: int = 0
+    subject: str = ""
+    """The creative that wears out, or the publisher that is wasteful."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,6 @@ class Market:
         self._scores[1] += _SEGMENT_ORDERS[self.codes["segment"], None]
         self._scores[:2] += _BAIT[:, None, None] * self._bait()
         self._wander = self._wandering()
-        rates = self.rates(0, healthy=True)
-        by_cpa = np.array([campaign.goal == "CPA" for campaign in self.campaigns])[self.owners]
-        worth = np.where(by_cpa, rates[:2].prod(axis=0), rates.prod(axis=0)).mean(axis=0)
-        firsts = np.arange(0, len(self.ads), CREATIVES)
-        self.best_creatives = firsts + worth.reshape(-1, CREATIVES).argmax(axis=1)
-        """For each campaign, the ad that is best on average. That is the one which wears out."""
 
     def rates(self, hour: int, *, healthy: bool = False) -> Array:
         """[3, contexts, ads]: the true p_click, p_conversion and value in this hour."""
@@ -187,9 +183,10 @@ class Market:
         if fault.kind == "off_goal":  # a broken landing page
             odds[1][:, ads] *= 0.2
         elif fault.kind == "worn_out_creative":
-            odds[0][:, np.intersect1d(ads, self.best_creatives)] *= max(0.85**days, 0.2)
-        elif fault.kind == "wasteful_publisher":  # the largest sends clicks that never buy
-            odds[1][np.ix_(self.codes["publisher"] == 0, ads)] *= 0.05
+            odds[0][:, [ad["creative"] == fault.subject for ad in self.ads]] *= max(0.85**days, 0.2)
+        elif fault.kind == "wasteful_publisher":  # it sends clicks that never buy
+            there = [context["publisher"] == fault.subject for context in self.contexts]
+            odds[1][np.ix_(there, ads)] *= 0.05
 
 
 def _shape() -> tuple[int, ...]:
