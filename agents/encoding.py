@@ -55,7 +55,10 @@ class Events(Columns):
         """Stored events may lack the last three columns."""
         arrays = {name: array.copy() for name, array in unpack(data)[0].items()}
         count = len(arrays["key"])
-        blank = {"person": np.zeros((count, 0), np.uint64), "credit": np.zeros(count, np.int8)}
+        blank: dict[str, Array] = {
+            "person": np.zeros((count, 0), np.uint64),
+            "credit": np.zeros(count, np.int8),
+        }
         return cls(**{"logged": nothing_logged(count), **blank, **arrays})
 
 

@@ -55,9 +55,9 @@ def ours(model, codes, labels, bits):
 
 def vowpal_wabbit(text, count, bits):
     cache = text.with_suffix(f".{bits}.cache")
-    vw = "vowpalwabbit", "--loss_function=logistic", "-b", bits, "--cache_file", cache
+    vw = "vowpalwabbit", "--loss_function=logistic", "-b", bits, "-d", text, "--cache_file", cache
     if not cache.exists():
-        timed(*vw, "-d", text)
+        timed(*vw)
     whole, idle = timed(*vw), timed(*vw, "--examples", 1)
     return count / (whole.cpu - idle.cpu), float(re.findall(r"e loss = ([\d.]+)", whole.output)[0])
 
