@@ -79,7 +79,7 @@ def compare(settings, policies, seeds, kept):
 def land_on_goals(seeds):
     """Budgets beyond the supply, so that the goal is what holds each campaign back."""
     for seed in seeds:
-        market = Market(replace(SMALLER, target_cpa=1, budget=10, turnover=False), seed)
+        market = Market(replace(SMALLER, target_cpa=2, budget=10, turnover=False), seed)
         trading = run_policy(market, OURS)
         spend, conversions, revenue = trading.totals(SMALLER.conversion_days)
         shares = [
