@@ -186,7 +186,7 @@ class Market:
             odds[0][:, [ad["creative"] == fault.subject for ad in self.ads]] *= max(0.85**days, 0.2)
         elif fault.kind == "wasteful_publisher":  # it sends clicks that never buy
             there = [context["publisher"] == fault.subject for context in self.contexts]
-            odds[1][np.ix_(there, ads)] *= 0.05
+            odds[1][np.ix_(np.flatnonzero(there), ads)] *= 0.05
 
 
 def _shape() -> tuple[int, ...]:
