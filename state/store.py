@@ -46,6 +46,10 @@ class Store:
     def get(self, key: bytes) -> bytes | None:
         if key in self._staged:
             return self._staged[key]
+        return self.committed(key)
+
+    def committed(self, key: bytes) -> bytes | None:
+        """Without what is staged, and so safe beside a thread that writes."""
         with self._naming_the_cause():
             value: bytes | None = self._db.get(key)
         return value

@@ -110,8 +110,8 @@ def _first_charter(cluster: Cluster) -> Charter:
     while (charter := read_control(cluster).charter) is None:
         if time.monotonic() > deadline:
             raise ConnectionError(
-                f'No worker has founded the service, and this one may not write to "'
-                f'{cluster.kafka.topic("control")}". Start the learner, with the rights of its role.'
+                "No worker has founded the service, and this one may not write to the control "
+                "topic. Start the learner, with the rights of its role."
             )
         time.sleep(0.2)
     return charter

@@ -108,7 +108,7 @@ class Profiles:
             pseudonym = self._pseudonyms.of(str(user))
             if (shard := share_of(pseudonym, self.shards)) != self.shard:
                 raise WrongShardError(f"shard {shard} of {self.shards} has this user")
-            (stored,) = self._store.get_many([pseudonym.to_bytes(8)])
+            stored = self._store.committed(pseudonym.to_bytes(8))
         if settings is None:
             return Profile(None, decode([None], record_type(1)), 0)
         return Profile(settings, decode([stored], record_type(len(settings.horizons))), time.time())

@@ -9,7 +9,6 @@ import numpy as np
 from bidloop.history.population import People, Population
 from online_models.regression import Regression
 from streams.columns import Array, Columns
-from streams.durations import format_duration
 from streams.errors import InputError
 from streams.profiles.record import TALLIES
 from streams.profiles.rules import Rule
@@ -46,22 +45,22 @@ def by_value(population: Population, size: int | float) -> Audience:
     suggest. So one lucky order counts for less than a habit. Without any values, it counts orders.
     """
     sample, count = _sample(population, lambda people: np.ones(len(people.users), np.bool_))
-    orders, spend = _totals(population, sample)[:, [_CONVERSIONS, _SPEND]].T
+    orders, spend = _totals(sample)[:, [_CONVERSIONS, _SPEND]].T
     if not orders.any():
         raise InputError("No profile has a conversion, so no value can be predicted.")
 
     def signs(totals: Array) -> Array:
         return np.log1p(totals[:, [_VIEWS, _CLICKS, _DWELL]])
 
-    usual = Regression(signs(_totals(population, sample)), orders, "poisson")
-    means = usual.predict(signs(_totals(population, sample)))
+    usual = Regression(signs(_totals(sample)), orders, "poisson")
+    means = usual.predict(signs(_totals(sample)))
     # A decayed count has half the variance of a Poisson count of the same mean.
     beyond_chance = np.square(orders - means).sum() - means.sum() / 2
     shape = float(np.clip(np.square(means).sum() / max(beyond_chance, 1e-9), 0.1, 100))
     basket = spend.sum() / orders.sum()
 
     def score(people: People) -> Array:
-        totals = _totals(population, people)
+        totals = _totals(people)
         mean, own = usual.predict(signs(totals)), totals[:, _CONVERSIONS]
         rate = mean * (shape + 2 * own) / (shape + 2 * mean)
         own_basket = (totals[:, _SPEND] + _PRIOR_ORDERS * basket) / (own + _PRIOR_ORDERS)
@@ -84,7 +83,7 @@ def lookalikes(population: Population, seeds: Array, size: int | float) -> tuple
     others, count = _sample(population, lambda people: ~np.isin(people.users, seeds))
     if not count:
         raise InputError("Every user is a seed, so there is nobody to add.")
-    traits = _Traits(population, others)
+    traits = _Traits(others)
     is_seed = np.arange(len(known.users) + len(others.users)) < len(known.users)
     likeness = Regression(np.vstack([traits.of(known), traits.of(others)]), is_seed, "logistic")
 
@@ -98,8 +97,7 @@ class _Traits:
     """How active a user is, what labels they have, and how far above the usual they click and buy
     in each of the commonest verticals."""
 
-    def __init__(self, population: Population, sample: People) -> None:
-        self._population = population
+    def __init__(self, sample: People) -> None:
         self._verticals, self._labels = (
             [tag for tag, _ in Counter(tags[tags > 0].tolist()).most_common(_VERTICALS_USED)]
             for tags in (sample.records["verticals"], sample.records["labels"])
@@ -112,7 +110,7 @@ class _Traits:
         surprise = np.log((counts[:, :, 1:3] + 1) / (counts[:, :, :2] * self._rates + 1))
         views = counts[:, :, _VIEWS]
         labels = (people.records["labels"][:, :, None] == self._labels).any(axis=1)
-        totals = np.log1p(np.maximum(_totals(self._population, people), 0))
+        totals = np.log1p(np.maximum(_totals(people), 0))
         shares = views / (views.sum(axis=1, keepdims=True) + 3)
         return np.hstack(
             [totals, surprise.reshape(count, 2 * len(self._verticals)), shares, labels]
@@ -124,9 +122,9 @@ class _Traits:
         return np.asarray(places.astype(np.float32) @ people.records["by_vertical"][:, :, -1])
 
 
-def _totals(population: Population, people: People) -> Array:
-    span = format_duration(population.settings.horizons[-1])
-    return np.stack([people.reading.measure(f"{tally}_{span}") for tally in TALLIES], axis=1)
+def _totals(people: People) -> Array:
+    """[n, tallies] at the longest horizon."""
+    return people.reading.totals()[:, -1]
 
 
 def _sample(population: Population, wanted: Callable[[People], Array]) -> tuple[People, int]:

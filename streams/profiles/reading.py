@@ -1,17 +1,19 @@
 """From profiles to features. Bidders and the backtest both use this, so they cannot differ."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from streams.activity import Act, plain_label, tag_of
 from streams.columns import Array
-from streams.durations import SECOND, format_duration
-from streams.profiles.record import DAY_S, FREQUENCY_HALF_LIFE_S, TALLIES
+from streams.durations import SECOND
+from streams.profiles.record import DAY_S, FREQUENCY_HALF_LIFE_S, TALLIES, VERTICALS
 from streams.profiles.rules import Rule
-from streams.profiles.settings import RECENCIES, HistorySettings
+from streams.profiles.settings import HistorySettings
 
 _AGES = {"hour": 3600, "day": DAY_S, "earlier": 2**40}
+_AGE_LIMITS = np.array(list(_AGES.values()))
 
 
 class Reading:
@@ -19,29 +21,32 @@ class Reading:
 
     def __init__(self, settings: HistorySettings, records: Array, now_s: Array | int) -> None:
         self._settings, self._records = settings, records
-        self._now = np.broadcast_to(np.asarray(now_s, np.int64), len(records))
-        self._idle = np.maximum(self._now - records["updated"], 0)
-        self.known = (records["updated"] > 0) & (self._idle * SECOND <= settings.expire_after)
-        self._fading = {
-            format_duration(horizon): (at, self._faded(horizon / SECOND))
-            for at, horizon in enumerate(settings.horizons)
-        }
+        self._now = np.array(now_s, np.int64, ndmin=1)
+        updated = records["updated"]
+        idle = np.maximum(self._now - updated, 0)
+        self.known = (updated > 0) & (idle <= settings.expire_after // SECOND)
+        half_lives = [*(horizon / SECOND for horizon in settings.horizons), FREQUENCY_HALF_LIFE_S]
+        self._fading = np.exp2(-idle[:, None] / half_lives) * self.known[:, None]
 
     def features(self, campaigns: Array, verticals: Array) -> dict[str, Array]:
         """The measures that the models see, for an ad of these tags each. NaN is unknown.
 
         One record can be read for many ads.
         """
-        found = {}
-        for name in self._settings.numeric:
-            of = campaigns if name == "frequency" else verticals
-            values = self._measure(name.removeprefix("vertical_"), of, name.startswith("vertical_"))
-            found[name] = np.where(self.known & (values < np.inf), values, np.nan).astype("f4")
-        return found
+        chosen = self._measures(campaigns, verticals)[self._settings.numeric_places]
+        known = np.where(self.known & (chosen < np.inf), chosen, np.nan).astype(np.float32)
+        return dict(zip(self._settings.numeric, known, strict=True))
 
     def measure(self, name: str, of: str | None = None) -> Array:
         """As in a rule: `of` is a vertical, or for the frequency a campaign."""
-        return self._measure(name, np.array([tag_of(of)], np.uint32), of is not None)
+        tags = np.full(len(self._records), tag_of(of), np.uint32)
+        name = name if of is None or name == "frequency" else f"vertical_{name}"
+        values: Array = self._measures(tags, tags)[self._settings.measures.index(name)]
+        return values
+
+    def totals(self) -> Array:
+        """[n, horizons, tallies]"""
+        return np.asarray(self._records["totals"] * self._fading[:, :-1, None])
 
     def views_today(self) -> Array:
         """[n, CAMPAIGNS]: since midnight UTC, of each of the record's `campaigns`."""
@@ -66,24 +71,27 @@ class Reading:
         """[n, RECENT]: a number for each recent event, newest first, then zeros. See `token`."""
         time, act, vertical = self._records["recent"].astype(np.int64).transpose(2, 0, 1)
         age = self._now[:, None] - time
-        codes = (act + 1) << 40 | np.searchsorted(list(_AGES.values()), age) << 32 | vertical
+        codes = (act + 1) << 40 | _AGE_LIMITS.searchsorted(age) << 32 | vertical
         codes *= (time > 0) & (age * SECOND <= self._settings.expire_after)
-        return np.asarray(np.take_along_axis(codes, np.lexsort([-codes, -time], axis=1), axis=1))
+        order = np.lexsort([-codes, -time], axis=1)
+        return np.asarray(codes[np.arange(len(codes))[:, None], order])
 
-    def _measure(self, name: str, of: Array, by_vertical: bool) -> Array:
-        records = self._records
-        if name in RECENCIES:
-            last = records["last"][:, RECENCIES.index(name)]
-            return np.where((last > 0) & self.known, np.maximum(self._now - last, 0), np.inf)
-        if name == "frequency":
-            counts = (records["frequency"] * (records["campaigns"] == of[:, None])).sum(axis=1)
-            return np.asarray(counts * self._faded(FREQUENCY_HALF_LIFE_S))
-        tally, _, span = name.partition("_")
-        horizon, fading = self._fading[span]
-        if by_vertical:
-            counts = records["by_vertical"][:, :, horizon, TALLIES.index(tally)]
-            return np.asarray((counts * (records["verticals"] == of[:, None])).sum(axis=1) * fading)
-        return np.asarray(records["totals"][:, horizon, TALLIES.index(tally)] * fading)
+    def _measures(self, campaigns: Array, verticals: Array) -> Array:
+        """[measures, n] in the settings' order. All at once, which for one bid is far quicker."""
+        records, fading = self._records, self._fading
+        count, half = len(campaigns), len(TALLIES) * len(self._settings.horizons)
+        by_vertical = records["by_vertical"].reshape(len(records), VERTICALS, half)
+        own = (records["verticals"] == verticals[:, None])[:, None].astype(np.float32) @ by_vertical
+        found = np.empty((len(self._settings.measures), count))
+        counts = found[: 2 * half].reshape(2, len(TALLIES), len(self._settings.horizons), count)
+        counts[0] = records["totals"].T
+        counts[1] = own.reshape(count, *records["totals"].shape[1:]).T
+        counts *= fading.T[:-1]
+        last = records["last"].T
+        found[-4:-1] = np.where((last > 0) & self.known, np.maximum(self._now - last, 0), np.inf)
+        seen = records["frequency"] * (records["campaigns"] == campaigns[:, None])
+        found[-1] = seen.sum(axis=1) * fading[:, -1]
+        return found
 
     def _was_given(self, label: str) -> Array:
         given: Array = (self._records["labels"] == tag_of(plain_label(label))).any(
@@ -91,10 +99,8 @@ class Reading:
         ) & self.known
         return given
 
-    def _faded(self, half_life_s: float) -> Array:
-        return np.asarray(np.exp2(-self._idle / half_life_s) * self.known)
 
-
+@lru_cache(maxsize=4096)
 def token(code: int) -> str:
     """A recent event as the models' input.
 

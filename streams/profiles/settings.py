@@ -85,6 +85,10 @@ class HistorySettings(Section):
         return tuple(name for name in self.measures if name in chosen)
 
     @cached_property
+    def numeric_places(self) -> list[int]:
+        return [self.measures.index(name) for name in self.numeric]
+
+    @cached_property
     def multi_valued(self) -> tuple[str, ...]:
         labelled = bool(self.labels or self.imported)
         return (SEQUENCE, PAIRS) * self.sequence + (LABEL_FEATURE,) * labelled
