@@ -1,6 +1,6 @@
 """How long a label takes to reach the weights, and a finished version a bidder, by the clock.
 
-python -m benchmarks.latency [--rate N] [--seconds S]
+python -m benchmarks.latency [--rate N] [--seconds S] [--every 2h]
 
 Made-up events of 24 fields are sent as they happen. One impression in ten is clicked, and one
 click in four converts. The first seconds, in which the workers load their code, are left out.
@@ -32,7 +32,6 @@ TABLES = {
         "conversion_window": "20s",
         "grace": "2s",
     },
-    "publish": {"every": "12s"},
     "kafka": {"partitions": 2, "session_timeout": "30s"},
     "state": {"checkpoint_every": "5m"},
 }
@@ -69,9 +68,9 @@ def watch(model, seen, done):
             seen.setdefault(model.version, time.time())
 
 
-def measure(address, folder, rate, seconds):
+def measure(address, folder, rate, seconds, every):
     notes, seen, done = folder / "notes", {}, threading.Event()
-    with Loop(address, folder, TABLES) as loop:
+    with Loop(address, folder, TABLES, publish={"every": every}) as loop:
         probe = [sys.executable, "-m", "benchmarks.probe", notes]
         for role in ("joiner", "learner", "publisher"):
             loop.start("--role", role, wrapper=probe).wait_until_it_says("is at work")
@@ -96,15 +95,17 @@ def measure(address, folder, rate, seconds):
     )
     finished = {int(words[2]): float(words[1]) for words in lines if words[0] == "version"}
     ways = [f"{seen[n] - at:.2f}" for n, at in finished.items() if n in seen]
-    print(f"{len(finished)} versions were finished, and reached a bidder in {', '.join(ways)} s.")
+    if finished:
+        print(f"{len(finished)} versions were finished. A bidder had them in {', '.join(ways)} s.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=int, default=2000, help="impressions a second")
+    parser.add_argument("--rate", type=int, default=1000, help="impressions a second")
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--every", default="12s", help="a cut holds the learner up for a moment")
     with kafka_bench(parser) as (options, address, folder):
-        measure(address, folder, options.rate, options.seconds)
+        measure(address, folder, options.rate, options.seconds, options.every)
 
 
 if __name__ == "__main__":

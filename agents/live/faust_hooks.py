@@ -216,6 +216,7 @@ class _Consumer(driver.Consumer):
 class _Thread(driver.AIOKafkaConsumerThread):
     app: SliceApp
     _next_fetch = 0.0
+    _delivered: tuple[TopicPartition, ...] = ()
 
     async def on_start(self) -> None:
         """The brokers answered a moment ago, so they are only restarting."""
@@ -249,6 +250,9 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer = self._ensure_consumer()
         # A step has a fixed cost, so thin traffic is left to gather for a moment.
         await asyncio.sleep(max(0.0, self._next_fetch - time.monotonic()))
+        # What was fetched ahead of that is little and stale, and a seek drops it. Only straight
+        # after a delivery, or a slow broker's answers would be dropped for ever.
+        stale, self._delivered = self._delivered if self._next_fetch else (), ()
         self._next_fetch = time.monotonic() + _WAIT_MS / 1000
         assignment = consumer._subscription.subscription.assignment
         offsets = {TopicPartition(*partition): offset for partition, offset in wanted.items()}
@@ -256,7 +260,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return {}
         states = {tp: assignment.state_value(tp) for tp in offsets}
         for tp, state in states.items():
-            if not state.has_valid_position or state.position != offsets[tp]:
+            if tp in stale or not state.has_valid_position or state.position != offsets[tp]:
                 consumer.seek(tp, offsets[tp])
         try:
             found = await consumer.getmany(
@@ -269,7 +273,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return {}
         if not assignment.active:
             return {}
-        slices = {}
+        slices, self._delivered = {}, tuple(found)
         for tp, state in states.items():
             records, end = Records.of(found.get(tp, ())), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
