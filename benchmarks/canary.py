@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.bidder import Model
-from streams.cluster import client_options, open_producer
-from streams.model_topic import ModelReader
+from streams.kafka.cluster import client_options, open_producer
+from streams.kafka.model_topic import ModelReader
 from tests.support.live import SHORT_WINDOWS, Loop, event
 
 CONVERTS = {"news": 0.5, "sport": 0.4, "junk": 0.02}

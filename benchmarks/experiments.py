@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from agents.experiment_settings import CanarySettings
-from agents.guardrails import rule
+from agents.publishing.guardrails import rule
 from bidloop.experiments.findings import lift_of
 from bidloop.experiments.qini import qini, top_shares
 from bidloop.experiments.sequential import Cells, Moments

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from agents.joiner import Joiner
+from agents.joining.joiner import Joiner
 from agents.plan import Plan
 from agents.settings import JoinSettings
 from bidloop.findings.watcher import Watcher

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from river import facto
 
-from agents.text_hashes import murmur3, side_by_side
+from agents.joining.text_hashes import murmur3, side_by_side
 from benchmarks.backtests import (
     NOT_FEATURES,
     joined_rows,

@@ -16,8 +16,8 @@ from unittest.mock import patch
 import numpy as np
 import polars as pl
 
-from agents.cuts import Cut
-from agents.publisher import Decision, Publisher
+from agents.learning.cuts import Cut
+from agents.publishing.publisher import Decision, Publisher
 from bidloop.backtesting import run_backtest
 from bidloop.config import load_config
 from bidloop.console import print_table

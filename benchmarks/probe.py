@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from agents.learner import Learner
-from agents.publisher import Publisher
+from agents.learning.learner import Learner
+from agents.publishing.publisher import Publisher
 from bidloop.cli import main
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from agents.profiler import Profiler
+from agents.profiling.profiler import Profiler
 from bidloop.bidder import Profiles
 from bidloop.console import print_table
 from state.profiles import ProfileStore, user_keys

@@ -16,7 +16,7 @@ import psutil
 
 from bidloop.config import load_config
 from bidloop.simulator import simulate
-from streams.codec import Decoder, encode
+from streams.decoding.codec import Decoder, encode
 from streams.frames import Kind
 from streams.logs import open_logs
 

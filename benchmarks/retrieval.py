@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from agents.feature_settings import FeatureSettings
-from agents.publisher import Publisher
+from agents.publishing.publisher import Publisher
 from benchmarks.bidder import describe
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request, Route
 from streams.frames import FeatureNames

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.feedback import converters_of
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.joiner import Joiner
+from agents.learning.feedback import converters_of
+from agents.learning.learner import Learner
 from bidloop.backtesting.run import join_logs
 from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate

@@ -21,7 +21,7 @@ from online_models.settings import ModelSettings
 from state.settings import StateSettings
 from streams.errors import InputError
 from streams.frames import FeatureNames
-from streams.kafka_settings import KafkaSettings
+from streams.kafka.settings import KafkaSettings
 from streams.profiles.settings import PREFIX, HistorySettings
 from streams.sources import Sources
 

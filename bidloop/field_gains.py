@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.joiner import Joiner
+from agents.learning.learner import Learner
+from agents.learning.steps import Work
 from agents.plan import Plan
-from agents.steps import Work
 from bidloop.config import Config
 from bidloop.history.logs import UserLogs
 from online_models.layout import CAMPAIGN, Layout, Source

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from agents.counts import Counts
+from agents.joining.counts import Counts
 from bidloop.config import Config
-from streams.cluster import Cluster, Partition
-from streams.control import Control, read_control
 from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from streams.examples import NEVER
-from streams.reports import (
+from streams.kafka.cluster import Cluster, Partition
+from streams.kafka.control import Control, read_control
+from streams.kafka.reports import (
     LearnerReport,
     PublisherReport,
     Report,

@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 
 from bidloop.config import Config
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
+from streams.decoding.packing import homes_of, packed
 from streams.frames import Kind
-from streams.packing import homes_of, packed
 
 _WAIT_S = 0.2
 _MOST_BYTES = 8 << 20

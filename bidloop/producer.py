@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from bidloop.config import Config, load_config
-from streams.cluster import TIMEOUT_MS, explained, open_producer
 from streams.durations import DAY, SECOND
 from streams.errors import InputError
 from streams.events import SCHEMAS, Claim, Conversion
 from streams.frames import Kind
+from streams.kafka.cluster import TIMEOUT_MS, explained, open_producer
+from streams.kafka.topics import ensure_topics
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
-from streams.topics import ensure_topics
 
 
 class Producer:

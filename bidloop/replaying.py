@@ -3,17 +3,17 @@
 from functools import partial
 from typing import Any
 
-from agents.privacy import depersonalised
+from agents.joining.privacy import depersonalised
 from bidloop.config import Config
 from bidloop.history.logs import UserLogs
+from streams.kafka.replay import Replayed, replay
+from streams.kafka.topics import ensure_topics
 from streams.logs import Timeline
 from streams.pseudonyms import Pseudonyms
-from streams.replay import Replayed, replay
-from streams.topics import ensure_topics
 
 
 def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:
-    """`options` are those of `streams.replay.replay`."""
+    """`options` are those of `streams.kafka.replay.replay`."""
     if config.history:
         Pseudonyms.from_environment()  # a throwaway's pseudonyms would be nobody's
     prepared = UserLogs(config, logs)

@@ -34,8 +34,8 @@ def _from_folder(folder: Path, number: int | None) -> Version:
 
 def _from_topic(config: Path, number: int | None) -> Version:
     from bidloop.config import load_config
-    from streams.cluster import TIMEOUT_MS, client_options, explained
-    from streams.model_topic import ModelReader
+    from streams.kafka.cluster import TIMEOUT_MS, client_options, explained
+    from streams.kafka.model_topic import ModelReader
 
     kafka = load_config(config).kafka
     topic, client = kafka.topic("models"), client_options(kafka)

@@ -1,4 +1,4 @@
-"""The events, one at a time. These schemas say what `streams.codec` reads by the column."""
+"""The events, one at a time. These schemas say what the decoder reads by the column."""
 
 import json
 import math
@@ -19,14 +19,14 @@ from pydantic import (
     field_validator,
 )
 
-from streams import cells
-from streams.cells import NumberStyle
+from streams.decoding import cells
+from streams.decoding.cells import NumberStyle
+from streams.decoding.json_values import FORMAT
+from streams.decoding.time_styles import TimeStyle, parse_time
 from streams.durations import to_datetime
 from streams.feature_text import LIST_ITEM, text_of
 from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
-from streams.json_values import FORMAT
 from streams.limits import LARGEST_NUMBER
-from streams.time_styles import TimeStyle, parse_time
 
 __all__ = ["SCHEMAS", "Claim", "Click", "Conversion", "Event", "Impression"]
 

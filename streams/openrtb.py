@@ -11,9 +11,9 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from streams.decoding.json_values import decode_object, follow
 from streams.errors import InputError
 from streams.feature_text import text_of
-from streams.json_values import decode_object, follow
 
 __all__ = ["Opportunity", "billing_url", "read_request"]
 

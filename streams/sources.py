@@ -16,10 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from streams.decoding.presets import with_preset
+from streams.decoding.time_styles import check_time_format, check_timezone
 from streams.frames import FeatureNames, Kind
-from streams.presets import with_preset
 from streams.section import Section
-from streams.time_styles import check_time_format, check_timezone
 
 
 def _listed(value: object) -> object:

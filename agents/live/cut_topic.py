@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from streams.outbox import RECORD_BYTES, Outbox
+from streams.kafka.outbox import RECORD_BYTES, Outbox
 
 
 class CutName(NamedTuple):

@@ -12,10 +12,10 @@ from time import monotonic
 from agents.live.fetches import Slices
 from agents.live.service import Service
 from state.checkpoints import Checkpoint, Checkpoints
-from streams.cluster import Cluster, Partition
 from streams.durations import SECOND
 from streams.errors import InputError
-from streams.reports import Report, now
+from streams.kafka.cluster import Cluster, Partition
+from streams.kafka.reports import Report, now
 
 _log = logging.getLogger(__name__)
 

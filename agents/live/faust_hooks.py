@@ -27,9 +27,9 @@ from faust.types import TP, ConsumerMessage
 
 from agents.live.fetches import Slice, Slices
 from agents.live.record_batches import Fetched
-from streams.cluster import Partition
-from streams.kafka_settings import KafkaSettings
-from streams.records import Record, Records
+from streams.kafka.cluster import Partition
+from streams.kafka.records import Record, Records
+from streams.kafka.settings import KafkaSettings
 
 _FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000

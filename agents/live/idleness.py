@@ -7,10 +7,10 @@ from agents.live.fetches import Slices
 from agents.live.intake import Intake
 from agents.live.journal import Move
 from agents.live.service import Service
-from streams.cluster import Cluster, Partition
 from streams.durations import SECOND
 from streams.frames import Kind
-from streams.reports import now, read_reports
+from streams.kafka.cluster import Cluster, Partition
+from streams.kafka.reports import now, read_reports
 
 _SLOW_ANSWER = 2 * SECOND
 

@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from agents.joiner import Joiner
+from agents.joining.joiner import Joiner
 from agents.live.service import Service
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
+from streams.decoding.packing import homes_of
 from streams.errors import InputError
 from streams.frames import Kind, Reason, Rejection
-from streams.marks import MARK_KEY, BadRow, Tick, parse_mark
-from streams.packing import homes_of
-from streams.records import Records
+from streams.kafka.marks import MARK_KEY, BadRow, Tick, parse_mark
+from streams.kafka.records import Records
 
 _RECENT_EVENTS = 2000
 _MISPLACED_AT_LEAST = 20

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from agents.joiner import Joiner
+from agents.joining.joiner import Joiner
 from agents.live.desk import Seat
 from agents.live.fetches import Slice, Slices
 from agents.live.idleness import Idleness
@@ -18,12 +18,12 @@ from agents.live.intake import InputState, Intake
 from agents.live.joiner_state import Progress, check_rekeying
 from agents.live.journal import Entry, Move, Sent, read_journal
 from agents.live.stored_desk import StoredDesk
-from streams.activity_topic import send_activity
 from streams.durations import HOUR
 from streams.examples import NEVER, Parcel
 from streams.frames import Rejection
-from streams.outbox import RECORD_BYTES
-from streams.reports import JoinerReport, known_time
+from streams.kafka.activity_topic import send_activity
+from streams.kafka.outbox import RECORD_BYTES
+from streams.kafka.reports import JoinerReport, known_time
 
 _BUFFERED_EVENTS = 100_000
 

@@ -15,19 +15,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from agents.cuts import Cut
-from agents.learner import Learner
+from agents.learning.cuts import Cut
+from agents.learning.learner import Learner
 from agents.live.cut_topic import CutName, send_cut
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.live.fetches import Slices
 from agents.plan import Plan
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
-from streams.cluster import Partition
-from streams.control import Retune, control_partition, read_control, send_order
 from streams.errors import InputError
 from streams.examples import NEVER, Parcel
-from streams.outbox import Outbox
-from streams.reports import LearnerReport, known_time, read_report
+from streams.kafka.cluster import Partition
+from streams.kafka.control import Retune, control_partition, read_control, send_order
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import LearnerReport, known_time, read_report
 
 _FILE = "learner.bin"
 _WAITING_ROWS = 400_000

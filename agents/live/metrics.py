@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from agents.live.role import Role
 from streams.durations import SECOND
-from streams.reports import JoinerReport, LearnerReport, PublisherReport, Report
+from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
 
 METRICS = {
     "ready": "1 if the role is in its group and its state is open.",

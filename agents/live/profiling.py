@@ -16,20 +16,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from agents.attribution import Attributor
 from agents.live.desk import Seat
 from agents.live.fetches import Slices
 from agents.live.stored_desk import StoredDesk, StoredProgress
-from agents.profiler import Profiler
+from agents.profiling.attribution import Attributor
+from agents.profiling.profiler import Profiler
 from state.profiles import PROFILES, TOUCHES, ProfileStore
 from streams.activity import ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY, Activity
-from streams.control import Control, control_partition
+from streams.decoding.packing import column_types, send_packed, unpacked
 from streams.examples import NEVER
 from streams.frames import FeatureNames, Kind
-from streams.packing import column_types, send_packed, unpacked
+from streams.kafka.control import Control, control_partition
+from streams.kafka.reports import ProfilerReport, known_time
 from streams.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
 from streams.pseudonyms import REFUSED, share_of
-from streams.reports import ProfilerReport, known_time
 
 _CLAIMS = b"claims/"
 _CLAIM_TYPES = column_types(FeatureNames())

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from kafka.errors import KafkaError
 
-from agents.cuts import Cut
+from agents.learning.cuts import Cut
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
 from agents.live.trials import Trials
-from agents.publisher import Decision, Publisher
+from agents.publishing.publisher import Decision, Publisher
 from state.checkpoints import DamagedCheckpointError
-from streams.cluster import Partition, client_options
-from streams.control import control_partition, read_control
+from streams.kafka.cluster import Partition, client_options
+from streams.kafka.control import control_partition, read_control
+from streams.kafka.model_topic import ModelReader
+from streams.kafka.model_writer import ModelWriter
+from streams.kafka.reports import PublisherReport
 from streams.manifest import Version
-from streams.model_topic import ModelReader
-from streams.model_writer import ModelWriter
-from streams.reports import PublisherReport
 
 _FILE = "publisher.bin"
 _CHECKPOINTS_KEPT = 2

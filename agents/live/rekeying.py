@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import polars as pl
 
+from agents.joining.privacy import depersonalised
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
-from agents.privacy import depersonalised
-from streams.activity_topic import send_claims
-from streams.cluster import Partition
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
+from streams.decoding.packing import send_packed
 from streams.durations import SECOND
 from streams.frames import Kind
-from streams.marks import MARK_KEY, BadRow
-from streams.outbox import Outbox
-from streams.packing import send_packed
-from streams.reports import RekeyerReport, now, read_reports, send_report
+from streams.kafka.activity_topic import send_claims
+from streams.kafka.cluster import Partition
+from streams.kafka.marks import MARK_KEY, BadRow
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import RekeyerReport, now, read_reports, send_report
 
 _WAITING_RECORDS = 10_000
 

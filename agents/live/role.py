@@ -12,10 +12,10 @@ from kafka.errors import AuthorizationError, KafkaError
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.live.fetches import Slices
 from agents.live.service import Service
-from streams.cluster import Cluster, Partition, open_producer
 from streams.errors import InputError
-from streams.reports import HEARTBEAT_S, Report, read_report, send_report
-from streams.topics import ensure_topics
+from streams.kafka.cluster import Cluster, Partition, open_producer
+from streams.kafka.reports import HEARTBEAT_S, Report, read_report, send_report
+from streams.kafka.topics import ensure_topics
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5

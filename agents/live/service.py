@@ -16,13 +16,13 @@ from agents.plan import Plan
 from state.checkpoints import Checkpoints
 from state.settings import StateSettings
 from state.stamp import STATE_FORMAT, Stamp, check_fingerprint
-from streams.cluster import Cluster, Partition
-from streams.control import Charter, read_control, send_order
 from streams.errors import InputError
-from streams.kafka_settings import KafkaSettings
+from streams.kafka.cluster import Cluster, Partition
+from streams.kafka.control import Charter, read_control, send_order
+from streams.kafka.settings import KafkaSettings
+from streams.kafka.topics import ensure_topics
 from streams.pseudonyms import Pseudonyms
 from streams.sources import Sources
-from streams.topics import ensure_topics
 
 _FOUNDING_S = 120
 

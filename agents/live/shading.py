@@ -7,10 +7,10 @@ from time import monotonic
 from agents.live.desk import Desk, Seat
 from agents.live.fetches import Slices
 from online_models.shading import Shader
-from streams.cluster import Partition
-from streams.outbox import Outbox
-from streams.reports import ShaderReport, now
-from streams.shading_topics import read_outcome, read_shader, write_shader
+from streams.kafka.cluster import Partition
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import ShaderReport, now
+from streams.kafka.shading_topics import read_outcome, read_shader, write_shader
 
 _PUBLISH_S = 5.0
 _BYTES_A_SECOND = 200_000  # a large shader is published less often, since each bidder fetches it

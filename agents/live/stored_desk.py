@@ -14,7 +14,7 @@ from agents.live.desk import Desk, Seat
 from state.checkpoints import DamagedCheckpointError, remove_folder
 from state.stamp import Stamp
 from state.store import Store
-from streams.outbox import Outbox
+from streams.kafka.outbox import Outbox
 
 _PROGRESS_KEY = b"live/progress"
 _CHECKPOINTS_KEPT = 3

@@ -4,14 +4,14 @@ import logging
 from time import monotonic
 from typing import Any
 
-from agents.guardrails import Ruling, rule
 from agents.plan import Plan
-from streams.cluster import Cluster
+from agents.publishing.guardrails import Ruling, rule
 from streams.errors import InputError
 from streams.experiment import Canary
 from streams.frames import Kind
-from streams.model_writer import ModelWriter
-from streams.reports import LearnerReport, now, read_report
+from streams.kafka.cluster import Cluster
+from streams.kafka.model_writer import ModelWriter
+from streams.kafka.reports import LearnerReport, now, read_report
 
 _EVERY_S = 2.0
 

@@ -15,8 +15,8 @@ from agents.live.monitor import serve_monitor
 from agents.live.role import Duty, Role
 from agents.live.service import Service
 from state.slots import claim_slot
-from streams.cluster import Partition
-from streams.reports import (
+from streams.kafka.cluster import Partition
+from streams.kafka.reports import (
     JoinerReport,
     LearnerReport,
     ProfilerReport,

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agents.counts import Counts
-from agents.feedback import converters_of
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.counts import Counts
+from agents.joining.joiner import Joiner
+from agents.learning.feedback import converters_of
+from agents.learning.learner import Learner
 from agents.plan import Plan
 from bidloop.backtesting.ahead import ahead
 from bidloop.backtesting.folder import RejectedRows, prepare

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agents.ledger import PREDICTIONS
-from agents.steps import Entries, Work
+from agents.learning.ledger import PREDICTIONS
+from agents.learning.steps import Entries, Work
 from online_models.snapshot import HEADS
 from streams.columns import Array
+from streams.decoding.kernels import kernel
 from streams.examples import order_of
-from streams.kernels import kernel
 
 _ROW_GROUP = 1 << 17
 _UNORDERED = "id", "key"

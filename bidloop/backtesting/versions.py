@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from agents.cuts import Cut
+from agents.learning.cuts import Cut
 from agents.plan import Plan
-from agents.publisher import Decision, Publisher
+from agents.publishing.publisher import Decision, Publisher
 from online_models.snapshot import HEADS
 from streams.columns import Array
 from streams.durations import MINUTE

@@ -11,8 +11,8 @@ from typing import Any
 from bidloop.bidder.deployment import Deployment
 from bidloop.bidder.last_good import LastGood
 from bidloop.bidder.scorer import Scorer
+from streams.kafka.model_topic import Catalog, ModelReader
 from streams.manifest import VersionError
-from streams.model_topic import Catalog, ModelReader
 
 _TIMEOUT_S = 5.0
 _RETRY_S = 1.0

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bidloop.bidder.decisions import Decision, Request, Route
+from streams.decoding.json_values import decode_object, follow
 from streams.errors import InputError
-from streams.json_values import decode_object, follow
 from streams.openrtb import read_request
 
 MAX_IMPRESSIONS = 32

@@ -32,7 +32,7 @@ class SharedShader:
         sample: float = 1.0,
         client: Mapping[str, Any] | None = None,
     ) -> None:
-        from streams.kafka_settings import KafkaSettings  # a bidder without Kafka needs no client
+        from streams.kafka.settings import KafkaSettings  # a bidder without Kafka needs no client
 
         class Settings(KafkaSettings):
             def client_options(self) -> dict[str, Any]:
@@ -93,8 +93,8 @@ class SharedShader:
                 self._stopping.wait(_TURN_S)
 
     def _exchange(self) -> None:
-        from streams.cluster import TIMEOUT_MS, Cluster, open_producer
-        from streams.shading_topics import read_shader
+        from streams.kafka.cluster import TIMEOUT_MS, Cluster, open_producer
+        from streams.kafka.shading_topics import read_shader
 
         kafka, seen, last = self._kafka, None, False
         patience = {"request_timeout_ms": TIMEOUT_MS, "delivery_timeout_ms": 2 * TIMEOUT_MS}

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from streams.json_values import decode_object
+from streams.decoding.json_values import decode_object
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 
 MAX_RECORDS = 1000

@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from bidloop.collector.bodies import Refused
-from streams.codec import Decoder, encode
+from streams.decoding.codec import Decoder, encode
+from streams.decoding.json_values import follow
+from streams.decoding.layout import Layout
 from streams.durations import format_time
 from streams.frames import Kind
-from streams.json_values import follow
-from streams.layout import Layout
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.logs.headers import plain
 from streams.sources import Sources

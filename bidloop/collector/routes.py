@@ -12,9 +12,9 @@ from bidloop.collector.bodies import Refused, read_records
 from bidloop.collector.intake import Intake
 from bidloop.collector.sender import Sender
 from bidloop.config import Config
+from streams.decoding.presets import PRESETS
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.presets import PRESETS
 from streams.sources import Conversions, Impressions
 
 TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"

@@ -13,9 +13,9 @@ from bidloop.collector.bodies import Refused
 from bidloop.collector.intake import Records
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.kafka_settings import KafkaSettings
+from streams.kafka.settings import KafkaSettings
+from streams.kafka.topics import ensure_topics
 from streams.limits import MAX_RECORD_BYTES
-from streams.topics import ensure_topics
 
 _RETRY_SECONDS = 1.0
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from streams.rights import ROLES
+from streams.kafka.rights import ROLES
 
 
 @click.command()
@@ -18,7 +18,7 @@ def command(config_path: Path, role: str, principal: str | None) -> None:
     Each line holds arguments for Kafka's kafka-acls.sh. It changes nothing itself.
     """
     from bidloop.config import load_config
-    from streams.rights import rights_of
+    from streams.kafka.rights import rights_of
 
     config = load_config(config_path)
     principal = principal or f"User:{config.kafka.prefix}-{role}"

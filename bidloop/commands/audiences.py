@@ -35,7 +35,7 @@ def command(
     from bidloop.console import warn
     from bidloop.history import audiences, labelling, population
     from bidloop.history.audience_files import read_seeds, write_audience
-    from streams.cluster import explained
+    from streams.kafka.cluster import explained
     from streams.profiles.rules import LABEL_NAME, Rule
     from streams.pseudonyms import Pseudonyms
 

@@ -21,7 +21,7 @@ def command(config_path: Path, as_json: bool) -> None:
 
     config = load_config(config_path)
 
-    from agents.joiner import Joiner
+    from agents.joining.joiner import Joiner
     from bidloop.backtesting.run import join_logs
     from bidloop.console import progress_bar, warn
     from bidloop.findings.watcher import Watcher

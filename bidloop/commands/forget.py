@@ -27,14 +27,14 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
     """
     import polars as pl
 
-    from agents.privacy import pseudonyms_of
+    from agents.joining.privacy import pseudonyms_of
     from bidloop.config import load_config
     from bidloop.history.audience_files import remove_from_audiences
     from bidloop.history.forgotten import note_forgotten
     from bidloop.history.population import history_of
-    from streams.cells import read_id
-    from streams.cluster import Cluster, explained
-    from streams.control import Forget, read_control, send_order
+    from streams.decoding.cells import read_id
+    from streams.kafka.cluster import Cluster, explained
+    from streams.kafka.control import Forget, read_control, send_order
     from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
 
     if config_path is None and users[0].endswith(".toml"):

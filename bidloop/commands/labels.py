@@ -21,7 +21,7 @@ def command(config_path: Path, remove: bool) -> None:
     from bidloop.history.labels import read_labels
     from bidloop.history.population import history_of
     from streams.activity import Act
-    from streams.cluster import explained
+    from streams.kafka.cluster import explained
     from streams.pseudonyms import Pseudonyms
 
     config = load_config(config_path)

@@ -14,9 +14,9 @@ import click
 from streams.errors import InputError
 
 if TYPE_CHECKING:
-    from streams.kafka_settings import KafkaSettings
+    from streams.kafka.model_topic import Catalog, ModelReader
+    from streams.kafka.settings import KafkaSettings
     from streams.manifest import Version
-    from streams.model_topic import Catalog, ModelReader
 
 _PATH = click.Path(path_type=Path)
 _CONFIG = click.argument("config", type=_PATH)
@@ -172,8 +172,8 @@ def verify(folder: Path, answers: Path | None, rows: Path | None, tolerance: flo
 @contextmanager
 def _topic(config: Path) -> Iterator[tuple["KafkaSettings", "ModelReader"]]:
     from bidloop.config import load_config
-    from streams.cluster import TIMEOUT_MS, client_options, explained
-    from streams.model_topic import ModelReader
+    from streams.kafka.cluster import TIMEOUT_MS, client_options, explained
+    from streams.kafka.model_topic import ModelReader
 
     kafka = load_config(config).kafka
     topic, client = kafka.topic("models"), client_options(kafka)
@@ -230,7 +230,7 @@ def _fetch(reader: "ModelReader", number: int) -> "Version":
 
 def _pin(kafka: "KafkaSettings", reader: "ModelReader", number: int | None, wait: float) -> None:
     """Only the publisher moves `current`, so ask it, and watch the topic for the outcome."""
-    from streams.control import request_pin
+    from streams.kafka.control import request_pin
 
     request_pin(kafka, number)
     catalog, deadline = reader.catalog, time.monotonic() + wait

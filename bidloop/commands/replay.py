@@ -25,9 +25,9 @@ def command(
     from bidloop.config import load_config
     from bidloop.console import print_table, progress_bar, warn
     from bidloop.replaying import replay_logs
-    from streams.cluster import explained
     from streams.durations import format_time
     from streams.errors import InputError
+    from streams.kafka.cluster import explained
     from streams.logs import open_logs
 
     config = load_config(config_path)

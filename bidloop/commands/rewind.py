@@ -22,11 +22,11 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
     once.
     """
     from bidloop.config import load_config
-    from streams.cluster import Cluster, explained
-    from streams.control import Rewind, read_control, send_order
     from streams.durations import format_time
     from streams.errors import InputError
-    from streams.reports import LearnerReport, read_report
+    from streams.kafka.cluster import Cluster, explained
+    from streams.kafka.control import Rewind, read_control, send_order
+    from streams.kafka.reports import LearnerReport, read_report
 
     kafka = load_config(config_path).kafka
     if skip_until is not None and skip_until <= to:

@@ -58,7 +58,7 @@ def command(
     from agents.live.worker import run_worker
     from bidloop.config import load_config
     from bidloop.tuning import tune_process
-    from streams.cluster import explained
+    from streams.kafka.cluster import explained
 
     tune_process()
     config = load_config(config_path)

@@ -14,7 +14,7 @@ from streams.errors import InputError
 
 if TYPE_CHECKING:
     from bidloop.bidder import Model, Profiles
-    from streams.kafka_settings import KafkaSettings
+    from streams.kafka.settings import KafkaSettings
 
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -8,9 +8,9 @@ import polars as pl
 from bidloop.checking.foresight import TOO_WELL, foresight
 from bidloop.guessing.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset_for
 from bidloop.guessing.samples import Column, Sample
-from streams import cells
+from streams.decoding import cells
+from streams.decoding.layout import Layout
 from streams.frames import Kind
-from streams.layout import Layout
 from streams.sources import Sources
 
 _TIME = r"time|timestamp|ts|datetime|date|at|hour|when"

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from streams import cells
-from streams.cells import NumberStyle
+from streams.decoding import cells
+from streams.decoding.cells import NumberStyle
+from streams.decoding.layout import Layout
+from streams.decoding.time_styles import TimeStyle
+from streams.decoding.times import NO_TIME, read_times
 from streams.durations import DAY
 from streams.frames import Kind
-from streams.layout import Layout
 from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile, open_file
 from streams.logs.headers import plain
 from streams.logs.typed import TypedFile
 from streams.sources import Clicks, Sources
-from streams.time_styles import TimeStyle
-from streams.times import NO_TIME, read_times
 
 SAMPLE_ROWS = 100_000
 

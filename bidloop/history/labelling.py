@@ -7,13 +7,13 @@ import numpy as np
 from bidloop.config import Config
 from bidloop.history.population import Population
 from streams.activity import Act, Activity, plain_label, tag_of
-from streams.activity_topic import send_activity
-from streams.cluster import Cluster
 from streams.columns import Array
-from streams.outbox import Outbox
+from streams.kafka.activity_topic import send_activity
+from streams.kafka.cluster import Cluster
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import now, read_profiler_reports
+from streams.kafka.topics import ensure_topics
 from streams.profiles.record import LABELS
-from streams.reports import now, read_profiler_reports
-from streams.topics import ensure_topics
 
 _ROWS_AT_ONCE = 500_000
 

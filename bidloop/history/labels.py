@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.privacy import pseudonyms_of
-from agents.witness import tags_of
+from agents.joining.privacy import pseudonyms_of
+from agents.joining.witness import tags_of
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
-from streams import cells
 from streams.activity import Act, Activity, plain_label
+from streams.decoding import cells
+from streams.decoding.time_styles import TimeStyle
+from streams.decoding.times import NO_TIME, read_times
 from streams.errors import InputError
 from streams.logs.files import find_files
 from streams.logs.plain_table import LINE, read_table
 from streams.profiles.rules import LABEL_NAME
 from streams.pseudonyms import REFUSED, Pseudonyms
-from streams.time_styles import TimeStyle
-from streams.times import NO_TIME, read_times
 
 
 def read_labels(

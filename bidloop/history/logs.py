@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.attribution import Attributor
-from agents.enrichment import Enricher
-from agents.joiner import Joiner
+from agents.joining.joiner import Joiner
+from agents.joining.privacy import pseudonyms_of
 from agents.plan import Plan
-from agents.privacy import pseudonyms_of
+from agents.profiling.attribution import Attributor
+from agents.profiling.enrichment import Enricher
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
 from bidloop.history.labels import read_labels

@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
 from streams.errors import InputError
-from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.logs import headers
 from streams.logs.cell_scan import PADDING, Lines, split
 from streams.logs.text import UNDECODABLE, Block, TextFile
-from streams.mapping import Rows
 
 SEPARATORS = ",\t;|\x01 "
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
 from streams.errors import InputError
-from streams.layout import Layout
 from streams.logs.delimited import DelimitedFile
 from streams.logs.json_file import JsonFile
 from streams.logs.text import TextFile
 from streams.logs.typed import TypedFile
 from streams.logs.workbook import Workbook, is_workbook
-from streams.mapping import Rows
 
 _NOT_A_LOG = re.compile(r"[._]|~\$|(?i:readme)|.*\.(?i:toml|md|crc|md5|sha256)$")
 _JSON = re.compile(

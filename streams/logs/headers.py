@@ -5,8 +5,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from streams.decoding.layout import Layout
 from streams.errors import InputError
-from streams.layout import Layout
 from streams.limits import MAX_COLUMNS
 
 HEAD_ROWS = 60

@@ -7,15 +7,15 @@ import msgspec
 import numpy as np
 
 from streams.columns import Array
+from streams.decoding.json_rows import JsonRows
+from streams.decoding.json_values import JsonPath, decode_object, explain_json, paths_of
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
+from streams.decoding.presets import preset_of
 from streams.errors import InputError
-from streams.json_rows import JsonRows
-from streams.json_values import JsonPath, decode_object, explain_json, paths_of
-from streams.layout import Layout
 from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.logs import headers
 from streams.logs.text import BLOCK_BYTES, TextFile
-from streams.mapping import Rows
-from streams.presets import preset_of
 
 _SAMPLE = 1000
 _BATCH = 16_384

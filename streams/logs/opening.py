@@ -7,10 +7,10 @@ from pathlib import Path
 
 import polars as pl
 
+from streams.decoding.layout import Layout
 from streams.durations import format_time
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.layout import Layout
 from streams.logs.files import LogFile, find_files, open_file
 from streams.logs.table import Table
 from streams.logs.timeline import Timeline

@@ -10,18 +10,18 @@ from typing import Any
 import polars as pl
 from pydantic import ValidationError
 
-from streams import cells
-from streams.cells import Cells, NumberStyle
+from streams.decoding import cells
+from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.frames import FeatureNames, Kind
-from streams.layout import Layout
 from streams.limits import LARGEST_NUMBER
 from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile, open_file
 from streams.logs.json_file import JsonFile
 from streams.logs.spelling import settle_numbers
 from streams.logs.workbook import Workbook
-from streams.mapping import Rows
 from streams.sources import Clicks, Sources
 
 MAX_ROWS = 20_000_000

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from streams.cells import ROUNDED_ID
-from streams.layout import Layout
+from streams.decoding.cells import ROUNDED_ID
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
+from streams.decoding.presets import preset_of
 from streams.logs.headers import plain
-from streams.mapping import Rows
-from streams.presets import preset_of
 
 _ROWS = 4000
 _VALUES = 300

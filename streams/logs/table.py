@@ -8,19 +8,19 @@ from functools import partial
 
 import polars as pl
 
-from streams.cells import read_label
+from streams.decoding.cells import read_label
+from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.mapping import Mapped, Rows, arrivals, map_rows
+from streams.decoding.times import read_times
 from streams.durations import DAY
 from streams.errors import InputError
 from streams.frames import Rejection
-from streams.layout import OUTCOMES, Layout
 from streams.logs import spelling, suspicions
 from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile
 from streams.logs.json_file import JsonFile
 from streams.logs.ordering import Run, Span
 from streams.logs.workbook import Workbook
-from streams.mapping import Mapped, Rows, arrivals, map_rows
-from streams.times import read_times
 
 _SAMPLED_FILES = 12
 _ENOUGH_TO_JUDGE = 20

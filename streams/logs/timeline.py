@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from streams.decoding.layout import OUTCOMES
+from streams.decoding.times import NO_TIME
 from streams.errors import InputError
 from streams.frames import Kind, LogSlice
-from streams.layout import OUTCOMES
 from streams.logs.ordering import END, Step, Waiting, in_order
 from streams.logs.table import Reading, Table, Tally
-from streams.times import NO_TIME
 
 SLICE_ROWS = 120_000
 

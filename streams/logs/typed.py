@@ -9,11 +9,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
 from streams.errors import InputError
-from streams.layout import Layout
 from streams.logs import headers
 from streams.logs.text import BLOCK_LINES
-from streams.mapping import Rows
 
 
 class TypedFile:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from streams.decoding.layout import Layout
+from streams.decoding.mapping import Rows
 from streams.errors import InputError
-from streams.layout import Layout
 from streams.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.logs import headers
 from streams.logs.text import BLOCK_LINES
-from streams.mapping import Rows
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 

@@ -74,7 +74,8 @@ class Reading:
         codes = (act + 1) << 40 | _AGE_LIMITS.searchsorted(age) << 32 | vertical
         codes *= (time > 0) & (age * SECOND <= self._settings.expire_after)
         order = np.lexsort([-codes, -time], axis=1)
-        return np.asarray(codes[np.arange(len(codes))[:, None], order])
+        ordered: Array = codes[np.arange(len(codes))[:, None], order]
+        return ordered
 
     def _measures(self, campaigns: Array, verticals: Array) -> Array:
         """[measures, n] in the settings' order. All at once, which for one bid is far quicker."""

@@ -7,12 +7,12 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from agents.encoding import encode
-from agents.joiner import Joiner
+from agents.joining.encoding import encode
+from agents.joining.joiner import Joiner
 from state.store import Store
 from streams.examples import NOT_CONVERTED, Examples, Fact
 from streams.frames import Kind
-from streams.partitioning import partition_of_hashes
+from streams.kafka.partitioning import partition_of_hashes
 from tests.support.reference_join import ReferenceJoin
 from tests.support.timeline import (
     SCHEMA,

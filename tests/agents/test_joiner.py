@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 from kafka.partitioner.default import murmur2
 
-from agents.encoding import encode
-from agents.joiner import Joiner
+from agents.joining.encoding import encode
+from agents.joining.joiner import Joiner
 from online_models.hashing import murmur3
 from state.store import Store
 from streams.durations import format_duration

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.cuts import Cut
-from agents.learner import Learner
-from agents.merge import GapError
+from agents.learning.cuts import Cut
+from agents.learning.learner import Learner
+from agents.learning.merge import GapError
 from bidloop.simulator import START, WORLDS, Outage, simulate
 from online_models.snapshot import HEADS
 from streams.durations import DAY, HOUR

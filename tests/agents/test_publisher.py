@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from agents import publisher as publishing
-from agents.publisher import Publisher
+from agents.publishing import publisher as publishing
+from agents.publishing.publisher import Publisher
 from bidloop.bidder.scorer import Scorer
 from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS

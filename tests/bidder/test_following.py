@@ -10,7 +10,7 @@ import pytest
 
 from bidloop.bidder import Model, NoVersionError, follower
 from bidloop.bidder.last_good import LastGood
-from streams.model_writer import ModelWriter
+from streams.kafka.model_writer import ModelWriter
 from tests.support.kafka import Broker, wait_for
 from tests.support.versions import ModelTopic, broken_versions, make_version
 

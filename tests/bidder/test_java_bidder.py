@@ -11,7 +11,7 @@ import pytest
 
 from bidloop.bidder import Model
 from bidloop.verification import compare_answers, probe_rows
-from streams.model_writer import ModelWriter
+from streams.kafka.model_writer import ModelWriter
 from tests.support.kafka import wait_for
 from tests.support.needs import need
 from tests.support.versions import ModelTopic, broken_versions, make_version, trained_version

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from bidloop.bidder import Model, RowError, VersionError
 from bidloop.bidder.rows import RowEncoder
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
 from streams.frames import Kind
 from streams.sources import Sources
 from tests.support.versions import altered, broken_versions, make_version, run_bare

@@ -20,11 +20,11 @@ import pytest
 import bidloop
 from bidloop.config import load_config
 from streams import openrtb
-from streams.cluster import Cluster
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.partitioning import partition_of
+from streams.kafka.cluster import Cluster
+from streams.kafka.partitioning import partition_of
 from tests.support.kafka import Broker, free_port, wait_for
 from tests.support.logs import filled, micros
 

@@ -8,13 +8,13 @@ from click.testing import CliRunner
 from onnx.reference import ReferenceEvaluator
 from sklearn.utils import murmurhash3_32
 
-from agents.publisher import Publisher
+from agents.publishing.publisher import Publisher
 from bidloop.bidder import Model
 from bidloop.bidder.scorer import Scorer
 from bidloop.cli import cli
 from streams.errors import InputError
+from streams.kafka.model_writer import ModelWriter
 from streams.manifest import Version
-from streams.model_writer import ModelWriter
 from tests.support.cuts import Toy
 from tests.support.versions import ModelTopic
 

@@ -11,13 +11,13 @@ from agents.live.trials import Trials
 from bidloop.bidder import Model, follower
 from bidloop.commands.models import command
 from bidloop.config import load_config
-from streams.cluster import Cluster, open_producer
 from streams.durations import HOUR
 from streams.experiment import Canary, Experiment
-from streams.model_topic import Catalog
-from streams.model_writer import ModelWriter
-from streams.reports import LearnerReport, send_report
-from streams.topics import ensure_topics
+from streams.kafka.cluster import Cluster, open_producer
+from streams.kafka.model_topic import Catalog
+from streams.kafka.model_writer import ModelWriter
+from streams.kafka.reports import LearnerReport, send_report
+from streams.kafka.topics import ensure_topics
 from tests.experiments.test_cells import UPLIFT, experiment, user_in
 from tests.experiments.test_guardrails import arm
 from tests.support.kafka import wait_for

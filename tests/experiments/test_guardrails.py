@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from agents.canary_tally import SUMS, CanaryTally
 from agents.experiment_settings import CanarySettings
-from agents.guardrails import rate_ratio, rule
+from agents.learning.canary_tally import SUMS, CanaryTally
+from agents.publishing.guardrails import rate_ratio, rule
 from benchmarks.experiments import canary_endings
 from streams.columns import pack_tree, unpack_tree
 from streams.durations import HOUR, MINUTE

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents import enrichment
-from agents.joiner import Joiner
-from agents.profiler import Profiler
+from agents.joining.joiner import Joiner
+from agents.profiling import enrichment
+from agents.profiling.profiler import Profiler
 from bidloop.bidder import Model, Profiles
 from bidloop.config import load_config
 from bidloop.history.logs import UserLogs

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agents.profile_updates import update
-from agents.profiler import Profiler
+from agents.profiling.profiler import Profiler
+from agents.profiling.updates import update
 from state.profiles import ProfileStore
 from state.store import Store
 from streams.activity import Act, Activity, tag_of

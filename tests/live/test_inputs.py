@@ -8,8 +8,8 @@ import zlib
 import pytest
 from kafka import KafkaAdminClient
 
-from streams.cluster import client_options, open_producer
-from streams.topics import ensure_topics
+from streams.kafka.cluster import client_options, open_producer
+from streams.kafka.topics import ensure_topics
 from tests.support.live import SHORT_WINDOWS, Loop, event, outcome
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow]

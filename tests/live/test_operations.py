@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from agents.live.metrics import METRICS
 from bidloop.simulator import START
-from streams.cluster import Cluster, client_options
 from streams.durations import DAY, HOUR, format_time
+from streams.kafka.cluster import Cluster, client_options
 from tests.support.kafka import wait_for
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
@@ -30,7 +30,7 @@ def delete_all(loop, name):
 
 def learned_without(loop, start, end):
     """The weights of a learner that is told from the outset to skip a range."""
-    from agents.learner import Learner
+    from agents.learning.learner import Learner
     from streams.examples import Parcel
 
     learner = Learner(loop.config.plan(), loop.kafka.partitions)
@@ -188,9 +188,9 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
 
 
 def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_all_again(loop):
-    from agents.learner import Learner
-    from streams.control import read_control
+    from agents.learning.learner import Learner
     from streams.examples import Parcel
+    from streams.kafka.control import read_control
 
     loop.configure(publish={"every": "never"}, state={"checkpoint_every": "1h"})
     old_plan, worker = loop.config.plan(), loop.start()

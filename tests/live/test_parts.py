@@ -15,8 +15,8 @@ from agents.live.log_lines import log_to_stderr
 from state.checkpoints import Checkpoint
 from streams.durations import DAY, HOUR, MINUTE
 from streams.frames import Kind, LogSlice
-from streams.partitioning import partition_of
-from streams.replay import stretches
+from streams.kafka.partitioning import partition_of
+from streams.kafka.replay import stretches
 
 
 @given(st.lists(st.text(), max_size=20), st.integers(1, 12))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from agents.live.record_batches import Fetched
-from streams.records import Record
+from streams.kafka.records import Record
 
 PARTS = st.none() | st.binary(max_size=200)
 RECORDS = st.lists(st.tuples(st.integers(0, 2**42), PARTS, PARTS), min_size=1, max_size=6)

@@ -10,7 +10,7 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model, Profiles
 from bidloop.simulator import WORLDS, simulate
-from streams.kafka_settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
 from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY, bidloop
 from tests.support.kafka import Broker, free_port

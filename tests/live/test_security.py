@@ -7,7 +7,7 @@ import pytest
 from kafka import KafkaAdminClient
 from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
 
-from streams.kafka_settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
 from tests.support.kafka import Broker, free_port
 from tests.support.live import Loop, outcome
 from tests.support.needs import need

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import Shader, SharedShader
-from streams.cluster import Cluster
-from streams.outbox import Outbox
-from streams.shading_topics import TornShaderError, read_shader, write_shader
-from streams.topics import ensure_topics
+from streams.kafka.cluster import Cluster
+from streams.kafka.outbox import Outbox
+from streams.kafka.shading_topics import TornShaderError, read_shader, write_shader
+from streams.kafka.topics import ensure_topics
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import Loop
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.joiner import Joiner
+from agents.learning.learner import Learner
 from agents.live.joiner_state import Progress
 from agents.live.learning import Facts
 from agents.live.service import service_fingerprint
 from agents.live.stored_desk import read_progress
-from agents.publisher import Publisher
+from agents.publishing.publisher import Publisher
 from bidloop.bidder import Model
 from bidloop.config import load_config
 from state.checkpoints import Checkpoints

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agents.encoding import encode
 from agents.feature_settings import FeatureSettings
+from agents.joining.encoding import encode
 from agents.plan import Plan
 from online_models.export.front import SLOTS, add_front
 from online_models.export.graph import Graph, Session

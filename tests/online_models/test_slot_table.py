@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 from sklearn.utils import murmurhash3_32
 
-from agents.encoding import encode
 from agents.feature_settings import FeatureSettings
+from agents.joining.encoding import encode
 from agents.plan import Plan
 from online_models.layout import NO_SLOT
 from online_models.slot_table import SWEEPS_TO_FORGET, SlotTable

@@ -5,9 +5,9 @@ from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import KafkaError
 
 from streams.errors import InputError
+from streams.kafka.model_topic import CHUNK_BYTES, Catalog, ModelReader
+from streams.kafka.model_writer import ModelWriter
 from streams.manifest import VersionError
-from streams.model_topic import CHUNK_BYTES, Catalog, ModelReader
-from streams.model_writer import ModelWriter
 from tests.support.versions import ModelTopic, altered, make_version
 
 pytestmark = pytest.mark.kafka

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streams import packing
-from streams.codec import Decoder, encode
 from streams.columns import pack, unpack
+from streams.decoding import packing
+from streams.decoding.codec import Decoder, encode
 from streams.frames import Kind
-from streams.outbox import RECORD_BYTES
+from streams.kafka.outbox import RECORD_BYTES
 from streams.sources import Sources
 
 SOURCES = Sources(

@@ -6,7 +6,7 @@ import pytest
 
 from bidloop.config import parse_config
 from streams import openrtb
-from streams.codec import Decoder
+from streams.decoding.codec import Decoder
 from streams.errors import InputError
 from streams.frames import Kind
 from streams.sources import Conversions, Impressions

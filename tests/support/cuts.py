@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from agents.cuts import Cut, Labelled, Traffic
 from agents.feature_settings import FeatureSettings
+from agents.learning.cuts import Cut, Labelled, Traffic
 from agents.plan import Plan
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of

@@ -18,9 +18,9 @@ from kafka.errors import KafkaError
 
 from bidloop.config import load_config
 from bidloop.live_status import read_status
-from streams.cluster import Cluster, open_producer
 from streams.errors import InputError
-from streams.marks import MARK_KEY, Tick
+from streams.kafka.cluster import Cluster, open_producer
+from streams.kafka.marks import MARK_KEY, Tick
 from tests.support.kafka import wait_for
 
 BIDLOOP = [sys.executable, "-m", "bidloop"]

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from agents.counts import Counts
+from agents.joining.counts import Counts
 from streams.durations import DAY, HOUR
 from streams.frames import Kind
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.counts import Counts
-from agents.feedback import converters_of
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.counts import Counts
+from agents.joining.joiner import Joiner
+from agents.learning.feedback import converters_of
+from agents.learning.learner import Learner
 from bidloop.backtesting import run_backtest
 from bidloop.config import load_config
 from state.store import Store
+from streams.kafka.partitioning import partition_of
 from streams.logs import open_logs
-from streams.partitioning import partition_of
 
 
 def variant(config, extra, name="variant"):

@@ -4,7 +4,7 @@ import tempfile
 
 import polars as pl
 
-from agents.joiner import Joiner
+from agents.joining.joiner import Joiner
 from agents.plan import Plan
 from agents.settings import JoinSettings
 from state.store import Store

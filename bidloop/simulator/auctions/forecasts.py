@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 
 from agents.feature_settings import FeatureSettings
-from agents.joiner import Joiner
-from agents.learner import Learner
+from agents.joining.joiner import Joiner
+from agents.learning.learner import Learner
 from agents.plan import Plan
-from agents.publisher import Publisher
+from agents.publishing.publisher import Publisher
 from agents.settings import JoinSettings
 from bidloop.backtesting.versions import SERVES_AFTER
 from bidloop.bidder.rows import Row

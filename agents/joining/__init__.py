@@ -1,0 +1,1 @@
+"""The joiner: events in, facts with final labels out."""

@@ -1,0 +1,298 @@
+"""The joiner: impressions, clicks and conversions in, facts with final labels out."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from agents.joining.counts import LATE, USED, WAITING, Counts
+from agents.joining.encoding import Events, encode, no_events
+from agents.joining.inbox import Inbox
+from agents.joining.windows import JoinWindows, as_float32
+from agents.joining.witness import Witness, inherited
+from agents.plan import Plan
+from state.store import Store
+from streams.activity import Act, Activity, Credit
+from streams.columns import Array
+from streams.durations import SECOND
+from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel, order_of
+from streams.frames import Kind, LogSlice, Reason
+from streams.kafka.partitioning import partition_of_hashes
+
+_PROGRESS = b"joiner/progress"
+
+
+class Joiner:
+    """One partition's join. Its output is a pure function of each input's events and ticks.
+
+    It takes up whatever the store holds. `advance` stages its changes there, for the caller to
+    commit together with the inputs' positions.
+    """
+
+    def __init__(
+        self, plan: Plan, store: Store, partition: int = 0, keep_ids: bool = False
+    ) -> None:
+        self._plan, self._store, self._partition, self._keep_ids = plan, store, partition, keep_ids
+        saved = json.loads(store.get(_PROGRESS) or "{}")
+        self.clock: int = saved.get("clock", NEVER)
+        self.counts = Counts.from_json(saved.get("counts", {}))
+        self._witness = Witness()
+        self.activity = Activity.none()
+        """What users did during the last `advance`, where the plan follows them."""
+        self._emitted: int = saved.get("emitted", 0)
+        self._windows = JoinWindows(plan, store, self.clock)
+        self._inboxes: dict[Kind, Inbox] = {}
+        self._waiting: dict[Kind, Events] = {}
+        for kind in plan.kinds:
+            empty = no_events(plan, kind)
+            self._inboxes[kind] = Inbox(store, f"inbox/{kind}/".encode(), plan.join.reorder, empty)
+            self._inboxes[kind].load(saved.get(kind, NEVER), self.clock)
+            waiting = store.get(f"waiting/{kind}".encode())
+            self._waiting[kind] = Events.from_bytes(waiting) if waiting else empty
+
+    @property
+    def watermarks(self) -> dict[Kind, int]:
+        return {kind: inbox.watermark for kind, inbox in self._inboxes.items()}
+
+    @property
+    def buffered(self) -> int:
+        """How many events are ahead of the clock. They are counted once it reaches them."""
+        return sum(map(len, self._inboxes.values()))
+
+    def push(self, kind: Kind, frame: pl.DataFrame, ticks: Sequence[tuple[int, int]] = ()) -> None:
+        """`ticks` lie among the events: how many of these come before each, and its time."""
+        events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
+        start = 0
+        for end, until in [*ticks, (frame.height, NEVER)]:
+            if events and start < end:
+                self.counts.add(kind, LATE, self._inboxes[kind].push(events[start:end]))
+            self.tick(kind, until)
+            start = end
+
+    def tick(self, kind: Kind, until: int) -> None:
+        """Promise that this input has nothing more that arrives at or before `until`."""
+        self._inboxes[kind].watermark = max(self._inboxes[kind].watermark, int(until))
+
+    def set_reorder(self, kind: Kind, reorder: int) -> None:
+        self._inboxes[kind].reorder = reorder
+
+    def take(self, piece: LogSlice) -> Parcel:
+        """Push a slice of the logs, and advance to its end."""
+        for rejection in piece.rejections:
+            self.reject(rejection.kind, rejection.reason)
+        for kind in self._inboxes:
+            if kind in piece.frames:
+                self.push(kind, piece.frames[kind])
+            if piece.until is not None:
+                self.tick(kind, piece.until)
+        return self.advance()
+
+    def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
+        self.counts.add(kind, reason, count)
+
+    def advance(self) -> Parcel:
+        """Move the clock up to the slowest input, and return the facts that fell due."""
+        before, self.clock = self.clock, min(self.watermarks.values())
+        joins = {
+            Kind.IMPRESSION: self._open_impressions,
+            Kind.CLICK: self._join_clicks,
+            Kind.CONVERSION: self._join_conversions,
+        }
+        facts = [Examples.none(self._plan.layout.code_width, len(self._plan.layout.exact))]
+        for kind in sorted(self._inboxes, key=list(Kind).index):
+            events = Events.concat([self._waiting[kind], self._inboxes[kind].release(self.clock)])
+            if len(events) and self.clock > before:
+                facts += joins[kind](events)
+        facts += self._close(before)
+        self._windows.expire(self.clock)
+        examples = Examples.merged(facts)
+        parcel = Parcel(self._partition, self._emitted, self.clock, examples)
+        self._emitted += len(examples)
+        if self._plan.pseudonyms:
+            self.activity = self._witness.take()
+        self._save_progress()
+        return parcel
+
+    def adopt(self, other_store: Store, partitions: int) -> None:
+        """Start from this partition's share of a joiner that had all ids, such as a backtest's."""
+        other = Joiner(self._plan, other_store)
+        self.clock = other.clock
+        self._windows.adopt(other._windows, self.clock, self._partition, partitions)
+        if self._partition == 0:
+            self.counts = other.counts
+        for kind, inbox in self._inboxes.items():
+            held, waiting = other._inboxes[kind].held(), other._waiting[kind]
+            inbox.watermark = other.watermarks[kind]
+            inbox.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
+            self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
+            self._wait(
+                kind, waiting[partition_of_hashes(waiting.key, partitions) == self._partition]
+            )
+        self.advance()
+
+    def _open_impressions(self, events: Events) -> list[Examples]:
+        window = self._windows.impressions
+        records = np.zeros(len(events), window.record)
+        records["key"], records["opened"], records["time"] = events.key, events.arrival, events.time
+        records["codes"], records["observable"] = events.codes, events.observable
+        records["person"] = events.person
+        added = window.open(records)
+        used = events if added.all() else events[added]
+        self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
+        self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
+        return [self._scored(Fact.IMPRESSION, used)]
+
+    def _join_clicks(self, events: Events) -> list[Examples]:
+        impressions, clicks = self._windows.impressions, self._windows.clicks
+        grace = self._plan.join.grace
+        parents = impressions.find(events.key, events.arrival, grace * ~events.has_features)
+        orphans = events[(parents < 0) & ~events.has_features]
+
+        joined = events.arrival.copy()
+        found = np.flatnonzero(parents >= 0)
+        joined[found] = np.maximum(joined[found], impressions.index.opened[parents[found]])
+        ready = np.flatnonzero((parents >= 0) | events.has_features)
+        ready = ready[order_of(joined[ready], events.key[ready])]
+        events, parents = events[ready], parents[ready]
+        records = np.zeros(len(ready), clicks.record)
+        records["key"], records["opened"], records["shown"] = events.key, joined[ready], NEVER
+        records["time"] = records["clicked_at"] = events.time
+        records["codes"], records["observable"] = events.codes, events.observable
+        alone = parents < 0
+        shown = impressions.read(parents[~alone])
+        records["shown"][~alone], records["time"][~alone] = shown["opened"], shown["time"]
+        records["codes"][~alone] = shown["codes"]
+        records["observable"][~alone] &= shown["observable"]
+        records["person"] = events.person
+        records["person"][~alone] = inherited(events.person[~alone], shown["person"])
+        added = clicks.open(records, events.arrival)
+        used = records[added]
+        self._witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
+        with_parent = records[added & ~alone]
+        self._windows.note_clicks(with_parent)
+
+        repeats = clicks.find(orphans.key, orphans.arrival, grace) >= 0
+        self._count(Kind.CLICK, used=added.sum(), duplicate=(~added).sum() + repeats.sum())
+        self._wait(Kind.CLICK, orphans[~repeats])
+        due, opened, outcome = (with_parent[name] for name in ("opened", "shown", "observable"))
+        return [
+            self._scored(Fact.LONE_CLICK, events[added & alone]),
+            self._about(with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
+        ]
+
+    def _join_conversions(self, events: Events) -> list[Examples]:
+        windows, join = self._windows, self._plan.join
+        if events.credit.any():
+            self._take_without_click(events[events.credit != Credit.CLICK])
+            events = events[events.credit == Credit.CLICK]
+        parents = windows.clicks.find(events.key, events.arrival, join.grace)
+        self._wait(Kind.CONVERSION, events[parents < 0])
+        events, parents = events[parents >= 0], parents[parents >= 0]
+        clicks = windows.clicks.read(parents)
+        joined, delay = (
+            np.maximum(events.arrival, clicks["opened"]),
+            events.time - clicks["clicked_at"],
+        )
+        inside = np.flatnonzero((delay >= 0) & (delay <= join.conversion_window))
+        inside = inside[order_of(joined[inside], events.key[inside])]
+
+        orders = np.zeros(len(inside), windows.orders.record)
+        orders["key"] = windows.order_keys(events.order[inside], parents[inside])
+        orders["opened"], orders["click"] = joined[inside], events.key[inside]
+        orders["value"], orders["is_goal"] = events.value[inside], events.is_goal[inside]
+        added = windows.orders.open(orders)
+        used = inside[added]
+        buyers = inherited(events.person[used], clicks["person"][used])
+        self._witness.note_orders(buyers, orders[added], events.time[used])
+        outside = len(events) - len(inside)
+        self._count(
+            Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
+        )
+
+        first = used[windows.note_orders(orders[added], parents[used])]
+        first = first[clicks["observable"][first]]
+        lag = (joined[first] - events.time[first]) / SECOND
+        amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
+        bucket = windows.clicks.index.notes["bucket"][parents[first]]
+        return [
+            self._about(
+                clicks[first], Fact.CONVERSION, joined[first], bucket=bucket, amounts=amounts
+            )
+        ]
+
+    def _take_without_click(self, events: Events) -> None:
+        """Conversions that attribution found no click for. They reach profiles, and no model."""
+        orders = np.zeros(len(events), self._windows.orders.record)
+        orders["key"], orders["opened"], orders["click"] = events.order, events.arrival, events.key
+        orders["value"] = np.nan  # so that they add nothing to a later click of that auction
+        added = self._windows.orders.open(orders)
+        orders["value"], orders["is_goal"] = events.value, events.is_goal
+        self._witness.note_orders(events.person[added], orders[added], events.time[added])
+        unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
+        self._count(
+            Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
+        )
+
+    def _close(self, before: int) -> list[Examples]:
+        """The labels of windows and buckets that closed after `before`."""
+        facts, impressions, clicks = [], self._windows.impressions, self._windows.clicks
+        closed = impressions.index.opened_between(
+            before - impressions.life, self.clock - impressions.life
+        )
+        if len(closed) and Kind.CLICK in self._plan.kinds:
+            records, clicked = impressions.read(closed), impressions.index.notes[closed]
+            due = records["opened"] + impressions.life
+            facts.append(self._about(records, Fact.CLICK_LABEL, due, outcome=clicked))
+        if Kind.CONVERSION not in self._plan.kinds:
+            return facts
+
+        closes = np.array(self._plan.join.closes)
+        spans = [clicks.index.opened_between(before - c, self.clock - c) for c in closes.tolist()]
+        closed, bucket = np.concatenate(spans), np.repeat(range(len(spans)), list(map(len, spans)))
+        records = clicks.read(closed)
+        seen = np.flatnonzero(records["observable"])
+        records, notes, bucket = records.take(seen), clicks.index.notes[closed[seen]], bucket[seen]
+        # The notes may already know of orders that arrived after the bucket closed.
+        converted = notes["converted"] & (notes["bucket"] <= bucket)
+        first_value = np.where(converted, notes["first_value"], np.nan)
+        complete = (bucket == len(closes) - 1) & ~np.isnan(first_value)
+        amounts = np.stack([first_value, np.where(complete, notes["revenue"], np.nan)], axis=1)
+        outcome = np.where(converted, notes["bucket"], NOT_CONVERTED)
+        due = records["opened"] + closes[bucket]
+        labels = {"bucket": bucket, "outcome": outcome, "amounts": as_float32(amounts)}
+        return [*facts, self._about(records, Fact.BUCKET, due, **labels)]
+
+    def _scored(self, fact: Fact, events: Events) -> Examples:
+        known = {name: vars(events)[name] for name in ("key", "time", "codes", "id", "names")}
+        labels = {
+            "outcome": events.observable,
+            "amounts": events.incumbent,
+            "logged": events.logged,
+        }
+        return Examples.of(fact, events.arrival, opened=events.arrival, **labels, **known)
+
+    def _about(self, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:
+        known = {name: records[name] for name in ("key", "opened", "time", "codes")}
+        names = np.zeros((len(due), len(self._plan.layout.exact)), "S1")
+        return Examples.of(fact, due, names=names, **known | labels)
+
+    def _wait(self, kind: Kind, orphans: Events) -> None:
+        """Of the events that have no parent, keep those whose grace has not run out."""
+        waiting = orphans[orphans.arrival + self._plan.join.grace > self.clock]
+        self.counts.add(kind, Reason.UNMATCHED, len(orphans) - len(waiting))
+        self.counts.add(kind, WAITING, len(waiting) - len(self._waiting[kind]))
+        if len(waiting) or len(self._waiting[kind]):
+            self._store.put(f"waiting/{kind}".encode(), waiting.to_bytes())
+        self._waiting[kind] = waiting
+
+    def _count(self, kind: Kind, used: Any, **dropped: Any) -> None:
+        self.counts.add(kind, USED, used)
+        for reason, count in dropped.items():
+            self.counts.add(kind, Reason(reason), count)
+
+    def _save_progress(self) -> None:
+        progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
+        watermarks = {kind.value: mark for kind, mark in self.watermarks.items()}
+        self._store.put(_PROGRESS, json.dumps(progress | watermarks).encode())

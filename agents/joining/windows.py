@@ -1,0 +1,91 @@
+"""The joiner's three windows, and what each remembers."""
+
+from typing import Any
+
+import numpy as np
+
+from agents.joining.encoding import mix
+from agents.joining.witness import person_width
+from agents.plan import Plan
+from state.store import Store
+from state.window import Window
+from streams.columns import Array
+from streams.kafka.partitioning import partition_of_hashes
+
+_KEYED = [("key", "<u8"), ("opened", "<i8")]
+_CLICK_NOTES = [("converted", "?"), ("bucket", "i1"), ("first_value", "f4"), ("revenue", "f8")]
+
+
+class JoinWindows:
+    """Stored records never change. What happened to them since, the notes, follows from the
+    records of the next window, and is worked out again on start."""
+
+    def __init__(self, plan: Plan, store: Store, clock: int) -> None:
+        self._closes = np.array(plan.join.closes)
+        life = plan.join.closes[-1]
+        codes = ("codes", "<u4", (plan.layout.code_width,))
+        shown: list[Any] = [("time", "<i8"), codes, ("observable", "?")]
+        shown += [("person", "<u8", (person_width(plan),))]
+        impression = np.dtype([*_KEYED, *shown], align=True)
+        click = np.dtype([*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown], align=True)
+        order = np.dtype(
+            [*_KEYED, ("click", "<u8"), ("value", "<f8"), ("is_goal", "?")], align=True
+        )
+        self.impressions = Window(
+            store, b"impressions/", plan.join.click_window, impression, np.dtype("?")
+        )
+        """Its note: whether it was clicked."""
+        self.clicks = Window(store, b"clicks/", life, click, np.dtype(_CLICK_NOTES))
+        """`time` and `shown` are when its impression happened and arrived."""
+        self.clicks.kept = max(life, plan.join.click_window)  # its impression's note rests on it
+        self.orders = Window(store, b"orders/", life, order, np.dtype("?"))
+        self._redo_notes(clock)
+
+    def note_clicks(self, clicks: Array) -> None:
+        index = self.impressions.index
+        parents = index.find(clicks["key"], clicks["shown"], clicks["shown"])
+        index.notes[parents[parents >= 0]] = True
+
+    def order_keys(self, orders: Array, parents: Array) -> Array:
+        """An order repeats only those of its own click, and not of an earlier one of that id."""
+        return mix(orders, self.clicks.index.opened[parents])
+
+    def note_orders(self, orders: Array, parents: Array) -> Array:
+        """Add orders to their clicks. Returns the positions of those that are a click's first."""
+        notes, value = self.clicks.index.notes, orders["value"]
+        refund = value < 0
+        earns = (orders["is_goal"] | refund) & ~np.isnan(value)
+        np.add.at(notes["revenue"], parents[earns], value[earns])
+        candidates = np.flatnonzero(orders["is_goal"] & ~refund & ~notes["converted"][parents])
+        firsts: Array = candidates[np.unique(parents[candidates], return_index=True)[1]]
+        converted = parents[firsts]
+        delays = orders["opened"][firsts] - self.clicks.index.opened[converted]
+        notes["converted"][converted] = True
+        notes["bucket"][converted] = self._closes.searchsorted(delays)
+        notes["first_value"][converted] = as_float32(value[firsts])
+        return firsts
+
+    def expire(self, clock: int) -> None:
+        for window in (self.impressions, self.clicks, self.orders):
+            window.expire(clock)
+
+    def adopt(self, other: "JoinWindows", clock: int, partition: int, partitions: int) -> None:
+        """Copy the records of one partition's ids."""
+        for name, key in (("impressions", "key"), ("clicks", "key"), ("orders", "click")):
+            for records in getattr(other, name).stored(clock):
+                getattr(self, name).open(
+                    records[partition_of_hashes(records[key], partitions) == partition]
+                )
+        self._redo_notes(clock)
+
+    def _redo_notes(self, clock: int) -> None:
+        recent = self.clicks.index.opened_between(clock - self.impressions.life, clock)
+        self.note_clicks(self.clicks.read(recent))
+        for orders in self.orders.stored(clock):
+            parents = self.clicks.find(orders["click"], orders["opened"])
+            self.note_orders(orders[parents >= 0], parents[parents >= 0])
+
+
+def as_float32(amounts: Array) -> Array:
+    limit = np.finfo(np.float32).max
+    return np.clip(amounts, -limit, limit).astype(np.float32)

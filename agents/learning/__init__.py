@@ -1,0 +1,1 @@
+"""The learner: facts in, weights and cuts out."""

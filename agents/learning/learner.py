@@ -1,0 +1,220 @@
+"""The learner: scores each impression, learns each label and makes cuts, all in one order."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from agents.learning.canary_tally import CanaryTally
+from agents.learning.cuts import Cut, Traffic
+from agents.learning.cutter import Cutter, on_grid
+from agents.learning.feedback import draws_of, feedback_of, is_scored, outside, sample_of
+from agents.learning.ledger import Ledger
+from agents.learning.merge import Merge
+from agents.learning.outages import OutageGuard
+from agents.learning.steps import Entries, Serve, Step, Work
+from agents.learning.surprise import Surprises
+from agents.plan import Plan
+from online_models.funnel import Funnel, Outcome
+from online_models.heads import Batch
+from online_models.slot_table import SWEEPS_TO_FORGET
+from online_models.snapshot import Snapshot
+from streams.columns import Array, pack_tree, unpack_tree
+from streams.durations import MINUTE, format_duration
+from streams.errors import InputError
+from streams.examples import NEVER, Examples, Fact, Parcel
+from streams.frames import Kind
+
+_UNTIMED_CELLS = 256, 8192
+"""The fewest and most rows between two upkeeps, in a log without time."""
+
+
+class Learner:
+    """Its weights are a pure function of the joiners' rows, however these were cut or merged."""
+
+    def __init__(self, plan: Plan, partitions: int) -> None:
+        self._plan = plan
+        self.clock = NEVER
+        self.skips: list[tuple[int, int]] = []
+        """Ranges of time that teach nothing."""
+        self.serve: Serve | None = None
+        self.converters: Array | None = None
+        """For the oracle: from `converters_of`."""
+        self._empty = Examples.none(plan.layout.code_width, len(plan.layout.exact))
+        self._merge = Merge(self._empty, partitions)
+        buckets = len(plan.join.edges) if Kind.CONVERSION in plan.kinds else 0
+        clicks = Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds
+        self.funnel = Funnel(
+            plan.layout, plan.model, plan.features.min_count, clicks=clicks, buckets=buckets
+        )
+        self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
+        self._ledger, self._cutter = Ledger(plan), Cutter(plan, self._freeze)
+        self._guard = OutageGuard(plan, self._empty, self._cell)
+        by_buckets = buckets > 0 and plan.model.delay == "buckets"
+        self._guarded = plan.outage.detect and plan.timed and by_buckets
+        self._watched = plan.layout.column_of(plan.watched)
+        self._publishes = plan.publish.every is not None
+        self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
+        self._canary = CanaryTally(plan)
+        self._cell_ends: int | None = None
+        self._last_upkeep = NEVER
+        self._closed_buckets = 0
+
+    @property
+    def buffered(self) -> int:
+        return self._merge.buffered
+
+    @property
+    def horizon(self) -> int | None:
+        """The longest bucket edge that has closed."""
+        return self._plan.join.edges[self._closed_buckets - 1] if self._closed_buckets else None
+
+    def push(self, parcel: Parcel) -> None:
+        self._merge.push(parcel)
+
+    def advance(self, until: int | None = None) -> Iterator[Step]:
+        """Work up to the slowest joiner's clock. The state is whole between any two steps."""
+        end = self._merge.clock if until is None else min(until, self._merge.clock)
+        while self.clock < end:
+            next_due = self._merge.next_due()
+            if self._cell_ends is None and next_due is not None:
+                self._cell_ends = on_grid(next_due, self._cell_at(next_due))
+            stops = [end, *self._cutter.stops(next_due)]
+            stops += [] if self._cell_ends is None else [self._cell_ends]
+            rows, self.clock = self._merge.pop(min(stops))
+            work = self._handle(rows) if len(rows) else None
+            drifted = self.clock == self._cell_ends and self._upkeep()
+            cut, fell = self._cutter.reach(self.clock, drifted=drifted)
+            if fell:
+                self._surprises.reset()
+            yield Step(work, cut)
+
+    def final_cut(self) -> Cut:
+        """The models as they stand at the end of a log."""
+        return self._cutter.cut(self.clock, "end")
+
+    def skip(self, start: int, end: int) -> None:
+        self.skips.append((start, end))
+
+    def repartition(self, partitions: int) -> None:
+        """Go on with new joiners, which number their rows from 0. Call it after `advance`."""
+        self._merge = Merge(self._empty, partitions, self.clock)
+
+    def weights_sha256(self) -> str:
+        return self.funnel.weights_sha256()
+
+    def summary(self) -> dict[str, Any]:
+        """`calibration` is predicted over observed on closed labels, with a half-life of a day."""
+        return {
+            "horizon": None if self.horizon is None else format_duration(self.horizon),
+            "calibration": self._surprises.summary(),
+            "outages": self._guard.outages(),
+            "canary": self._canary.summary(),
+        }
+
+    def to_bytes(self) -> bytes:
+        marks = [self.clock, self._cell_ends, self._last_upkeep, self._closed_buckets]
+        states = {name: part.state() for name, part in self._parts().items()}
+        return pack_tree({"marks": marks, "skips": self.skips, **states})
+
+    @classmethod
+    def from_bytes(cls, plan: Plan, data: bytes, *, own: bool = False) -> Self:
+        """`own` says that the bytes come from this process's own directory."""
+        if plan.model.kind == "river" and not own:
+            raise InputError(
+                "a stock River model's state is a pickle, which is read only from the worker's "
+                'own directory. Leave [state] checkpoints unset, or use kind = "fm" or "lr".'
+            )
+        learner, state = cls(plan, 1), unpack_tree(data)
+        learner.clock, learner._cell_ends, learner._last_upkeep, learner._closed_buckets = state[
+            "marks"
+        ]
+        learner.skips = [(start, end) for start, end in state["skips"]]
+        for name, part in learner._parts().items():
+            if name in state:
+                part.restore(state[name])
+        return learner
+
+    def _cell_at(self, time: int) -> int:
+        """The grid on which the models are kept up. It depends on no setting that may change."""
+        if self._plan.timed:
+            return self._cell
+        fewest, most = _UNTIMED_CELLS
+        return min(max(1 << (time // 32).bit_length(), fewest), most)
+
+    def _handle(self, rows: Examples) -> Work:
+        batch = self._look_up(rows)
+        closing = np.flatnonzero(rows.fact == Fact.BUCKET)
+        allowed = outside(rows, self.skips, self._plan)
+        if self._guarded:
+            slots = self.funnel.table.slot_of[batch.rows[:, self._watched]]
+            hazards = self._ledger.of_clicks(rows, closing)["hazards"]
+            allowed &= self._guard.screen(rows, slots, hazards)
+        if len(closing):
+            self._closed_buckets = max(self._closed_buckets, int(rows.bucket[closing].max()) + 1)
+        outcome = self._learn(rows, batch, allowed)
+
+        scored = np.flatnonzero(is_scored(rows))
+        versions, served = np.zeros(len(scored), np.int64), np.full_like(outcome.scores, np.nan)
+        if self._publishes and len(scored):
+            slots = self.funnel.table.slot_of[batch.rows.take(scored, axis=0)]
+            self._cutter.add("traffic", Traffic(rows.due[scored], slots, outcome.scores))
+            if self.serve:
+                versions, served = self.serve(slots, rows.due[scored])
+        entries = np.empty(len(scored), self._ledger.entry)
+        predictions = self.funnel.predictions(outcome.scores), served, rows.amounts[scored]
+        entries["predictions"] = np.concatenate(predictions, axis=1)
+        entries["scored_at"], entries["hazards"] = rows.due[scored], outcome.hazards
+        self._ledger.record(rows, scored, entries)
+
+        labels = np.flatnonzero(rows.fact == Fact.CLICK_LABEL)
+        work = Work(
+            rows=rows,
+            campaigns=batch.rows[:, 0],
+            scored=Entries(scored, entries),
+            served_versions=versions,
+            impressions=Entries(labels, self._ledger.of_impressions(rows, labels)),
+            buckets=Entries(closing, self._ledger.of_clicks(rows, closing)),
+        )
+        self._ledger.expire(self.clock)
+        self._surprises.add(work, allowed)
+        self._canary.add(rows, self.clock)
+        return work
+
+    def _look_up(self, rows: Examples) -> Batch:
+        draws = draws_of(rows, self._plan)
+        return self.funnel.look_up(rows.codes, rows.time, is_scored(rows), rows.names, draws)
+
+    def _learn(self, rows: Examples, batch: Batch, allowed: Array) -> Outcome:
+        outcome = self.funnel.run(batch, feedback_of(rows, allowed, self.converters))
+        for head, scores in outcome.heads.items() if self._publishes else ():
+            if head != "p_conversion" or self._plan.model.delay == "buckets":
+                slots = self.funnel.table.slot_of[batch.rows.take(scores.learned, axis=0)]
+                self._cutter.add(*sample_of(head, rows, slots, scores, self._plan))
+        return outcome
+
+    def _upkeep(self) -> bool:
+        """What is done at the end of each cell of the grid. Returns whether rates have drifted."""
+        if self._guarded:
+            table, watched = self.funnel.table, self.funnel.exact_rows()[self._plan.watched]
+            names = {int(table.slot_of[row]): table.names[row] for row in watched.tolist()}
+            held = self._guard.upkeep(self.clock, names)
+            if len(held):
+                self._learn(held, self._look_up(held), outside(held, self.skips, self._plan))
+        forget_after = self._plan.features.forget_after
+        if forget_after and self._last_upkeep > NEVER:
+            sweep = forget_after // SWEEPS_TO_FORGET
+            if self.clock // sweep > self._last_upkeep // sweep:
+                self._guard.forget(self.funnel.forget_stale(), self.clock)
+        self.funnel.upkeep()
+        elapsed = self.clock - self._last_upkeep
+        self._cell_ends, self._last_upkeep = None, self.clock
+        return self._surprises.close_cell(elapsed)
+
+    def _freeze(self) -> tuple[Snapshot, int | None]:
+        return self.funnel.snapshot(), self.horizon if self._plan.timed else None
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"merge": self._merge, "funnel": self.funnel, "ledger": self._ledger}
+        parts |= {"canary": self._canary}
+        return parts | {"cutter": self._cutter, "guard": self._guard, "surprises": self._surprises}

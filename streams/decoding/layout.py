@@ -1,0 +1,120 @@
+"""Which column holds which part of an event, and how its values are spelled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from streams.decoding.cells import NumberStyle
+from streams.decoding.presets import preset_of
+from streams.decoding.time_styles import TimeStyle
+from streams.frames import FeatureNames, Kind
+from streams.sources import FeatureSource, Source, Sources
+
+OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted", Kind.CONVERSION)}
+"""Each time of an outcome on the same row, with its flag and the kind of event that it is."""
+TIME_FIELDS = ("time", "received", *OUTCOMES)
+_LOGGED = ("price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion", "canary", "version")
+NUMBER_FIELDS = ("value", *_LOGGED)
+DISPENSABLE = ("user", *_LOGGED)
+"""Learning can do without these, so a value that cannot be read is unknown and its event stays."""
+
+_SHARED = ("time", "received", "campaign", "user", "consent", "currency")
+_SCORED = (*_LOGGED, "observable")
+_BY_OWN_NAME = {
+    Kind.IMPRESSION: _SHARED + _SCORED,
+    Kind.CLICK: _SHARED + _SCORED,
+    Kind.CONVERSION: (*_SHARED, "event_id", "event", "value"),
+}
+_ONLY_IF_NAMED = ("clicked", "clicked_at", "converted", "converted_at", "value")
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: Source
+    id: tuple[str, ...]
+    columns: Mapping[str, str]
+    """The column of each field of the event, apart from the id."""
+    names: FeatureNames
+    features: Mapping[str, str]
+    """The column of each feature."""
+    required: frozenset[str]
+    """The columns that the config names. The others are read if they are there."""
+    stands_alone: bool
+    """There are no impressions, so no click waits for one."""
+    currencies: Mapping[str, float]
+    exact: tuple[str, ...]
+    """The features whose values are kept as text, and so are limited in length."""
+    by_user: bool = False
+    """A row with a user needs no id."""
+    times: TimeStyle = field(default_factory=TimeStyle)
+    numbers: NumberStyle = field(default_factory=NumberStyle)
+
+    @classmethod
+    def of(cls, sources: Sources, kind: Kind) -> Self:
+        """The layout that the config gives this kind's table."""
+        source = sources.table(kind)
+        settings = {
+            name: getattr(source, name, None) for name in _ONLY_IF_NAMED + _BY_OWN_NAME[kind]
+        }
+        named = {name: column for name, column in settings.items() if column}
+        defaults = {name: name for name in _BY_OWN_NAME[kind] if settings[name] is None}
+        ids = ("id",) if source.id is None else tuple(filter(None, source.id))
+        required = {*named.values(), *source.only, *source.skip, *(ids if source.id else ())}
+        features = {}
+        if isinstance(source, FeatureSource):
+            listed = (*source.features, *source.numeric, *source.multi_valued)
+            listed += sources.logged_history() if listed or kind is Kind.IMPRESSION else ()
+            features = {name: source.feature_columns.get(name, name) for name in listed}
+            if "campaign" in features:
+                named.setdefault("campaign", features.pop("campaign"))
+                required.add(named["campaign"])
+            required |= set(features.values())
+        return cls(
+            source=source,
+            id=ids,
+            columns=defaults | named,
+            names=sources.feature_names(),
+            features=features,
+            required=frozenset(required - set(preset_of(source.preset).optional)),
+            stands_alone=Kind.IMPRESSION not in sources.kinds(),
+            currencies=sources.currencies,
+            exact=sources.exact_features(),
+            by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
+            times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),
+            numbers=NumberStyle(source.decimal),
+        )
+
+    @classmethod
+    def canonical(cls, sources: Sources, kind: Kind) -> Self:
+        """The layout of events that use their own field names, whatever the config's table says."""
+        plain = cls.of(Sources(currencies=sources.currencies), kind)
+        names = sources.feature_names()
+        listed = (*names.categorical, *names.numeric, *names.multi_valued)
+        return replace(
+            plain,
+            names=names,
+            exact=sources.exact_features(),
+            by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
+            features={} if kind is Kind.CONVERSION else {n: f"features.{n}" for n in listed},
+            stands_alone=Kind.IMPRESSION not in sources.kinds(),
+        )
+
+    @property
+    def kind(self) -> Kind:
+        return self.source.kind
+
+    def wanted(self) -> list[str]:
+        """Every column that is read."""
+        filters = (*self.source.only, *self.source.skip)
+        return list(
+            dict.fromkeys((*self.id, *self.columns.values(), *self.features.values(), *filters))
+        )
+
+    def columns_of(self, fields: tuple[str, ...], features: tuple[str, ...] = ()) -> list[str]:
+        """The columns that hold these fields and features."""
+        return [self.columns[name] for name in fields if name in self.columns] + [
+            self.features[name] for name in features if name in self.features
+        ]
+
+    def number_columns(self) -> list[str]:
+        return self.columns_of(NUMBER_FIELDS, self.names.numeric)
