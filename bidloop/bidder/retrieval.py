@@ -152,7 +152,7 @@ class AdIndex:
         `extra` gives an ad more fields, and `model` scores in place of the index's own.
         """
         whole = chosen is self._everyone
-        rows = self._ads if whole else [self._ads[at] for at in chosen.tolist()]
+        rows: Sequence[Row] = self._ads if whole else [self._ads[at] for at in chosen.tolist()]
         if extra:
             rows = [{**row, **extra(row)} for row in rows]
         scores = (model or self._model).score(rows, shared=request)
