@@ -9,15 +9,15 @@ import polars as pl
 
 from agents.joining.counts import LATE, USED, WAITING, Counts
 from agents.joining.encoding import Events, encode, no_events
+from agents.joining.facts import about, closed_buckets, closed_impressions, scored
 from agents.joining.inbox import Inbox
 from agents.joining.windows import JoinWindows, as_float32
 from agents.joining.witness import Witness, inherited
 from agents.plan import Plan
 from state.store import Store
 from streams.activity import Act, Activity, Credit
-from streams.columns import Array
 from streams.durations import SECOND
-from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel, order_of
+from streams.examples import NEVER, Examples, Fact, Parcel, order_of
 from streams.frames import Kind, LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
 
@@ -105,7 +105,12 @@ class Joiner:
             events = Events.concat([self._waiting[kind], self._inboxes[kind].release(self.clock)])
             if len(events) and self.clock > before:
                 facts += joins[kind](events)
-        facts += self._close(before)
+        for outcome, closed in (
+            (Kind.CLICK, closed_impressions),
+            (Kind.CONVERSION, closed_buckets),
+        ):
+            if outcome in self._plan.kinds:
+                facts.append(closed(self._plan, self._windows, before, self.clock))
         self._windows.expire(self.clock)
         examples = Examples.merged(facts)
         parcel = Parcel(self._partition, self._emitted, self.clock, examples)
@@ -142,7 +147,7 @@ class Joiner:
         used = events if added.all() else events[added]
         self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
         self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
-        return [self._scored(Fact.IMPRESSION, used)]
+        return [scored(Fact.IMPRESSION, used)]
 
     def _join_clicks(self, events: Events) -> list[Examples]:
         impressions, clicks = self._windows.impressions, self._windows.clicks
@@ -178,8 +183,8 @@ class Joiner:
         self._wait(Kind.CLICK, orphans[~repeats])
         due, opened, outcome = (with_parent[name] for name in ("opened", "shown", "observable"))
         return [
-            self._scored(Fact.LONE_CLICK, events[added & alone]),
-            self._about(with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
+            scored(Fact.LONE_CLICK, events[added & alone]),
+            about(self._plan, with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
         ]
 
     def _join_conversions(self, events: Events) -> list[Examples]:
@@ -217,8 +222,13 @@ class Joiner:
         amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
         bucket = windows.clicks.index.notes["bucket"][parents[first]]
         return [
-            self._about(
-                clicks[first], Fact.CONVERSION, joined[first], bucket=bucket, amounts=amounts
+            about(
+                self._plan,
+                clicks[first],
+                Fact.CONVERSION,
+                joined[first],
+                bucket=bucket,
+                amounts=amounts,
             )
         ]
 
@@ -234,49 +244,6 @@ class Joiner:
         self._count(
             Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
         )
-
-    def _close(self, before: int) -> list[Examples]:
-        """The labels of windows and buckets that closed after `before`."""
-        facts, impressions, clicks = [], self._windows.impressions, self._windows.clicks
-        closed = impressions.index.opened_between(
-            before - impressions.life, self.clock - impressions.life
-        )
-        if len(closed) and Kind.CLICK in self._plan.kinds:
-            records, clicked = impressions.read(closed), impressions.index.notes[closed]
-            due = records["opened"] + impressions.life
-            facts.append(self._about(records, Fact.CLICK_LABEL, due, outcome=clicked))
-        if Kind.CONVERSION not in self._plan.kinds:
-            return facts
-
-        closes = np.array(self._plan.join.closes)
-        spans = [clicks.index.opened_between(before - c, self.clock - c) for c in closes.tolist()]
-        closed, bucket = np.concatenate(spans), np.repeat(range(len(spans)), list(map(len, spans)))
-        records = clicks.read(closed)
-        seen = np.flatnonzero(records["observable"])
-        records, notes, bucket = records.take(seen), clicks.index.notes[closed[seen]], bucket[seen]
-        # The notes may already know of orders that arrived after the bucket closed.
-        converted = notes["converted"] & (notes["bucket"] <= bucket)
-        first_value = np.where(converted, notes["first_value"], np.nan)
-        complete = (bucket == len(closes) - 1) & ~np.isnan(first_value)
-        amounts = np.stack([first_value, np.where(complete, notes["revenue"], np.nan)], axis=1)
-        outcome = np.where(converted, notes["bucket"], NOT_CONVERTED)
-        due = records["opened"] + closes[bucket]
-        labels = {"bucket": bucket, "outcome": outcome, "amounts": as_float32(amounts)}
-        return [*facts, self._about(records, Fact.BUCKET, due, **labels)]
-
-    def _scored(self, fact: Fact, events: Events) -> Examples:
-        known = {name: vars(events)[name] for name in ("key", "time", "codes", "id", "names")}
-        labels = {
-            "outcome": events.observable,
-            "amounts": events.incumbent,
-            "logged": events.logged,
-        }
-        return Examples.of(fact, events.arrival, opened=events.arrival, **labels, **known)
-
-    def _about(self, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:
-        known = {name: records[name] for name in ("key", "opened", "time", "codes")}
-        names = np.zeros((len(due), len(self._plan.layout.exact)), "S1")
-        return Examples.of(fact, due, names=names, **known | labels)
 
     def _wait(self, kind: Kind, orphans: Events) -> None:
         """Of the events that have no parent, keep those whose grace has not run out."""

@@ -9,10 +9,11 @@ import polars as pl
 
 from streams.columns import Array
 from streams.decoding import packing
+from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
 from streams.decoding.json_values import FORMAT, JsonPath, paths_of
 from streams.decoding.layout import OUTCOMES, Layout
-from streams.decoding.mapping import Mapped, Rows, map_rows
+from streams.decoding.mapping import Mapped, map_rows
 from streams.decoding.presets import preset_of
 from streams.frames import (
     DERIVED_SCHEMA,

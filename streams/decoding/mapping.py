@@ -1,39 +1,18 @@
 """From a log's own columns to a frame of events. Files and topics share this one mapping."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding import cells
-from streams.decoding.cells import Cells, NumberStyle
-from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
-from streams.decoding.time_styles import TimeStyle
-from streams.decoding.times import NO_TIME, read_times
+from streams.decoding.fields import FieldReader, Rows
+from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.times import NO_TIME
 from streams.durations import DAY
-from streams.frames import MAX_ID_BYTES, Kind, Reason, feature_column
-from streams.limits import LARGEST_NUMBER
+from streams.frames import Kind, Reason, feature_column
 
 _AHEAD = "lies more than a day in the future"
-_LAST_VERSION = 2**24  # it travels as a float32
-
-
-@dataclass
-class Rows:
-    """Records as a reader found them."""
-
-    columns: dict[str, pl.Series]
-    """By the names that the config uses. One that no record has may be absent."""
-    positions: Array
-    """Each row's line or offset."""
-    broken: list[tuple[int, str]] = field(default_factory=list)
-    """The position and the problem of each record that did not become a row."""
-    problems: dict[str, dict[int, str]] = field(default_factory=dict)
-    """Cells that the reader could not take, by column and row."""
 
 
 @dataclass
@@ -49,7 +28,7 @@ class Mapped:
 
 def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     """`now` is the start of the backtest, or each record's own time in Kafka."""
-    reading = _Reading(rows, layout)
+    reading = FieldReader(rows, layout)
     kind = layout.kind
     events = reading.ids() | reading.fields() | reading.trial() | reading.features()
     times = reading.times(now)
@@ -93,7 +72,7 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
 
 def arrivals(rows: Rows, layout: Layout) -> Array:
     """When the chosen rows arrived, from their times and filters alone. Some may be bad rows."""
-    reading = _Reading(rows, layout)
+    reading = FieldReader(rows, layout)
     received = reading.time_of("received")
     if (received == NO_TIME).any():
         received = np.where(received == NO_TIME, reading.time_of("time"), received)
@@ -113,215 +92,3 @@ def _has_features(frame: pl.DataFrame, layout: Layout) -> pl.Expr:
             else:
                 present.append(column.list.len() > 0 if dtype == pl.List else column.is_not_null())
     return pl.any_horizontal(present).fill_null(False)
-
-
-class _Reading:
-    """One batch on its way to a frame. It keeps the first problem of each row."""
-
-    def __init__(self, rows: Rows, layout: Layout) -> None:
-        self._layout, self._source = layout, layout.source
-        self._size = len(rows.positions)
-        self._columns = _without(self._source.missing, rows.columns)
-        self.problems: dict[int, str] = {}
-        self.notes: list[str] = []
-        for column, problems in rows.problems.items():
-            self._blame(column, problems)
-
-    def chosen(self) -> Array:
-        chosen = np.ones(self._size, np.bool_)
-        for column, values in self._source.only.items():
-            chosen &= self._holds(column, values)
-        for column, values in self._source.skip.items():
-            chosen &= ~self._holds(column, values)
-        return chosen
-
-    def ids(self) -> dict[str, pl.Series]:
-        parts = []
-        for column in self._layout.id:
-            part = self._read(column, cells.read_id)
-            part = pl.Series([None] * self._size, dtype=pl.String) if part is None else part
-            if part.has_nulls():
-                self._fail(column, part.is_null().to_numpy() & ~self._has_user(), "holds no id")
-            parts.append(part)
-        if len(parts) > 1:
-            parts = [pl.select(pl.concat_str(parts, separator=":")).to_series()]
-            too_long = parts[0].str.len_bytes().to_numpy() > MAX_ID_BYTES
-            self._fail(self._layout.id[0], too_long, f"makes an id of over {MAX_ID_BYTES} bytes")
-        return {"id": parts[0]} if parts else {}
-
-    def times(self, now: int | Array) -> dict[str, Array]:
-        if "time" not in self._layout.columns:
-            return {}
-        time, received = self.time_of("time"), self.time_of("received")
-        self._fail(self._layout.columns["time"], time == NO_TIME, "holds no time")
-        default = time if isinstance(now, int) else now
-        return {"time": time, "received": np.where(received == NO_TIME, default, received)}
-
-    def outcomes(self, time: Array | None) -> dict[str, Array]:
-        """When each row was clicked and converted. Without a time, 0 says that it was."""
-        outcomes, columns = {}, self._layout.columns
-        time = np.zeros(self._size, np.int64) if time is None else time
-        for name, (flag_name, _) in OUTCOMES.items():
-            if name not in columns and flag_name not in columns:
-                continue
-            when = self.time_of(name) if name in columns else time.copy()
-            when[(when == 0) & (time > 0)] = NO_TIME  # how some databases spell "never"
-            if flag_name in columns:
-                flags = self._read(columns[flag_name], cells.read_flag)
-                happened = np.zeros(self._size, np.bool_)
-                if flags is not None:
-                    happened = flags.fill_null(False).to_numpy()
-                if name in columns:
-                    problem = f'holds no time, though "{columns[flag_name]}" is true'
-                    self._fail(columns[name], happened & (when == NO_TIME), problem)
-                when[~happened] = NO_TIME
-            outcomes[name] = when
-        return outcomes
-
-    def fields(self) -> dict[str, pl.Series]:
-        column = self._layout.columns.get
-        found = {
-            "campaign": self._read(column("campaign"), cells.read_label),
-            "user": self._read(column("user"), cells.read_id, needed=False),
-            "consent": self._consent(column("consent")),
-            "event_id": self._read(column("event_id"), cells.read_id),
-            "event": self._read(column("event"), cells.read_label),
-            "observable": self._read(column("observable"), cells.read_flag),
-            "dwell_ms": self._number(column("dwell_ms"), low=0, needed=False),
-            "incumbent_p_click": self._number(column("incumbent_p_click"), 0, 1, needed=False),
-            "incumbent_p_conversion": self._number(
-                column("incumbent_p_conversion"), 0, 1, needed=False
-            ),
-            "value": self._money("value", self._number(column("value"))),
-            "price": self._money("price", self._number(column("price"), low=0, needed=False)),
-        }
-        return {name: values for name, values in found.items() if values is not None}
-
-    def trial(self) -> dict[str, pl.Series]:
-        """A column called "version" means other things in logs that have no canary."""
-        if self._layout.columns.get("canary") not in self._columns:
-            return {}
-        read = partial(self._number, low=0, high=_LAST_VERSION, needed=False)
-        found = {name: read(self._layout.columns.get(name)) for name in ("canary", "version")}
-        return {name: values for name, values in found.items() if values is not None}
-
-    def features(self) -> dict[str, pl.Series]:
-        found: dict[str, pl.Series | None] = {}
-        names, column = self._layout.names, self._layout.features.get
-        for name in names.categorical:
-            read = cells.read_label if name in self._layout.exact else cells.read_text
-            found[name] = self._read(column(name), read)
-        for name in names.numeric:
-            numbers = self._number(column(name))
-            found[name] = None if numbers is None else numbers.cast(pl.Float32)
-        for name in names.multi_valued:
-            found[name] = self._read(column(name), cells.read_list)
-        return {feature_column(name): found for name, found in found.items() if found is not None}
-
-    def time_of(self, name: str) -> Array:
-        column = self._layout.columns.get(name, "")
-        if column not in self._columns:
-            return np.full(self._size, NO_TIME)
-        style: TimeStyle = self._layout.times
-        times = read_times(self._columns[column], style)
-        self._blame(column, times.problems)
-        if times.in_repeated_hour and not style.repeated_hour:
-            self.notes.append(
-                f'column "{column}" has times in the hour that {style.zone} repeats when clocks '
-                'go back. They are read as the earlier. Set repeated_hour = "earlier" or "later".'
-            )
-        return times.micros
-
-    def _has_user(self) -> Array:
-        column = self._layout.columns.get("user") if self._layout.by_user else None
-        users = self._read(column, cells.read_id, needed=False)
-        return np.zeros(self._size, np.bool_) if users is None else users.is_not_null().to_numpy()
-
-    def _consent(self, column: str | None) -> pl.Series | None:
-        """What cannot be read is no consent."""
-        if column is None or column not in self._columns:
-            return None
-        flags, problems = cells.read_flag(self._columns[column])
-        if not problems:
-            return flags
-        self.notes.append(f'column "{column}" in some rows is no flag. That counts as no consent.')
-        return flags.clone().scatter(sorted(problems), False)
-
-    def _number(
-        self,
-        column: str | None,
-        low: float = -LARGEST_NUMBER,
-        high: float = LARGEST_NUMBER,
-        needed: bool = True,
-    ) -> pl.Series | None:
-        return self._read(column, partial(_within, self._layout.numbers, low, high), needed)
-
-    def _money(self, name: str, amounts: pl.Series | None) -> pl.Series | None:
-        if amounts is None:
-            return None
-        column, rates = self._layout.columns.get("currency"), self._layout.currencies
-        codes = self._read(column, cells.read_label) if rates else None
-        if column and codes is not None:
-            codes = codes.str.strip_chars().str.to_uppercase().fill_null("")
-            factors = codes.replace_strict(
-                {"": 1.0, **rates}, default=None, return_dtype=pl.Float64
-            )
-            unknown = (amounts != 0).fill_null(False) & factors.is_null()
-            for code in codes.filter(unknown).unique().sort().to_list():
-                named = f"the currency {code}" if re.fullmatch("[A-Z]{3}", code) else "a currency"
-                problem = f"holds {named}, which [currencies] has no rate for"
-                self.notes.append(f'column "{column}" {problem}.')
-                if name not in DISPENSABLE:
-                    self._fail(column, (unknown & (codes == code)).to_numpy(), problem)
-            amounts = (amounts * factors).zip_with(unknown | factors.is_not_null(), amounts)
-        scale = getattr(self._source, f"{name}_scale")
-        return amounts if scale == 1 else amounts * scale
-
-    def _holds(self, column: str, values: Iterable[str]) -> Array:
-        wanted = [value.lower() for value in values]
-        text = self._read(column, cells.read_text)
-        if text is None:
-            return np.full(self._size, "" in wanted)
-        text = text.fill_null("").str.to_lowercase()
-        return (text != "" if "*" in wanted else text.is_in(wanted)).to_numpy()
-
-    def _read(
-        self, column: str | None, read: Callable[[pl.Series], Cells], needed: bool = True
-    ) -> pl.Series | None:
-        """A bad cell rejects its row, unless learning can do without it."""
-        if column is None or column not in self._columns:
-            return None
-        values, problems = read(self._columns[column])
-        if needed:
-            self._blame(column, problems)
-        elif problems:
-            problem = next(iter(problems.values()))
-            self.notes.append(f'column "{column}" in some rows {problem}. There it is unknown.')
-            values = values.clone().scatter(sorted(problems), None)
-        return values
-
-    def _fail(self, column: str, rows: Array, problem: str) -> None:
-        self._blame(column, dict.fromkeys(np.flatnonzero(rows).tolist(), problem))
-
-    def _blame(self, column: str, problems: Mapping[int, str]) -> None:
-        named = {problem: f'column "{column}" {problem}' for problem in set(problems.values())}
-        for row, problem in problems.items():
-            self.problems.setdefault(row, named[problem])
-
-
-def _within(style: NumberStyle, low: float, high: float, column: pl.Series) -> Cells:
-    numbers, problems = cells.read_number(column, style)
-    array = numbers.to_numpy()
-    outside = np.flatnonzero((array < low) | (array > high)).tolist()
-    return Cells(numbers, problems | dict.fromkeys(outside, f"is not from {low:g} to {high:g}"))
-
-
-def _without(missing: tuple[str, ...], columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
-    text = {name: column for name, column in columns.items() if column.dtype == pl.String}
-    if not missing or not text:
-        return columns
-    blanked = pl.select(
-        pl.when(~pl.lit(column).is_in(missing)).then(pl.lit(column)).alias(str(at))
-        for at, column in enumerate(text.values())
-    )
-    return columns | dict(zip(text, blanked.get_columns(), strict=True))

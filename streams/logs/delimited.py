@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
+from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.logs import headers

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.logs.delimited import DelimitedFile
 from streams.logs.json_file import JsonFile

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from streams.columns import Array
+from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
 from streams.decoding.json_values import JsonPath, decode_object, explain_json, paths_of
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.decoding.presets import preset_of
 from streams.errors import InputError
 from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from streams.decoding import cells
 from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.frames import FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER

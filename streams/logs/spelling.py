@@ -7,8 +7,8 @@ from dataclasses import replace
 import polars as pl
 
 from streams.decoding.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
+from streams.decoding.fields import Rows
 from streams.decoding.layout import TIME_FIELDS, Layout
-from streams.decoding.mapping import Rows
 from streams.decoding.time_styles import TimeStyle, read_time
 from streams.errors import InputError
 

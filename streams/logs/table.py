@@ -9,8 +9,9 @@ from functools import partial
 import polars as pl
 
 from streams.decoding.cells import read_label
+from streams.decoding.fields import Rows
 from streams.decoding.layout import OUTCOMES, Layout
-from streams.decoding.mapping import Mapped, Rows, arrivals, map_rows
+from streams.decoding.mapping import Mapped, arrivals, map_rows
 from streams.decoding.times import read_times
 from streams.durations import DAY
 from streams.errors import InputError

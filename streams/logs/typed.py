@@ -9,8 +9,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.logs import headers
 from streams.logs.text import BLOCK_LINES

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.decoding.mapping import Rows
 from streams.errors import InputError
 from streams.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.logs import headers

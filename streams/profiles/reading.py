@@ -61,7 +61,7 @@ class Reading:
 
     def passes(self, rule: Rule, *, by_rules: bool = True) -> Array:
         passed: Array = rule.holds(self.measure, self.has if by_rules else self._was_given)
-        return passed & self.known
+        return np.asarray(passed & self.known)
 
     def labels(self) -> dict[str, Array]:
         """Who has each of the labels that the models see."""
@@ -74,8 +74,7 @@ class Reading:
         codes = (act + 1) << 40 | _AGE_LIMITS.searchsorted(age) << 32 | vertical
         codes *= (time > 0) & (age * SECOND <= self._settings.expire_after)
         order = np.lexsort([-codes, -time], axis=1)
-        ordered: Array = codes[np.arange(len(codes))[:, None], order]
-        return ordered
+        return np.asarray(codes[np.arange(len(codes))[:, None], order])
 
     def _measures(self, campaigns: Array, verticals: Array) -> Array:
         """[measures, n] in the settings' order. All at once, which for one bid is far quicker."""
