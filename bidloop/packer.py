@@ -24,7 +24,8 @@ class Packer:
     ) -> None:
         """`fail` is called about once for each event that Kafka does not take."""
         self._kafka, self._producer, self._fail = config.kafka, producer, fail
-        self._decoders = {kind: Decoder(config, kind) for kind in config.kinds()}
+        by_user = config.attributes_live()
+        self._decoders = {kind: Decoder(config, kind, by_user=by_user) for kind in config.kinds()}
         self._waiting: dict[Kind, list[bytes]] = defaultdict(list)
         self._bytes, self._lock = 0, threading.RLock()
         for decoder in self._decoders.values():  # compiles, before any event waits for that

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bidloop import Producer
 from bidloop.bidder import Profiles, WrongShardError, shard_of
 from bidloop.history.population import population_of_logs
 from bidloop.simulator import START, WORLDS, simulate
@@ -185,7 +186,10 @@ def test_live_conversions_without_an_id_are_attributed_once_and_copies_name_nobo
         )
         loop.send("clicks", [event(f"a{n}") for n in range(8)])
         time.sleep(0.1)
-        orders = [event(None, value=5, **own) for own in (*who, {"user": "user-organic"})]
+        with Producer(loop.config) as plain, Producer(loop.config, packed=True) as packing:
+            plain.conversion(value=5, user="user-organic")
+            packing.conversion(value=5, **who[0])
+        orders = [event(None, value=5, **own) for own in who[1:]]
         orders += [event(None), event(None, **who[0]) | {"time": "user-0"}]
         loop.send("conversions", [(None, json.dumps(o).encode(), None) for o in orders])
 
