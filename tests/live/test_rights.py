@@ -13,7 +13,7 @@ from bidloop.simulator import WORLDS, simulate
 from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
 from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY, bidloop
-from tests.support.kafka import Broker, free_port
+from tests.support.kafka import Broker, with_scram_listener
 from tests.support.live import Loop, outcome
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
@@ -25,19 +25,10 @@ WORKERS = ("learner", "joiner", "publisher", "profiler", "rekeyer")
 @pytest.fixture
 def listeners(tmp_path):
     """An open one for the test's own steps, and one on which users sign in."""
-    ports = {"CLIENT": free_port(), "SAFE": free_port(), "CONTROLLER": free_port()}
-    settings = [
-        "listeners=" + ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items()),
-        f"controller.quorum.voters=1@127.0.0.1:{ports['CONTROLLER']}",
-        "listener.security.protocol.map=CLIENT:PLAINTEXT,SAFE:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
-        "sasl.enabled.mechanisms=SCRAM-SHA-512",
-        "listener.name.safe.scram-sha-512.sasl.jaas.config="
-        "org.apache.kafka.common.security.scram.ScramLoginModule required;",
-        "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-        "super.users=User:ANONYMOUS",
-    ]
-    with Broker(tmp_path / "kafka", settings, ports["CLIENT"]) as broker:
-        yield broker.address, f"127.0.0.1:{ports['SAFE']}"
+    settings, plain, safe = with_scram_listener("SASL_PLAINTEXT")
+    settings.append("authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer")
+    with Broker(tmp_path / "kafka", [*settings, "super.users=User:ANONYMOUS"], plain) as broker:
+        yield broker.address, f"127.0.0.1:{safe}"
 
 
 def grant(admin, config, role):

@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient
 from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
 
 from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
-from tests.support.kafka import Broker, free_port
+from tests.support.kafka import Broker, with_scram_listener
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
 
@@ -28,18 +28,8 @@ def guarded(tmp_path):
     command = ["openssl", *request.split(), "-keyout", key, "-out", certificate]
     subprocess.run(command, check=True, capture_output=True)
     both.write_text(key.read_text() + certificate.read_text())
-    plain, safe, controller = free_port(), free_port(), free_port()
-    listeners = {"CLIENT": plain, "SAFE": safe, "CONTROLLER": controller}
-    settings = [
-        "listeners=" + ",".join(f"{name}://127.0.0.1:{port}" for name, port in listeners.items()),
-        f"controller.quorum.voters=1@127.0.0.1:{controller}",
-        "listener.security.protocol.map=CLIENT:PLAINTEXT,SAFE:SASL_SSL,CONTROLLER:PLAINTEXT",
-        "sasl.enabled.mechanisms=SCRAM-SHA-512",
-        "listener.name.safe.scram-sha-512.sasl.jaas.config="
-        "org.apache.kafka.common.security.scram.ScramLoginModule required;",
-        "ssl.keystore.type=PEM",
-        f"ssl.keystore.location={both}",
-    ]
+    settings, plain, safe = with_scram_listener("SASL_SSL")
+    settings += ["ssl.keystore.type=PEM", f"ssl.keystore.location={both}"]
     with Broker(tmp_path / "kafka", settings, plain) as broker:
         admin = KafkaAdminClient(bootstrap_servers=broker.address)
         user = UserScramCredentialUpsertion("loop", ScramMechanism.SCRAM_SHA_512, PASSWORD)
