@@ -77,6 +77,7 @@ def test_a_steady_market_is_calibrated_and_raises_no_alarm(calm):
     assert calm.outages == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("advertiser", [None, "1"])
 def test_an_outage_and_its_backlog_leave_the_rates_alone(calm, advertiser):
     market = Market()
@@ -112,6 +113,7 @@ def test_a_silence_that_lasts_is_believed_in_the_end():
     assert market.hourly(23)[0] < 0.06
 
 
+@pytest.mark.slow
 def test_drift_in_one_campaign_brings_a_cut_forward():
     def early_cuts(market):
         cuts = market.learn(publish=PublishSettings(every="8h")).run.cuts

@@ -108,6 +108,7 @@ def at_once(plan, events, folder, until=END):
         return examples, joiner.counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_the_joiner_agrees_with_the_reference_under_any_batching_and_disorder(seed, tmp_path):
     rng = random.Random(seed)

@@ -49,6 +49,7 @@ def whole(logs):
     return drive(*logs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("partitions", "batches"), [(1, 40), (3, 12)])
 def test_batches_partitions_and_restarts_change_nothing(logs, whole, partitions, batches):
     run = drive(*logs, partitions=partitions, batches=batches, restarts=0.3, seed=partitions)
@@ -74,12 +75,14 @@ def test_other_models_are_as_repeatable(config, whole, tables):
     assert at_once.learner.weights_sha256() != whole.learner.weights_sha256()
 
 
+@pytest.mark.slow
 def test_publishing_does_not_touch_the_weights(config, whole):
     silent = drive(*read_logs(variant(config, '[publish]\nevery = "never"')))
     assert silent.learner.weights_sha256() == whole.learner.weights_sha256()
     assert not silent.cuts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hours", [0.3, 13.1, 20])
 def test_deleting_the_future_changes_no_earlier_prediction(logs, whole, hours):
     plan, frames = logs
@@ -118,6 +121,7 @@ def test_a_snapshot_scores_as_the_online_models_do(logs):
         np.testing.assert_allclose(scores, traffic.scores[:, column], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_skipped_range_teaches_nothing(logs):
     plan, frames = logs
     start, end = START + 5 * HOUR, START + 8 * HOUR

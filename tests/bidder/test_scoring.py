@@ -136,6 +136,7 @@ rows = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from([1, 5]).flatmap(lambda n: st.lists(rows, min_size=n, max_size=n)), rows)
 def test_shared_fields_are_as_if_each_row_had_them(candidates, request):

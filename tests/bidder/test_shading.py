@@ -50,6 +50,7 @@ def test_the_currency_unit_changes_nothing(unit):
     np.testing.assert_allclose(scaled / unit, earn(Shader(), prices, values), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_context_gets_its_own_price():
     prices, values = market(3000)
     dear = np.arange(3000) % 2
@@ -68,6 +69,7 @@ def curve_error(tell):
     return np.mean([abs(shader.win_probability({}, b) - (prices <= b).mean()) for b in bids])
 
 
+@pytest.mark.slow
 def test_known_prices_sharpen_the_curve_and_those_told_on_wins_only_do_not_bend_it():
     blind = curve_error(lambda won: False)
     assert curve_error(lambda won: True) < 0.8 * blind

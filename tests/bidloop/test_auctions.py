@@ -24,6 +24,7 @@ def whole(hours, kind):
     return pl.concat([hour.frames[kind] for hour in hours])
 
 
+@pytest.mark.slow
 def test_the_logs_bear_out_the_true_totals_and_arrive_in_their_hour(traded):
     _, trading, hours = traded
     shown = whole(hours, Kind.IMPRESSION)

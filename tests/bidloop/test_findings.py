@@ -147,6 +147,7 @@ def test_what_cannot_be_judged_is_said(tmp_path):
         load_config(write_logs(tmp_path, shoes(target_cap=1), days=1))
 
 
+@pytest.mark.slow
 def test_the_report_has_the_commands_findings_and_names_stay_text(tmp_path):
     name = "<script>\x1b[31m"
     path = write_logs(tmp_path, "[findings]", days=4, rate=poor_site, campaign=pl.lit(name))

@@ -67,6 +67,7 @@ def test_the_qini_curve_of_a_worked_example():
     assert area.value == pytest.approx(0.125)
 
 
+@pytest.mark.slow
 def test_where_the_effect_is_alike_for_all_no_ranking_is_claimed():
     scores = []
     for seed in range(12):

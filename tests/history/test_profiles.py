@@ -22,6 +22,7 @@ SETTINGS = HistorySettings()
 FASHION = f"{tag_of('fashion'):08x}"
 
 
+@pytest.mark.slow
 def test_counts_halve_with_each_horizon_and_are_kept_by_vertical():
     history = history_of(
         "now",

@@ -74,6 +74,7 @@ def test_a_reader_gets_the_last_whole_shader_of_any_size(broker, tmp_path):
                 wait_for(lambda: not read_shader(cluster), "the junk to be seen", 20)
 
 
+@pytest.mark.slow
 def test_the_role_is_refused_unless_the_config_asks_for_it(tmp_path):
     loop = Loop(f"127.0.0.1:{free_port()}", tmp_path, TABLES)
     assert "shading = true" in loop.command("run", "--role", "shader", status=2).stderr

@@ -52,6 +52,7 @@ def test_the_image_copies_what_exists_and_does_not_run_as_root():
     assert re.findall(r"^USER (.+)", text, re.M) == ["10001"]
 
 
+@pytest.mark.slow
 def test_promtool_accepts_the_config_and_the_dashboards_queries_and_each_alert_fires(tmp_path):
     folder = ROOT / "deploy/prometheus"
     run_tool("promtool", "check", "config", "prometheus.yml", cwd=folder)

@@ -39,6 +39,7 @@ ROWS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(ROWS, min_size=1, max_size=12), st.integers(0, 12), st.booleans())
 def test_the_graph_gives_the_learners_slots(rows, sighted, campaigns):

@@ -18,6 +18,7 @@ def rare_positives(count=50_000, seed=0):
     return rng.random(count) < predictions, predictions
 
 
+@pytest.mark.slow
 @given(rows_with_ties)
 def test_measures_agree_with_scikit_learn(rows):
     labels, scores = map(np.array, zip(*rows, strict=True))

@@ -1,5 +1,6 @@
 import csv
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,6 +27,7 @@ QUOTED = CELLS.map(lambda cell: '"{}"'.format(cell.replace('"', '""')))
 LINES = st.lists(st.lists(CELLS | QUOTED, max_size=4).map(",".join), min_size=1, max_size=5)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(LINES, st.sampled_from([[0], [1, 3], [0, 1, 2]]), st.booleans())
 def test_it_agrees_with_the_csv_module(lines, places, rough):

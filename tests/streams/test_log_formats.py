@@ -19,6 +19,7 @@ def clean(tmp_path_factory):
     return read(tmp_path_factory.mktemp("clean"), FUNNEL, files_of("clean"))
 
 
+@pytest.mark.slow
 def test_the_clean_log_gives_the_values_that_were_written(clean):
     assert (clean.rejections, clean.warnings) == ([], [])
     for name in ("site", "country", "floor", "tags"):
@@ -30,6 +31,7 @@ def test_the_clean_log_gives_the_values_that_were_written(clean):
     assert clean.column("conversion", "value") == [row["value"] for row in orders]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_variant_gives_the_clean_events(tmp_path, clean, variant):
     found = read(tmp_path, FUNNEL, files_of(variant))

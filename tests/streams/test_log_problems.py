@@ -21,6 +21,7 @@ def orders(folder, lines, config="", header="id,time,value"):
     return read(folder, ORDERS + config, {"c.csv": HEADER + GOOD, "o.csv": f"{header}\n{rows}"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
@@ -87,6 +88,7 @@ def test_a_named_encoding(tmp_path):
     assert (found.column("click", "features.site"), found.warnings) == (["новости"], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "message"),
     [

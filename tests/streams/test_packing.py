@@ -40,6 +40,7 @@ def decode(records):
     return decoder.decode(records, range(len(records)), [NOW] * len(records), "topic")
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(ROW, min_size=1, max_size=6))
 def test_packed_events_are_read_and_refused_as_they_would_be_in_json(rows):
