@@ -66,6 +66,7 @@ def test_traffic_swings_threefold_and_a_seed_decides_it():
     assert next(visits_by_hour(market)) == next(visits_by_hour(Market(market.settings, seed=0)))
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_learning_from_its_own_wins_beats_bidding_on_clicks_and_trails_the_oracle():
     market = Market(replace(SMALL, lot=400), seed=1)
