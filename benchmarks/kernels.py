@@ -43,7 +43,8 @@ def ours(model, codes, labels, bits):
     priors, scores, looking, learning = model.priors(width, width), [], 0.0, 0.0
     for start in range(0, len(codes), BATCH):
         batch, started = codes[start : start + BATCH], time.process_time()
-        rows = table.look_up(batch, np.zeros(len(batch), np.int64), np.ones(len(batch), np.bool_))
+        times, sighted = np.zeros(len(batch), np.int64), np.ones(len(batch), np.bool_)
+        rows = table.look_up(batch, times, sighted, names=np.empty((len(batch), 0), "S1"))
         model.reserve(len(table.slot_of))
         found = time.process_time()
         steps = steps_of(np.arange(len(batch)), labels[start : start + BATCH])

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import pkgutil
 import sys
 
@@ -45,6 +46,7 @@ def cli() -> None:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects and no garbage
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and we use none
     try:
         cli(prog_name="bidloop")
     except InputError as error:

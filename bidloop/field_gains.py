@@ -154,7 +154,10 @@ def _run(
     progress: Callable[[float], None],
 ) -> list[_Trial]:
     trials = [_Trial(names, Learner(plan, 1), {h: _Losses() for h in HEADS}) for names in left_out]
-    with tempfile.TemporaryDirectory(prefix="bidloop-") as folder, Store(folder) as store:
+    with (
+        tempfile.TemporaryDirectory(prefix="bidloop-") as folder,
+        Store(folder, journaled=False) as store,
+    ):
         joiner = Joiner(plan, store)
         for piece in logs:
             parcel = joiner.take(piece)

@@ -65,11 +65,11 @@ def _replace_prior(
 ) -> None:
     """Precision is the prior's plus the data's, and mean × precision is the data's alone."""
     count = (table.shape[1] - FACTORS) // 2 if of_factors else 1
-    start = FACTORS if of_factors else WEIGHT
+    start, added = FACTORS if of_factors else WEIGHT, 1 / new - 1 / old
     for row in range(len(slot_of)):
         if np.uint32(slot_of[row] - first) <= last - first and table[row, VARIANCE] > 0:
             for mean in range(start, start + count):
                 before = min(np.float64(table[row, mean + count]), old)
-                after = 1 / (1 / before - 1 / old + 1 / new)
-                table[row, mean] *= after / before
-                table[row, mean + count] = after
+                shrink = 1 / (1 + before * added)
+                table[row, mean] *= shrink
+                table[row, mean + count] = before * shrink

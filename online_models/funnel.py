@@ -53,13 +53,11 @@ class Funnel:
         self, codes: Array, times: Array, sighted: Array, names: Array, draws: Array
     ) -> Batch:
         """Find events' rows. Those `sighted` are new traffic, and bring their exact `names`."""
-        rows = self.table.look_up(codes, times, sighted)
+        rows = self.table.look_up(codes, times, sighted, names)
         for head in self._heads:
             head.reserve(len(self.table.slot_of))
-        new = rows.compress(sighted, axis=0)
-        self.table.note_names(new, names.compress(sighted, axis=0))
-        self._hierarchy.observe(new, len(self.table.slot_of))
-        return Batch(rows, self.table.slot_of[rows[:, 0]] + 1, draws)
+        self._hierarchy.observe(rows, sighted, len(self.table.slot_of))
+        return Batch(rows, self.table.slot_of.take(rows[:, 0]) + 1, draws)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
         self._events += len(said.asked)

@@ -23,21 +23,20 @@ class Hierarchy:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._links = [link for chain in layout.hierarchy for link in pairwise(chain)]
+        columns = [list(map(layout.column_of, link)) for link in self._links]
+        self._columns = np.array(columns, np.int64).reshape(-1, 2)
         children = {child for child, _ in self._links}
         self._roots = sorted({CAMPAIGN, *(parent for _, parent in self._links)} - children)
         self._lowest = np.empty(0, np.int32)
         self._highest = np.empty(0, np.int32)
         """The least and greatest parent row seen with each row. If equal, that is its parent."""
 
-    def observe(self, rows: Array, capacity: int) -> None:
+    def observe(self, rows: Array, sighted: Array, capacity: int) -> None:
         added = capacity - len(self._lowest)
         if added:
             self._lowest = np.append(self._lowest, np.full(added, _UNSEEN, np.int32))
             self._highest = np.append(self._highest, np.zeros(added, np.int32))
-        for link in self._links:
-            children, parents = (rows[:, self._layout.column_of(name)].copy() for name in link)
-            np.minimum.at(self._lowest, children, parents)
-            np.maximum.at(self._highest, children, parents)
+        _note_parents(rows, sighted, self._columns, self._lowest, self._highest)
 
     def recentre(self, head: KalmanHead, rows_of: Mapping[str, Array]) -> None:
         """`rows_of` gives each exact field's rows, sorted."""
@@ -61,6 +60,17 @@ class Hierarchy:
 
     def _prior(self, head: KalmanHead, field: str) -> float:
         return float(head.priors.variance[self._layout.column_of(field), 0])
+
+
+@compiled(cache=True)
+def _note_parents(rows: Array, sighted: Array, links: Array, lowest: Array, highest: Array) -> None:
+    for i in range(len(rows)):
+        for link in range(len(links) * sighted[i]):
+            child, parent = rows[i, links[link, 0]], rows[i, links[link, 1]]
+            if parent < lowest[child]:
+                lowest[child] = parent
+            if parent > highest[child]:
+                highest[child] = parent
 
 
 @compiled(cache=True, allocates=True)

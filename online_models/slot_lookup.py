@@ -195,6 +195,13 @@ def look_up(
     return len(codes), spare
 
 
+@compiled(cache=True)
+def find_slots(slot_of: Array, rows: Array, events: Array, slots: Array) -> None:
+    for at, event in enumerate(events):
+        for j in range(rows.shape[1]):
+            slots[at, j] = slot_of[_index(item(rows, event, j))]
+
+
 @compiled()
 def _of_time(source: int, time: int) -> int:
     return time // _HOUR % 24 if source == Source.HOUR else (time // (24 * _HOUR) + _THURSDAY) % 7

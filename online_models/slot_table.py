@@ -7,7 +7,7 @@ import numpy as np
 
 from online_models import slot_lookup
 from online_models.layout import NO_SLOT, Array, Layout, Source
-from online_models.slot_lookup import COLLIDED, OWNER, SEEN, STATE
+from online_models.slot_lookup import COLLIDED, SEEN, STATE
 
 SECOND_SEED = 1
 """The seed of an exact field's second hash."""
@@ -35,8 +35,9 @@ class SlotTable:
         self._description = _describe(layout, min_count, self.slot_of.tolist())
         self._exact_columns = [layout.column_of(name) for name in layout.exact]
 
-    def look_up(self, codes: Array, times: Array, sighted: Array) -> Array:
-        """The rows [n, W] of these events. Those `sighted` count towards admitting a value."""
+    def look_up(self, codes: Array, times: Array, sighted: Array, names: Array) -> Array:
+        """The rows [n, W] of these events. Those `sighted` count towards admitting a value, and
+        have the `names` [n, E] of their exact fields' values."""
         rows = np.empty((len(codes), len(self.layout.columns)), np.int32)
         index, done = np.empty(rows.shape[1], np.int64), 0
         known = self._cells, self._age, self._tallies
@@ -44,33 +45,22 @@ class SlotTable:
         slot_lookup.find_known(*self._description[:2], *known, codes, times, sighted, rows, scratch)
         while True:
             state = self._cells, self.slot_of, self._age, self._free, self._tallies
+            start, events = done, (codes, times, sighted, rows, index)
             done, spare = slot_lookup.look_up(
-                *self._description,
-                *state,
-                codes,
-                times,
-                sighted,
-                rows,
-                index,
-                done,
-                len(self._free),
+                *self._description, *state, *events, start, len(self._free)
             )
+            if spare < len(self._free):
+                self._name(self._free[spare:], rows[start:done], names[start:done])
             self._free = self._free[:spare]
             if done == len(codes):
                 return rows
             self._grow()
 
-    def note_names(self, rows: Array, names: Array) -> None:
-        """Learn what the exact fields' values are called, from sighted events."""
-        named = np.zeros(len(self.slot_of), np.bool_)
-        named[: self._fixed] = True
-        named[list(self.names)] = True
-        for position, column in enumerate(self._exact_columns):
-            new = np.flatnonzero(~named[rows[:, column]])
-            if len(new):
-                found, first = np.unique(rows[new, column], return_index=True)
-                texts = (name.decode() for name in names[new[first], position].tolist())
-                self.names.update(zip(found.tolist(), texts, strict=True))
+    def slots_of(self, rows: Array, events: Array) -> Array:
+        """[m, W]: the slots of some of the events that `look_up` gave these rows."""
+        slots = np.empty((len(events), rows.shape[1]), np.int32)
+        slot_lookup.find_slots(self.slot_of, rows, events, slots)
+        return slots
 
     def sweep(self) -> Array:
         """Forget values unseen through SWEEPS_TO_FORGET whole sweeps. Returns their rows."""
@@ -132,11 +122,22 @@ class SlotTable:
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        self._cells[state["touched"]] = state["cells"][:, [STATE, OWNER]]
+        self._cells[state["touched"]] = state["cells"]
         self.slot_of, self._age = state["slot_of"], state["age"]
         self._free, self._tallies = state["free"], state["tallies"]
         names = (name.decode() for name in state["names"].tolist())
         self.names = dict(zip(state["named"].tolist(), names, strict=True))
+
+    def _name(self, admitted: Array, rows: Array, names: Array) -> None:
+        """The first event that has a new row is the one that it was admitted for."""
+        slots = self.slot_of[admitted]
+        for position, column in enumerate(self._exact_columns):
+            new = admitted[self.layout.columns[column].holds(slots)]
+            if len(new):
+                events = np.flatnonzero(np.isin(rows[:, column], new))
+                found, first = np.unique(rows[events, column], return_index=True)
+                texts = (name.decode() for name in names[events[first], position].tolist())
+                self.names.update(zip(found.tolist(), texts, strict=True))
 
     def _grow(self) -> None:
         before = len(self.slot_of)

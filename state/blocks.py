@@ -44,15 +44,18 @@ class Blocks:
             self.end += len(block)
 
     def read(self, numbers: Array) -> Array:
-        order = np.argsort(numbers, kind="stable")
-        wanted = numbers[order]
+        if (numbers[1:] < numbers[:-1]).any():
+            order = np.argsort(numbers)
+            places = np.empty_like(order)
+            places[order] = np.arange(len(order))
+            return self.read(numbers[order]).view(self._raw).take(places).view(self._record)
         records = np.empty(len(numbers), self._raw)
         done = 0
-        while done < len(wanted):
-            start = self._starts[bisect_right(self._starts, int(wanted[done])) - 1]
+        while done < len(numbers):
+            start = self._starts[bisect_right(self._starts, int(numbers[done])) - 1]
             block = self._block(start)
-            upto = int(wanted.searchsorted(start + len(block)))
-            records[order[done:upto]] = block.take(wanted[done:upto] - start)
+            upto = int(numbers.searchsorted(start + len(block)))
+            block.take(numbers[done:upto] - start, out=records[done:upto], mode="clip")
             done = upto
         return records.view(self._record)
 

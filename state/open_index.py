@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from streams.columns import Array
+from streams.kernels import kernel, step
+from streams.raw_bytes import address_of, fetch
 
 ALWAYS = np.iinfo(np.int64).max
 _SMALLEST = 1024
+_AHEAD = 8
 
 
 class OpenIndex:
@@ -21,6 +23,7 @@ class OpenIndex:
         self._keys = np.empty(0, np.uint64)
         self._opened = np.empty(0, np.int64)
         self.notes = np.empty(0, note)
+        self._places = np.empty(0, np.int32)
         self._count = 0
         self._rebuild(0, _SMALLEST)
 
@@ -44,14 +47,17 @@ class OpenIndex:
             self._rebuild(0, (self._count + len(keys)) * 3 // 2)
         since = np.full(len(keys), ALWAYS) if unless_since is None else unless_since
         entries = self._places, self._keys, self._opened, self._count
-        added: Array = _add(*entries, *map(_plain, (keys, opened, since)))
+        added, first = np.empty(len(keys), np.bool_), self._count
+        _add(*entries, *map(_plain, (keys, opened, since)), added)
         self._count += int(np.count_nonzero(added))
+        self.notes[first : self._count].view(np.uint8).fill(0)
         return added
 
     def find(self, keys: Array, earliest: Array, latest: Array) -> Array:
         """The position of each key's first entry that opened within the bounds, or −1."""
         entries = self._places, self._keys, self._opened
-        positions: Array = _find(*entries, *map(_plain, (keys, earliest, latest)))
+        positions = np.empty(len(keys), np.int64)
+        _find(*entries, *map(_plain, (keys, earliest, latest)), positions)
         return positions
 
     def opened_between(self, after: int, until: int) -> Array:
@@ -61,19 +67,32 @@ class OpenIndex:
         """Let go of entries that opened by `until`, once they are many enough to be worth
         moving the rest. Returns how far positions moved down."""
         dead = int(self.opened.searchsorted(until, side="right"))
-        if dead < max(self._count // 4, _SMALLEST // 2):
+        if dead < max(self._count // 3, _SMALLEST // 2):
             return 0
-        self._rebuild(dead, min(len(self._keys), self._count * 3 // 2))
+        roomy = len(self._keys) > 2 * self._count
+        self._rebuild(dead, self._count * 3 // 2 if roomy else len(self._keys))
         return dead
 
     def _rebuild(self, first: int, capacity: int) -> None:
-        keys, opened = self.keys[first:], self.opened[first:]
-        notes = np.zeros((capacity, *self.notes.shape[1:]), self.notes.dtype)
-        notes[: len(keys)] = self.notes[first : self._count]
-        self.notes, self._count = notes, 0
-        self._keys, self._opened = np.empty(capacity, np.uint64), np.empty(capacity, np.int64)
-        self._places = np.full(1 << (capacity * 3 // 2).bit_length(), -1, np.int32)
-        self.add(keys, opened)
+        kept = slice(first, self._count)
+        self._keys, self._opened, self.notes = (
+            _moved_down(array, kept, capacity) for array in (self._keys, self._opened, self.notes)
+        )
+        self._count -= first
+        size = 1 << (capacity * 3 // 2).bit_length()
+        if size != len(self._places):
+            self._places = np.empty(size, np.int32)
+        self._places.fill(-1)
+        _place_all(self._places, self.keys)
+
+
+def _moved_down(array: Array, kept: slice, capacity: int) -> Array:
+    """In place where the size stays, since fresh memory costs more than the move."""
+    count = kept.stop - kept.start
+    target = array if capacity == len(array) else np.empty(capacity, array.dtype)
+    raw = np.dtype((np.uint8, (array.itemsize,)))  # moved as bytes, not field by field
+    target.view(raw)[:count].reshape(-1)[:] = array.view(raw)[kept].reshape(-1)
+    return target
 
 
 def _plain(array: Array) -> Array:
@@ -82,40 +101,71 @@ def _plain(array: Array) -> Array:
     return array if flags.c_contiguous and flags.writeable else array.copy()
 
 
-@njit(inline="always")
+@step
 def _home(key: np.uint64, places: Array) -> np.int64:
     # The upper half, since the lower one chose the partition.
     return np.int64(key >> np.uint64(32)) & (len(places) - 1)
 
 
-@njit(cache=True, nogil=True)
+@step
+def _fetch_ahead(places: Array, held: Array, keys: Array, i: int) -> None:
+    """A later key's place, and the entry at a nearer key's place, which has come by now."""
+    far, near = (min(i + 2 * _AHEAD, len(keys) - 1), min(i + _AHEAD, len(keys) - 1))
+    fetch(address_of(places) + 4 * _home(keys[far], places))
+    fetch(address_of(held) + 8 * np.int64(places[_home(keys[near], places)]))
+
+
+@kernel
 def _add(
-    places: Array, held: Array, opened: Array, count: int, keys: Array, at: Array, since: Array
-) -> Array:
-    added = np.ones(len(keys), np.bool_)
+    places: Array,
+    held: Array,
+    opened: Array,
+    count: int,
+    keys: Array,
+    at: Array,
+    since: Array,
+    added: Array,
+) -> None:
     for i in range(len(keys)):
-        place = _home(keys[i], places)
-        while added[i] and places[place] >= 0:
+        _fetch_ahead(places, held, keys, i)
+        place, new = _home(keys[i], places), True
+        while new and places[place] >= 0:
             entry = places[place]
-            added[i] = held[entry] != keys[i] or opened[entry] < since[i]
+            new = held[entry] != keys[i] or opened[entry] < since[i]
             place = (place + 1) & (len(places) - 1)
-        if added[i]:
+        added[i] = new
+        if new:
             places[place], held[count], opened[count] = count, keys[i], at[i]
             count += 1
-    return added
 
 
-@njit(cache=True, nogil=True)
+@kernel
+def _place_all(places: Array, held: Array) -> None:
+    for entry in range(len(held)):
+        fetch(address_of(places) + 4 * _home(held[min(entry + 2 * _AHEAD, len(held) - 1)], places))
+        place = _home(held[entry], places)
+        while places[place] >= 0:
+            place = (place + 1) & (len(places) - 1)
+        places[place] = entry
+
+
+@kernel
 def _find(
-    places: Array, held: Array, opened: Array, keys: Array, earliest: Array, latest: Array
-) -> Array:
+    places: Array,
+    held: Array,
+    opened: Array,
+    keys: Array,
+    earliest: Array,
+    latest: Array,
+    positions: Array,
+) -> None:
     """Entries of one key lie along its probe path in the order in which they were added."""
-    positions = np.full(len(keys), -1, np.int64)
     for i in range(len(keys)):
+        _fetch_ahead(places, held, keys, i)
         place = _home(keys[i], places)
-        while positions[i] < 0 and places[place] >= 0:
+        while places[place] >= 0:
             entry = places[place]
             if held[entry] == keys[i] and earliest[i] <= opened[entry] <= latest[i]:
-                positions[i] = entry
+                break
             place = (place + 1) & (len(places) - 1)
-    return positions
+        positions[i] = places[place]

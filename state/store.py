@@ -16,6 +16,7 @@ from rocksdict import (
     Options,
     Rdict,
     WriteBatch,
+    WriteOptions,
 )
 
 _WRITE_BUFFER_BYTES = 16 << 20
@@ -25,8 +26,11 @@ _CACHE_BYTES = 64 << 20
 class Store:
     """Bytes by key. Changes can be read at once, and reach the disk together at `commit`."""
 
-    def __init__(self, path: Path | str, *, random_reads: bool = False) -> None:
-        """With `random_reads` it keeps Bloom filters, in a cache of a fixed size."""
+    def __init__(
+        self, path: Path | str, *, random_reads: bool = False, journaled: bool = True
+    ) -> None:
+        """`random_reads` suits millions of small values. Unless it is `journaled`, commits are
+        safe from a crash only once it is closed, which will do for a run that would start over."""
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         options = Options(raw_mode=True)  # the other mode pickles
@@ -36,8 +40,9 @@ class Store:
         options.set_max_bytes_for_level_base(4 * _WRITE_BUFFER_BYTES)
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(1 << 20)
-        if random_reads:
-            options.set_block_based_table_factory(_filtered_tables())
+        options.set_block_based_table_factory(_tables(random_reads))
+        self._writing = WriteOptions()
+        self._writing.disable_wal = not journaled
         with self._naming_the_cause():
             self._db = Rdict(str(self.path), options)
         self._staged: dict[bytes, bytes | None] = {}
@@ -83,7 +88,7 @@ class Store:
             else:
                 batch.put(key, value)
         with self._naming_the_cause():
-            self._db.write(batch)
+            self._db.write(batch, self._writing)
         self._staged.clear()
 
     def purge(self, first: bytes, last: bytes) -> None:
@@ -123,12 +128,13 @@ class Store:
             raise OSError(f"the state in {self.path} cannot be used: {error}") from None
 
 
-def _filtered_tables() -> BlockBasedOptions:
-    """Indexes and filters come in parts and share the cache, or memory would follow the keys."""
+def _tables(random_reads: bool) -> BlockBasedOptions:
     tables = BlockBasedOptions()
-    tables.set_block_cache(Cache(_CACHE_BYTES))
-    tables.set_bloom_filter(10, False)
-    tables.set_index_type(BlockBasedIndexType.two_level_index_search())
-    tables.set_partition_filters(True)
-    tables.set_cache_index_and_filter_blocks(True)
+    tables.set_bloom_filter(10, False)  # or a look-up reads a block of every file
+    if random_reads:
+        # Indexes and filters come in parts and share the cache, or memory would follow the keys.
+        tables.set_block_cache(Cache(_CACHE_BYTES))
+        tables.set_index_type(BlockBasedIndexType.two_level_index_search())
+        tables.set_partition_filters(True)
+        tables.set_cache_index_and_filter_blocks(True)
     return tables

@@ -99,18 +99,6 @@ class Columns:
             **{name: np.concatenate([vars(p)[name] for p in filled]) for name in vars(filled[0])}
         )
 
-    @classmethod
-    def interleave(cls, parts: Sequence[Self], order: Array) -> Self:
-        """`concat(parts)[order]` for an order of all rows, which copies each only once."""
-        filled = [part for part in parts if len(part)]
-        if len(filled) < 2:
-            return cls.concat(parts)[order]
-        places = np.empty(len(order), np.intp)
-        places[order] = np.arange(len(order))
-        shares = np.split(places, np.cumsum([len(part) for part in filled[:-1]]))
-        columns = {name: [vars(part)[name] for part in filled] for name in vars(filled[0])}
-        return cls(**{name: _placed(arrays, shares, order) for name, arrays in columns.items()})
-
     def to_bytes(self) -> bytes:
         return pack(self.arrays())
 
@@ -118,18 +106,3 @@ class Columns:
     def from_bytes(cls, data: bytes) -> Self:
         # Copied, since a numba kernel would be compiled a second time for read-only arrays.
         return cls(**{name: array.copy() for name, array in unpack(data)[0].items()})
-
-
-def _placed(arrays: Sequence[Array], places: Sequence[Array], order: Array) -> Array:
-    dtype, row_shape = np.result_type(*arrays), arrays[0].shape[1:]
-    row_bytes = dtype.itemsize * math.prod(row_shape)
-    if row_bytes <= 16:  # numpy has quicker loops for these
-        return np.concatenate(arrays).take(order, axis=0)
-    whole, row = np.zeros((len(order), *row_shape), dtype), np.dtype((np.void, row_bytes))
-    for array, place in zip(arrays, places, strict=True):
-        if (
-            array.dtype == dtype or np.ascontiguousarray(array).view(np.uint8).any()
-        ):  # blank texts are narrow
-            rows = np.ascontiguousarray(array, dtype).reshape(len(array), -1).view(row)
-            whole.reshape(len(whole), -1).view(row)[:, 0][place] = rows[:, 0]
-    return whole

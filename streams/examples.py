@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from streams.columns import Array, Columns, pack, unpack
+from streams.reordering import interleave, order_of
 
 NEVER = -(2**62)
 """A clock before it has started."""
@@ -93,33 +94,17 @@ class Examples(Columns):
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """The rows of all parts, sorted."""
-        keys = ([vars(part)[name] for part in parts] for name in ("due", "key", "fact"))
-        return cls.interleave(parts, order_of(*map(np.concatenate, keys)))
+        keys = ([vars(part)[name] for part in parts] for name in ("due", "fact", "key"))
+        return interleave(parts, order_of(*map(np.concatenate, keys)))
 
     def sorted(self) -> Self:
-        return self[order_of(self.due, self.key, self.fact)]
+        return self[order_of(self.due, self.fact, self.key)]
 
 
 def nothing_logged(count: int) -> Array:
     logged = np.zeros((count, 2), np.float32)
     logged[:, 0] = np.nan
     return logged
-
-
-def order_of(*keys: Array) -> Array:
-    """The stable order by the first array, with ties broken by the last, the one before it, ...
-
-    Quick on sorted runs, which is how times arrive.
-    """
-    times, *tie_breakers = keys
-    order = np.argsort(times, kind="stable")
-    in_order = times[order]
-    same = in_order[1:] == in_order[:-1]
-    if same.any():
-        tied = np.flatnonzero(np.append(same, False) | np.append(False, same))
-        rows = order[tied]
-        order[tied] = rows[np.lexsort([*(key[rows] for key in tie_breakers), in_order[tied]])]
-    return order
 
 
 @dataclass(frozen=True)

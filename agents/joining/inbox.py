@@ -6,7 +6,8 @@ import numpy as np
 
 from agents.joining.encoding import Events
 from state.store import Store
-from streams.examples import NEVER, order_of
+from streams.examples import NEVER
+from streams.reordering import order_of
 
 
 class Inbox:

@@ -9,14 +9,13 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding.kernels import kernel, step
-from streams.decoding.raw_bytes import four_at
 from streams.decoding.text_views import INLINE, fill_from, sizes_of, text_at
 from streams.frames import MAX_ID_BYTES
 from streams.kafka.partitioning import murmur2
+from streams.kernels import kernel, step
+from streams.raw_bytes import four_at
 
 _u32 = np.uint32
-_TILE = 256
 
 
 def murmur3(texts: pl.Series, seed: int = 0) -> Array:
@@ -44,7 +43,8 @@ def padded(texts: pl.Series) -> Array:
 def side_by_side(columns: Sequence[Array]) -> Array:
     """[n, C] from C columns of uint32, several times as fast as numpy's."""
     rows = np.empty((len(columns[0]), len(columns)), np.uint32)
-    _transpose(np.array(columns, np.uint32), rows)
+    sources = [np.ascontiguousarray(column, np.uint32) for column in columns]
+    _transpose(np.array([source.ctypes.data for source in sources]), rows)
     return rows
 
 
@@ -83,11 +83,10 @@ def _pad(views: Array, buffers: Array, words: Array) -> None:
 
 
 @kernel
-def _transpose(columns: Array, rows: Array) -> None:
-    for first in range(0, len(rows), _TILE):
-        for column in range(len(columns)):
-            for row in range(np.uint64(first), np.uint64(min(first + _TILE, len(rows)))):
-                rows[row, column] = columns[column, row]
+def _transpose(addresses: Array, rows: Array) -> None:
+    for row in range(len(rows)):
+        for column in range(len(addresses)):
+            rows[row, column] = four_at(addresses[column] + 4 * row)
 
 
 @step

@@ -147,7 +147,7 @@ class Learner:
         closing = np.flatnonzero(rows.fact == Fact.BUCKET)
         allowed = outside(rows, self.skips, self._plan)
         if self._guarded:
-            slots = self.funnel.table.slot_of[batch.rows[:, self._watched]]
+            slots = self.funnel.table.slot_of.take(batch.rows[:, self._watched])
             hazards = self._ledger.of_clicks(rows, closing)["hazards"]
             allowed &= self._guard.screen(rows, slots, hazards)
         if len(closing):
@@ -157,12 +157,16 @@ class Learner:
         scored = np.flatnonzero(is_scored(rows))
         versions, served = np.zeros(len(scored), np.int64), np.full_like(outcome.scores, np.nan)
         if self._publishes and len(scored):
-            slots = self.funnel.table.slot_of[batch.rows.take(scored, axis=0)]
+            slots = self.funnel.table.slots_of(batch.rows, scored)
             self._cutter.add("traffic", Traffic(rows.due[scored], slots, outcome.scores))
             if self.serve:
                 versions, served = self.serve(slots, rows.due[scored])
         entries = np.empty(len(scored), self._ledger.entry)
-        predictions = self.funnel.predictions(outcome.scores), served, rows.amounts[scored]
+        predictions = (
+            self.funnel.predictions(outcome.scores),
+            served,
+            rows.amounts.take(scored, axis=0),
+        )
         entries["predictions"] = np.concatenate(predictions, axis=1)
         entries["scored_at"], entries["hazards"] = rows.due[scored], outcome.hazards
         self._ledger.record(rows, scored, entries)
@@ -189,7 +193,7 @@ class Learner:
         outcome = self.funnel.run(batch, feedback_of(rows, allowed, self.converters))
         for head, scores in outcome.heads.items() if self._publishes else ():
             if head != "p_conversion" or self._plan.model.delay == "buckets":
-                slots = self.funnel.table.slot_of[batch.rows.take(scores.learned, axis=0)]
+                slots = self.funnel.table.slots_of(batch.rows, scores.learned)
                 self._cutter.add(*sample_of(head, rows, slots, scores, self._plan))
         return outcome
 

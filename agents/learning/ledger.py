@@ -40,7 +40,7 @@ class Ledger:
         """Keep an entry for each of the `scored` positions, and pass entries on to clicks."""
         shown = np.flatnonzero(rows.fact[scored] == Fact.IMPRESSION)
         raw = entries.view(self._raw)
-        _add(self._impressions, rows, scored[shown], raw[shown])
+        _add(self._impressions, rows, scored[shown], raw.take(shown))
         opens = (rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK)
         clicks = np.flatnonzero(opens & (rows.outcome == 1) & self._converts)
         kept = self._recall(self._impressions, rows, clicks).view(self._raw)
@@ -73,7 +73,7 @@ class Ledger:
     def _recall(self, index: OpenIndex, rows: Examples, positions: Array) -> Array:
         opened = rows.opened[positions]
         found = index.find(rows.key[positions], opened, opened)
-        entries: Array = index.notes[found].view(self.entry)
+        entries: Array = index.notes.take(found).view(self.entry)
         entries[found < 0] = self._unknown  # only after an operator has accepted a loss
         return entries
 

@@ -16,8 +16,8 @@ from aiokafka.record.memory_records import MemoryRecords
 from crc32c import crc32c
 
 from streams.columns import Array
-from streams.decoding.kernels import kernel, step
 from streams.kafka.records import KEY, OFFSET, PADDING, TIMESTAMP, VALUE, Records
+from streams.kernels import kernel, step
 
 _FRAME = struct.Struct(">qi4xb")  # what batches of every format start with
 _HEADER = struct.Struct(">qi4xbIhiqqq6xi")

@@ -51,7 +51,7 @@ def run_backtest(
     if config.campaigns or config.findings:
         watcher = Watcher(plan, config.campaigns, config.findings)
     with (
-        Store(out / "state" / "joiner") as store,
+        Store(out / "state" / "joiner", journaled=False) as store,
         closing(Tables(out, plan.timed)) as tables,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
         ahead(join_logs(prepared, joiner := Joiner(plan, store, keep_ids=True), store)) as joined,
@@ -100,7 +100,7 @@ def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSli
 
 def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
     """The oracle's first pass: which clicks will convert."""
-    with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder) as store:
+    with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder, journaled=False) as store:
         pieces = join_logs(logs, Joiner(plan, store), store)
         return converters_of(parcel for _, parcel in pieces)
 

@@ -11,8 +11,8 @@ from agents.learning.ledger import PREDICTIONS
 from agents.learning.steps import Entries, Work
 from online_models.snapshot import HEADS
 from streams.columns import Array
-from streams.decoding.kernels import kernel
-from streams.examples import order_of
+from streams.kernels import kernel
+from streams.reordering import order_of
 
 _ROW_GROUP = 1 << 17
 _UNORDERED = "id", "key"

@@ -33,7 +33,10 @@ def command(config_path: Path, as_json: bool) -> None:
         logs = open_logs(config, Path(scratch))
         plan = config.plan(timed=logs.timed)
         watcher = Watcher(plan, config.campaigns, config.findings)
-        with Store(Path(scratch, "joiner")) as store, progress_bar("Joining") as progress:
+        with (
+            Store(Path(scratch, "joiner"), journaled=False) as store,
+            progress_bar("Joining") as progress,
+        ):
             for piece, parcel in join_logs(UserLogs(config, logs), Joiner(plan, store), store):
                 watcher.add(piece, parcel.examples)
                 progress(piece.progress)

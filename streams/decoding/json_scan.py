@@ -24,11 +24,11 @@ from streams.decoding.json_tokens import (
     after_string,
 )
 from streams.decoding.json_values import JsonPath
-from streams.decoding.kernels import kernel, step
-from streams.decoding.raw_bytes import SPAN, address_of, byte_at, fetch, unlike_at
 from streams.decoding.text_views import put_view
 from streams.kafka.records import Values
+from streams.kernels import kernel, step
 from streams.limits import MAX_NESTING
+from streams.raw_bytes import SPAN, address_of, byte_at, fetch, unlike_at
 
 # What became of a record.
 GOOD, MALFORMED, DEEP, NOT_AN_OBJECT, ESCAPED_KEY = range(5)

@@ -6,8 +6,8 @@ buffer is padded for the reads beyond that.
 
 import numpy as np
 
-from streams.decoding.kernels import step
-from streams.decoding.raw_bytes import SPAN, byte_at, equal_at, first_bit, four_at, outside_at
+from streams.kernels import step
+from streams.raw_bytes import SPAN, byte_at, equal_at, first_bit, four_at, outside_at
 
 # What a value is. PLAIN: an integer, or a string without escapes. STRINGS: a list of such strings.
 ABSENT, PLAIN, BOOLEAN, FLOAT, ESCAPED, STRINGS, NESTED = range(7)

@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow as pa
 
 from streams.columns import Array
-from streams.decoding.kernels import kernel, step
-from streams.decoding.raw_bytes import address_of, byte_at, eight_at, fetch, four_at
+from streams.kernels import kernel, step
+from streams.raw_bytes import address_of, byte_at, eight_at, fetch, four_at
 
 INLINE = 12
 

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding.kernels import kernel
-from streams.decoding.raw_bytes import four_at
 from streams.decoding.text_views import fill_from, text_at
+from streams.kernels import kernel
+from streams.raw_bytes import four_at
 
 _u32 = np.uint32
 

@@ -10,8 +10,9 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding.kernels import kernel, step
-from streams.decoding.raw_bytes import (
+from streams.decoding.text_views import columns_of, put_view
+from streams.kernels import kernel, step
+from streams.raw_bytes import (
     SPAN,
     above_at,
     address_of,
@@ -20,7 +21,6 @@ from streams.decoding.raw_bytes import (
     fetch,
     first_bit,
 )
-from streams.decoding.text_views import columns_of, put_view
 
 PADDING = " \t\n\xa0"
 """What is stripped from around a cell."""

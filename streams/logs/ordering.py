@@ -42,7 +42,7 @@ class Span:
         if not len(received):
             return cls(0, (END,))
         places = np.linspace(0, len(received) - 1, _MARKS + 1).astype(np.int64)
-        return cls(len(received), tuple(np.sort(received)[places].tolist()))
+        return cls(len(received), tuple(np.sort(received, kind="stable")[places].tolist()))
 
 
 @dataclass(frozen=True)

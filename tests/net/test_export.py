@@ -55,8 +55,8 @@ def test_the_graph_gives_the_learners_slots(rows, sighted, campaigns):
     )
     events, table = encode(plan, Kind.IMPRESSION, frame, keep_ids=False), SlotTable(plan.layout)
     seen = events[:sighted]
-    table.note_names(table.look_up(seen.codes, seen.time, np.ones(len(seen), bool)), seen.names)
-    learners = table.look_up(events.codes, events.time, np.zeros(len(rows), bool))
+    table.look_up(seen.codes, seen.time, np.ones(len(seen), bool), seen.names)
+    learners = table.look_up(events.codes, events.time, np.zeros(len(rows), bool), events.names)
     learners, vocabulary = table.slot_of[learners], table.vocabulary()
 
     signature, graph = Signature.of(plan.layout, vocabulary), Graph()

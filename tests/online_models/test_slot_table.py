@@ -28,8 +28,9 @@ class Table:
         zero = pl.lit(0, pl.Int64)
         frame = frame.with_columns(id=pl.lit("a"), received=zero, time=pl.coalesce("^time$", zero))
         events = encode(self.plan, Kind.IMPRESSION, frame, keep_ids=False)
-        rows = self.table.look_up(events.codes, events.time, np.full(len(events), sighted))
-        self.table.note_names(rows, events.names)
+        rows = self.table.look_up(
+            events.codes, events.time, np.full(len(events), sighted), events.names
+        )
         field, column = self.fields[name], self.plan.layout.column_of(name)
         slots = self.table.slot_of[rows[:, column : column + field.width]]
         special = {field.missing_slot: "missing", field.rare_slot: "rare", NO_SLOT: None}

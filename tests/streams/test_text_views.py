@@ -13,6 +13,7 @@ from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
 from streams.decoding.cells import NO_ID, read_id
 from streams.decoding.text_views import whole_numbers
 from streams.examples import Examples, Fact
+from streams.reordering import interleave
 
 TEXTS = st.lists(st.none() | st.text("ab09é€:/", max_size=18), max_size=40)
 
@@ -69,5 +70,5 @@ def test_interleaving_is_concatenating_and_ordering():
     parts = [part(5, b""), part(0, b"x"), part(9, b"a rather long name"), part(3, b"short")]
     order = rng.permutation(17)
     expected = Examples.concat(parts)[order]
-    for name, column in Examples.interleave(parts, order).arrays().items():
+    for name, column in interleave(parts, order).arrays().items():
         np.testing.assert_array_equal(column, vars(expected)[name], strict=True)

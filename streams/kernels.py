@@ -1,4 +1,4 @@
-"""How the scanners are compiled.
+"""How the kernels that scan and move rows are compiled.
 
 They allocate nothing, so they go without numba's reference counts, which would otherwise be kept
 for every array at every call and take half of the time.

@@ -1,4 +1,4 @@
-"""Reading memory by address, many bytes at a time, for numba kernels.
+"""Reading and copying memory by address, many bytes at a time, for numba kernels.
 
 Nothing here checks a bound: each caller says why its reads stay inside their buffer. The vector
 operations are LLVM's own, so they compile for any CPU.
@@ -105,3 +105,12 @@ def fetch(typing: Any, address: Any) -> Any:
         builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # read, keep, data
 
     return types.void(types.int64), build
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        both = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *both, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
