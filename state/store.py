@@ -21,6 +21,7 @@ from rocksdict import (
 
 _WRITE_BUFFER_BYTES = 16 << 20
 _CACHE_BYTES = 64 << 20
+_FILES_BEFORE_COMPACTING = 16
 
 
 class Store:
@@ -41,6 +42,10 @@ class Store:
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(1 << 20)
         options.set_block_based_table_factory(_tables(random_reads))
+        if not journaled:  # most of a short window is then deleted before it is ever rewritten
+            options.set_level_zero_file_num_compaction_trigger(_FILES_BEFORE_COMPACTING)
+            options.set_level_zero_slowdown_writes_trigger(2 * _FILES_BEFORE_COMPACTING)
+            options.set_max_bytes_for_level_base(_FILES_BEFORE_COMPACTING * _WRITE_BUFFER_BYTES)
         self._writing = WriteOptions()
         self._writing.disable_wal = not journaled
         with self._naming_the_cause():

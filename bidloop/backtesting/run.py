@@ -12,7 +12,6 @@ from agents.joining.joiner import Joiner
 from agents.learning.feedback import converters_of
 from agents.learning.learner import Learner
 from agents.plan import Plan
-from bidloop.backtesting.ahead import ahead
 from bidloop.backtesting.folder import RejectedRows, prepare
 from bidloop.backtesting.tables import Tables
 from bidloop.config import Config
@@ -21,6 +20,7 @@ from bidloop.history.logs import UserLogs
 from bidloop.report import measure, write_report
 from state.stamp import STATE_FORMAT
 from state.store import Store
+from streams.ahead import ahead
 from streams.columns import Array
 from streams.durations import format_duration
 from streams.examples import Parcel

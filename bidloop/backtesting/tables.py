@@ -1,6 +1,7 @@
 """The Parquet files of a backtest: predictions as they were made, and labels as they closed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,10 @@ def _floats(*names: str) -> list[tuple[str, pa.DataType]]:
 
 
 class _Table:
-    """Gathers columns into row groups. NaN, and −1 in a small integer, are written as null."""
+    """Gathers columns into row groups, which a thread writes.
+
+    NaN, and −1 in a small integer, are written as null.
+    """
 
     def __init__(self, path: Path, fields: list[tuple[str, pa.DataType]]) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -40,6 +44,8 @@ class _Table:
             write_statistics=[name for name, _ in fields if name not in _UNORDERED],
             write_batch_size=_ROW_GROUP // 8,
         )
+        self._thread = ThreadPoolExecutor(1, "parquet")
+        self._writing: Future[None] | None = None
         self._parts: list[Mapping[str, Array]] = []
         self._rows = 0
         self.campaigns: dict[str, int] = {}
@@ -52,35 +58,44 @@ class _Table:
             self._flush()
 
     def close(self) -> None:
-        self._flush()
-        self._writer.close()
+        with self._writer, self._thread:
+            self._flush()
+            self._wait()
 
     def _flush(self) -> None:
         if self._rows:
-            columns = {
-                name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]
-            }
-            logged = np.ascontiguousarray(columns.pop("predictions").T)
-            columns |= zip(PREDICTIONS, logged, strict=True)
-            arrays = [self._array(columns[field.name], field.type) for field in self._schema]
-            self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
+            self._wait()
+            self._writing = self._thread.submit(self._write, self._parts, self.campaigns)
         self._parts, self._rows, self.campaigns = [], 0, {}
 
-    def _array(self, column: Array, kind: pa.DataType) -> pa.Array:
-        if kind == _CAMPAIGN:
-            names = _texts(np.array([name.encode() for name in self.campaigns], np.bytes_))
-            return pa.DictionaryArray.from_arrays(self._array(column, pa.int32()), names)
-        if kind == pa.string():
-            return _texts(column)
-        if kind == pa.bool_():
-            return _from_buffers(kind, len(column), None, np.packbits(column, bitorder="little"))
-        known = None
-        if kind == pa.float32():
-            known = np.packbits(column == column, bitorder="little")
-        elif kind in (pa.int8(), pa.int32()):
-            known = np.packbits(column >= 0, bitorder="little")
-            column = column.astype(f"i{kind.byte_width}")
-        return _from_buffers(kind, len(column), known, column)
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, parts: list[Mapping[str, Array]], campaigns: Iterable[str]) -> None:
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        logged = np.ascontiguousarray(columns.pop("predictions").T)
+        columns |= zip(PREDICTIONS, logged, strict=True)
+        arrays = [_array(columns[field.name], field.type, campaigns) for field in self._schema]
+        self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
+
+
+def _array(column: Array, kind: pa.DataType, campaigns: Iterable[str] = ()) -> pa.Array:
+    if kind == _CAMPAIGN:
+        names = _texts(np.array([name.encode() for name in campaigns], np.bytes_))
+        return pa.DictionaryArray.from_arrays(_array(column, pa.int32()), names)
+    if kind == pa.string():
+        return _texts(column)
+    if kind == pa.bool_():
+        return _from_buffers(kind, len(column), None, np.packbits(column, bitorder="little"))
+    known = None
+    if kind == pa.float32():
+        known = np.packbits(column == column, bitorder="little")
+    elif kind in (pa.int8(), pa.int32()):
+        known = np.packbits(column >= 0, bitorder="little")
+        column = column.astype(f"i{kind.byte_width}")
+    return _from_buffers(kind, len(column), known, column)
 
 
 def _texts(padded: Array) -> pa.Array:
