@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from streams.ahead import ahead
 from streams.columns import Array
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
@@ -72,7 +73,8 @@ class DelimitedFile:
         step = max(_CELLS_AT_ONCE // self._width, 1)
         unclosed: list[str] = []
         line = 0
-        for whole in self._text.blocks():
+        # In the first pass, reading is half of the work and the other core is idle.
+        for whole in self._blocks_read_ahead() if rough else self._text.blocks():
             for start in range(max(self._skipped + 1 - whole.first_line, 0), len(whole.ends), step):
                 block = whole.part(start, start + step)
                 line = block.first_line + len(block.ends)
@@ -84,6 +86,10 @@ class DelimitedFile:
         if unclosed:
             cells, _ = self._irregular(unclosed, line, places, more=False)
             yield self._rows(cells, places, columns, None, rough)
+
+    def _blocks_read_ahead(self) -> Iterator[Block]:
+        with ahead(self._text.blocks(), depth=1) as blocks:
+            yield from blocks
 
     def _regular(self, block: Block, places: list[int], rough: bool) -> _Cells | None:
         """A block in which each line is a row."""

@@ -8,7 +8,6 @@ from functools import partial
 
 import polars as pl
 
-from streams.ahead import ahead
 from streams.decoding.cells import read_label
 from streams.decoding.fields import Rows
 from streams.decoding.layout import OUTCOMES, Layout
@@ -154,9 +153,8 @@ class Table:
             ]
         source = self.layout.source
         columns = [*self.layout.columns_of(("time", "received")), *source.only, *source.skip]
-        with ahead(file.batches(columns, rough=True)) as batches:
-            found = (arrivals(rows, self.layout) for rows in batches)
-            return [Span.of(received[received <= self._now + DAY]) for received in found]
+        found = (arrivals(rows, self.layout) for rows in file.batches(columns, rough=True))
+        return [Span.of(received[received <= self._now + DAY]) for received in found]
 
     def _any_column(self, file: LogFile) -> list[str]:
         return [column for column in self.layout.wanted() if file.has(column)][:1]
