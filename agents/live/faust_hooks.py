@@ -33,7 +33,7 @@ from streams.kafka.settings import KafkaSettings
 
 _FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000
-_WAIT_MS = 200
+_WAIT_MS = 100
 _SMALL_FETCH_BYTES = 256 << 10
 
 
