@@ -35,7 +35,7 @@ def keys_of(ids: pl.Series) -> Array:
 def padded(texts: pl.Series) -> Array:
     """The texts as bytes of one width."""
     width = min(int(sizes_of(texts).max(initial=1)), MAX_ID_BYTES)
-    words = fill_from(texts, _pad, np.zeros((len(texts), -(-width // 4)), np.uint32))
+    words = fill_from(texts, _pad, np.empty((len(texts), -(-width // 4)), np.uint32))
     fixed: Array = words.view(f"S{4 * words.shape[1]}")[:, 0]
     return fixed
 
@@ -74,12 +74,9 @@ def _murmur3(views: Array, buffers: Array, hashes: Array, seed: int) -> None:
 def _pad(views: Array, buffers: Array, words: Array) -> None:
     for row in range(len(words)):
         at, size = text_at(views, buffers, row)
-        whole = min(size // 4, words.shape[1])
-        word = 0
-        while word < whole:
-            words[row, np.uint64(word)], word = four_at(at + 4 * word), word + 1
-        if whole < words.shape[1]:  # before a short text lies its length, so this read is safe
-            words[row, np.uint64(whole)] = four_at(at + size - 4) >> 8 * (4 - size % 4)
+        for word in range(words.shape[1]):
+            start = min(4 * word, size - 4)  # before a short text lies its length, so this is safe
+            words[row, word] = four_at(at + start) >> 8 * min(4 * word - start, 4)
 
 
 @kernel

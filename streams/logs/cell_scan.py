@@ -104,19 +104,26 @@ def _split(
         at, end = base + (ends[row - 1] + 1 if row else 0), base + ends[row]
         place, filled = 0, 0
         fetch(base + ends[min(row + _AHEAD, last_row - 1)] + 1)
+        # The separators of a stretch are found at once, so no cell waits for the one before it.
+        stretch, coming = at, equal_at(at, separator)
         while at <= end and place < most:
+            while not coming and stretch + SPAN < end:
+                stretch += SPAN
+                coming = equal_at(stretch, separator)
+                fetch(stretch + 2048)
             start, twice = at, False
-            if not rough:
-                fetch(at + 2048)
-            stop = at = _next(at, end, separator)
+            stop = at = min(stretch + first_bit(coming), end)
+            coming &= coming - 1
             if start < stop and (byte_at(start) <= _QUOTE or byte_at(stop - 1) <= _SPACE):
                 start, stop, at, twice = _odd_cell(start, end, separator)
                 if at < 0:
                     return False
+                stretch, coming = at, equal_at(at, separator) & ~1
             filled |= stop - start
             first = firsts[np.uint64(place)] if place < len(firsts) else -1
             if first >= 0:
                 put_view(views, first + row, start, stop - start, start - base)
+                fetch(address_of(views) + 16 * (first + row + _AHEAD))
                 if start == stop:
                     _clear(valid, first + row)
                 if twice:

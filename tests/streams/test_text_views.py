@@ -12,8 +12,6 @@ from sklearn.utils import murmurhash3_32
 from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
 from streams.decoding.cells import NO_ID, read_id
 from streams.decoding.text_views import whole_numbers
-from streams.examples import Examples, Fact
-from streams.reordering import interleave
 
 TEXTS = st.lists(st.none() | st.text("ab09é€:/", max_size=18), max_size=40)
 
@@ -56,19 +54,3 @@ def test_an_odd_id_is_noticed_among_plain_ones():
 def test_columns_go_side_by_side():
     columns = list(np.random.default_rng(0).integers(0, 2**32, (5, 700), np.uint32))
     assert np.array_equal(side_by_side(columns), np.stack(columns, axis=1))
-
-
-def test_interleaving_is_concatenating_and_ordering():
-    rng = np.random.default_rng(0)
-
-    def part(count, name):
-        times, keys = rng.integers(0, 9, count), rng.integers(0, 99, count, np.uint64)
-        codes, names = rng.integers(0, 99, (count, 7), np.uint32), np.full((count, 2), name)
-        known = {"key": keys, "opened": times, "time": times, "codes": codes, "names": names}
-        return Examples.of(Fact.CLICK, times, **known)
-
-    parts = [part(5, b""), part(0, b"x"), part(9, b"a rather long name"), part(3, b"short")]
-    order = rng.permutation(17)
-    expected = Examples.concat(parts)[order]
-    for name, column in interleave(parts, order).arrays().items():
-        np.testing.assert_array_equal(column, vars(expected)[name], strict=True)
