@@ -104,7 +104,7 @@ def measure(address, folder, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=600_000)
+    parser.add_argument("--impressions", type=int, default=1_500_000)
     parser.add_argument("--partitions", type=int, default=4)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--packed", action="store_true", help="many events to a record")

@@ -1,7 +1,7 @@
 """One RocksDB database, written in atomic steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self, cast
 
@@ -114,8 +114,9 @@ class Store:
         """What was not committed is lost."""
         if self._is_open:
             self._is_open = False
-            with self._naming_the_cause():
-                self._db.close()
+            with self._naming_the_cause(), closing(self._db):
+                if self._writing.disable_wal:
+                    self._db.flush()
 
     def __enter__(self) -> Self:
         return self

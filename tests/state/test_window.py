@@ -49,6 +49,15 @@ def test_what_was_not_committed_is_readable_until_the_store_closes(tmp_path):
         assert (store.get(b"kept"), store.get(b"lost")) == (b"1", None)
 
 
+def test_a_store_without_a_journal_has_its_commits_once_it_is_closed(tmp_path):
+    with Store(tmp_path, journaled=False) as store:
+        store.put(b"kept", b"1")
+        store.commit()
+        store.put(b"lost", b"2")
+    with Store(tmp_path) as store:
+        assert list(store.scan(b"")) == [(b"kept", b"1")]
+
+
 def test_a_store_that_is_in_use_is_refused_by_name(tmp_path):
     with Store(tmp_path), pytest.raises(OSError, match=f"the state in {tmp_path} cannot be used"):
         Store(tmp_path)
