@@ -11,7 +11,7 @@ from streams.durations import Duration
 from streams.errors import InputError
 from streams.experiment import Design, Experiment
 from streams.section import Section
-from streams.sources import Names
+from streams.source_tables import Names
 
 _MAX_UPLIFT_BYTES = 512 * 1024
 

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.served_versions import BIDLOOP, Market, open_market, parser_with_market
 from bidloop.bidder import Model
-from bidloop.bidder.scorer import Scorer, onnxruntime
+from bidloop.bidder.scoring.scorer import Scorer, onnxruntime
 from bidloop.config import load_config
 from streams.kafka.control import request_pin
 from streams.kafka.model_writer import ModelWriter

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agents.settings import PublishSettings
 from bidloop.bidder import CellBidder, MemoryLedger, Model
-from bidloop.bidder.deployment import Deployment
+from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import load_config
 from bidloop.experiments.display import print_findings
 from bidloop.experiments.from_logs import learn_uplift, report_logs

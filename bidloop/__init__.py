@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bidloop.notebook import Backtest, backtest
-    from bidloop.producer import Producer
+    from bidloop.producing.producer import Producer
 
 __all__ = ["Backtest", "Producer", "backtest"]
 

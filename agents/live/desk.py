@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from agents.live.fetches import Slices
+from agents.live.consuming.fetches import Slices
 from agents.live.service import Service
 from state.checkpoints import Checkpoint, Checkpoints
 from streams.durations import SECOND

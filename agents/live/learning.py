@@ -17,9 +17,9 @@ from pydantic import BaseModel
 
 from agents.learning.cuts import Cut
 from agents.learning.learner import Learner
+from agents.live.consuming.fetches import Slices
 from agents.live.cut_topic import CutName, send_cut
 from agents.live.desk import Desk, Seat, StaleDeskError
-from agents.live.fetches import Slices
 from agents.plan import Plan
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
 from streams.errors import InputError

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from agents.live.consuming.fetches import Slices
 from agents.live.desk import Seat
-from agents.live.fetches import Slices
 from agents.live.stored_desk import StoredDesk, StoredProgress
 from agents.profiling.attribution import Attributor
 from agents.profiling.profiler import Profiler

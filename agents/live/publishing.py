@@ -9,9 +9,9 @@ from typing import NamedTuple
 from kafka.errors import KafkaError
 
 from agents.learning.cuts import Cut
+from agents.live.consuming.fetches import Slices
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.desk import Desk, Seat
-from agents.live.fetches import Slices
 from agents.live.trials import Trials
 from agents.publishing.publisher import Decision, Publisher
 from state.checkpoints import DamagedCheckpointError

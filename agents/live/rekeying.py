@@ -12,8 +12,8 @@ from typing import NamedTuple
 import polars as pl
 
 from agents.joining.privacy import depersonalised
+from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
-from agents.live.fetches import Slices
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import send_packed
 from streams.durations import SECOND

@@ -9,8 +9,8 @@ from time import monotonic, thread_time
 
 from kafka.errors import AuthorizationError, KafkaError
 
+from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat, StaleDeskError
-from agents.live.fetches import Slices
 from agents.live.service import Service
 from streams.errors import InputError
 from streams.kafka.cluster import Cluster, Partition, open_producer

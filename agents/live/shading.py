@@ -4,8 +4,8 @@ import logging
 from contextlib import closing
 from time import monotonic
 
+from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
-from agents.live.fetches import Slices
 from online_models.shading import Shader
 from streams.kafka.cluster import Partition
 from streams.kafka.outbox import Outbox

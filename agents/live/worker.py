@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from agents.live.faust_hooks import Fetch, SliceApp
+from agents.live.consuming.faust_hooks import Fetch, SliceApp
 from agents.live.heap import keep_trimming
-from agents.live.monitor import serve_monitor
+from agents.live.observing.monitor import serve_monitor
 from agents.live.role import Duty, Role
 from agents.live.service import Service
 from state.slots import claim_slot
@@ -58,7 +58,7 @@ def _duty(service: Service, name: str) -> Duty:
     """A role imports only its own stage, which saves a joiner seconds at each start."""
     kafka, kinds = service.kafka, service.plan.kinds
     if name == "joiner":
-        from agents.live.joining import JoinerDesk
+        from agents.live.joiner.desk import JoinerDesk
 
         topics = [kafka.keyed_topic(kind) for kind in kinds]
         return Duty(name, topics, JoinerDesk, JoinerReport, shared=True)

@@ -2,18 +2,18 @@
 
 from bidloop.bidder.bidder import Bidder
 from bidloop.bidder.cell_bidder import CellBidder, Placement
+from bidloop.bidder.choosing.first_guess import FirstGuess
+from bidloop.bidder.choosing.retrieval import AdIndex, Ranking
 from bidloop.bidder.decisions import Decision, Request, Route
-from bidloop.bidder.deployment import Assignment
-from bidloop.bidder.first_guess import FirstGuess
-from bidloop.bidder.ledger import Ledger, MemoryLedger, SqliteLedger
-from bidloop.bidder.model import Model, NoVersionError
-from bidloop.bidder.pacing import Pacer
+from bidloop.bidder.paying.ledger import Ledger, MemoryLedger, SqliteLedger
+from bidloop.bidder.paying.pacing import Pacer
+from bidloop.bidder.paying.shared_shader import SharedShader
 from bidloop.bidder.profile import Profile
 from bidloop.bidder.profiles import Profiles, WrongShardError, shard_of
-from bidloop.bidder.retrieval import AdIndex, Ranking
-from bidloop.bidder.rows import RowError
-from bidloop.bidder.scorer import Scores
-from bidloop.bidder.shared_shader import SharedShader
+from bidloop.bidder.scoring.deployment import Assignment
+from bidloop.bidder.scoring.model import Model, NoVersionError
+from bidloop.bidder.scoring.rows import RowError
+from bidloop.bidder.scoring.scorer import Scores
 from bidloop.campaigns import Campaign
 from online_models.shading import Shader
 from streams.manifest import VersionError

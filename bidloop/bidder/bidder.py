@@ -10,19 +10,19 @@ from typing import Self
 
 import numpy as np
 
-from bidloop.bidder.budgets import Budgets
-from bidloop.bidder.catalogue import Catalogue
-from bidloop.bidder.creatives import Evidence
+from bidloop.bidder.choosing.catalogue import Catalogue
+from bidloop.bidder.choosing.creatives import Evidence
+from bidloop.bidder.choosing.retrieval import AdIndex, MissingOutputError, Scoring
+from bidloop.bidder.choosing.share_cap import ShareCap
+from bidloop.bidder.choosing.targeting import Targeting
 from bidloop.bidder.decisions import Decision, Profile, Profiles, Request
-from bidloop.bidder.ledger import Ledger
-from bidloop.bidder.model import NoVersionError
-from bidloop.bidder.open_bids import OpenBids
-from bidloop.bidder.pricing import Pricing
-from bidloop.bidder.retrieval import AdIndex, MissingOutputError, Scoring
-from bidloop.bidder.rows import Array, Row
-from bidloop.bidder.share_cap import ShareCap
-from bidloop.bidder.supply_paths import Shading
-from bidloop.bidder.targeting import Targeting
+from bidloop.bidder.paying.budgets import Budgets
+from bidloop.bidder.paying.ledger import Ledger
+from bidloop.bidder.paying.open_bids import OpenBids
+from bidloop.bidder.paying.pricing import Pricing
+from bidloop.bidder.paying.supply_paths import Shading
+from bidloop.bidder.scoring.model import NoVersionError
+from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.campaigns import Campaign, named_apart
 from online_models.shading import Shader
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from bidloop.bidder.bidder import Bidder
-from bidloop.bidder.budgets import Budgets
 from bidloop.bidder.decisions import Decision, Request
-from bidloop.bidder.deployment import Assignment
-from bidloop.bidder.ledger import Ledger
-from bidloop.bidder.model import Model, NoVersionError
-from bidloop.bidder.open_bids import MAX_OPEN
-from bidloop.bidder.pacing import Pacer
+from bidloop.bidder.paying.budgets import Budgets
+from bidloop.bidder.paying.ledger import Ledger
+from bidloop.bidder.paying.open_bids import MAX_OPEN
+from bidloop.bidder.paying.pacing import Pacer
+from bidloop.bidder.scoring.deployment import Assignment
+from bidloop.bidder.scoring.model import Model, NoVersionError
 from bidloop.campaigns import Campaign
 from online_models.shading import Shader
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from bidloop.bidder.rows import LATEST_TIME, Row
+from bidloop.bidder.scoring.rows import LATEST_TIME, Row
 
 
 @dataclass(frozen=True)

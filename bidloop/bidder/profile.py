@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bidloop.bidder.rows import Array, Row, flat, text_for
+from bidloop.bidder.scoring.rows import Array, Row, flat, text_for
 from streams.activity import tag_of
 from streams.profiles.reading import Reading, cohort_token, pair_token, token, verticals_taken_up
 from streams.profiles.settings import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE, HistorySettings

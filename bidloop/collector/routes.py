@@ -15,7 +15,7 @@ from bidloop.config import Config
 from streams.decoding.presets import PRESETS
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.sources import Conversions, Impressions
+from streams.source_tables import Conversions, Impressions
 
 TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
 SHORTEST_TOKEN = 16

@@ -19,7 +19,7 @@ import click
     help="Seconds to wait for Kafka before answering 503.",
 )
 def command(config_path: Path, host: str, port: int, timeout: float) -> None:
-    """Take notices, clicks and postbacks over HTTP, and write them to Kafka.
+    """Take notices, clicks and postbacks over HTTP, and into Kafka.
 
     Senders show the token in BIDLOOP_COLLECT_TOKEN, as "Authorization: Bearer ..." or as ?token=.
     """

@@ -18,7 +18,7 @@ _DIALECT = ("encoding", "separator", "decimal", "sheet")
 
 @click.group()
 def command() -> None:
-    """Judge an experiment by its incremental revenue, and learn uplift."""
+    """Judge an experiment by incremental revenue, and learn uplift."""
 
 
 @command.command()

@@ -26,8 +26,8 @@ def command(source: Path, row: tuple[str, ...], number: int | None, as_json: boo
 
     from bidloop.bidder import RowError
     from bidloop.console import warn
-    from bidloop.explanation import explain, unused_keys
-    from bidloop.stored_versions import open_version
+    from bidloop.inspecting.explanation import explain, unused_keys
+    from bidloop.inspecting.stored_versions import open_version
 
     scorer, model = open_version(source, number)
     for sentence in unused_keys(scorer.manifest, given):

@@ -16,13 +16,13 @@ RECIPE_FILE = "slots.json"
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="Folder to write to.")
 @click.option("--version", "number", type=int, help="By default, the current or latest one.")
 def command(source: Path, out: Path, number: int | None) -> None:
-    """Write a version with integer inputs, for runtimes other than ONNX Runtime.
+    """Write a version with integer inputs, for other ONNX runtimes.
 
     SOURCE is the folder of a version or a backtest, or a config, to read its model topic.
     integer.onnx uses standard operators only, and slots.json says how to compute its input.
     """
-    from bidloop.bidder.scorer import example_tensors
-    from bidloop.stored_versions import open_version
+    from bidloop.bidder.scoring.scorer import example_tensors
+    from bidloop.inspecting.stored_versions import open_version
     from online_models.export.portable import integer_model, slot_recipe
 
     scorer, model = open_version(source, number)

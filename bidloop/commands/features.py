@@ -24,8 +24,8 @@ def command(config_path: Path, events: int, as_json: bool) -> None:
 
     config = load_config(config_path)
 
+    from bidloop.comparing.field_gains import measure_gains
     from bidloop.console import progress_bar, warn
-    from bidloop.field_gains import measure_gains
     from streams.logs import open_logs
 
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:

@@ -116,7 +116,7 @@ def unpin(config: Path, wait: float) -> None:
 def probes(folder: Path) -> None:
     """Print rows, as JSON lines, that try out a scorer of your own."""
     from bidloop.bidder import Model
-    from bidloop.verification import probe_rows
+    from bidloop.inspecting.verification import probe_rows
 
     for row in probe_rows(Model.load(folder).manifest):
         click.echo(json.dumps(row))
@@ -141,7 +141,7 @@ def verify(folder: Path, answers: Path | None, rows: Path | None, tolerance: flo
     """
     from bidloop.bidder import Model
     from bidloop.console import print_table
-    from bidloop.verification import compare_answers
+    from bidloop.inspecting.verification import compare_answers
 
     model = Model.load(folder)
     if answers is None:

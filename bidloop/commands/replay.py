@@ -24,7 +24,7 @@ def command(
     """
     from bidloop.config import load_config
     from bidloop.console import print_table, progress_bar, warn
-    from bidloop.replaying import replay_logs
+    from bidloop.producing.replaying import replay_logs
     from streams.durations import format_time
     from streams.errors import InputError
     from streams.kafka.cluster import explained

@@ -53,7 +53,7 @@ def command(
     It creates the topics that are missing. Start it several times to share the joining: a second
     learner, publisher or rekeyer stands by.
     """
-    from agents.live.log_lines import log_to_stderr
+    from agents.live.observing.log_lines import log_to_stderr
     from agents.live.service import join_service
     from agents.live.worker import run_worker
     from bidloop.config import load_config

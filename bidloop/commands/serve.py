@@ -39,7 +39,7 @@ def _setting(name: str, kind: Any, meaning: str) -> Callable[[_Command], _Comman
 @click.option("--cache", type=click.Path(path_type=Path), help="Keeps the last good version.")
 @click.option("--shard", default="0/1", show_default=True, help="Its share of the users' profiles.")
 def command(source: Path, cache: Path | None, shard: str, **options: Any) -> None:
-    """Score requests over HTTP, as plain JSON or by the Open Inference Protocol.
+    """Score over HTTP: plain JSON or the Open Inference Protocol.
 
     SOURCE is a config, to follow its model topic, or the folder of a version or a backtest.
     """

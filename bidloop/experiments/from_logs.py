@@ -15,7 +15,7 @@ from online_models.uplift import Uplift, UpliftLearner
 from streams.errors import InputError
 from streams.experiment import Cell
 from streams.frames import feature_column
-from streams.logs.plain_table import listed
+from streams.logs.files import listed
 
 
 def report_logs(people: Population, baseline: str | None = None, alpha: float = ALPHA) -> Findings:

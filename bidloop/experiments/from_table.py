@@ -15,7 +15,8 @@ from bidloop.experiments.sequential import ALPHA, Cells, Moments, split_warning
 from online_models.uplift import MAX_FIELDS
 from streams.errors import InputError
 from streams.experiment import MAX_CELLS
-from streams.logs.plain_table import LINE, listed, read_table
+from streams.logs.files import listed
+from streams.logs.plain_table import LINE, read_table
 
 
 @dataclass(frozen=True)

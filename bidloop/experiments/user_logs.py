@@ -14,7 +14,8 @@ from bidloop.experiments.pending import Pending
 from streams.errors import InputError
 from streams.frames import EVENT_SCHEMA, Kind, feature_column
 from streams.logs import Timeline, open_logs
-from streams.sources import FeatureSource, Sources
+from streams.source_tables import FeatureSource
+from streams.sources import Sources
 
 _READ = ("id", "time", "received", "user", "campaign", "price", "event_id", "event", "value")
 _NO_FEATURES = {"features": (), "numeric": (), "multi_valued": ()}

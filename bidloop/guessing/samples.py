@@ -20,7 +20,8 @@ from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile, open_file
 from streams.logs.headers import plain
 from streams.logs.typed import TypedFile
-from streams.sources import Clicks, Sources
+from streams.source_tables import Clicks
+from streams.sources import Sources
 
 SAMPLE_ROWS = 100_000
 

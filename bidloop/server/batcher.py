@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from bidloop.bidder.rows import Row, RowError, Tensors
-from bidloop.bidder.scorer import Scorer
+from bidloop.bidder.scoring.rows import Row, RowError, Tensors
+from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.messages import Outputs, Refusal, Reply, Response
 from bidloop.server.metrics import Metrics
 from bidloop.server.settings import ServerSettings

@@ -5,7 +5,7 @@ from typing import Any
 
 from bidloop.bidder.profile import Profile
 from bidloop.bidder.profiles import Profiles, WrongShardError
-from bidloop.bidder.rows import Row, seconds_of, text_for
+from bidloop.bidder.scoring.rows import Row, seconds_of, text_for
 from bidloop.server.messages import Refusal
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from bidloop.bidder.rows import LATEST_TIME, Array, Tensors
+from bidloop.bidder.scoring.rows import LATEST_TIME, Array, Tensors
 from bidloop.server.messages import Outputs, Refusal, Request, Response, read_object
 from streams.manifest import Manifest
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.profiles import Profiles
-from bidloop.bidder.scorer import Scorer
+from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.batcher import Batcher, Job
 from bidloop.server.history import history_of_rows
 from bidloop.server.inference_protocol import MODEL_NAME, describe, read_inference

@@ -8,7 +8,8 @@ from streams.decoding.cells import NumberStyle
 from streams.decoding.presets import preset_of
 from streams.decoding.time_styles import TimeStyle
 from streams.frames import FeatureNames, Kind
-from streams.sources import FeatureSource, Source, Sources
+from streams.source_tables import FeatureSource, Source
+from streams.sources import Sources
 
 OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted", Kind.CONVERSION)}
 """Each time of an outcome on the same row, with its flag and the kind of event that it is."""

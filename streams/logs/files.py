@@ -1,16 +1,20 @@
 """From a table's `files` to a reader for each. A file's content tells its format, not its name."""
 
+import difflib
 import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+from streams.decoding.cells import NumberStyle
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
 from streams.errors import InputError
 from streams.logs.delimited import DelimitedFile
 from streams.logs.json_file import JsonFile
+from streams.logs.spelling import settle_numbers
 from streams.logs.text import TextFile
 from streams.logs.typed import TypedFile
 from streams.logs.workbook import Workbook, is_workbook
@@ -33,6 +37,30 @@ class LogFile(Protocol):
 
         With `rough`, rows that are blank or broken may be among them, if that is quicker.
         """
+
+
+def number_style(file: LogFile, rows: Rows, layout: Layout) -> NumberStyle:
+    """From the file's first rows."""
+    semicolons = isinstance(file, DelimitedFile) and file.separator == ";"
+    style = settle_numbers(rows, layout, file.name, semicolons)
+    if isinstance(file, JsonFile | Workbook):  # their true numbers have a point, whatever text has
+        return replace(style, decimal=layout.numbers.decimal)
+    return style
+
+
+def no_column(file: LogFile, column: str, why: str = "", hint: str = "") -> InputError:
+    close = difflib.get_close_matches(column, file.header, n=1)
+    guess = f'Did you mean "{close[0]}"? ' if close else ""
+    return InputError(
+        f'{file.name}: there is no column "{column}"{why}. {guess}{hint}'
+        f"The file has: {listed(file.header)}."
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names from a file, as far as a message can show them."""
+    shown = ", ".join("".join(filter(str.isprintable, name[:40])) for name in names[:40])
+    return shown + (", ..." if len(names) > 40 else "")
 
 
 def find_files(patterns: Sequence[str], folder: Path, where: str) -> list[Path]:

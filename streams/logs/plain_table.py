@@ -1,6 +1,5 @@
 """Named columns of a plain table, in any format that logs can have."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,12 +16,9 @@ from streams.decoding.layout import Layout
 from streams.errors import InputError
 from streams.frames import FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER
-from streams.logs.delimited import DelimitedFile
-from streams.logs.files import LogFile, open_file
-from streams.logs.json_file import JsonFile
-from streams.logs.spelling import settle_numbers
-from streams.logs.workbook import Workbook
-from streams.sources import Clicks, Sources
+from streams.logs.files import LogFile, no_column, number_style, open_file
+from streams.source_tables import Clicks
+from streams.sources import Sources
 
 MAX_ROWS = 20_000_000
 LINE = "\0line"
@@ -77,17 +73,14 @@ def _frames(file: LogFile, layout: Layout) -> Iterator[pl.DataFrame]:
     wanted, count, style = layout.wanted(), 0, layout.numbers
     for column in wanted:
         if column in layout.required and not file.has(column):
-            raise _no_column(file, column)
+            raise no_column(file, column)
     for rows in file.batches(wanted):
         for line, problem in rows.broken:
             raise InputError(f"{file.name}, line {line}: {problem}.")
         if not len(rows.positions):
             continue
         if not count:
-            semicolons = isinstance(file, DelimitedFile) and file.separator == ";"
-            style = settle_numbers(rows, layout, file.name, semicolons)
-            if isinstance(file, JsonFile | Workbook):  # their true numbers have a point
-                style = replace(style, decimal=layout.numbers.decimal)
+            style = number_style(file, rows, layout)
         if (count := count + len(rows.positions)) > MAX_ROWS:
             raise InputError(f"{file.name}: the limit is {MAX_ROWS:,} rows. Sum them by user.")
         found = {c: _column(rows, c, style if c in layout.features else None, file) for c in wanted}
@@ -111,16 +104,3 @@ def _numbers(raw: pl.Series, style: NumberStyle) -> Cells:
         return Cells(flags.values.cast(pl.Float64), {})
     too_large = (values.abs() > LARGEST_NUMBER).arg_true().to_list()
     return Cells(values, problems | dict.fromkeys(too_large, "is too large"))
-
-
-def _no_column(file: LogFile, column: str) -> InputError:
-    close = difflib.get_close_matches(column, file.header, n=1)
-    hint = f'Did you mean "{close[0]}"? ' if close else ""
-    return InputError(
-        f'{file.name}: there is no column "{column}". {hint}The file has: {listed(file.header)}.'
-    )
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = ", ".join("".join(filter(str.isprintable, name[:40])) for name in names[:40])
-    return shown + (", ..." if len(names) > 40 else "")

@@ -1,6 +1,5 @@
 """One table's files: opened and checked together, then read as frames of events."""
 
-import difflib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,10 +17,8 @@ from streams.errors import InputError
 from streams.frames import Rejection
 from streams.logs import spelling, suspicions
 from streams.logs.delimited import DelimitedFile
-from streams.logs.files import LogFile
-from streams.logs.json_file import JsonFile
+from streams.logs.files import LogFile, listed, no_column, number_style
 from streams.logs.ordering import Run, Span
-from streams.logs.workbook import Workbook
 
 _SAMPLED_FILES = 12
 _ENOUGH_TO_JUDGE = 20
@@ -130,7 +127,7 @@ class Table:
         file = self.files[0]
         return InputError(
             f'{file.name}: there is no column "{field_name}", {why}. Set {field_name} = "COLUMN" '
-            f"under {self.name}. The file has: {_listed(file.header)}."
+            f"under {self.name}. The file has: {listed(file.header)}."
         )
 
     def _try_out(self, name: str, rows: Rows) -> None:
@@ -139,7 +136,8 @@ class Table:
             self._warn(f"{self.name} {sign}")
         file = next(file for file in self.files if file.name == name)
         tally = Tally()
-        self._count(self._map(rows, self._with_numbers(file, rows), name), name, tally)
+        layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
+        self._count(self._map(rows, layout, name), name, tally)
         tally.refuse_if_mostly_bad(name, _ENOUGH_TO_JUDGE, share=0.9)
         if self.timed and (times := rows.columns.get(self.layout.columns["time"])) is not None:
             self.local_times |= bool(read_times(times.head(50), self.layout.times).local.any())
@@ -168,7 +166,7 @@ class Table:
             if rows is None:
                 raise _changed(file)
             if layout is None and len(rows.positions):
-                layout = self._with_numbers(file, rows)
+                layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
             tally.broken += len(rows.broken)
             mapped = self._map(rows, layout or self.layout, file.name)
             reading.rejections += self._count(mapped, file.name, tally)
@@ -179,15 +177,6 @@ class Table:
             if at + 1 == len(spans):
                 tally.refuse_if_mostly_bad(file.name, _ENOUGH_TO_JUDGE if self.files[1:] else 1)
             yield frame.with_columns(pl.col("position") + (number << _FILE_SHIFT))
-
-    def _with_numbers(self, file: LogFile, rows: Rows) -> Layout:
-        semicolons = isinstance(file, DelimitedFile) and file.separator == ";"
-        numbers = spelling.settle_numbers(rows, self.layout, file.name, semicolons)
-        if isinstance(
-            file, JsonFile | Workbook
-        ):  # their true numbers have a point, whatever text has
-            numbers = replace(numbers, decimal=self.layout.numbers.decimal)
-        return replace(self.layout, numbers=numbers)
 
     def _map(self, rows: Rows, layout: Layout, name: str) -> Mapped:
         if name in self.shares_files:
@@ -205,7 +194,7 @@ class Table:
             if len(self._currencies) > 1:
                 raise InputError(
                     f'{name}, column "{column}": the amounts are in several currencies '
-                    f"({_listed(sorted(self._currencies))}). Add a [currencies] table with what "
+                    f"({listed(sorted(self._currencies))}). Add a [currencies] table with what "
                     "each is worth, such as USD = 1.0 and EUR = 1.08."
                 )
         return mapped
@@ -228,20 +217,10 @@ def _first_rows(file: LogFile, columns: Sequence[str]) -> Rows | None:
 
 
 def _missing(file: LogFile, column: str, layout: Layout) -> InputError:
-    close = difflib.get_close_matches(column, file.header, n=1)
-    hint = f'Did you mean "{close[0]}"? ' if close else ""
-    if not any(map(file.has, layout.wanted())) and isinstance(file, DelimitedFile):
-        hint += "If the file has no header, name its columns with columns = [...]. "
-    return InputError(
-        f'{file.name}: there is no column "{column}", which {layout.source.table} needs. '
-        f"{hint}The file has: {_listed(file.header)}."
-    )
+    headless = isinstance(file, DelimitedFile) and not any(map(file.has, layout.wanted()))
+    hint = "If the file has no header, name its columns with columns = [...]. " * headless
+    return no_column(file, column, f", which {layout.source.table} needs", hint)
 
 
 def _changed(file: LogFile) -> InputError:
     return InputError(f"{file.name}: the file changed while it was being read. Use a copy.")
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join("".join(filter(str.isprintable, name[:40])) for name in names[:40])
-    return shown + (", ..." if len(names) > 40 else "")

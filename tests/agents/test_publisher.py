@@ -6,7 +6,7 @@ import pytest
 
 from agents.publishing import publisher as publishing
 from agents.publishing.publisher import Publisher
-from bidloop.bidder.scorer import Scorer
+from bidloop.bidder.scoring.scorer import Scorer
 from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS
 from streams.columns import pack, unpack

@@ -15,8 +15,8 @@ from bidloop.bidder import (
     Scores,
     SqliteLedger,
 )
-from bidloop.bidder.creatives import propensities
-from bidloop.bidder.frequency import FrequencyCaps
+from bidloop.bidder.choosing.creatives import propensities
+from bidloop.bidder.choosing.frequency import FrequencyCaps
 from tests.support.kafka import wait_for
 
 DAY = 86_400

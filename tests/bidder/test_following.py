@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from bidloop.bidder import Model, NoVersionError, follower
-from bidloop.bidder.last_good import LastGood
+from bidloop.bidder import Model, NoVersionError
+from bidloop.bidder.scoring import follower
+from bidloop.bidder.scoring.last_good import LastGood
 from streams.kafka.model_writer import ModelWriter
 from tests.support.kafka import Broker, wait_for
 from tests.support.versions import ModelTopic, broken_versions, make_version

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bidloop.bidder import Model, RowError, VersionError
-from bidloop.bidder.rows import RowEncoder
+from bidloop.bidder.scoring.rows import RowEncoder
 from streams.decoding.codec import Decoder
 from streams.frames import Kind
 from streams.sources import Sources
@@ -214,7 +214,7 @@ def test_it_loads_where_no_temporary_file_can_be_written(tmp_path, monkeypatch):
 
 
 def test_a_bidder_imports_nothing_heavy():
-    code = "import sys, bidloop.bidder, bidloop.bidder.follower; print(*sys.modules)"
+    code = "import sys, bidloop.bidder, bidloop.bidder.scoring.follower; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert {"onnxruntime", "kafka"} <= modules
     assert not modules & {"faust", "river", "numba", "rocksdict", "polars", "pyarrow", "onnx"}

@@ -10,7 +10,7 @@ from sklearn.utils import murmurhash3_32
 
 from agents.publishing.publisher import Publisher
 from bidloop.bidder import Model
-from bidloop.bidder.scorer import Scorer
+from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.cli import cli
 from streams.errors import InputError
 from streams.kafka.model_writer import ModelWriter

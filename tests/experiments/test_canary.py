@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from agents.live import trials as trials_module
 from agents.live.trials import Trials
-from bidloop.bidder import Model, follower
+from bidloop.bidder import Model
+from bidloop.bidder.scoring import follower
 from bidloop.commands.models import command
 from bidloop.config import load_config
 from streams.durations import HOUR

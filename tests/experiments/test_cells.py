@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import Campaign, CellBidder, MemoryLedger, Model, Request, Route, Scores
-from bidloop.bidder.deployment import Deployment
+from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import parse_config
 from online_models.uplift import Uplift
 from streams.errors import InputError

@@ -7,7 +7,7 @@ import pytest
 from kafka import KafkaAdminClient, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
-from agents.live.metrics import METRICS
+from agents.live.observing.metrics import METRICS
 from bidloop.simulator import START
 from streams.durations import DAY, HOUR, format_time
 from streams.kafka.cluster import Cluster, client_options

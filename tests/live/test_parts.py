@@ -11,7 +11,7 @@ from kafka.partitioner.default import murmur2
 
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.learning import thin_out
-from agents.live.log_lines import log_to_stderr
+from agents.live.observing.log_lines import log_to_stderr
 from state.checkpoints import Checkpoint
 from streams.durations import DAY, HOUR, MINUTE
 from streams.frames import Kind, LogSlice

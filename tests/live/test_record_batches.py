@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka.record.legacy_records import LegacyRecordBatchBuilder
 
-from agents.live.record_batches import Fetched
+from agents.live.consuming.record_batches import Fetched
 from streams.kafka.records import Record
 
 PARTS = st.none() | st.binary(max_size=200)

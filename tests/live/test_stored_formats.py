@@ -9,7 +9,7 @@ import pytest
 
 from agents.joining.joiner import Joiner
 from agents.learning.learner import Learner
-from agents.live.joiner_state import Progress
+from agents.live.joiner.progress import Progress
 from agents.live.learning import Facts
 from agents.live.service import service_fingerprint
 from agents.live.stored_desk import read_progress

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bidloop.bidder import Model
-from bidloop.bidder.scorer import Scorer
+from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.settings import ServerSettings
 from streams.errors import InputError
 from tests.support.server import ThreadedServer, read_answer

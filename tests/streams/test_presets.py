@@ -9,7 +9,7 @@ from streams import openrtb
 from streams.decoding.codec import Decoder
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.sources import Conversions, Impressions
+from streams.source_tables import Conversions, Impressions
 from tests.support.examples import EXAMPLES
 from tests.support.logs import filled, micros, read, sources_of
 

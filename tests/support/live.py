@@ -155,7 +155,7 @@ class Loop:
         return run_backtest(self.config, logs, self.folder / name, report=False)
 
     def replay(self, **options):
-        from bidloop.replaying import replay_logs
+        from bidloop.producing.replaying import replay_logs
         from streams.logs import open_logs
 
         scratch = self.folder / f"replay-{uuid.uuid4().hex[:8]}"

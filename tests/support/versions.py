@@ -7,7 +7,7 @@ import numpy as np
 from kafka import KafkaAdminClient, KafkaProducer
 from onnx import TensorProto, helper, numpy_helper
 
-from bidloop.bidder.scorer import onnxruntime  # with its telemetry off
+from bidloop.bidder.scoring.scorer import onnxruntime  # with its telemetry off
 from streams.manifest import ExampleRow, Manifest, Version
 
 CATEGORICAL = ("campaign", "site", "tags", "tags", "tags")

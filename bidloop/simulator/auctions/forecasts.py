@@ -16,8 +16,8 @@ from agents.plan import Plan
 from agents.publishing.publisher import Publisher
 from agents.settings import JoinSettings
 from bidloop.backtesting.versions import SERVES_AFTER
-from bidloop.bidder.rows import Row
-from bidloop.bidder.scorer import Scorer, Scores
+from bidloop.bidder.scoring.rows import Row
+from bidloop.bidder.scoring.scorer import Scorer, Scores
 from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, Market
 from online_models.snapshot import HEADS
 from state.store import Store

@@ -1,0 +1,1 @@
+"""From a consumer group to slices of records, through Faust."""

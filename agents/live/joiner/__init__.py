@@ -1,0 +1,1 @@
+"""The joiner on Kafka, and what lets another worker repeat its steps."""

@@ -1,0 +1,1 @@
+"""What an operator sees of a worker: its log, its metrics and its health."""

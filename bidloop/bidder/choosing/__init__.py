@@ -1,0 +1,1 @@
+"""Which campaign and creative answer a request."""

@@ -1,0 +1,1 @@
+"""From a row to its predictions, by the version that the model topic names."""

@@ -1,0 +1,1 @@
+"""Sending events to the input topics, from a service or from logs."""
