@@ -1,7 +1,8 @@
 """The kernels alone, beside Vowpal Wabbit from its cache and River's FM, on the same rows.
 
 Each scores a row and then learns it. Ours start from the features' hashes in memory, so they
-include finding each slot's row of weights. Vowpal Wabbit's start-up is taken off.
+include finding each slot's row of weights. Vowpal Wabbit's start-up is taken off. Of three
+rounds the quickest counts, for it as for us.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from online_models.slot_table import SlotTable
 from online_models.snapshot import Link
 
 BATCH = 16_384
+ROUNDS = range(3)
 LOSS = Loss(int(Link.LOGISTIC), 1.0, False)
 
 
@@ -72,10 +74,10 @@ def measure(folder, count):
         ours(model, codes[:100], labels[:100], 20)
     river = river_rate(facto.FMClassifier(8, seed=0), config, 1500)
     for bits in (20, 27):
-        vw, vw_loss = vowpal_wabbit(vw_text(config), len(rows), bits)
+        vw, vw_loss = max(vowpal_wabbit(vw_text(config), len(rows), bits) for _ in ROUNDS)
         lines.append([f"Vowpal Wabbit LR, 2^{bits}", f"{vw:,.0f}", "", "", "", f"{vw_loss:.4f}"])
-        for name, model, peer in (("LR", KalmanLR(0), vw), ("FM", KalmanFM(0), river)):
-            *rates, loss = ours(model, codes, labels, bits)
+        for name, kind, peer in (("LR", KalmanLR, vw), ("FM", KalmanFM, river)):
+            *rates, loss = max(ours(kind(0), codes, labels, bits) for _ in ROUNDS)
             figures = [text for r in rates for text in (f"{r:,.0f}", f"{r / peer:,.1f}")]
             lines.append([f"bidloop {name}, 2^{bits}", *figures, f"{loss:.4f}"])
     lines.append(["River FM", f"{river:,.0f}", "", "", "", ""])

@@ -14,8 +14,7 @@ from pathlib import Path
 import aiohttp
 
 from bidloop import Producer
-from bidloop.simulator.auctions.market import Market, MarketSettings
-from bidloop.simulator.auctions.visits import Visit, visits_by_hour
+from bidloop.simulator.auctions import Market, MarketSettings, Visit, visits_by_hour
 
 # Users here are eager and quick, so that minutes are enough to learn from.
 SETTINGS = MarketSettings(click_rate=0.2, conversion_rate=0.2, users=100_000, turnover=False)

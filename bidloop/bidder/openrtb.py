@@ -9,6 +9,8 @@ from streams.decoding.json_values import decode_object, follow
 from streams.errors import InputError
 from streams.openrtb import read_request
 
+__all__ = ["answer", "notice_price"]
+
 MAX_IMPRESSIONS = 32
 """Of one request. Any more get no bid."""
 

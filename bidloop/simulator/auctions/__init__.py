@@ -3,6 +3,7 @@
 from bidloop.simulator.auctions.market import Fault, Market, MarketSettings
 from bidloop.simulator.auctions.policies import POLICIES, Policy, run_policy
 from bidloop.simulator.auctions.trading import Trader, Trading
+from bidloop.simulator.auctions.visits import Visit, visits_by_hour
 
 __all__ = [
     "POLICIES",
@@ -12,5 +13,7 @@ __all__ = [
     "Policy",
     "Trader",
     "Trading",
+    "Visit",
     "run_policy",
+    "visits_by_hour",
 ]
