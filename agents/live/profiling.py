@@ -23,7 +23,8 @@ from agents.profiling.attribution import Attributor
 from agents.profiling.profiler import Profiler
 from state.profiles import PROFILES, TOUCHES, ProfileStore
 from streams.activity import ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY, Activity
-from streams.decoding.packing import column_types, send_packed, unpacked
+from streams.decoding.packing import send_packed
+from streams.decoding.unpacking import column_types, unpacked
 from streams.examples import NEVER
 from streams.frames import FeatureNames, Kind
 from streams.kafka.control import Control, control_partition

@@ -15,6 +15,7 @@ from streams.decoding.json_values import FORMAT, JsonPath, paths_of
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.mapping import Mapped, map_rows
 from streams.decoding.presets import preset_of
+from streams.decoding.unpacking import column_types, unpacked_together
 from streams.frames import (
     DERIVED_SCHEMA,
     EVENT_SCHEMA,
@@ -51,7 +52,7 @@ class Decoder:
         self._kind = kind
         self._own = Layout.canonical(sources, kind)
         self._own = replace(self._own, by_user=by_user and self._own.by_user)
-        self._packed_types = packing.column_types(self._own.names)
+        self._packed_types = column_types(self._own.names)
         self._own_rows = JsonRows(_own_paths(self._own), self._own)
         self._mapped = layout = _on_a_topic(Layout.of(sources, kind), self._own)
         features = set(layout.features.values())
@@ -108,15 +109,13 @@ class Decoder:
 
     def _unpack(self, records: Values, positions: Array, now: Array) -> Mapped:
         """Packed events pass the checks of any others. They share their record's position."""
-        frames, rejected = [pl.DataFrame(schema=_ALWAYS | {"record": pl.Int64()})], []
-        for at, record in enumerate(records):
-            try:
-                frame = packing.unpacked(record, self._packed_types)
-            except ValueError as error:
-                rejected.append((int(positions[at]), self._kind, Reason.INVALID, str(error)))
-            else:
-                frames.append(frame.with_columns(record=pl.lit(at, pl.Int64)))
-        events = pl.concat(frames, how="diagonal")
+        frames, problems = unpacked_together(records, self._packed_types)
+        rejected = [
+            (int(positions[at]), self._kind, Reason.INVALID, problem)
+            for at, problem in problems.items()
+        ]
+        empty = pl.DataFrame(schema=_ALWAYS | {"record": pl.Int64()})
+        events = pl.concat([empty, *frames], how="diagonal")
         events = events.with_columns(pl.col("time", "received").cast(pl.Datetime("us", "UTC")))
         record_of = events.drop_in_place("record").to_numpy()
         rows = Rows(events.to_dict(), np.arange(len(events)))

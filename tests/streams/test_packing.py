@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from streams.columns import pack, unpack
 from streams.decoding import packing
 from streams.decoding.codec import Decoder, encode
+from streams.decoding.unpacking import column_types, unpacked, unpacked_together
 from streams.frames import Kind
 from streams.kafka.outbox import RECORD_BYTES
 from streams.sources import Sources
@@ -14,7 +15,7 @@ SOURCES = Sources(
     impressions={"features": ["site"], "numeric": ["age"], "multi_valued": ["tags"]}, clicks={}
 )
 NAMES = SOURCES.feature_names()
-TYPES = packing.column_types(NAMES)
+TYPES = column_types(NAMES)
 NOW = 1_700_000_000_000_000
 TEXT = st.text(st.characters(codec="utf-8"), max_size=5)
 ROW = st.fixed_dictionaries(
@@ -46,7 +47,7 @@ def decode(records):
 def test_packed_events_are_read_and_refused_as_they_would_be_in_json(rows):
     frame = frame_of(rows)
     (record,) = packing.packed(frame)
-    assert packing.unpacked(record, TYPES).to_dicts() == frame.to_dicts()
+    assert unpacked(record, TYPES).to_dicts() == frame.to_dicts()
     (found, refused), (expected, also) = (
         decode([record]),
         decode(encode(frame, Kind.IMPRESSION, NAMES)),
@@ -66,7 +67,7 @@ def test_large_frames_are_cut_into_records_that_a_broker_takes_and_keep_their_or
     plain = b'{"id": "plain", "time": %d}' % NOW
     ids = decode([records[0], plain, *records[1:]])[0]["id"].to_list()
     assert [id_ for id_ in ids if id_ != "plain"] == [row["id"] for row in rows]
-    assert ids.index("plain") == len(packing.unpacked(records[0], TYPES))
+    assert ids.index("plain") == len(unpacked(records[0], TYPES))
 
 
 @pytest.mark.parametrize(
@@ -89,3 +90,23 @@ def test_a_damaged_record_is_rejected_and_the_next_is_read(damage):
     frame, refused = decode([packing.MARK + pack(arrays, facts), good[:-9], packing.MARK, good])
     assert frame["position"].to_list() == [3] and [r.position for r in refused] == [0, 1, 2]
     assert not any("secret" in rejection.problem for rejection in refused)
+
+
+@settings(max_examples=40)
+@given(st.lists(ROW, min_size=1, max_size=4), st.lists(st.booleans(), min_size=2, max_size=4))
+def test_records_are_read_together_as_they_are_alone(rows, reversals):
+    frames = [frame_of(rows[::-1] if reverse else rows * 2) for reverse in reversals]
+    (together,), problems = unpacked_together([next(packing.packed(f)) for f in frames], TYPES)
+    expected = [row | {"record": n} for n, frame in enumerate(frames) for row in frame.to_dicts()]
+    assert together.to_dicts() == expected and not problems
+
+
+def test_two_records_whose_faults_cancel_out_are_both_rejected():
+    (good,) = packing.packed(frame_of([{"id": "abc", "time": NOW, "received": NOW}]))
+    arrays, facts = unpack(good[len(packing.MARK) :])
+    long = arrays | {"id/texts": arrays["id/texts"] * 2}
+    no_time = arrays | {"time": arrays["time"][:0], "id": arrays["id"].repeat(3)}
+    two_times = arrays | {"time": arrays["time"].repeat(2)}
+    for pair in ((long, no_time), (two_times, no_time)):
+        frame, refused = decode([*(packing.MARK + pack(each, facts) for each in pair), good])
+        assert frame["id"].to_list() == ["abc"] and [r.position for r in refused] == [0, 1]
