@@ -2,7 +2,6 @@
 
 import ctypes
 import platform
-import sys
 from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # glibc's numbers for mallopt
@@ -11,7 +10,6 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # glibc's numbers for
 def tune_process() -> None:
     _keep_freed_memory()
     _load_kernels_quickly()
-    sys.setswitchinterval(0.0005)  # or a thread that leaves a kernel waits up to 5 ms for the GIL
 
 
 def _keep_freed_memory() -> None:
