@@ -48,7 +48,7 @@ class OpenIndex:
         since = np.full(len(keys), ALWAYS) if unless_since is None else unless_since
         entries = self._places, self._keys, self._opened, self._count
         added, first = np.empty(len(keys), np.bool_), self._count
-        _add(*entries, *map(_plain, (keys, opened, since)), added)
+        _add(*entries, _plain(keys), _plain(opened), _plain(since), added)
         self._count += int(np.count_nonzero(added))
         self.notes[first : self._count].view(np.uint8).fill(0)
         return added
@@ -57,7 +57,7 @@ class OpenIndex:
         """The position of each key's first entry that opened within the bounds, or −1."""
         entries = self._places, self._keys, self._opened
         positions = np.empty(len(keys), np.int64)
-        _find(*entries, *map(_plain, (keys, earliest, latest)), positions)
+        _find(*entries, _plain(keys), _plain(earliest), _plain(latest), positions)
         return positions
 
     def opened_between(self, after: int, until: int) -> Array:

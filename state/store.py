@@ -47,7 +47,9 @@ class Store:
             options.set_level_zero_slowdown_writes_trigger(2 * _FILES_BEFORE_COMPACTING)
             options.set_max_bytes_for_level_base(_FILES_BEFORE_COMPACTING * _WRITE_BUFFER_BYTES)
         self._writing = WriteOptions()
-        self._writing.disable_wal = not journaled
+        # The stubs call this property a method.
+        self._writing.disable_wal = not journaled  # type: ignore[method-assign, assignment]
+        self._journaled = journaled
         with self._naming_the_cause():
             self._db = Rdict(str(self.path), options)
         self._staged: dict[bytes, bytes | None] = {}
@@ -115,7 +117,7 @@ class Store:
         if self._is_open:
             self._is_open = False
             with self._naming_the_cause(), closing(self._db):
-                if self._writing.disable_wal:
+                if not self._journaled:
                     self._db.flush()
 
     def __enter__(self) -> Self:

@@ -110,7 +110,7 @@ def fetch(typing: Any, address: Any) -> Any:
 @intrinsic
 def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        both = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, *both, arguments[2], 1)
+        into, out_of = (builder.inttoptr(address, _BYTE.as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, into, out_of, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), build
