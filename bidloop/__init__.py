@@ -12,7 +12,7 @@ __all__ = ["Backtest", "Producer", "backtest"]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-_HOMES = {"Backtest": "notebook", "backtest": "notebook", "Producer": "producer"}
+_HOMES = {"Backtest": "notebook", "backtest": "notebook", "Producer": "producing.producer"}
 
 
 def __getattr__(name: str) -> Any:
