@@ -3,15 +3,35 @@
 python -m benchmarks.endurance [--per-day N]
 
 The conversion window is one day, so windows are full from the second day on. The worker has all
-roles, publishes every 12 hours and is measured every second day, of twenty.
+roles, publishes every 12 hours and is measured every second day, of twenty: the most
+memory while it takes those two days as a backlog, and what it holds once it has rested.
 """
 
 import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.simulator import START, World, simulate
 from streams.durations import DAY
 from tests.support.live import Loop, events_read, folder_bytes
+
+REST_S = 10  # a worker gives freed memory back every 2 s, and may still be publishing
+
+
+def catch_up(loop, until):
+    loop.replay(until=until)
+    status = loop.wait_until(seconds=900)
+    time.sleep(REST_S)
+    return events_read(status)
+
+
+def with_peak_memory(worker, work, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        running, peak = pool.submit(work, *arguments), worker.memory()
+        while wait([running], timeout=0.05).not_done:
+            peak = max(peak, worker.memory())
+    return running.result(), peak
 
 
 def measure(address, folder, per_day, say=print):
@@ -27,15 +47,17 @@ def measure(address, folder, per_day, say=print):
         "publish": {"every": "12h"},
     }
     with Loop(address, folder, config, **tables) as loop:
-        worker, memory = loop.start(), []
-        say("day  simulated events  memory MiB  disk MiB  checkpoints MiB")
+        worker, rested, peaks = loop.start(), [], []
+        say("day  simulated events  rested MiB  peak MiB  disk MiB  checkpoints MiB")
         for day in range(2, 21, 2):
-            loop.replay(until=START + day * DAY)
-            events = events_read(loop.wait_until(seconds=900))
-            memory.append(worker.memory())
+            events, peak = with_peak_memory(worker, catch_up, loop, START + day * DAY)
+            rested.append(worker.memory())
+            peaks.append(peak)
             disk, kept = (folder_bytes(folder / name) for name in ("state-data", "checkpoints"))
-            say(f"{day:3} {events:17,} {memory[-1] >> 20:11} {disk >> 20:9} {kept >> 20:16}")
-    say(f"ten times the events: {memory[-1] / memory[0]:.2f} times the memory")
+            sizes = f"{rested[-1] >> 20:11} {peak >> 20:9} {disk >> 20:9} {kept >> 20:16}"
+            say(f"{day:3} {events:17,} {sizes}")
+    say(f"ten times the events: {rested[-1] / rested[0]:.2f} times the memory when rested")
+    say(f"and {peaks[-1] / peaks[0]:.2f} times at the peak")
 
 
 def main():

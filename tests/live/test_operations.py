@@ -161,7 +161,7 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
     disk = loop.folder / "disk"
     disk.mkdir()
     mount = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
-    mount += ['mount -t tmpfs -o size=1m none "$0" && echo mounted && exec cat', disk]
+    mount += ['mount -t tmpfs -o size=8m none "$0" && echo mounted && exec cat', disk]
     need(shutil.which("unshare") and shutil.which("nsenter"), "a small disk needs util-linux")
     with subprocess.Popen(mount, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         need(holder.stdout.readline(), "a small disk needs user namespaces")
@@ -173,8 +173,14 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
             "--preserve-credentials",
         ]
         loop.configure(state={"checkpoints": "checkpoints"})
-        loop.replay()
+        loop.replay(until=START + DAY // 4)
         worker = loop.start(disk=disk, wrapper=inside)
+        loop.wait_until(lambda status: status["clock"])
+        filling = subprocess.run(
+            [*inside, "cp", "/dev/zero", disk / "ballast"], capture_output=True
+        )
+        assert filling.returncode == 1
+        loop.replay()
         assert worker.exit_status() == 1
         assert (
             worker.said(f"The disk that holds {disk} is full") and "Traceback" not in worker.text()
