@@ -1,5 +1,5 @@
 """Bidding on uplift against bidding on conversions, in a simulated market where many would buy
-anyway: python -m benchmarks.uplift_market [--seed N] [--visits N] [--keep FOLDER]
+anyway: python -m benchmarks.uplift_market [--seed N] [--days N] [--visits N] [--keep FOLDER]
 
 For five days a holdout teaches uplift. Then users are dealt anew into a holdout and two cells with
 equal budgets. The model is bidloop's own loop, and the report sees only the files.
@@ -28,7 +28,7 @@ from streams.durations import DAY, HOUR, format_time
 ANYWAY = (0.0, 0.1, 0.3, 0.9)
 """Of the orders after a click, for new, browsing, lapsed and loyal users."""
 MARKET = {"anyway": ANYWAY, "turnover": False, "lot": 20, "click_rate": 0.1, "conversion_rate": 0.2}
-TEACHING_DAYS, DAYS = 5, 12
+TEACHING_DAYS = 5
 TEACHING = f"""
 name = "teaching"
 start = {format_time(START + HOUR)}
@@ -87,9 +87,11 @@ def configure(market, hours, folder, design):
     return load_config(path)
 
 
-def run(folder, seed, visits):
+def run(folder, seed, days, visits):
     """The report's findings, the uplift model, and each cell's true incremental revenue."""
-    settings = MarketSettings(days=DAYS, visits_a_day=visits, users=50 * visits, **MARKET)
+    settings = MarketSettings(
+        days=TEACHING_DAYS + days, visits_a_day=visits, users=50 * visits, **MARKET
+    )
     market, model, hours = Market(settings, seed), Model(), []
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "uplift.json").unlink(missing_ok=True)
@@ -126,11 +128,13 @@ def run(folder, seed, visits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--days", type=int, default=14, help="Of the contest.")
     parser.add_argument("--visits", type=int, default=16_000, help="A day.")
     parser.add_argument("--keep", type=Path, help="Leave the logs and the config here.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        found, uplift, truth = run(options.keep or Path(scratch), options.seed, options.visits)
+        folder = options.keep or Path(scratch)
+        found, uplift, truth = run(folder, options.seed, options.days, options.visits)
     print_findings(found)
     print(*found.warnings, sep="\n")
     for segment, anyway in zip(("new", "browser", "lapsed", "loyal"), ANYWAY, strict=True):
