@@ -1,66 +1,129 @@
-"""What earlier releases stored is still read. scripts/freeze_formats.py makes the fixtures."""
+"""What the last release stored still opens, and work goes on from it.
+
+scripts/freeze_formats.py made the fixtures, halfway through the logs that lie beside them.
+"""
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
 import pytest
 
-from agents.joining.joiner import Joiner
-from agents.learning.learner import Learner
-from agents.live.joiner.progress import Progress
-from agents.live.learning import Facts
-from agents.live.service import service_fingerprint
-from agents.live.stored_desk import read_progress
-from agents.publishing.publisher import Publisher
-from bidloop.bidder import Model
-from bidloop.config import load_config
-from state.checkpoints import Checkpoints
-from state.stamp import STATE_FORMAT, Stamp
-from state.store import Store
+from bidloop.bidder import Model, Pacer, Profiles, Shader, SharedShader, SqliteLedger
+from bidloop.report import write_report
+from bidloop.simulator import START
 from streams.durations import DAY
+from streams.kafka.topics import ensure_topics
+from streams.pseudonyms import KEY_VARIABLE
+from tests.support.history import KEY
+from tests.support.kafka import Broker, wait_for
+from tests.support.live import Loop, outcome
+from tests.support.topics import restore_topics
 
-FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / f"format-{STATE_FORMAT}"
+FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "format-1"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+ROW = {"campaign": "campaign-1", "device": "phone"}
+
+
+@pytest.fixture(autouse=True)
+def user_key(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+
+
+def assert_goes_on(loop, version):
+    """The second day's conversions can only all be used if the first day's windows are whole."""
+    loop.replay(after=START + DAY)
+    status = loop.wait_until(lambda status: status["version"] > version)
+    for kind, counts in EXPECTED["whole"].items():
+        assert status["events"][kind]["read"] == counts["read"]
+        assert counts["used"] <= status["events"][kind]["used"] <= 1.02 * counts["used"]
+    stored = Model.load(FIXTURE / "model").score([ROW])
+    with Model.follow(loop.kafka.brokers[0], loop.kafka.prefix) as model:
+        assert model.version == status["version"]
+        assert model.score([ROW]).p_click == pytest.approx(stored.p_click, rel=0.5)
+    with Profiles.follow(loop.kafka.brokers[0], loop.kafka.prefix) as held:
+        at = (START + 2 * DAY) / 1e6
+        views = (held.get(f"user-{n}").features(ROW, {}, at) for n in range(150))
+        # Half of the 3,000 views are of the first day, and a week halves them.
+        assert 2500 < sum(own.get("history.views_7d", 0) for own in views) < 3000
+    return status
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "left",
+    ["everything", *(pytest.param(n, marks=pytest.mark.long) for n in ("checkpoints", "topics"))],
+)
+def test_a_stopped_service_goes_on_from_what_is_left_of_it(tmp_path, left):
+    if left != "topics":
+        part = "checkpoints" if left == "checkpoints" else ""
+        shutil.copytree(FIXTURE / "state" / part, tmp_path / "state-data" / part)
+    with (
+        Broker(tmp_path / "kafka") as broker,
+        Loop(
+            broker.address, tmp_path, FIXTURE / "bidloop.toml", kafka={"prefix": "frozen"}
+        ) as loop,
+    ):
+        ensure_topics(loop.kafka, loop.config.kinds(), profiles=True)
+        restore_topics(loop.kafka, FIXTURE / "topics.parquet")
+        assert outcome(loop.status()) == outcome(EXPECTED)
+        with Model.follow(broker.address, "frozen") as model:
+            assert model.version == EXPECTED["version"]
+
+        worker = loop.start()
+        pid = f":{worker.process.pid}"
+        status = loop.wait_until(lambda s: all(p["worker"].endswith(pid) for p in s["parts"]))
+        if left != "topics":  # from the topics alone, it is all learned again by today's rules
+            assert outcome(status) == outcome(EXPECTED)
+        assert_goes_on(loop, EXPECTED["version"])
+        with SharedShader(broker.address, "frozen") as shader:
+            for _ in range(1500):
+                shader.learn({"site": "a"}, 3.0, True)
+            wait_for(lambda: shader.auctions == 3000, "the shader to go on")
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_a_service_starts_from_a_stored_backtest(broker, tmp_path):
+    summary = json.loads((FIXTURE / "backtest" / "summary.json").read_text())
+    start = {"start_from": FIXTURE / "backtest"}
+    with Loop(broker, tmp_path, FIXTURE / "bidloop.toml", state=start) as loop:
+        loop.start()
+        status = loop.wait_until(lambda status: status["version"])
+        assert outcome(status) == outcome(summary)
+        assert_goes_on(loop, status["version"])
 
 
 @pytest.mark.slow
-def test_a_stored_service_opens_as_it_was_and_goes_on_learning(tmp_path):
-    state = Path(shutil.copytree(FIXTURE / "state", tmp_path / "state"))
-    config = load_config(FIXTURE / "bidloop.toml")
-    plan, expected = config.plan(), json.loads((FIXTURE / "expected.json").read_text())
-    (service,) = (state / "checkpoints").iterdir()
-    stamp = Stamp(service=service.name, fingerprint=service_fingerprint(plan, config.kafka))
-
-    def newest(unit):
-        store = Checkpoints(str(service), unit)
-        checkpoint = store.newest_first()[0]
-        stamp.check(checkpoint.facts["stamp"], unit)
-        return store, checkpoint
-
-    store, checkpoint = newest("joiner-0")
-    store.restore(checkpoint, tmp_path / "restored")
-    progress = read_progress(state / "joiner-0" / "partition-0", stamp, Progress)
-    assert read_progress(tmp_path / "restored", stamp, Progress) == progress
-    store, checkpoint = newest("publisher")
-    publisher = Publisher.from_bytes(plan, store.read(checkpoint, "publisher.bin"))
-    assert publisher.next_version == Model.load(FIXTURE / "model").version + 1
-    store, checkpoint = newest("learner")
-    learner = Learner.from_bytes(plan, store.read(checkpoint, "learner.bin"))
-    assert learner.weights_sha256() == expected["weights_sha256"]
-    assert Facts.model_validate(checkpoint.facts).positions[0].rows == progress.sent.rows
-
-    with Store(state / "joiner-0" / "partition-0") as windows:
-        joiner = Joiner(plan, windows)
-        assert joiner.counts.to_json() == expected["events"]
-        for kind in plan.kinds:
-            joiner.tick(kind, joiner.clock + 8 * DAY)
-        closing = joiner.advance()
-    learner.push(replace(closing, first=progress.sent.rows))
-    list(learner.advance())
-    assert len(closing.examples) > 100 and learner.weights_sha256() != expected["weights_sha256"]
+def test_a_stored_backtest_still_gives_its_report_and_versions(tmp_path):
+    out = Path(shutil.copytree(FIXTURE / "backtest", tmp_path / "out"))
+    summary = json.loads((out / "summary.json").read_text())
+    write_report(out, summary)
+    shown = summary["events"]["impression"]["used"]
+    assert f"{shown:,}" in (out / "report.html").read_text()
+    assert pl.read_parquet(out / "predictions.parquet").height == shown
+    for version in (out / "models").iterdir():
+        assert Model.load(version).version == int(version.name)
 
 
 def test_a_stored_version_reproduces_its_example_rows_and_scores():
-    scores = Model.load(FIXTURE / "model").score([{"device": "phone"}])
-    assert 0 < scores.outputs["p_click"][0] < 1
+    assert 0.1 < Model.load(FIXTURE / "model").score([ROW]).p_click[0] < 0.5
+
+
+def test_a_stored_ledger_leaves_only_the_rest_of_the_budget(tmp_path):
+    ledger = SqliteLedger(shutil.copy(FIXTURE / "ledger.sqlite", tmp_path))
+    pacer, spent = Pacer(ledger, "shoes", 100, 0, 1000, lease_share=0.1), 0
+    while pacer.sync(2) or pacer.reserve(f"next-{spent}", 1, 2):
+        pacer.settle(f"next-{spent}", 1)
+        spent += 1
+    assert spent == 100 - EXPECTED["spent"]
+
+
+def test_a_stored_shader_predicts_as_it_did_and_learns_on():
+    shader, site = Shader.from_bytes((FIXTURE / "shader.bin").read_bytes()), {"site": "a"}
+    assert shader.win_probability(site, 2.0) == pytest.approx(EXPECTED["win_probability"])
+    for _ in range(300):
+        shader.learn(site, 2.0, False)
+    assert shader.win_probability(site, 2.0) < EXPECTED["win_probability"] / 2
