@@ -7,6 +7,7 @@ import polars as pl
 from kafka import KafkaAdminClient
 
 from streams.kafka.cluster import Cluster, client_options, open_producer
+from tests.support.kafka import wait_for
 
 SCHEMA = {
     "topic": pl.String,
@@ -34,6 +35,7 @@ def restore_topics(kafka, path):
     """Into topics that exist and are empty. Transactions leave the gaps between offsets."""
     options = {"max_request_size": 4 << 20}
     with (
+        Cluster(kafka) as cluster,
         closing(open_producer(kafka, **options)) as plain,
         closing(open_producer(kafka, transactional_id="restoring", **options)) as transactional,
     ):
@@ -54,6 +56,11 @@ def restore_topics(kafka, path):
                 assert [future.get(30).offset for future in sent] == [row[0] for row in run]
                 if gap:
                     transactional.commit_transaction()
+                    _wait_for_marker(cluster, (topic, partition), run[-1][0] + 1)
+
+
+def _wait_for_marker(cluster, partition, offset):
+    wait_for(lambda: cluster.ends([partition])[partition] > offset, "the transaction's marker")
 
 
 def _runs(rows):
