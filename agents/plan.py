@@ -1,5 +1,6 @@
 """Everything that the stages need to know, with nothing about files or Kafka."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ _TUNABLE = {
     "features": {"min_count", "forget_after"},
     "outage": {"detect", "missing", "longest"},
 }
+_PUBLISHERS = "publisher", "site", "property", "domain", "app", "bundle", "source", "placement"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Plan:
     canary: CanarySettings
     experiment: ExperimentSettings | None
     watched: str = CAMPAIGN
-    """The field whose values the outage detector watches."""
+    publisher: str | None = None
+    """The fields that stand for the advertiser and the publisher, which the guard watches."""
     history: HistorySettings | None = None
     """With its `vertical` filled in."""
     pseudonyms: Pseudonyms | None = None
@@ -68,6 +71,7 @@ class Plan:
             canary=tables.get("canary", CanarySettings()),
             experiment=tables.get("experiment"),
             watched=watched,
+            publisher=_publisher_of(names, features.personal, outage.publisher),
             history=history,
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
         )
@@ -114,6 +118,22 @@ class Plan:
             **{f"join.{key}": value for key, value in join.items()},
             **{f"model.{key}": value for key, value in model.items()},
         }
+
+
+def _publisher_of(names: FeatureNames, personal: tuple[str, ...], chosen: str | None) -> str | None:
+    choices = [name for name in names.categorical if name not in personal]
+    if chosen and chosen not in choices:
+        raise ValueError(
+            f'[outage] publisher is "{chosen}", and takes only a categorical feature that is not '
+            f"personal: {', '.join(choices) or 'there is none'}"
+        )
+    usual = (
+        name
+        for word in _PUBLISHERS
+        for name in choices
+        if re.fullmatch(rf"(?:.*[._ ])?{word}[._ ]?(?:id|name)?", name, re.IGNORECASE)
+    )
+    return chosen or next(usual, None)
 
 
 def _fitted(

@@ -25,7 +25,9 @@ class JoinSettings(Section):
     """How long events wait for each other."""
 
     click_window: Duration = Field(default="10m")  # type: ignore[assignment]
-    """How long after its arrival an impression can be clicked."""
+    """How long after an impression a click counts."""
+    memory: Duration = Field(default="6h")  # type: ignore[assignment]
+    """How long an impression is remembered, for a click that is delivered late or a repeat."""
     conversion_window: Duration = Field(default="7d")  # type: ignore[assignment]
     """How long after its click a conversion counts."""
     grace: Duration = Field(default="1h")  # type: ignore[assignment]
@@ -35,7 +37,7 @@ class JoinSettings(Section):
     buckets: tuple[Duration, ...] | None = Field(default=None, max_length=MAX_BUCKETS - 1)
     """The edges of the delay buckets. By default they follow from the conversion window."""
     goal: str | None = None
-    """The `event` that counts as a conversion. By default, any does."""
+    """The `event` that counts as a conversion. By default, any but browsing and refunds."""
     attribution: Literal["click", "view", "none"] = "click"
     """What a conversion with a user and no id goes to: that user's last click on its campaign, or
     with "view", failing that, the last impression. With "none" it is invalid."""
@@ -75,8 +77,8 @@ class JoinSettings(Section):
 
     def without_time(self) -> Self:
         """For logs with no time: a row is scored and learned in the same instant."""
-        nothing = dict.fromkeys(["click_window", "conversion_window", "grace", "reorder"], 0)
-        return self.model_copy(update=nothing | {"buckets": None})
+        spans = "click_window", "memory", "conversion_window", "grace", "reorder"
+        return self.model_copy(update=dict.fromkeys(spans, 0) | {"buckets": None})
 
 
 class PublishSettings(Section):
@@ -91,14 +93,17 @@ class PublishSettings(Section):
 
 
 class OutageSettings(Section):
-    """When silence from the postbacks is taken for an outage."""
+    """When clicks or conversions that stray from what was predicted are taken for an accident."""
 
     detect: bool = True
-    """Look for outages at all."""
+    """Look for accidents at all."""
     missing: float = Field(default=15, ge=6, le=1e6)
-    """The alarm is raised once this many conversions were expected and none came."""
+    """An alarm takes as much evidence as so many expected events of which none came."""
     field: str | None = None
-    """The exact field whose values are watched one by one, beside the whole. By default the
-    campaign's parent in the hierarchy, else "advertiser" if that is a feature, else campaign."""
+    """The exact field that stands for the advertiser. By default the campaign's parent in the
+    hierarchy, else "advertiser" if that is a feature, else campaign."""
+    publisher: str | None = None
+    """The feature that stands for the publisher. By default the first that is called publisher,
+    site, app, domain or the like."""
     longest: Duration = Field(default="3d", gt=0)  # type: ignore[assignment]
-    """Silence for longer than this is believed, and learning resumes."""
+    """Any change that lasts for so long is believed, and learning resumes."""

@@ -23,7 +23,7 @@ import numpy as np
 from kafka.errors import KafkaError
 
 from bidloop.bidder import Model
-from streams.examples import Parcel
+from state.migrations import read_parcel
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, simulated
 
@@ -120,7 +120,7 @@ def check_one_history(loop):
     """Kafka holds each joiner's rows exactly once. Returns how many there are."""
     rows = Counter()
     for record in loop.read("examples"):
-        parcel = Parcel.from_bytes(record.value)
+        parcel = read_parcel(record.value)
         assert parcel.first == rows[parcel.partition]
         rows[parcel.partition] += len(parcel.examples)
     return rows.total()

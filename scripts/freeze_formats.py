@@ -20,7 +20,7 @@ import polars as pl
 
 from bidloop.bidder import Pacer, Shader, SharedShader, SqliteLedger
 from bidloop.simulator import START, WORLDS, simulate
-from state.stamp import STATE_FORMAT
+from state.migrations import STATE_FORMAT
 from streams.durations import DAY
 from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY

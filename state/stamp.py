@@ -6,9 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from state.migrations import ADDED_SETTINGS, READABLE_FORMATS, STATE_FORMAT
 from streams.errors import InputError
-
-STATE_FORMAT = 1
 
 
 class Stamp(BaseModel):
@@ -18,10 +17,10 @@ class Stamp(BaseModel):
 
     def check(self, stored: Mapping[str, Any], where: object) -> None:
         """Refuse state that bears another stamp. `where` names its place."""
-        if stored.get("format") != self.format:
+        if stored.get("format") not in READABLE_FORMATS:
             raise InputError(
-                f"{where} has state format {stored.get('format')}, and this release reads format "
-                f"{self.format}. Run the release that wrote it, or start a new service from a "
+                f"{where} has state format {stored.get('format')}, and this release reads up "
+                f"to {self.format}. Run the release that wrote it, or start a new service from a "
                 "backtest, under another prefix and [state] dir."
             )
         if stored["service"] != self.service:
@@ -36,7 +35,7 @@ def check_fingerprint(stored: Mapping[str, Any], wanted: Mapping[str, Any], wher
     """Refuse a config that changes any setting which state depends on, and name each."""
     changes = [
         f"  {name} was {was}, and is now {now}"
-        for name in sorted({*stored, *wanted})
+        for name in sorted({*stored, *(wanted.keys() - ADDED_SETTINGS)})
         if (was := _spell(stored.get(name))) != (now := _spell(wanted.get(name)))
     ]
     if changes:

@@ -21,7 +21,7 @@ class Window:
     ) -> None:
         self.life, self.record = life, record
         self.kept = life
-        """How long a record stays stored, which may be longer than it is open."""
+        """How long a record stays stored and its key taken. That may be longer than it is open."""
         self.index = OpenIndex(note)
         self._blocks = Blocks(store, prefix, record)
         for records in self._blocks.load():
@@ -29,11 +29,11 @@ class Window:
         self._first = self._blocks.end - len(self.index)
 
     def open(self, records: Array, arrived: Array | None = None) -> Array:
-        """Open the records in order, but not one whose key has been open since it arrived.
+        """Open the records in order, but not one whose key has been taken since it arrived.
 
         Returns which were opened. By default a record arrived when it opens.
         """
-        since = (records["opened"] if arrived is None else arrived) - self.life
+        since = (records["opened"] if arrived is None else arrived) - self.kept
         added = self.index.add(records["key"], records["opened"], since)
         self._blocks.append(records if added.all() else records.take(np.flatnonzero(added)))
         return added

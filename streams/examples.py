@@ -1,13 +1,13 @@
 """What a joiner tells the learner: facts about auctions, each at the time it falls due."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
 import numpy as np
 
-from streams.columns import Array, Columns, pack, unpack
+from streams.columns import Array, Columns, pack
 from streams.reordering import interleave, order_of
 
 NEVER = -(2**62)
@@ -24,7 +24,8 @@ class Fact(IntEnum):
     LONE_CLICK = 1
     """A click arrived with features and no impression: score it. Its window opens."""
     CLICK = 2
-    """A click joined its impression. Its window opens."""
+    """A click joined its impression. Its window opens. It is late if the impression's label has
+    gone out already."""
     CONVERSION = 3
     """The first order of a click that can be observed arrived."""
     CLICK_LABEL = 4
@@ -53,10 +54,15 @@ class Examples(Columns):
     outcome: Array
     """On CLICK_LABEL rows, 1 if clicked. On BUCKET rows, the bucket in which the first order
     arrived, or NOT_CONVERTED. On rows that open a click, 1 if its conversions can be observed."""
+    paid_in: Array
+    """On BUCKET rows, the bucket of the first order with a value above 0, or NOT_CONVERTED."""
     amounts: Array
-    """[n, 2] float32, NaN where unknown. On BUCKET rows, the first order's value and, at the
-    last bucket, net revenue. On scored rows, the incumbent model's p_click and p_conversion. On
-    CONVERSION rows, the seconds that the order took to arrive, and its value."""
+    """[n, 2] float32, NaN where unknown. On BUCKET rows, that order's value (0 if the conversion
+    was free and nothing has been paid since) and, at the last bucket, net revenue. On scored rows,
+    the incumbent model's p_click and p_conversion. On CONVERSION rows, the seconds that the order
+    took to arrive, and its value."""
+    currency: Array
+    """uint32: the first letters of the currency of the row's money, or 0 for the service's own."""
     logged: Array
     """[n, 2] float32. On scored rows, the price (NaN if unknown) and the canary mark: N if version
     N was on trial and scored it, −N if another did, and otherwise 0."""
@@ -64,19 +70,23 @@ class Examples(Columns):
     """On scored rows, the id as bytes, if the joiner was asked to keep ids."""
     names: Array
     """[n, E] bytes. On scored rows, the values of the exact fields."""
+    publisher: Array
+    """On scored rows, the publisher as bytes, by which an alarm names it."""
 
     @classmethod
     def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
-        """Rows of one fact. `bucket`, `outcome`, `amounts`, `logged` and `id` can be left out."""
+        """Rows of one fact. Columns that say nothing of it can be left out."""
         count = len(due)
         columns: dict[str, Array] = {
             "bucket": np.zeros(count, np.int8),
             "outcome": np.zeros(count, np.int8),
+            "paid_in": np.full(count, NOT_CONVERTED, np.int8),
             "amounts": np.full((count, 2), np.nan, np.float32),
+            "currency": np.zeros(count, np.uint32),
             "logged": nothing_logged(count),
         }
         given = {name: known[name].astype(a.dtype) for name, a in columns.items() if name in known}
-        columns |= {"id": np.zeros(count, "S1")} | known | given
+        columns |= dict.fromkeys(["id", "publisher"], np.zeros(count, "S1")) | known | given
         return cls(due=due, fact=np.full(count, fact, np.int8), **columns)
 
     @classmethod
@@ -85,11 +95,6 @@ class Examples(Columns):
         codes, names = np.empty((0, code_width), np.uint32), np.empty((0, exact_fields), "S1")
         known = {"key": np.empty(0, np.uint64), "opened": times, "time": times}
         return cls.of(Fact.IMPRESSION, times, codes=codes, names=names, **known)
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        """Stored rows may lack `logged`."""
-        return cls(**{"logged": nothing_logged(len(arrays["due"])), **arrays})
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -132,10 +137,5 @@ class Parcel:
         return parcels
 
     def to_bytes(self) -> bytes:
+        """`state.migrations.read_parcel` reads these."""
         return pack(self.examples.arrays(), [self.partition, self.first, self.clock])
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        arrays, (partition, first, clock) = unpack(data)
-        examples = Examples.from_arrays({name: array.copy() for name, array in arrays.items()})
-        return cls(partition, first, clock, examples)

@@ -1,12 +1,12 @@
 """From a frame of text to events of fixed width. No feature's text goes further than here,
-except the values of exact fields."""
+except the values of exact fields and the publisher."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import polars as pl
 
+from agents.joining.goals import converts, is_browsing, is_refund
 from agents.joining.privacy import depersonalised
 from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
 from agents.joining.witness import persons_of
@@ -14,7 +14,7 @@ from agents.plan import Plan
 from online_models.layout import CAMPAIGN, Layout, Source
 from online_models.slot_table import SECOND_SEED
 from streams.activity import Credit
-from streams.columns import Array, Columns, unpack
+from streams.columns import Array, Columns
 from streams.examples import nothing_logged
 from streams.frames import (
     EVENT_SCHEMA,
@@ -24,6 +24,7 @@ from streams.frames import (
 )
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_NAME_BYTES = 48
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,9 @@ class Events(Columns):
     person: Array
     """See `agents.joining.witness`."""
     credit: Array
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        """Stored events may lack the last three columns."""
-        arrays = {name: array.copy() for name, array in unpack(data)[0].items()}
-        count = len(arrays["key"])
-        blank: dict[str, Array] = {
-            "person": np.zeros((count, 0), np.uint64),
-            "credit": np.zeros(count, np.int8),
-        }
-        return cls(**{"logged": nothing_logged(count), **blank, **arrays})
+    currency: Array
+    publisher: Array
+    """These two as in `Examples`."""
 
 
 def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
@@ -70,15 +63,11 @@ def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Ev
         key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
     time = frame["time"].to_numpy(writable=True)
     codes, names = _encode_features(plan.layout, frame if kind != Kind.CONVERSION else None, count)
-    value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
     order, is_goal = np.zeros(count, np.uint64), np.ones(count, np.bool_)
+    value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
     if kind == Kind.CONVERSION:
-        event, event_id = _text(frame, "event"), _text(frame, "event_id")
-        alike = mix(time.view(np.uint64), _hash64(event), value.view(np.uint64))
-        named = _hash64(event_id)
-        order = mix(key, np.where((event_id != "").to_numpy(), named, alike))
-        if plan.join.goal is not None:
-            is_goal = (event == plan.join.goal).to_numpy(writable=True)
+        order, is_goal, value = _as_orders(frame, key, value, plan.join.goal)
+    publisher = padded(_text(frame, feature_column(plan.publisher or "")))
     incumbent = [_column(frame, f"incumbent_{p}", np.nan) for p in ("p_click", "p_conversion")]
     return Events(
         arrival=frame["received"].to_numpy(writable=True),
@@ -96,6 +85,8 @@ def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Ev
         logged=_logged(frame),
         person=persons_of(plan, frame),
         credit=_column(frame, "credit", Credit.CLICK).astype(np.int8),
+        currency=padded(_text(frame, "currency")).astype("S4").view(np.uint32),
+        publisher=publisher.astype(f"S{min(publisher.itemsize, _NAME_BYTES)}", copy=False),
     )
 
 
@@ -111,6 +102,22 @@ def mix(*parts: Array) -> Array:
         mixed = (mixed ^ (mixed >> np.uint64(32))) * _ODD
         mixed ^= mixed >> np.uint64(29)
     return mixed
+
+
+def _as_orders(
+    frame: pl.DataFrame, key: Array, value: Array, goal: str | None
+) -> tuple[Array, Array, Array]:
+    """The columns `order`, `is_goal` and `value` of conversions."""
+    event, event_id = _text(frame, "event"), _text(frame, "event_id")
+    is_goal = converts(event, goal)
+    alike = mix(frame["time"].to_numpy().view(np.uint64), _hash64(event), value.view(np.uint64))
+    value = np.where(is_refund(event) & ~is_goal, -np.abs(value) + 0.0, value)
+    value[is_browsing(event) & ~is_goal] = np.nan  # a basket is no revenue
+    # A refund or a checkout may bear its order's id, and is no repeat of the order.
+    named = _hash64(event_id)
+    named = np.where(is_goal, named, mix(named, _hash64(event)))
+    named = np.where(value < 0, mix(named, value.view(np.uint64)), named)
+    return mix(key, np.where((event_id != "").to_numpy(), named, alike)), is_goal, value
 
 
 def _logged(frame: pl.DataFrame) -> Array:
@@ -129,16 +136,20 @@ def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> 
     codes, second_hashes, names = [], [], []
     for field in layout.having(Source.HASHED, Source.EXACT):
         column = CAMPAIGN if field.name == CAMPAIGN else feature_column(field.name)
-        reduced: pl.Series | None = frame.get_column(slot_column(field.name), default=None)
+        # Only a personal field can come as slots, and an exact one never is personal.
+        slots = "" if field.source is Source.EXACT else slot_column(field.name)
+        reduced: pl.Series | None = frame.get_column(slots, default=None)
         if field.width > 1:
-            lists = frame.get_column(column, default=None) if reduced is None else reduced
-            codes += list(_hash_lists(lists, count, field.width))
-            continue
-        if reduced is not None:
-            codes.append(reduced.fill_null(0).to_numpy())
+            hashes = _hash_lists(frame.get_column(column, default=None), count, field.width)
+            if reduced is not None:
+                given = reduced.is_not_null().to_numpy()
+                hashes = np.where(given, _hash_lists(reduced, count, field.width), hashes)
+            codes += list(hashes)
             continue
         texts = _text(frame, column)
         codes.append(murmur3(texts))
+        if reduced is not None:  # a batch may hold rows of both kinds
+            codes[-1] = reduced.fill_null(pl.Series(codes[-1])).to_numpy()
         if field.source is Source.EXACT:
             second_hashes.append(murmur3(texts, SECOND_SEED))
             names.append(padded(texts))

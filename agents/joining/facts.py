@@ -10,7 +10,8 @@ from streams.examples import NOT_CONVERTED, Examples, Fact
 
 
 def scored(fact: Fact, events: Events) -> Examples:
-    known = {name: vars(events)[name] for name in ("key", "time", "codes", "id", "names", "logged")}
+    carried = "key", "time", "codes", "id", "names", "logged", "currency", "publisher"
+    known = {name: vars(events)[name] for name in carried}
     labels = {"outcome": events.observable, "amounts": events.incumbent}
     return Examples.of(fact, events.arrival, opened=events.arrival, **labels, **known)
 
@@ -23,10 +24,10 @@ def about(plan: Plan, records: Array, fact: Fact, due: Array, **labels: Array) -
 
 
 def closed_impressions(plan: Plan, windows: JoinWindows, after: int, until: int) -> Examples:
-    impressions = windows.impressions
-    closed = impressions.index.opened_between(after - impressions.life, until - impressions.life)
+    impressions, window = windows.impressions, plan.join.click_window
+    closed = impressions.index.opened_between(after - window, until - window)
     records, clicked = impressions.read(closed), impressions.index.notes[closed]
-    due = records["opened"] + impressions.life
+    due = records["opened"] + window
     return about(plan, records, Fact.CLICK_LABEL, due, outcome=clicked)
 
 
@@ -40,10 +41,15 @@ def closed_buckets(plan: Plan, windows: JoinWindows, after: int, until: int) -> 
     records, notes, bucket = records.take(seen), clicks.index.notes[closed[seen]], bucket[seen]
     # The notes may already know of orders that arrived after the bucket closed.
     converted = notes["converted"] & (notes["bucket"] <= bucket)
-    first_value = np.where(converted, notes["first_value"], np.nan)
+    paid = converted & (notes["paid_in"] <= bucket)
+    first_value = np.select([paid, converted & notes["valued"]], [notes["first_value"], 0], np.nan)
     complete = (bucket == len(closes) - 1) & ~np.isnan(first_value)
     amounts = np.stack([first_value, np.where(complete, notes["revenue"], np.nan)], axis=1)
-    outcome = np.where(converted, notes["bucket"], NOT_CONVERTED)
-    due = records["opened"] + closes[bucket]
-    labels = {"bucket": bucket, "outcome": outcome, "amounts": as_float32(amounts)}
-    return about(plan, records, Fact.BUCKET, due, **labels)
+    labels = {
+        "bucket": bucket,
+        "outcome": np.where(converted, notes["bucket"], NOT_CONVERTED),
+        "paid_in": np.where(paid, notes["paid_in"], NOT_CONVERTED),
+        "amounts": as_float32(amounts),
+        "currency": notes["currency"] * paid,
+    }
+    return about(plan, records, Fact.BUCKET, records["opened"] + closes[bucket], **labels)

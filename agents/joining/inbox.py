@@ -6,8 +6,12 @@ import numpy as np
 
 from agents.joining.encoding import Events
 from state.store import Store
+from streams.durations import MINUTE
 from streams.examples import NEVER
 from streams.reordering import order_of
+
+_NEIGHBOURS, _LEAP = 3, 2 * MINUTE
+"""No event moves the watermark further than the leap beyond any of the so many before it."""
 
 
 class Inbox:
@@ -18,11 +22,13 @@ class Inbox:
         self._store, self._prefix, self.reorder, self._empty = store, prefix, reorder, empty
         self.watermark = NEVER
         """No later event of this input arrives at or before this time."""
+        self.latest: list[int] = []
+        """When the last few events were received."""
         self._held: dict[int, Events] = {}
         self._stored: set[int] = set()
 
-    def load(self, watermark: int, clock: int) -> None:
-        self.watermark = watermark
+    def load(self, watermark: int, latest: list[int], clock: int) -> None:
+        self.watermark, self.latest = watermark, latest
         for key, value in self._store.scan(self._prefix):
             number, events = int.from_bytes(key[-8:], "big"), Events.from_bytes(value)
             self._held[number] = events[events.arrival > clock]
@@ -33,9 +39,13 @@ class Inbox:
 
     def push(self, events: Events) -> int:
         """Take events in log order. Returns how many were late: those arrive at once."""
-        marks = np.maximum.accumulate(
-            np.concatenate([[self.watermark], events.arrival - self.reorder - 1])
-        )
+        received = np.concatenate([np.array(self.latest, np.int64), events.arrival])
+        believed = received.copy()
+        for back in range(1, _NEIGHBOURS + 1):
+            believed[back:] = np.minimum(believed[back:], received[:-back] + _LEAP)
+        reached = believed[len(self.latest) :] - self.reorder - 1
+        self.latest = received[-_NEIGHBOURS:].tolist()
+        marks = np.maximum.accumulate(np.concatenate([[self.watermark], reached]))
         self.watermark = int(marks[-1])
         self.hold(replace(events, arrival=np.maximum(events.arrival, marks[:-1] + 1)))
         return int(np.count_nonzero(events.arrival <= marks[:-1]))

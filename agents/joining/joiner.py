@@ -1,6 +1,7 @@
 """The joiner: impressions, clicks and conversions in, facts with final labels out."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ import polars as pl
 from agents.joining.counts import LATE, USED, WAITING, Counts
 from agents.joining.encoding import Events, encode, no_events
 from agents.joining.facts import about, closed_buckets, closed_impressions, scored
+from agents.joining.goals import count_names
 from agents.joining.inbox import Inbox
 from agents.joining.windows import JoinWindows, as_float32
 from agents.joining.witness import Witness, inherited
 from agents.plan import Plan
+from state.migrations import STATE_FORMAT, upgrade_joiner
 from state.store import Store
 from streams.activity import Act, Activity, Credit
+from streams.columns import Array
 from streams.durations import SECOND
 from streams.examples import NEVER, Examples, Fact, Parcel
 from streams.frames import Kind, LogSlice, Reason
@@ -36,10 +40,13 @@ class Joiner:
         self, plan: Plan, store: Store, partition: int = 0, keep_ids: bool = False
     ) -> None:
         self._plan, self._store, self._partition, self._keep_ids = plan, store, partition, keep_ids
+        upgrade_joiner(store)
         saved = json.loads(store.get(_PROGRESS) or "{}")
         self.clock: int = saved.get("clock", NEVER)
         self.counts = Counts.from_json(saved.get("counts", {}))
-        self._witness = Witness()
+        self.event_names: Counter[str] = Counter(saved.get("event_names", {}))
+        """The conversions that were pushed, by their `event`."""
+        self._witness = Witness(saved.get("currency", 0))
         self.activity = Activity.none()
         """What users did during the last `advance`, where the plan follows them."""
         self._emitted: int = saved.get("emitted", 0)
@@ -49,7 +56,7 @@ class Joiner:
         for kind in plan.kinds:
             empty = no_events(plan, kind)
             self._inboxes[kind] = Inbox(store, f"inbox/{kind}/".encode(), plan.join.reorder, empty)
-            self._inboxes[kind].load(saved.get(kind, NEVER), self.clock)
+            self._inboxes[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
             waiting = store.get(f"waiting/{kind}".encode())
             self._waiting[kind] = Events.from_bytes(waiting) if waiting else empty
 
@@ -65,6 +72,9 @@ class Joiner:
     def push(self, kind: Kind, frame: pl.DataFrame, ticks: Sequence[tuple[int, int]] = ()) -> None:
         """`ticks` lie among the events: how many of these come before each, and its time."""
         events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
+        if kind is Kind.CONVERSION and events:
+            names = frame.get_column("event", default=pl.repeat("", frame.height, eager=True))
+            count_names(self.event_names, names, self._plan.join.goal)
         start = 0
         for end, until in [*ticks, (frame.height, NEVER)]:
             if events and start < end:
@@ -155,6 +165,9 @@ class Joiner:
         grace = self._plan.join.grace
         parents = impressions.find(events.key, events.arrival, grace * ~events.has_features)
         orphans = events[(parents < 0) & ~events.has_features]
+        happened, outside = self._click_times(events, parents)
+        parents[outside] = -1
+        too_late = events[outside & ~events.has_features]
 
         joined = events.arrival.copy()
         found = np.flatnonzero(parents >= 0)
@@ -164,7 +177,7 @@ class Joiner:
         events, parents = events[ready], parents[ready]
         records = np.zeros(len(ready), clicks.record)
         records["key"], records["opened"], records["shown"] = events.key, joined[ready], NEVER
-        records["time"] = records["clicked_at"] = events.time
+        records["time"], records["clicked_at"] = events.time, happened[ready]
         records["codes"], records["observable"] = events.codes, events.observable
         alone = parents < 0
         shown = impressions.read(parents[~alone])
@@ -179,14 +192,33 @@ class Joiner:
         with_parent = records[added & ~alone]
         self._windows.note_clicks(with_parent)
 
-        repeats = clicks.find(orphans.key, orphans.arrival, grace) >= 0
-        self._count(Kind.CLICK, used=added.sum(), duplicate=(~added).sum() + repeats.sum())
+        repeats, again = (
+            clicks.index.find(rest.key, rest.arrival - clicks.kept, rest.arrival + patience) >= 0
+            for rest, patience in ((orphans, grace), (too_late, 0))
+        )
+        duplicates = (~added).sum() + repeats.sum() + again.sum()
+        self._count(Kind.CLICK, added.sum(), duplicate=duplicates, outside_window=(~again).sum())
         self._wait(Kind.CLICK, orphans[~repeats])
         due, opened, outcome = (with_parent[name] for name in ("opened", "shown", "observable"))
         return [
             scored(Fact.LONE_CLICK, events[added & alone]),
             about(self._plan, with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
         ]
+
+    def _click_times(self, clicks: Events, parents: Array) -> tuple[Array, Array]:
+        """When each click happened, and which did so after their impression's window.
+
+        Whatever its clock says, a click lies between its impression and its own arrival.
+        """
+        happened, outside = np.minimum(clicks.time, clicks.arrival), np.zeros(len(clicks), np.bool_)
+        found = np.flatnonzero(parents >= 0)
+        shown = self._windows.impressions.read(parents[found])
+        shown_at = np.minimum(shown["time"], shown["opened"])
+        happened[found] = np.maximum(happened[found], shown_at)
+        delay = np.minimum(happened[found] - shown_at, clicks.arrival[found] - shown["opened"])
+        outside[found] = delay > self._plan.join.click_window
+        happened[outside] = np.minimum(clicks.time, clicks.arrival)[outside]
+        return happened, outside
 
     def _join_conversions(self, events: Events) -> list[Examples]:
         windows, join = self._windows, self._plan.join
@@ -197,17 +229,17 @@ class Joiner:
         self._wait(Kind.CONVERSION, events[parents < 0])
         events, parents = events[parents >= 0], parents[parents >= 0]
         clicks = windows.clicks.read(parents)
-        joined, delay = (
-            np.maximum(events.arrival, clicks["opened"]),
-            events.time - clicks["clicked_at"],
-        )
-        inside = np.flatnonzero((delay >= 0) & (delay <= join.conversion_window))
+        joined = np.maximum(events.arrival, clicks["opened"])
+        # One that names a click cannot have preceded it, so a delay below zero is a clock's error.
+        delay = np.minimum(events.time, events.arrival) - clicks["clicked_at"]
+        inside = np.flatnonzero(delay <= join.conversion_window)
         inside = inside[order_of(joined[inside], events.key[inside])]
 
         orders = np.zeros(len(inside), windows.orders.record)
         orders["key"] = windows.order_keys(events.order[inside], parents[inside])
         orders["opened"], orders["click"] = joined[inside], events.key[inside]
         orders["value"], orders["is_goal"] = events.value[inside], events.is_goal[inside]
+        orders["currency"] = events.currency[inside]
         added = windows.orders.open(orders)
         used = inside[added]
         buyers = inherited(events.person[used], clicks["person"][used])
@@ -222,16 +254,8 @@ class Joiner:
         lag = (joined[first] - events.time[first]) / SECOND
         amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
         bucket = windows.clicks.index.notes["bucket"][parents[first]]
-        return [
-            about(
-                self._plan,
-                clicks[first],
-                Fact.CONVERSION,
-                joined[first],
-                bucket=bucket,
-                amounts=amounts,
-            )
-        ]
+        labels = {"bucket": bucket, "amounts": amounts, "currency": events.currency[first]}
+        return [about(self._plan, clicks[first], Fact.CONVERSION, joined[first], **labels)]
 
     def _take_without_click(self, events: Events) -> None:
         """Conversions that attribution found no click for. They reach profiles, and no model."""
@@ -240,6 +264,7 @@ class Joiner:
         orders["value"] = np.nan  # so that they add nothing to a later click of that auction
         added = self._windows.orders.open(orders)
         orders["value"], orders["is_goal"] = events.value, events.is_goal
+        orders["currency"] = events.currency
         self._witness.note_orders(events.person[added], orders[added], events.time[added])
         unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
         self._count(
@@ -262,5 +287,7 @@ class Joiner:
 
     def _save_progress(self) -> None:
         progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
-        watermarks = {kind.value: mark for kind, mark in self.watermarks.items()}
-        self._store.put(_PROGRESS, json.dumps(progress | watermarks).encode())
+        progress |= {"event_names": self.event_names, "currency": self._witness.currency}
+        for kind, inbox in self._inboxes.items():
+            progress |= {kind.value: inbox.watermark, f"{kind}s": inbox.latest}
+        self._store.put(_PROGRESS, json.dumps(progress | {"format": STATE_FORMAT}).encode())

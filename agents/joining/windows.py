@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from agents.joining.encoding import mix
+from agents.joining.orders import CLICK_NOTE, ORDER, add_orders
 from agents.joining.witness import person_width
 from agents.plan import Plan
 from state.store import Store
@@ -13,7 +14,6 @@ from streams.columns import Array
 from streams.kafka.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]
-_CLICK_NOTES = [("converted", "?"), ("bucket", "i1"), ("first_value", "f4"), ("revenue", "f8")]
 
 
 class JoinWindows:
@@ -21,28 +21,24 @@ class JoinWindows:
     records of the next window, and is worked out again on start."""
 
     def __init__(self, plan: Plan, store: Store, clock: int) -> None:
-        self._closes = np.array(plan.join.closes)
-        life = plan.join.closes[-1]
+        self._closes, self._click_window = np.array(plan.join.closes), plan.join.click_window
+        life, memory = plan.join.closes[-1], max(plan.join.memory, plan.join.click_window)
         codes = ("codes", "<u4", (plan.layout.code_width,))
         shown: list[Any] = [("time", "<i8"), codes, ("observable", "?")]
         shown += [("person", "<u8", (person_width(plan),))]
         impression = np.dtype([*_KEYED, *shown], align=True)
         click = np.dtype([*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown], align=True)
-        order = np.dtype(
-            [*_KEYED, ("click", "<u8"), ("value", "<f8"), ("is_goal", "?")], align=True
-        )
-        self.impressions = Window(
-            store, b"impressions/", plan.join.click_window, impression, np.dtype("?")
-        )
-        """Its note: whether it was clicked."""
-        self.clicks = Window(store, b"clicks/", life, click, np.dtype(_CLICK_NOTES))
+        self.impressions = Window(store, b"impressions/", memory, impression, np.dtype("?"))
+        """Its note: whether a click came within the click window."""
+        self.clicks = Window(store, b"clicks/", life, click, CLICK_NOTE)
         """`time` and `shown` are when its impression happened and arrived."""
-        self.clicks.kept = max(life, plan.join.click_window)  # its impression's note rests on it
-        self.orders = Window(store, b"orders/", life, order, np.dtype("?"))
+        self.clicks.kept = max(life, memory)  # or a repeat would join that impression again
+        self.orders = Window(store, b"orders/", life, ORDER, np.dtype("?"))
         self._redo_notes(clock)
 
     def note_clicks(self, clicks: Array) -> None:
         index = self.impressions.index
+        clicks = clicks[clicks["opened"] - clicks["shown"] <= self._click_window]
         parents = index.find(clicks["key"], clicks["shown"], clicks["shown"])
         index.notes[parents[parents >= 0]] = True
 
@@ -52,18 +48,10 @@ class JoinWindows:
 
     def note_orders(self, orders: Array, parents: Array) -> Array:
         """Add orders to their clicks. Returns the positions of those that are a click's first."""
-        notes, value = self.clicks.index.notes, orders["value"]
-        refund = value < 0
-        earns = (orders["is_goal"] | refund) & ~np.isnan(value)
-        np.add.at(notes["revenue"], parents[earns], value[earns])
-        candidates = np.flatnonzero(orders["is_goal"] & ~refund & ~notes["converted"][parents])
-        firsts: Array = candidates[np.unique(parents[candidates], return_index=True)[1]]
-        converted = parents[firsts]
-        delays = orders["opened"][firsts] - self.clicks.index.opened[converted]
-        notes["converted"][converted] = True
-        notes["bucket"][converted] = self._closes.searchsorted(delays)
-        notes["first_value"][converted] = as_float32(value[firsts])
-        return firsts
+        index, firsts = self.clicks.index, np.empty(len(orders), np.bool_)
+        buckets = self._closes.searchsorted(orders["opened"] - index.opened[parents])
+        add_orders(index.notes, parents, orders, buckets, firsts)
+        return np.flatnonzero(firsts)
 
     def expire(self, clock: int) -> None:
         for window in (self.impressions, self.clicks, self.orders):
@@ -79,7 +67,7 @@ class JoinWindows:
         self._redo_notes(clock)
 
     def _redo_notes(self, clock: int) -> None:
-        recent = self.clicks.index.opened_between(clock - self.impressions.life, clock)
+        recent = self.clicks.index.opened_between(clock - self._click_window, clock)
         self.note_clicks(self.clicks.read(recent))
         for orders in self.orders.stored(clock):
             parents = self.clicks.find(orders["click"], orders["opened"])

@@ -48,7 +48,9 @@ def inherited(own: Array, parent: Array) -> Array:
 
 
 class Witness:
-    def __init__(self) -> None:
+    def __init__(self, currency: int) -> None:
+        self.currency = currency
+        """The first that an order named. Spend in another one would not add up with it."""
         self._parts: list[Activity] = []
 
     def note(self, act: Act, person: Array, due: Array, time: Array, key: Array) -> None:
@@ -59,10 +61,12 @@ class Witness:
     def note_orders(self, person: Array, orders: Array, time: Array) -> None:
         """Of the orders' records, those that are the goal or a refund."""
         if person.size:
-            value = np.nan_to_num(orders["value"]).clip(-1e30, 1e30)
+            value, named = np.nan_to_num(orders["value"]).clip(-1e30, 1e30), orders["currency"]
+            self.currency = self.currency or int(next(iter(named[named != 0]), 0))
             act = np.where(value < 0, Act.REFUND, Act.CONVERSION)
             person = person * (orders["is_goal"] | (value < 0))[:, None]
-            self._add(person, act, orders["opened"], time=time, amount=value)
+            counted = (named == 0) | (named == self.currency)
+            self._add(person, act, orders["opened"], time=time, amount=value * counted)
 
     def take(self) -> Activity:
         activity, self._parts = Activity.concat([Activity.none(), *self._parts]), []

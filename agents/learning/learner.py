@@ -19,6 +19,7 @@ from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
 from online_models.snapshot import Snapshot
+from state.migrations import STATE_FORMAT, upgrade_learner
 from streams.columns import Array, pack_tree, unpack_tree
 from streams.durations import MINUTE, format_duration
 from streams.errors import InputError
@@ -115,7 +116,7 @@ class Learner:
     def to_bytes(self) -> bytes:
         marks = [self.clock, self._cell_ends, self._last_upkeep, self._closed_buckets]
         states = {name: part.state() for name, part in self._parts().items()}
-        return pack_tree({"marks": marks, "skips": self.skips, **states})
+        return pack_tree({"format": STATE_FORMAT, "marks": marks, "skips": self.skips, **states})
 
     @classmethod
     def from_bytes(cls, plan: Plan, data: bytes, *, own: bool = False) -> Self:
@@ -125,7 +126,7 @@ class Learner:
                 "a stock River model's state is a pickle, which is read only from the worker's "
                 'own directory. Leave [state] checkpoints unset, or use kind = "fm" or "lr".'
             )
-        learner, state = cls(plan, 1), unpack_tree(data)
+        learner, state = cls(plan, 1), upgrade_learner(unpack_tree(data))
         learner.clock, learner._cell_ends, learner._last_upkeep, learner._closed_buckets = state[
             "marks"
         ]

@@ -66,10 +66,8 @@ class Merge:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._expected, self._clocks = state["expected"], state["clocks"]
-        self._ahead = [
-            [rows] if len(rows) else [] for rows in map(Examples.from_arrays, state["ahead"])
-        ]
-        self._ready = Examples.from_arrays(state["ready"])
+        self._ahead = [[Examples(**rows)] if len(rows["due"]) else [] for rows in state["ahead"]]
+        self._ready = Examples(**state["ready"])
 
     def _gather(self) -> None:
         parts, clock = [self._empty], self.clock

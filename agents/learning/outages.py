@@ -93,7 +93,7 @@ class OutageGuard:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._watches[state["used"]] = state["watches"].reshape(-1).view(WATCH)
-        self._held, self._held_owners = Examples.from_arrays(state["held"]), state["held_owners"]
+        self._held, self._held_owners = Examples(**state["held"]), state["held_owners"]
         self._records = state["records"]
 
     def _raise(self, owner: int, clock: int, name: str | None) -> None:

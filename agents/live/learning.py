@@ -22,6 +22,7 @@ from agents.live.cut_topic import CutName, send_cut
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.plan import Plan
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
+from state.migrations import read_parcel
 from streams.errors import InputError
 from streams.examples import NEVER, Parcel
 from streams.kafka.cluster import Partition
@@ -94,7 +95,7 @@ class LearnerDesk(Desk):
                 raise StaleDeskError
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
-                self._push(Parcel.from_bytes(record.value), position)
+                self._push(read_parcel(record.value), position)
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         if not any(piece.records for piece in slices.values()):
             return

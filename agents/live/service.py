@@ -14,8 +14,9 @@ from kafka.errors import AuthorizationError
 
 from agents.plan import Plan
 from state.checkpoints import Checkpoints
+from state.migrations import READABLE_FORMATS, STATE_FORMAT
 from state.settings import StateSettings
-from state.stamp import STATE_FORMAT, Stamp, check_fingerprint
+from state.stamp import Stamp, check_fingerprint
 from streams.errors import InputError
 from streams.kafka.cluster import Cluster, Partition
 from streams.kafka.control import Charter, read_control, send_order
@@ -144,10 +145,10 @@ def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
             f"[state] start_from: {folder} is not the output of a backtest on logs with times "
             f"({error}). Give the folder that `bidloop backtest --out` wrote."
         ) from None
-    if stated != STATE_FORMAT:
+    if stated not in READABLE_FORMATS:
         raise InputError(
             f"[state] start_from: {folder} has state format {stated}, and this release reads "
-            f"format {STATE_FORMAT}. Run the backtest again with this release."
+            f"up to {STATE_FORMAT}. Run the backtest again with this release."
         )
     check_fingerprint(fingerprint, plan.fingerprint(), f"the backtest in {folder}")
     return weights, end

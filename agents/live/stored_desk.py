@@ -46,7 +46,9 @@ class StoredDesk(Desk, Generic[_Progress]):
         self.outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
         stored = self._bring_newest_state(progress_type)
         self.is_new = stored is None
-        self.progress = stored or progress_type(stamp=self.service.stamp.model_dump())
+        stamp = self.service.stamp.model_dump()
+        self.progress = stored or progress_type(stamp=stamp)
+        self.progress.stamp = stamp  # what it writes from here on has today's format
         self.store = seat.cleanup.enter_context(Store(self._folder, random_reads=self.random_reads))
 
     def commit(self) -> None:

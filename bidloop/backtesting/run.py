@@ -18,7 +18,7 @@ from bidloop.config import Config
 from bidloop.findings.watcher import Watcher
 from bidloop.history.logs import UserLogs
 from bidloop.report import measure, write_report
-from state.stamp import STATE_FORMAT
+from state.migrations import STATE_FORMAT
 from state.store import Store
 from streams.ahead import ahead
 from streams.columns import Array

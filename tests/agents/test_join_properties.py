@@ -53,6 +53,7 @@ def random_log(rng, disorder):
 def random_plan(rng):
     window = rng.choice([4, 20])
     spans = {name: f"{rng.choice([0, 2, 9])}us" for name in ("click_window", "grace", "reorder")}
+    spans["memory"] = f"{rng.choice([0, 5, 30])}us"
     return plan_of(conversion_window=f"{window}us", buckets=["1us", "3us"], goal="buy", **spans)
 
 
@@ -109,7 +110,7 @@ def at_once(plan, events, folder, until=END):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_the_joiner_agrees_with_the_reference_under_any_batching_and_disorder(seed, tmp_path):
     rng = random.Random(seed)
     plan, events = random_plan(rng), random_log(rng, disorder=rng.choice([0, 2, 25]))

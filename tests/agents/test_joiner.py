@@ -124,7 +124,7 @@ def test_a_click_that_finds_its_impression_takes_the_impressions_features():
     [
         ("7d20s", "7d1h20s", "used"),
         ("7d21s", "7d21s", "outside_window"),
-        ("19s", "1h", "outside_window"),
+        ("19s", "1h", "used"),
         ("7d", "7d1h21s", "unmatched"),
     ],
 )
@@ -169,6 +169,60 @@ def test_an_event_behind_its_inputs_watermark_is_late_and_handled_at_once():
     examples, counts = join(at("10m", impression("a")), at("1m", impression("b")), until="1h")
     assert fates(counts["impression"]) == {"used": 2, "late": 1}
     assert click_labels(examples) == [("19m", 0), ("20m", 0)]
+
+
+def test_a_click_that_is_delivered_hours_late_still_joins_and_converts():
+    late = at("5h", click("a"), happened="20s")
+    examples, counts = join(CLICKED[0], late, at("5h1m", conversion("a")), until="6h")
+    assert fates(counts["click"]) == fates(counts["conversion"]) == {"used": 1}
+    assert buckets(examples) == {"15m": 1}
+
+
+def test_a_click_that_happened_after_its_window_is_no_click():
+    _, counts = join(CLICKED[0], at("11m", click("a")), until="6h")
+    assert fates(counts["click"]) == {"outside_window": 1}
+
+
+def test_an_impression_that_is_sent_again_after_its_window_is_a_repeat():
+    examples, counts = join(*CLICKED, at("5h", impression("a"), happened="0s"), until="6h")
+    assert fates(counts["impression"]) == {"used": 1, "duplicate": 1}
+    assert click_labels(examples) == [("10m", 1)]
+
+
+@pytest.mark.parametrize("stamped", ["1h", "5h"])
+def test_a_click_whose_clock_is_wrong_joins_and_converts(stamped):
+    events = at("3h", impression("a")), at("3h20s", click("a"), happened=stamped)
+    examples, _ = join(*events, at("3h5m", conversion("a")), until="4h")
+    assert (click_labels(examples), buckets(examples)) == ([("190m", 1)], {"15m": 1})
+
+
+@pytest.mark.parametrize("strays", [1, 3])
+def test_events_stamped_far_ahead_do_not_make_their_neighbours_late(strays):
+    ahead = [at("20h", impression(f"x{n}")) for n in range(strays)]
+    events = at("0s", impression("a")), *ahead, at("1m", impression("b")), at("2m", click("b"))
+    examples, counts = join(*events, until="1h")
+    assert counts["impression"]["late"] == 0
+    assert click_labels(examples) == [("10m", 0), ("11m", 1)]
+
+
+@pytest.mark.parametrize("refund", [{"value": -10.0}, {"event": "Refund", "value": 10.0}])
+def test_a_refund_under_its_orders_id_is_a_refund_and_counts_once(refund):
+    order = at("1m", conversion("a", event_id="o1", value=40.0))
+    refunds = [at(when, conversion("a", event_id="o1", **refund)) for when in ("1d", "2d")]
+    assert settled(join(*CLICKED, order, *refunds, until="8d")[0]) == [40, 30]
+
+
+@pytest.mark.parametrize("goal", [None, "install"])
+def test_purchases_after_an_install_without_a_value_are_its_revenue(goal):
+    install = at("1m", conversion("a", event="install"))
+    buys = [at(when, conversion("a", event="purchase", value=5.0)) for when in ("1d", "2d")]
+    assert settled(join(*CLICKED, install, *buys, until="8d", goal=goal)[0]) == [5, 10]
+
+
+@pytest.mark.parametrize(("goal", "converted"), [(None, 0), ("page_view", 1)])
+def test_browsing_converts_only_where_it_is_the_goal(goal, converted):
+    browsed = at("1m", conversion("a", event="Page View"))
+    assert buckets(join(*CLICKED, browsed, until="20m", goal=goal)[0]) == {"15m": converted}
 
 
 def test_the_clock_is_the_slowest_input_less_reorder(tmp_path):

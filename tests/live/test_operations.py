@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from agents.live.observing.metrics import METRICS
 from bidloop.simulator import START
+from state.migrations import read_parcel
 from streams.durations import DAY, HOUR, format_time
 from streams.kafka.cluster import Cluster, client_options
 from tests.support.kafka import wait_for
@@ -31,12 +32,11 @@ def delete_all(loop, name):
 def learned_without(loop, start, end):
     """The weights of a learner that is told from the outset to skip a range."""
     from agents.learning.learner import Learner
-    from streams.examples import Parcel
 
     learner = Learner(loop.config.plan(), loop.kafka.partitions)
     learner.skip(start, end)
     for record in loop.read("examples"):
-        learner.push(Parcel.from_bytes(record.value))
+        learner.push(read_parcel(record.value))
     list(learner.advance())
     return learner.weights_sha256()
 
@@ -195,7 +195,6 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
 
 def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_all_again(loop):
     from agents.learning.learner import Learner
-    from streams.examples import Parcel
     from streams.kafka.control import read_control
 
     loop.configure(publish={"every": "never"}, state={"checkpoint_every": "1h"})
@@ -222,7 +221,7 @@ def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_al
             (retune,) = read_control(cluster).retunes
         learner = Learner(old_plan, loop.kafka.partitions)
         for record in loop.read("examples"):
-            learner.push(Parcel.from_bytes(record.value))
+            learner.push(read_parcel(record.value))
         unchanged = Learner.from_bytes(old_plan, learner.to_bytes())
         list(learner.advance(START + DAY))
         learner = Learner.from_bytes(loop.config.plan(), learner.to_bytes())

@@ -93,7 +93,7 @@ def test_workers_on_one_disk_get_a_folder_each_and_a_restart_gets_its_own_back(t
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "state format 2, and this release reads format 1"),
+        ({"format": 3}, "state format 3, and this release reads up to 2"),
         ({"service": "bb"}, "belongs to another service"),
         ({"fingerprint": {"join.grace": "2h"}}, 'join.grace was "2h", and is now "1h"'),
     ],

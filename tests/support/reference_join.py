@@ -11,6 +11,7 @@ class ReferenceJoin:
     def __init__(self, events, join, until):
         self.join, self.facts, self.fates = join, [], Counter()
         self.impressions, self.clicks, self.waiting = {}, {}, []
+        self.memory, self.clicked_ids = max(join.memory, join.click_window), {}
         events = self.with_arrivals(events)
         for now in range(min([e["arrival"] for e in events], default=0), until + 1):
             for kind in Kind:
@@ -48,13 +49,24 @@ class ReferenceJoin:
 
     def click(self, event, now):
         id, shown = event["id"], self.impressions.get(event["id"])
-        if id in self.clicks:
+        if id in self.clicked_ids:
             return "duplicate"
         if not shown and not event["has_features"]:
             return None
+        happened = min(event["time"], event["arrival"])
+        if shown:
+            shown_at = min(shown["time"], shown["arrival"])
+            delay = min(happened - shown_at, event["arrival"] - shown["arrival"])
+            if delay <= self.join.click_window:
+                happened = max(happened, shown_at)
+            elif event["has_features"]:
+                shown = None
+            else:
+                return "outside_window"
         observable = event["observable"] and (not shown or shown["observable"])
         self.clicks[id] = event | {"joined": now, "observable": observable, "orders": {}}
-        self.clicks[id] |= {"first": None, "revenue": 0}
+        self.clicks[id] |= {"time": happened, "first": None, "paid": None, "revenue": 0}
+        self.clicked_ids[id] = now
         if shown:
             shown["clicked"] = 1
         self.facts.append((now, "CLICK" if shown else "LONE_CLICK", id))
@@ -63,22 +75,25 @@ class ReferenceJoin:
     def conversion(self, event, now):
         if not (click := self.clicks.get(event["id"])):
             return None
-        if not 0 <= event["time"] - click["time"] <= self.join.conversion_window:
+        if min(event["time"], event["arrival"]) - click["time"] > self.join.conversion_window:
             return "outside_window"
-        order, value = (
-            event["event_id"] or (event["time"], event["event"], event["value"]),
-            event["value"],
-        )
+        value, is_goal = event["value"], event["event"] == self.join.goal
+        is_refund = (value or 0) < 0
+        order = event["time"], event["event"], value
+        if event["event_id"]:
+            order = event["event_id"], event["event"], value if is_refund else None
         if order in click["orders"]:
             return "duplicate"
         click["orders"][order] = True
-        is_goal, is_refund = event["event"] == self.join.goal, (value or 0) < 0
-        click["revenue"] += (value or 0) * (is_goal or is_refund)
         if is_goal and not is_refund and not click["first"]:
             bucket = sum(click["joined"] + close < now for close in self.join.closes)
             click["first"] = bucket, value
             if click["observable"]:
                 self.facts.append((now, "CONVERSION", event["id"], bucket))
+        was_free = click["first"] and not click["first"][1]
+        if value and (is_goal or is_refund or was_free):
+            click["revenue"] += value
+            click["paid"] = click["paid"] or (None if is_refund else value)
         return "used"
 
     def close(self, now):
@@ -87,12 +102,17 @@ class ReferenceJoin:
         self.waiting = [event for event in self.waiting if event["arrival"] > expired]
         for id, shown in list(self.impressions.items()):
             if now == shown["arrival"] + self.join.click_window:
-                self.facts.append((now, "CLICK_LABEL", id, self.impressions.pop(id)["clicked"]))
+                self.facts.append((now, "CLICK_LABEL", id, shown["clicked"]))
+            if now == shown["arrival"] + self.memory:
+                del self.impressions[id]
+        kept = max(self.memory, self.join.closes[-1])
+        self.clicked_ids = {id: at for id, at in self.clicked_ids.items() if now < at + kept}
         for id, click in list(self.clicks.items()):
             for bucket, close in enumerate(self.join.closes):
                 last = close == self.join.closes[-1]
                 if now == click["joined"] + close and click["observable"]:
                     converted_in, value = click["first"] or (None, None)
+                    value = click["paid"] or value
                     revenue = click["revenue"] if last and value is not None else None
                     self.facts.append((now, "BUCKET", id, bucket, converted_in, value, revenue))
             if now == click["joined"] + self.join.closes[-1]:

@@ -1,0 +1,68 @@
+"""Stored data of format 1, brought to today's form as it is opened.
+
+Each function takes data of either format, and leaves today's as it is.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from state.store import Store
+from streams.columns import Array, pack, unpack
+from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
+
+STATE_FORMAT = 2
+READABLE_FORMATS = (1, STATE_FORMAT)
+ADDED_SETTINGS = ("join.memory",)
+"""State depends on these, and that of format 1 takes whichever value it is opened with."""
+
+_ORDER_BYTES, _ORDER_BYTES_USED = 40, 33
+
+
+def upgrade_joiner(store: Store) -> None:
+    """In one write. Events gain two columns, and orders a currency in place of their padding."""
+    progress = json.loads(store.get(b"joiner/progress") or "{}")
+    if not progress or "format" in progress:
+        return
+    for key, value in [*store.scan(b"inbox/"), *store.scan(b"waiting/")]:
+        events = unpack(value)[0]
+        store.put(key, pack(events | _added_columns(len(events["key"]))))
+    for key, value in store.scan(b"orders/"):
+        orders = np.frombuffer(value, np.uint8).reshape(-1, _ORDER_BYTES).copy()
+        orders[:, _ORDER_BYTES_USED:] = 0
+        store.put(key, orders.tobytes())
+    store.put(b"joiner/progress", json.dumps(progress | {"format": STATE_FORMAT}).encode())
+    store.commit()
+
+
+def read_parcel(data: bytes) -> Parcel:
+    """A record of the examples topic."""
+    arrays, header = unpack(data)
+    # Copied, since a numba kernel would be compiled a second time for read-only arrays.
+    columns = _examples({name: array.copy() for name, array in arrays.items()})
+    partition, first, clock = header
+    return Parcel(partition, first, clock, Examples(**columns))
+
+
+def upgrade_learner(state: dict[str, Any]) -> dict[str, Any]:
+    """Parts that format 1 lacks stay absent, and so start afresh."""
+    if "format" in state:
+        return state
+    merge, guard = state["merge"], state["guard"]
+    merge["ahead"], merge["ready"] = list(map(_examples, merge["ahead"])), _examples(merge["ready"])
+    guard["held"] = _examples(guard["held"])
+    return state
+
+
+def _examples(columns: Mapping[str, Array]) -> dict[str, Array]:
+    if "paid_in" in columns:
+        return dict(columns)
+    paid = (columns["fact"] == Fact.BUCKET) & (columns["amounts"][:, 0] > 0)
+    paid_in = np.where(paid, columns["outcome"], NOT_CONVERTED).astype(np.int8)
+    return {**columns, "paid_in": paid_in, **_added_columns(len(paid))}
+
+
+def _added_columns(count: int) -> dict[str, Array]:
+    return {"currency": np.zeros(count, np.uint32), "publisher": np.zeros(count, "S1")}
