@@ -28,8 +28,8 @@ def converts(events: pl.Series, goal: str | None) -> Array:
     [True, False]
     """
     if goal is None:
-        others: Array = is_browsing(events) | is_refund(events)
-        return ~others
+        wanted: Array = ~(is_browsing(events) | is_refund(events))
+        return wanted
     return (_plain(events) == _plain(pl.Series([goal]))[0]).to_numpy(writable=True)
 
 
