@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -23,7 +24,7 @@ from streams.decoding import cells
 from streams.decoding.cells import NumberStyle
 from streams.decoding.json_values import FORMAT
 from streams.decoding.time_styles import TimeStyle, parse_time
-from streams.durations import to_datetime
+from streams.durations import DAY, SECOND, to_datetime
 from streams.feature_text import LIST_ITEM, text_of
 from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER
@@ -63,13 +64,21 @@ def _present(value: Any) -> Any:
     return value
 
 
-def _time(value: Any) -> int | None:
+def _time(value: Any, day_end: bool = False) -> int | None:
     if isinstance(value, datetime):
         if value.tzinfo is None:
             raise ValueError("is a datetime without a time zone")
         value = value.isoformat()
     text = _text(value)
-    return None if text is None or cells.is_never(text) else parse_time(text, TimeStyle())
+    if text is None or cells.is_never(text):
+        return None
+    return parse_time(text, TimeStyle(day_end=day_end))
+
+
+def _conversion_time(value: Any) -> int | None:
+    """A date stands for its day's end, unless that day has yet to begin in UTC."""
+    end = _time(value, day_end=True)
+    return _time(value) if end and end > time.time() * SECOND + DAY else end
 
 
 def _number(value: Any) -> float | None:
@@ -116,11 +125,9 @@ def _unknown_if_bad(read: Any, high: float | None = None) -> BeforeValidator:
 
 
 Label = Annotated[str | None, BeforeValidator(_label)]
-Time = Annotated[
-    int | None,
-    BeforeValidator(_time),
-    PlainSerializer(lambda micros: f"{to_datetime(micros):%Y-%m-%dT%H:%M:%S.%fZ}"),
-]
+_AS_ISO = PlainSerializer(lambda micros: f"{to_datetime(micros):%Y-%m-%dT%H:%M:%S.%fZ}")
+Time = Annotated[int | None, BeforeValidator(_time), _AS_ISO]
+ConversionTime = Annotated[int | None, BeforeValidator(_conversion_time), _AS_ISO]
 Amount = Annotated[float | None, _unknown_if_bad(_number, LARGEST_NUMBER)]
 Probability = Annotated[float | None, _unknown_if_bad(_number, 1)]
 
@@ -204,6 +211,8 @@ class Click(Scored):
 class Conversion(Event):
     """An order, an install or whatever else a click led to."""
 
+    time: Annotated[ConversionTime, AfterValidator(_present)]
+    received: ConversionTime = None
     event_id: Annotated[str | None, BeforeValidator(_optional_id)] = None
     """The order's own id, by which repeats are known."""
     event: Label = None

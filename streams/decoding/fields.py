@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,8 @@ from streams.columns import Array
 from streams.decoding import cells
 from streams.decoding.cells import Cells, NumberStyle
 from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
-from streams.decoding.time_styles import TimeStyle
 from streams.decoding.times import NO_TIME, read_times
+from streams.durations import DAY
 from streams.frames import MAX_ID_BYTES, feature_column
 from streams.limits import LARGEST_NUMBER
 
@@ -37,8 +37,9 @@ class Rows:
 class FieldReader:
     """One batch on its way to a frame. It keeps the first problem of each row."""
 
-    def __init__(self, rows: Rows, layout: Layout) -> None:
-        self._layout, self._source = layout, layout.source
+    def __init__(self, rows: Rows, layout: Layout, now: int | Array) -> None:
+        """`now` is the start of the backtest, or each record's own time in Kafka."""
+        self._layout, self._source, self._now = layout, layout.source, now
         self._size = len(rows.positions)
         self._columns = _without(self._source.missing, rows.columns)
         self.problems: dict[int, str] = {}
@@ -68,12 +69,12 @@ class FieldReader:
             self._fail(self._layout.id[0], too_long, f"makes an id of over {MAX_ID_BYTES} bytes")
         return {"id": parts[0]} if parts else {}
 
-    def times(self, now: int | Array) -> dict[str, Array]:
+    def times(self) -> dict[str, Array]:
         if "time" not in self._layout.columns:
             return {}
         time, received = self.time_of("time"), self.time_of("received")
         self._fail(self._layout.columns["time"], time == NO_TIME, "holds no time")
-        default = time if isinstance(now, int) else now
+        default = time if isinstance(self._now, int) else self._now
         return {"time": time, "received": np.where(received == NO_TIME, default, received)}
 
     def outcomes(self, time: Array | None) -> dict[str, Array]:
@@ -141,7 +142,7 @@ class FieldReader:
         column = self._layout.columns.get(name, "")
         if column not in self._columns:
             return np.full(self._size, NO_TIME)
-        style: TimeStyle = self._layout.times
+        style = replace(self._layout.times, day_end=name in self._layout.conversion_times())
         times = read_times(self._columns[column], style)
         self._blame(column, times.problems)
         if times.in_repeated_hour and not style.repeated_hour:
@@ -149,7 +150,17 @@ class FieldReader:
                 f'column "{column}" has times in the hour that {style.zone} repeats when clocks '
                 'go back. They are read as the earlier. Set repeated_hour = "earlier" or "later".'
             )
-        return times.micros
+        if not (style.day_end and times.date_only.any()):
+            return times.micros
+        return np.where(times.date_only, self._in_time(times.micros), times.micros)
+
+    def _in_time(self, day_ends: Array) -> Array:
+        """Today has not ended. A log must not run past the present, whereas a record has to keep
+        the time by which its repeats are known, and only must not count as from the future."""
+        starts = np.maximum(day_ends, DAY) - DAY + 1
+        if isinstance(self._now, int):
+            return np.where(day_ends > self._now, np.maximum(starts, self._now), day_ends)
+        return np.where(day_ends > self._now + DAY, starts, day_ends)
 
     def _has_user(self) -> Array:
         column = self._layout.columns.get("user") if self._layout.by_user else None

@@ -117,5 +117,9 @@ class Layout:
             self.features[name] for name in features if name in self.features
         ]
 
+    def conversion_times(self) -> tuple[str, ...]:
+        """The fields that date a conversion, the time at which it happened first."""
+        return ("time", "received") if self.kind is Kind.CONVERSION else ("converted_at",)
+
     def number_columns(self) -> list[str]:
         return self.columns_of(NUMBER_FIELDS, self.names.numeric)

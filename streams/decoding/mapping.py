@@ -28,10 +28,10 @@ class Mapped:
 
 def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     """`now` is the start of the backtest, or each record's own time in Kafka."""
-    reading = FieldReader(rows, layout)
+    reading = FieldReader(rows, layout, now)
     kind = layout.kind
     events = reading.ids() | reading.fields() | reading.trial() | reading.features()
-    times = reading.times(now)
+    times = reading.times()
     outcomes = reading.outcomes(times.get("time"))
 
     chosen = reading.chosen()
@@ -70,13 +70,13 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     )
 
 
-def arrivals(rows: Rows, layout: Layout) -> Array:
+def arrivals(rows: Rows, layout: Layout, now: int) -> Array:
     """When the chosen rows arrived, from their times and filters alone. Some may be bad rows."""
-    reading = FieldReader(rows, layout)
+    reading = FieldReader(rows, layout, now)
     received = reading.time_of("received")
     if (received == NO_TIME).any():
         received = np.where(received == NO_TIME, reading.time_of("time"), received)
-    chosen: Array = received[reading.chosen() & (received != NO_TIME)]
+    chosen: Array = received[reading.chosen() & (received != NO_TIME) & (received <= now + DAY)]
     return chosen
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
+from functools import lru_cache
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -20,7 +21,7 @@ UNITS = {
 }
 UNIT_BY_DIGITS = {10: "seconds", 13: "milliseconds", 16: "microseconds", 19: "nanoseconds"}
 """From 2001 to 2286, the length of an epoch time gives its unit."""
-COMPACT_BY_DIGITS = {12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}
+COMPACT_BY_DIGITS = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}
 
 NOT_A_TIME = "is not a time in a known form (set time_format)"
 OPEN_ORDER = 'could have the day or the month first (set time_format, such as "%d/%m/%Y %H:%M:%S")'
@@ -56,6 +57,7 @@ _DATES = [
     )
 ]
 _BASIC_ISO = re.compile(r"(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)(.*)", _FLAGS)
+_CLOCK_IN_FORMAT = re.compile(r"[ T,:_]*%[HIcX].*")
 _NUMBER = re.compile(r"(\d+)(?:[.,]\d+)?", _FLAGS)
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?e\+?(\d\d?)", _FLAGS)
 
@@ -68,12 +70,17 @@ class TimeStyle:
     zone: str | None = None
     repeated_hour: Literal["earlier", "later"] | None = None
     day_first: bool | None = None
+    day_end: bool = False
+    """A date without an hour stands for the last instant of its day, not for the first."""
+    midnight_is_date: bool = False
+    """The column holds dates, though it spells them with 00:00:00."""
 
 
 class Reading(NamedTuple):
     micros: int
     local: bool
     """Read off a wall clock, so that the zone still has to be applied."""
+    date_only: bool = False
 
 
 def check_timezone(name: str) -> str:
@@ -89,18 +96,23 @@ def check_timezone(name: str) -> str:
 def check_time_format(pattern: str) -> str:
     if pattern in UNITS or pattern == "excel":
         return pattern
-    try:
-        pattern = pattern.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")
-        pattern = re.sub(r"%(\.?)[369]?f", r"\1%f", pattern).replace("%:z", "%z")
-        day = datetime(2020, 11, 23, tzinfo=UTC)
-        if datetime.strptime(day.strftime(pattern), pattern).date() == day.date():
-            return pattern
-    except (ValueError, re.error):
-        pass
+    pattern = pattern.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")
+    pattern = re.sub(r"%(\.?)[369]?f", r"\1%f", pattern).replace("%:z", "%z")
+    if _spells_date(pattern):
+        return pattern
     units = ", ".join(f'"{unit}"' for unit in (*UNITS, "excel"))
     raise ValueError(
         f'{pattern!r} does not spell a date. Write it like "%d/%m/%Y %H:%M", or as one of {units}'
     )
+
+
+@lru_cache
+def _spells_date(pattern: str) -> bool:
+    day = datetime(2020, 11, 23, tzinfo=UTC)
+    try:
+        return datetime.strptime(day.strftime(pattern), pattern).date() == day.date()
+    except (ValueError, re.error):
+        return False
 
 
 def zone_named(name: str) -> tzinfo:
@@ -116,7 +128,8 @@ def parse_time(text: str, style: TimeStyle) -> int:
     1000000
     """
     reading = read_time(text, style)
-    micros = to_utc(reading.micros, style)[0] if reading.local else reading.micros
+    written = reading.micros + (DAY - 1) * (reading.date_only and style.day_end)
+    micros = to_utc(written, style)[0] if reading.local else written
     if not 0 <= micros <= LATEST:
         raise ValueError(NOT_A_TIME)
     return micros
@@ -142,7 +155,8 @@ def read_time(text: str, style: TimeStyle) -> Reading:
         if len(found[1] or "") < min(int(found[2]), 9):
             raise ValueError(ROUNDED)
         text = format(Decimal(text.replace(",", ".")), "f")
-    reading = _by_format(text, style.format) if style.format else _by_shape(text, style)
+    pattern = style.format
+    reading = _by_format(text, pattern, style.day_end) if pattern else _by_shape(text, style)
     if not -DAY <= reading.micros <= LATEST:
         raise ValueError(NOT_A_TIME)
     return reading
@@ -153,14 +167,19 @@ def match_date(text: str) -> re.Match[str] | None:
     return next((found for date in _DATES if (found := date.fullmatch(text))), None)
 
 
-def _by_format(text: str, pattern: str) -> Reading:
+def _by_format(text: str, pattern: str, or_date: bool = False) -> Reading:
     if "%" in pattern:
         if reading := _strptime(text, pattern):
+            return reading
+        # A table has one format, and its conversions may have a date where its clicks have times.
+        date = _CLOCK_IN_FORMAT.sub("", pattern)
+        if or_date and _spells_date(date) and (reading := _strptime(text, date)):
             return reading
     elif _NUMBER.fullmatch(text):
         number = Decimal(text.replace(",", "."))
         if pattern == "excel":  # a count of days, whose digits hold no more than milliseconds
-            return Reading(round((number - _EXCEL_EPOCH_DAYS) * DAY / 1000) * 1000, local=True)
+            micros = round((number - _EXCEL_EPOCH_DAYS) * DAY / 1000) * 1000
+            return Reading(micros, local=True, date_only=text.isdigit())
         return Reading(int(number * UNITS[pattern]), local=False)
     # A date that starts with its year means the same under any format that the user had in mind.
     if re.match(r"\d{4}-\d\d-\d\d", text) and not pattern.startswith("%Y-%d"):
@@ -178,7 +197,8 @@ def _strptime(text: str, pattern: str) -> Reading | None:
     except ValueError:
         return None
     in_utc = "%Z" in pattern or pattern.replace("%Z", "").endswith("Z")
-    return Reading(_micros(moment), local=moment.tzinfo is None and not in_utc)
+    local = moment.tzinfo is None and not in_utc
+    return Reading(_micros(moment), local, date_only=not _CLOCK_IN_FORMAT.search(pattern))
 
 
 def _by_shape(text: str, style: TimeStyle) -> Reading:
@@ -211,7 +231,7 @@ def _by_shape(text: str, style: TimeStyle) -> Reading:
         raise ValueError("is a date or an hour that does not exist") from None
     fraction = int((parts["f"] or "").ljust(6, "0")[:6]) + SECOND * (second == 60)
     local = not (parts["utc"] or parts["sign"])
-    return Reading(_micros(wall) + fraction - _offset(parts), local)
+    return Reading(_micros(wall) + fraction - _offset(parts), local, date_only=not parts["H"])
 
 
 def _offset(parts: dict[str, str | None]) -> int:

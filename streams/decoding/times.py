@@ -39,6 +39,7 @@ class Times:
     micros: Array
     local: Array
     """Which were written without an offset."""
+    date_only: Array
     problems: dict[int, str] = field(default_factory=dict)
     in_repeated_hour: int = 0
 
@@ -49,11 +50,13 @@ class Times:
 
 def read_times(cells: pl.Series, style: TimeStyle) -> Times:
     """Epoch microseconds. The stand-ins for "never", such as -1, are read as empty."""
-    times = Times(np.full(len(cells), NO_TIME), np.zeros(len(cells), np.bool_))
+    local, date_only = np.zeros((2, len(cells)), np.bool_)
+    times = Times(np.full(len(cells), NO_TIME), local, date_only)
     if isinstance(cells.dtype, pl.Datetime | pl.Date):
         times.micros = cells.dt.epoch("us").fill_null(NO_TIME).to_numpy(writable=True)
         times.local[:] = not getattr(cells.dtype, "time_zone", None)
         times.local &= (times.micros >= -DAY) & (times.micros <= LATEST)
+        times.date_only[:] = cells.dtype == pl.Date
     else:
         if cells.dtype.is_float():  # exactly, where a long one as text would look rounded
             numbers = cells.fill_nan(None).to_list()
@@ -62,6 +65,10 @@ def read_times(cells: pl.Series, style: TimeStyle) -> Times:
             )
         text, times.problems = read_text(cells)
         _read_text(text, style, times)
+    if style.day_end:
+        times.date_only |= style.midnight_is_date and times.micros % DAY == 0
+        times.date_only &= times.micros > 0  # 0 is how some databases spell "never"
+        times.micros[times.date_only] += DAY - 1
     if style.zone:
         _apply_zone(times, style)
     wild = (times.micros != NO_TIME) & ((times.micros < 0) | (times.micros > LATEST))
@@ -99,7 +106,7 @@ def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
         rest.tolist(), text.gather(rest).to_list() if len(rest) else (), strict=True
     ):
         try:
-            times.micros[row], times.local[row] = read_time(cell, style)
+            times.micros[row], times.local[row], times.date_only[row] = read_time(cell, style)
         except ValueError as error:
             if not is_never(cell):
                 times.problems[row] = str(error)
@@ -150,7 +157,7 @@ def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) ->
     micros += reading.micros - micros[0]  # the offset, which all of them share
     fits &= (micros >= -DAY) & (micros <= LATEST)
     times.micros[rows[fits]] = micros[fits]
-    times.local[rows[fits]] = reading.local
+    times.local[rows[fits]], times.date_only[rows[fits]] = reading.local, reading.date_only
     return fits
 
 

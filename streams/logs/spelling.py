@@ -4,17 +4,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from streams.decoding.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
 from streams.decoding.fields import Rows
 from streams.decoding.layout import TIME_FIELDS, Layout
 from streams.decoding.time_styles import TimeStyle, read_time
+from streams.decoding.times import read_times
+from streams.durations import DAY
 from streams.errors import InputError
 
 Warn = Callable[[str], None]
 
 _SAMPLE = 300
+_NO_COINCIDENCE = 3
 _EXCEL_DAYS = range(36_526, 73_051)  # the years 2000 to 2099
 _SLASHED = r"^([0-9]{1,2})[-/]([0-9]{1,2})[-/]([0-9]{2,4})"
 _SHORT_YEAR = r"^[0-9]{2}[-/][0-9]{2}[-/][0-9]{2}\b"
@@ -57,6 +61,16 @@ def settle_times(samples: Sequence[tuple[str, Rows]], layout: Layout, warn: Warn
             f'are read as {meaning}. Set time_format to confirm "{pattern}" or to name another.'
         )
     return replace(style, format=pattern)
+
+
+def all_at_midnight(samples: Sequence[tuple[str, Rows]], layout: Layout, style: TimeStyle) -> bool:
+    """Whether conversions are dates that a workbook, pandas or a database has given an hour."""
+    column = layout.columns.get(layout.conversion_times()[0])
+    cells = [rows.columns[column] for _, rows in samples if column in rows.columns]
+    found = [read_times(part, replace(style, zone=None)).micros for part in cells]
+    written = np.concatenate([np.empty(0, np.int64), *found])
+    written = written[written > 0]
+    return len(written) >= _NO_COINCIDENCE and not (written % DAY).any()
 
 
 def _spread(columns: Sequence[pl.Series]) -> Iterator[str]:

@@ -12,7 +12,6 @@ from streams.decoding.fields import Rows
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.mapping import Mapped, arrivals, map_rows
 from streams.decoding.times import read_times
-from streams.durations import DAY
 from streams.errors import InputError
 from streams.frames import Rejection
 from streams.logs import spelling, suspicions
@@ -72,9 +71,9 @@ class Table:
         columns = self.layout.wanted()
         samples = [(f.name, rows) for f in sampled if (rows := _first_rows(f, columns)) is not None]
         if self.timed:
-            self.layout = replace(
-                self.layout, times=spelling.settle_times(samples, self.layout, warn)
-            )
+            style = spelling.settle_times(samples, self.layout, warn)
+            dates = spelling.all_at_midnight(samples, self.layout, style)
+            self.layout = replace(self.layout, times=replace(style, midnight_is_date=dates))
         for name, rows in samples:
             self._try_out(name, rows)
         self.spans = [self._spans(file) for file in files]
@@ -151,8 +150,8 @@ class Table:
             ]
         source = self.layout.source
         columns = [*self.layout.columns_of(("time", "received")), *source.only, *source.skip]
-        found = (arrivals(rows, self.layout) for rows in file.batches(columns, rough=True))
-        return [Span.of(received[received <= self._now + DAY]) for received in found]
+        batches = file.batches(columns, rough=True)
+        return [Span.of(arrivals(rows, self.layout, self._now)) for rows in batches]
 
     def _any_column(self, file: LogFile) -> list[str]:
         return [column for column in self.layout.wanted() if file.has(column)][:1]
