@@ -49,6 +49,11 @@ def _label(value: Any) -> str | None:
     return text or None
 
 
+def _currency(value: Any) -> str | None:
+    code = (_label(value) or "").strip()
+    return None if code.lower() in cells.NO_VALUE else code.upper()
+
+
 def _optional_id(value: Any) -> str | None:
     text = _label(value)
     if text is None or re.fullmatch(cells.NO_ID, text):
@@ -218,7 +223,7 @@ class Conversion(Event):
     event: Label = None
     value: Annotated[float | None, BeforeValidator(_number)] = None
     """The revenue, negative for a refund. A missing value is not zero."""
-    currency: Label = None
+    currency: Annotated[str | None, BeforeValidator(_currency)] = None
 
 
 class Claim(Conversion):

@@ -109,8 +109,8 @@ class Producer:
         if max(event.time or 0, event.received or 0) > now.timestamp() * SECOND + DAY:
             raise ValueError("its time lies more than a day in the future")
         rates = self._config.currencies
-        code = event.currency.upper() if isinstance(event, Conversion) and event.currency else None
-        if code and code not in rates:
+        code = event.currency if isinstance(event, Conversion) else None
+        if rates and code and code not in rates:
             raise ValueError(f"[currencies] has no rate for {code}")
         if len(value := event.to_json()) > MAX_RECORD_BYTES:
             raise ValueError(TOO_LONG)

@@ -86,6 +86,13 @@ def read_label(cells: pl.Series) -> Cells:
     return Cells(text, problems)
 
 
+def read_currency(cells: pl.Series) -> Cells:
+    codes, problems = read_label(cells)
+    codes = codes.str.strip_chars().str.to_uppercase()
+    none = codes.str.to_lowercase().is_in(list(NO_VALUE))
+    return Cells(codes.scatter(none.arg_true(), None), problems)
+
+
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
     from streams.decoding.text_views import classes_of

@@ -12,9 +12,10 @@ from streams.columns import Array
 from streams.decoding import cells
 from streams.decoding.cells import Cells, NumberStyle
 from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
+from streams.decoding.presets import preset_of
 from streams.decoding.times import NO_TIME, read_times
 from streams.durations import DAY
-from streams.frames import MAX_ID_BYTES, feature_column
+from streams.frames import MAX_ID_BYTES, Kind, feature_column
 from streams.limits import LARGEST_NUMBER
 
 _LAST_VERSION = 2**24  # it travels as a float32
@@ -105,7 +106,7 @@ class FieldReader:
             "user": self._read(column("user"), cells.read_id, needed=False),
             "consent": self._consent(column("consent")),
             "event_id": self._read(column("event_id"), cells.read_id),
-            "event": self._read(column("event"), cells.read_label),
+            "event": self._event(column("event")),
             "observable": self._read(column("observable"), cells.read_flag),
             "dwell_ms": self._number(column("dwell_ms"), low=0, needed=False),
             "incumbent_p_click": self._number(column("incumbent_p_click"), 0, 1, needed=False),
@@ -115,6 +116,8 @@ class FieldReader:
             "value": self._money("value", self._number(column("value"))),
             "price": self._money("price", self._number(column("price"), low=0, needed=False)),
         }
+        if found["value"] is not None and not self._layout.currencies:
+            found["currency"] = self._currency()
         return {name: values for name, values in found.items() if values is not None}
 
     def trial(self) -> dict[str, pl.Series]:
@@ -186,13 +189,26 @@ class FieldReader:
     ) -> pl.Series | None:
         return self._read(column, partial(_within, self._layout.numbers, low, high), needed)
 
+    def _event(self, column: str | None) -> pl.Series | None:
+        """Vendors give names to in-app events, and none to an install."""
+        names, preset = self._read(column, cells.read_label), preset_of(self._source.preset)
+        if column is None or preset.kind is not Kind.CONVERSION:
+            return names
+        unnamed = pl.repeat("install", self._size, eager=True)
+        if (kinds := self._read(preset.activity, cells.read_label)) is not None:
+            unnamed = kinds.str.to_lowercase()
+        return unnamed if names is None else names.zip_with(names.is_not_null(), unnamed)
+
+    def _currency(self) -> pl.Series | None:
+        return self._read(self._layout.columns.get("currency"), cells.read_currency)
+
     def _money(self, name: str, amounts: pl.Series | None) -> pl.Series | None:
         if amounts is None:
             return None
         column, rates = self._layout.columns.get("currency"), self._layout.currencies
-        codes = self._read(column, cells.read_label) if rates else None
+        codes = self._currency() if rates else None
         if column and codes is not None:
-            codes = codes.str.strip_chars().str.to_uppercase().fill_null("")
+            codes = codes.fill_null("")
             factors = codes.replace_strict(
                 {"": 1.0, **rates}, default=None, return_dtype=pl.Float64
             )

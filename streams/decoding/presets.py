@@ -15,6 +15,8 @@ class Preset:
     optional: tuple[str, ...] = ()
     """Columns that are read only where an export has them."""
     reshape: Reshape | None = None
+    activity: str | None = None
+    """The column that says what a conversion without a name is. Without one, it is an install."""
 
 
 _OPENRTB_FEATURES = (*openrtb.CATEGORICAL, *openrtb.NUMERIC, *openrtb.MULTI_VALUED)
@@ -60,6 +62,7 @@ PRESETS = {
             "skip": {"environment": "sandbox"},
         },
         optional=("event_name", "environment"),
+        activity="activity_kind",
     ),
 }
 

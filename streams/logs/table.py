@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from streams.decoding.cells import read_label
+from streams.decoding.cells import read_currency
 from streams.decoding.fields import Rows
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.mapping import Mapped, arrivals, map_rows
@@ -187,9 +187,9 @@ class Table:
         money = [pl.col(name) != 0 for name in ("value", "price") if name in mapped.frame.columns]
         if money and not layout.currencies and column in rows.columns:
             paid = mapped.frame.filter(pl.any_horizontal(money))["position"]
-            codes = read_label(rows.columns[column]).values
+            codes = read_currency(rows.columns[column]).values
             codes = codes.filter(pl.Series(rows.positions).is_in(paid.implode())).drop_nulls()
-            self._currencies |= set(codes.str.to_uppercase().unique())
+            self._currencies |= set(codes.unique())
             if len(self._currencies) > 1:
                 raise InputError(
                     f'{name}, column "{column}": the amounts are in several currencies '

@@ -130,7 +130,7 @@ def _events(frame: pl.DataFrame, table: Table) -> Iterator[tuple[Kind, pl.DataFr
     if not table.has_ids:
         frame = frame.with_columns(id=_ranked_ids(frame["received"]))
     frame = frame.with_columns(pl.col("position") + (list(Kind).index(own_kind) << _TABLE_SHIFT))
-    carried = {Kind.CLICK: [], Kind.CONVERSION: ["value"]}
+    carried = {Kind.CLICK: [], Kind.CONVERSION: ["value", "currency"]}
     for column, (_, kind) in OUTCOMES.items():
         if column in frame.columns:
             time = pl.col(column) if table.timed else pl.col("time")
@@ -142,7 +142,7 @@ def _events(frame: pl.DataFrame, table: Table) -> Iterator[tuple[Kind, pl.DataFr
                 received=pl.max_horizontal(time, "received"),  # not known before its row is
             )
             yield kind, outcomes
-    of_outcomes = [*OUTCOMES, *([] if own_kind is Kind.CONVERSION else ["value"])]
+    of_outcomes = [*OUTCOMES, *([] if own_kind is Kind.CONVERSION else carried[Kind.CONVERSION])]
     yield own_kind, frame.drop(of_outcomes, strict=False)
 
 

@@ -136,6 +136,25 @@ def test_an_adjust_export(tmp_path):
     found = read(tmp_path, config + "[currencies]\nEUR = 2", CLICK | {"o": export})
     assert found.column("conversion", "time") == [micros(T) + 60e6, micros(T) + 80e6]
     assert found.column("conversion", "value") == [None, 5]
+    assert found.column("conversion", "event") == ["install", "event"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "record", "event"),
+    [
+        ("adjust", {"activity_kind": "Install", "event_name": ""}, "install"),
+        ("adjust", {"activity_kind": "reattribution"}, "reattribution"),
+        ("adjust", {"activity_kind": "event", "event_name": "Buy"}, "Buy"),
+        ("appsflyer", {}, "install"),
+        ("appsflyer", {"event_name": "null"}, "install"),
+        ("appsflyer", {"event_name": "af_purchase"}, "af_purchase"),
+    ],
+)
+def test_a_vendors_install_is_named_so(preset, record, event):
+    sources = sources_of(f'[clicks]\n[conversions]\npreset = "{preset}"\nid = "k"\ntime = "t"')
+    value = json.dumps({"k": "k1", "t": T} | record).encode()
+    frame, _ = Decoder(sources, Kind.CONVERSION).decode([value], [0], [micros(T)], "topic")
+    assert frame["event"].to_list() == [event]
 
 
 def test_the_manuals_configs_are_valid_and_it_names_every_setting_and_feature(tmp_path):

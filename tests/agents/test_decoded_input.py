@@ -1,0 +1,81 @@
+"""What the readers hand to the joiner arrives there as it was meant."""
+
+import json
+
+import polars as pl
+import pytest
+
+from agents.feature_settings import FeatureSettings
+from agents.joining.encoding import encode
+from agents.plan import Plan
+from streams.decoding import codec
+from streams.decoding.packing import packed
+from streams.events import Conversion
+from streams.examples import Fact
+from streams.frames import Kind
+from tests.support.logs import micros, read, sources_of
+from tests.support.timeline import NAMES, at, click, impression, join
+
+T = "2024-03-20T10:00:00Z"
+TABLES = '[clicks]\nfeatures = ["site"]\n[conversions]\n'
+ORDERS = [
+    {"id": "a", "time": T, "value": 1000, "currency": code} for code in (" jpy", "EUR", "null")
+]
+
+
+def decoded(values, config=TABLES, kind=Kind.CONVERSION):
+    decoder = codec.Decoder(sources_of(config), kind)
+    frame, rejections = decoder.decode(values, range(len(values)), [micros(T)] * len(values), "")
+    assert rejections == []
+    return frame
+
+
+def test_a_conversion_keeps_its_currency_however_it_travels():
+    frame = decoded([json.dumps(order).encode() for order in ORDERS])
+    collected = decoded(codec.encode(frame, Kind.CONVERSION, NAMES))
+    produced = decoded([Conversion.read(order, NAMES).to_json() for order in ORDERS])
+    for found in (frame, collected, produced, decoded(list(packed(frame)))):
+        assert found["currency"].to_list() == ["JPY", "EUR", None]
+
+
+def test_an_amount_is_converted_once():
+    rates = TABLES + "[currencies]\nJPY = 0.01\nEUR = 2"
+    frame = decoded([json.dumps(order).encode() for order in ORDERS], rates)
+    again = decoded(codec.encode(frame, Kind.CONVERSION, NAMES), rates)
+    assert frame["value"].to_list() == again["value"].to_list() == [10, 2000, 1000]
+    assert "currency" not in again
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '[clicks]\nfiles = "c"\n[conversions]\nfiles = "o"',
+        '[clicks]\nfiles = "c"\nconverted_at = "time"\nvalue = "value"',
+    ],
+)
+def test_a_files_currency_is_kept_too(tmp_path, config):
+    found = read(tmp_path, config, dict.fromkeys("co", f"id,time,value,currency\na,{T},5,eur"))
+    assert found.column("conversion", "currency") == ["EUR"]
+    assert "currency" not in found.frames["click"]
+
+
+def test_the_joiner_adds_up_only_the_orders_in_one_currency():
+    frame = decoded([json.dumps(ORDERS[n] | {"event_id": n}).encode() for n in range(2)])
+    orders = [
+        at(f"{minute}m", order | {"kind": Kind.CONVERSION})
+        for minute, order in enumerate(frame.to_dicts(), 1)
+    ]
+    examples, counts = join(at("0s", impression("a")), at("9s", click("a")), *orders, until="9d")
+    settled = examples[examples.fact == Fact.BUCKET]
+    assert (counts["conversion"]["used"], settled.amounts[-1].tolist()) == (2, [1000, 1000])
+    assert settled.currency[-1].tobytes() == b"JPY\0"
+
+
+def test_packed_slots_in_place_of_an_exact_field_do_not_stop_the_joiner():
+    plan = Plan.of(tuple(Kind), NAMES, features=FeatureSettings(exact=("site",)))
+    bare = pl.DataFrame({"id": "a", "time": micros(T), "received": micros(T)})
+    reduced = bare.with_columns(pl.lit(7, pl.UInt32).alias("slots.site"))
+    frame = decoded(list(packed(reduced)), kind=Kind.CLICK)
+    assert frame["slots.site"].to_list() == [7]
+    found, missing = (encode(plan, Kind.CLICK, f, keep_ids=False) for f in (frame, bare))
+    assert found.codes.tolist() == missing.codes.tolist()
