@@ -1,5 +1,6 @@
 """The events, one at a time. These schemas say what the decoder reads by the column."""
 
+import hashlib
 import json
 import math
 import re
@@ -29,7 +30,7 @@ from streams.feature_text import LIST_ITEM, text_of
 from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER
 
-__all__ = ["SCHEMAS", "Claim", "Click", "Conversion", "Event", "Impression"]
+__all__ = ["SCHEMAS", "Claim", "Click", "Conversion", "Event", "Impression", "stand_in_id"]
 
 
 def _text(value: Any) -> str | None:
@@ -224,6 +225,15 @@ class Conversion(Event):
     value: Annotated[float | None, BeforeValidator(_number)] = None
     """The revenue, negative for a refund. A missing value is not zero."""
     currency: Annotated[str | None, BeforeValidator(_currency)] = None
+
+
+def stand_in_id(event: str | None, value: float | None, currency: str | None) -> str:
+    """The `event_id` of a conversion that came with neither one nor a time.
+
+    It is stamped with the time of its arrival, by which a retry would look like a new order.
+    """
+    facts = json.dumps([event, None if value is None else value + 0.0, currency])
+    return f"untimed-{hashlib.blake2b(facts.encode(), digest_size=8).hexdigest()}"
 
 
 class Claim(Conversion):

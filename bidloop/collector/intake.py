@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import polars as pl
 
 from bidloop.collector.bodies import Refused
+from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.json_values import follow
 from streams.decoding.layout import Layout
 from streams.durations import format_time
+from streams.events import stand_in_id
 from streams.frames import Kind
 from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.logs.headers import plain
@@ -20,6 +22,12 @@ from streams.sources import Sources
 
 Records = list[tuple[bytes | None, bytes]]
 """Keys and values. A conversion without an id has no key."""
+
+
+class _Value(NamedTuple):
+    json: bytes
+    stamped: bool
+    """It came without a time."""
 
 
 class Intake:
@@ -31,13 +39,13 @@ class Intake:
         )
         self._columns = {plain(column): column for column in self._layout.wanted()}
         """Senders spell names their own way, as in AppsFlyer's event_revenue_USD."""
-        self._waiting: list[tuple[list[bytes], asyncio.Future[Records]]] = []
+        self._waiting: list[tuple[list[_Value], asyncio.Future[Records]]] = []
         self._decoder.decode([b'{"id":"a"}'], [0], [0], "")  # compiles, before any request waits
 
     async def take(self, records: list[dict[str, Any]]) -> Records:
         """All of a request's events, stamped as received now, or a refusal of them all."""
         now = format_time(time.time_ns() // 1000)
-        values = [msgspec.json.encode(self._completed(record, now)) for record in records]
+        values = [self._completed(record, now) for record in records]
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._decode_waiting)
@@ -45,7 +53,7 @@ class Intake:
         self._waiting.append((values, done))
         return await done
 
-    def _completed(self, record: dict[str, Any], now: str) -> dict[str, Any]:
+    def _completed(self, record: dict[str, Any], now: str) -> _Value:
         """A notice has no time of its own: it happens when it comes."""
         layout = self._layout
         record = {self._columns.get(plain(key), key): v for key, v in record.items()} | record
@@ -60,7 +68,9 @@ class Intake:
         if "bidloop" in record or (not lacks("id") and all(map(lacks, renamed))):
             # With "time" the event's own names apply, unless it is only the time that is renamed.
             column = "time" if not lacks("time") or renamed != {column} else column
-        return record | {column: now} if lacks(column) else record
+        given = record.get(column)  # a vendor leaves empty what it does not know
+        stamped = lacks(column) or (isinstance(given, str) and given.strip().lower() in NO_VALUE)
+        return _Value(msgspec.json.encode(record | {column: now} if stamped else record), stamped)
 
     def _decode_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -74,14 +84,16 @@ class Intake:
             elif isinstance(outcome, list) and not done.done():
                 done.set_result(outcome)
 
-    def _decode(self, requests: list[list[bytes]]) -> list[Records | Exception]:
+    def _decode(self, requests: list[list[_Value]]) -> list[Records | Exception]:
         now = time.time_ns() // 1000
         values = [value for request in requests for value in request]
         owners = [(at, n) for at, request in enumerate(requests) for n in range(len(request))]
         frame, rejections = self._decoder.decode(
-            values, np.arange(len(values)), np.full(len(values), now), "request"
+            [v.json for v in values], np.arange(len(values)), np.full(len(values), now), "request"
         )
         frame = frame.with_columns(received=pl.lit(now, pl.Int64))
+        if self.kind is Kind.CONVERSION:
+            frame = _with_order_ids(frame, values)
         problems = [(rejection.position, rejection.problem) for rejection in rejections]
         taken: list[Records] = [[] for _ in requests]
         encoded = encode(frame, self.kind, self._names)
@@ -94,3 +106,13 @@ class Intake:
             request, number = owners[position]
             outcomes[request] = Refused(400, f"record {number + 1}: {problem}")
         return outcomes
+
+
+def _with_order_ids(orders: pl.DataFrame, values: list[_Value]) -> pl.DataFrame:
+    ids = [
+        stand_in_id(order.get("event"), order.get("value"), order.get("currency"))
+        if values[order["position"]].stamped and not order.get("event_id")
+        else order.get("event_id")
+        for order in orders.iter_rows(named=True)
+    ]
+    return orders.with_columns(event_id=pl.Series(ids, dtype=pl.String))

@@ -7,21 +7,25 @@ from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from bidloop.collector.bodies import Refused, read_records
 from bidloop.collector.intake import Intake
+from bidloop.collector.metrics import Metrics
+from bidloop.collector.postbacks import Postbacks
 from bidloop.collector.sender import Sender
 from bidloop.config import Config
 from streams.decoding.presets import PRESETS
 from streams.errors import InputError
 from streams.frames import Kind
-from streams.source_tables import Conversions, Impressions
+from streams.source_tables import Impressions
 
 TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
 SHORTEST_TOKEN = 16
 MAX_REQUESTS = 256
 """Requests in progress at once."""
 BODY_SECONDS = 10
+METRICS = web.AppKey("metrics", Metrics)
 
 
 def collector(config: Config, token: str, timeout: float = 5.0) -> web.Application:
@@ -32,24 +36,24 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
             "senders have to show. One way to make it: openssl rand -hex 16"
         )
     sender = Sender(config.kafka, config.kinds(), timeout)
-    places = asyncio.Semaphore(MAX_REQUESTS)
+    places, metrics = asyncio.Semaphore(MAX_REQUESTS), Metrics()
 
-    async def take(intake: Intake, request: web.Request) -> web.Response:
-        try:
-            if not _shows(request, token):
-                raise Refused(401, "the token is missing or wrong")
-            if places.locked():
-                raise Refused(503, "too many requests are in progress. Send it again")
-            async with places:
-                try:
-                    records = await asyncio.wait_for(read_records(request), BODY_SECONDS)
-                except TimeoutError:
-                    raise Refused(408, f"the body took over {BODY_SECONDS} seconds") from None
-                if events := await intake.take(records):
-                    await sender.send(intake.kind, events)
-        except Refused as refusal:
-            return _answer(refusal.status, error=str(refusal))
+    async def take(intake: Intake | Postbacks, request: web.Request) -> web.Response:
+        _check_token(request, token)
+        if places.locked():
+            raise Refused(503, "too many requests are in progress. Send it again")
+        async with places:
+            try:
+                records = await asyncio.wait_for(read_records(request), BODY_SECONDS)
+            except TimeoutError:
+                raise Refused(408, f"the body took over {BODY_SECONDS} seconds") from None
+            if events := await intake.take(records):
+                await sender.send(intake.kind, events)
         return _answer(200, written=len(events), skipped=len(records) - len(events))
+
+    async def counts(request: web.Request) -> web.Response:
+        _check_token(request, token)
+        return web.Response(body=metrics.render(), content_type="text/plain")
 
     async def health(_: web.Request) -> web.Response:
         ready = await sender.is_ready()
@@ -64,16 +68,38 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
         await sender.close()
 
     # Bodies are unzipped by hand, so that the limit holds before the memory is taken.
-    app = web.Application(handler_args={"auto_decompress": False})
-    for path, intake in _intakes(config):
+    app = web.Application(middlewares=[_counted], handler_args={"auto_decompress": False})
+    app[METRICS] = metrics
+    for path, intake in _intakes(config, metrics):
         for method in ("GET", "POST"):
             app.router.add_route(method, path, partial(take, intake))
     app.router.add_get("/health", health)
+    app.router.add_get("/metrics", counts)
     app.cleanup_ctx.append(connection)
     return app
 
 
-def _intakes(config: Config) -> Iterator[tuple[str, Intake]]:
+@web.middleware
+async def _counted(request: web.Request, handler: Handler) -> web.StreamResponse:
+    known = request.match_info.route.resource
+    route = known.canonical if known else "another path"  # a stranger's path is never quoted
+    count = partial(request.app[METRICS].count_response, route)
+    try:
+        response = await handler(request)
+    except Refused as refusal:
+        count(refusal.status, str(refusal))
+        return _answer(refusal.status, error=str(refusal))
+    except web.HTTPException as error:
+        count(error.status, error.reason)
+        raise
+    except Exception as error:  # its text could quote the request
+        count(500, type(error).__name__)
+        raise
+    count(response.status)
+    return response
+
+
+def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, Intake | Postbacks]]:
     for kind in config.kinds():
         yield f"/{kind}s", Intake(config, kind)
     if Kind.IMPRESSION in config.kinds():
@@ -90,15 +116,15 @@ def _intakes(config: Config) -> Iterator[tuple[str, Intake]]:
         yield "/openrtb/billing", Intake(sources, Kind.IMPRESSION)
     for name, preset in PRESETS.items():
         if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
-            sources = config.model_copy(update={"conversions": Conversions(preset=name)})
-            yield f"/{name}", Intake(sources, Kind.CONVERSION)
+            yield f"/{name}", Postbacks(config, name, partial(metrics.count_lost_value, f"/{name}"))
 
 
-def _shows(request: web.Request, token: str) -> bool:
+def _check_token(request: web.Request, token: str) -> None:
     """In a header, or for senders that can only be given a URL, in the query."""
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     shown = bearer.strip() if scheme.lower() == "bearer" else request.query.get("token", "")
-    return hmac.compare_digest(shown.encode(errors="replace"), token.encode(errors="replace"))
+    if not hmac.compare_digest(shown.encode(errors="replace"), token.encode(errors="replace")):
+        raise Refused(401, "the token is missing or wrong")
 
 
 def _answer(status: int, **content: object) -> web.Response:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 
 import click
@@ -23,20 +24,15 @@ def command(config_path: Path, host: str, port: int, timeout: float) -> None:
 
     Senders show the token in BIDLOOP_COLLECT_TOKEN, as "Authorization: Bearer ..." or as ?token=.
     """
-    from aiohttp import web
+    import asyncio
 
-    from bidloop.collector import TOKEN_VARIABLE, collector
+    from bidloop.collector import TOKEN_VARIABLE, collector, listen
     from bidloop.config import load_config
 
     app = collector(load_config(config_path), os.environ.get(TOKEN_VARIABLE, ""), timeout)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # These would repeat each failure to connect, or quote a malformed request with its token.
     for name in ("aiokafka", "kafka", "aiohttp.server"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    web.run_app(
-        app,
-        host=host,
-        port=port,
-        access_log=None,  # URLs hold the token
-        shutdown_timeout=timeout + 1,
-        print=lambda _: click.echo(f"Collecting on http://{host}:{port}", err=True),
-    )
+    started = partial(click.echo, f"Collecting on http://{host}:{port}", err=True)
+    asyncio.run(listen(app, host, port, timeout + 1, started))

@@ -9,7 +9,7 @@ from typing import Any, Self
 from bidloop.config import Config, load_config
 from streams.durations import DAY, SECOND
 from streams.errors import InputError
-from streams.events import SCHEMAS, Claim, Conversion
+from streams.events import SCHEMAS, Claim, Conversion, stand_in_id
 from streams.frames import Kind
 from streams.kafka.cluster import TIMEOUT_MS, explained, open_producer
 from streams.kafka.topics import ensure_topics
@@ -53,7 +53,7 @@ class Producer:
         self._send(Kind.CLICK, {"id": id, **fields})
 
     def conversion(self, id: str | int | None = None, **fields: Any) -> None:
-        """Give `event_id` or `time`, or a repeat cannot be told from a second order.
+        """Give `event_id` or `time`, or a second order of the same value counts as a repeat.
 
         Without an id it needs a `user`, and a service that attributes by user.
         """
@@ -112,6 +112,9 @@ class Producer:
         code = event.currency if isinstance(event, Conversion) else None
         if rates and code and code not in rates:
             raise ValueError(f"[currencies] has no rate for {code}")
+        if isinstance(event, Conversion) and not (event.event_id or "time" in fields):
+            order = stand_in_id(event.event, event.value, event.currency)
+            event = event.model_copy(update={"event_id": order})
         if len(value := event.to_json()) > MAX_RECORD_BYTES:
             raise ValueError(TOO_LONG)
         return None if event.id is None else event.id.encode(), value

@@ -3,14 +3,18 @@
 import gzip
 import json
 import os
+import re
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
+from functools import partial
 from http.client import HTTPConnection
 
 import polars as pl
@@ -79,7 +83,8 @@ class Collector:
         try:
             connection.request("GET" if body is None else "POST", path, body, headers)
             answer = connection.getresponse()
-            return answer.status, json.loads(answer.read())
+            is_json = "json" in answer.getheader("Content-Type")
+            return answer.status, json.loads(answer.read()) if is_json else answer.read().decode()
         except ConnectionRefusedError:
             assert self.process.poll() is None
             return None, None
@@ -88,11 +93,12 @@ class Collector:
 
 
 @contextmanager
-def collecting(config, timeout):
+def collecting(config, timeout, **options):
     port = free_port()
     command = [sys.executable, "-m", "bidloop", "collect", config, f"--port={port}"]
     environment = os.environ | {"BIDLOOP_COLLECT_TOKEN": TOKEN}
-    with subprocess.Popen([*command, f"--timeout={timeout}"], env=environment) as process:
+    command.append(f"--timeout={timeout}")
+    with subprocess.Popen(command, env=environment, **options) as process:
         try:
             yield Collector(config, process, port)
         finally:
@@ -187,6 +193,41 @@ def test_requests_that_come_together_get_their_own_answers(service):
     assert found == {f"m{n}" for n in range(90) if n % 3}
 
 
+def test_silent_connections_do_not_stop_it_and_refusals_are_logged_and_counted(broker, tmp_path):
+    few_files = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (1024, 1024))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        options = {
+            "preexec_fn": few_files,
+            "stderr": stack.enter_context((tmp_path / "log").open("w")),
+        }
+        service = stack.enter_context(collecting(write_config(tmp_path, broker), 30, **options))
+        wait_for(lambda: service.ask("/health")[0] == 200, "the collector")
+        proxy = stack.enter_context(closing(HTTPConnection("127.0.0.1", service.port, timeout=60)))
+
+        def health_by_proxy():
+            proxy.request("GET", "/health")
+            return json.load(proxy.getresponse())
+
+        health_by_proxy()
+        for _ in range(1100):
+            stack.enter_context(socket.create_connection(("127.0.0.1", service.port), 60))
+        assert service.ask("/clicks?auction=heard")[0] == 200
+        assert health_by_proxy() == {"kafka": True}
+        for _ in range(3):
+            service.ask(f"/clicks?auction=a&ts=never&token={TOKEN}")
+        assert (service.ask("/metrics", token=None)[0], service.ask(f"/{TOKEN}")[0]) == (401, 404)
+        metrics = service.ask("/metrics")[1]
+    assert service.process.returncode == 0
+    assert 'responses_total{route="/clicks",status="400"} 3.0' in metrics
+    assert float(re.search(r"^\w+evicted_total (.*)", metrics, re.MULTILINE)[1]) > 800
+    log = (tmp_path / "log").read_text()
+    assert log.count('/clicks was refused with 400: record 1: column "ts"') == 1
+    assert "Traceback" not in log and TOKEN not in log
+
+
 def test_503_while_kafka_is_away_and_success_once_it_is_back(tmp_path):
     kafka = Broker(tmp_path / "kafka")
     with collecting(write_config(tmp_path, kafka.address), 2) as service:
@@ -226,6 +267,18 @@ def test_the_producer_checks_each_event_and_sends_it_by_its_id(broker, tmp_path)
     assert before < shown["3"]["time"] < time.time() * 1e6
     assert stored(config, Kind.CLICK)["3"]["time"] == micros(T)
     assert [order["value"] for order in stored(config, Kind.CONVERSION).values()] == [20]
+
+
+def test_the_producer_makes_a_retry_known_and_needs_no_rates(broker, tmp_path):
+    config = write_config(tmp_path, broker)
+    config.write_text(config.read_text().replace("USD = 1\nEUR = 2\n", ""))
+    with bidloop.Producer(config) as producer:
+        for auction, value in enumerate([5, 5.0, 6]):
+            producer.conversion(auction, value=value, currency="jpy")
+        producer.conversion(3, value=5, time=T)
+    orders = stored(config, Kind.CONVERSION)
+    assert orders["0"]["event_id"] == orders["1"]["event_id"] != orders["2"]["event_id"]
+    assert ("event_id" in orders["3"], orders["0"]["currency"]) == (False, "JPY")
 
 
 def test_a_packing_producer_sends_the_same_events_in_few_records(broker, tmp_path):
