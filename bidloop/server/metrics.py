@@ -20,7 +20,7 @@ from prometheus_client.core import (
 
 from bidloop.bidder import Model
 
-_STATUSES = (200, 400, 401, 404, 405, 413, 415, 429, 431, 500, 503, 504)
+_STATUSES = (200, 400, 401, 404, 405, 413, 415, 421, 429, 431, 500, 503, 504)
 _EDGES_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
 _SECONDS, _CALLS, _ROWS, _QUEUE, _VERSION, _TRAINED_UNTIL, _IN_STEP, _FIRST_STATUS = range(8)
 _STATUS_CELLS = {status: _FIRST_STATUS + at for at, status in enumerate(_STATUSES)}

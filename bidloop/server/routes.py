@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.profiles import Profiles
+from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.batcher import Batcher, Job
 from bidloop.server.history import history_of_rows
@@ -22,7 +23,7 @@ from bidloop.server.messages import (
     read_object,
 )
 from bidloop.server.metrics import Metrics
-from bidloop.server.settings import ServerSettings
+from bidloop.server.settings import SHARED_BODIES, ServerSettings
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 _PROMETHEUS = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -122,6 +123,7 @@ class Routes:
         if body or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
+        self._check_shared(request, shared, len(rows))
         render = _render_plain
         if self._profiles:
             history = history_of_rows(self._profiles, rows, shared)
@@ -139,6 +141,14 @@ class Routes:
     def _check_rows(self, rows: int) -> None:
         if rows > self._settings.max_rows:
             raise Refusal(413, f"a request may have {self._settings.max_rows} rows, not {rows}")
+
+    def _check_shared(self, request: Request, shared: Row, rows: int) -> None:
+        """The model gets a copy for each row."""
+        most = SHARED_BODIES * self._settings.max_bytes
+        if len(request.body) * rows > most and len(str(shared)) * rows > most:
+            raise Refusal(
+                413, f'"shared", once for each row, may come to {most} bytes. Send fewer rows'
+            )
 
     def _deadline(self, request: Request, timeout_ms: float | None = None) -> float:
         if (header := request.headers.get(b"deadline-ms")) is not None:

@@ -7,6 +7,8 @@ from streams.errors import InputError
 
 TOKEN_VARIABLE = "BIDLOOP_SERVE_TOKEN"
 SHORTEST_TOKEN = 16
+SHARED_BODIES = 16
+"""The size of `shared` times the rows may be so many times `max_bytes`."""
 
 
 @dataclass(frozen=True)

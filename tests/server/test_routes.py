@@ -1,9 +1,12 @@
 """The plain route, the queue, the token and the metrics."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+import bidloop.server
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.settings import ServerSettings
@@ -56,6 +59,22 @@ def test_the_plain_route_answers_as_the_client_does(server, model):
 def test_a_bad_request_is_told_why(server, body, status, problem):
     found, answer = server.ask("/score", body)
     assert (found, problem in answer["error"]) == (status, True), answer
+
+
+def test_a_shared_value_is_limited_by_the_rows_that_it_is_copied_to(model):
+    def status(size, rows):
+        return server.ask("/score", {"rows": [{}] * rows, "shared": {"site": "x" * size}})[0]
+
+    with ThreadedServer(model) as server:
+        assert [status(900_000, 1024), status(900_000, 2), status(2000, 1024)] == [413, 200, 200]
+        assert server.ask("/score", {"rows": [{"site": "x" * 900}] * 1024})[0] == 200
+
+
+def test_every_status_that_the_server_gives_is_counted(server):
+    source = "".join(path.read_text() for path in Path(bidloop.server.__file__).parent.glob("*.py"))
+    given = set(re.findall(r"Refusal\(\s*(\d+)", source))
+    assert "421" in given
+    assert {f"responses_total {status}" for status in given} <= server.metrics().keys()
 
 
 def test_a_wrong_path_method_or_encoding_is_refused(server):
