@@ -1,6 +1,7 @@
 """LR, FM and a Gamma regression as River estimators, over flat arrays and one numba kernel."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,9 @@ from online_models.layout import Array
 from online_models.snapshot import Link
 
 _Features = Mapping[Hashable, Any]
+_LARGEST_FEATURE = 1e10
+"""A step takes a number's fourth power, in float32."""
+_SCALE = "Scale the numbers first, as river.preprocessing.StandardScaler does"
 
 
 class KalmanModel:
@@ -94,22 +98,37 @@ class KalmanModel:
     def _step(self, x: _Features, label: float = np.nan, importance: float = 1.0) -> float:
         """Predict for one dict, then learn it if it has a label. Text is one-hot, numbers count
         as they are, and None and NaN are missing."""
-        present = sorted(
-            (repr(name), float(value)) if isinstance(value, Real) else (f"{name!r}={value}", 1.0)
-            for name, value in x.items()
-            if value is not None and value == value
-        )
+        if not 0 <= importance <= _LARGEST_FEATURE:
+            raise ValueError(f"w is a weight from 0 to {_LARGEST_FEATURE:g}, and got {importance}")
+        present = sorted(_terms(x))
         rows = (1 + murmur3([name for name, _ in present]) % self.size).astype(np.int32)
         values = np.array([[value for _, value in present]], np.float32)
-        if not np.isfinite(values).all():
-            raise ValueError("a feature is infinite, or too large for float32")
         # Names that share a row must move it once, or its variance could turn negative.
         rows, shared_with = np.unique(rows, return_inverse=True)
         values = np.bincount(shared_with, values[0], len(rows)).astype(np.float32)
         steps = steps_of(np.zeros(1), np.array([label]), np.array([importance]))
         priors, loss = self.priors(len(rows), len(rows)), Loss(int(self.link), 1.0, False)
+        table, shared, _ = self.weights
+        before = table[rows], shared.copy()
         score = self.run(rows[None], steps, priors, loss, values[None])
+        if not np.isfinite(table[rows]).all():
+            table[rows], shared[:] = before
+            raise ValueError(f"these features are too large to learn from. {_SCALE}")
         return float(self.link.predict(score.astype(np.float64))[0, 0])
+
+
+def _terms(x: _Features) -> Iterator[tuple[str, float]]:
+    """Each feature's name and size. numpy's scalars count as Python's."""
+    for pair in x.items():
+        name, value = (part.item() if isinstance(part, np.generic) else part for part in pair)
+        if value is None or type(value).__name__ == "NAType" or value != value:
+            continue
+        if not isinstance(value, Real | Decimal):
+            yield f"{name!r}={value}", 1.0
+        elif abs(float(value)) <= _LARGEST_FEATURE:
+            yield repr(name), float(value)
+        else:
+            raise ValueError(f"{name!r} is infinite, or beyond ±{_LARGEST_FEATURE:g}. {_SCALE}")
 
 
 def steps_of(
@@ -151,7 +170,9 @@ class KalmanLR(KalmanModel, base.Classifier):
     """
 
     def learn_one(self, x: _Features, y: base.typing.ClfTarget, w: float = 1.0) -> None:
-        self._step(x, float(bool(y)), w)
+        if not isinstance(y, Real | np.bool_) or y not in (1, 0, -1):
+            raise ValueError(f"a label is True or 1, or else False, 0 or -1, and got {y!r}")
+        self._step(x, float(y == 1), w)
 
     def predict_proba_one(self, x: _Features, **kwargs: Any) -> dict[base.typing.ClfTarget, float]:
         p = self._step(x)
@@ -199,7 +220,7 @@ class GammaRegressor(KalmanModel, base.Regressor):
     """There is no prediction until an order has shown the scale."""
 
     def learn_one(self, x: _Features, y: base.typing.RegTarget, w: float = 1.0) -> None:
-        if not 0 <= y < np.inf:
+        if not 0 <= y <= float(np.finfo(np.float32).max):
             raise ValueError(f"a Gamma regression learns amounts from zero up, and got {y}")
         self._step(x, float(y), w)
 
