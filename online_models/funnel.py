@@ -102,7 +102,7 @@ class Funnel:
             self._delays *= _REMEMBERED_ORDERS / max(self._delays[1].sum(), _REMEMBERED_ORDERS)
 
     def forget_stale(self) -> Array:
-        """One sweep for values that are no longer seen. Returns the slots that it freed."""
+        """One sweep for values that are no longer seen. Returns the rows that it freed."""
         if self._settings.kind == "river":  # its weights would stay, and pass to other values
             return np.empty(0, np.int32)
         rows = self.table.sweep()
@@ -114,7 +114,13 @@ class Funnel:
             self._value.forget(segments)
         self._hierarchy.forget(rows)
         self.table.release(rows)
-        return slots
+        return rows
+
+    def expect_change(self, name: str, row: int | None, change: float) -> None:
+        """A rate has moved by the log `change`: for one row's value, or for all traffic."""
+        head = self._click if name == "p_click" else self._delay and self._delay.heads[0]
+        if isinstance(head, KalmanHead):
+            head.unsettle(row, change**2 / 2)
 
     def exact_rows(self) -> dict[str, Array]:
         """Each exact field's rows, sorted."""

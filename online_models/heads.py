@@ -8,7 +8,7 @@ import numpy as np
 
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel, steps_of
 from online_models.field_priors import FieldPriors
-from online_models.kalman import FACTORS, WEIGHT, Loss
+from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss
 from online_models.layout import Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.snapshot import Link, Scorer
@@ -118,6 +118,13 @@ class KalmanHead:
 
     def adapt_priors(self, slot_of: Array) -> None:
         self._field_priors.adapt(self.model.weights.table, slot_of)
+
+    def unsettle(self, row: int | None, variance: float) -> None:
+        """Let one weight, or the bias, take up what the next labels show."""
+        table, shared, _ = self.model.weights
+        pair = shared[0] if row is None else table[row]
+        if pair[VARIANCE] > 0:
+            pair[VARIANCE] += variance
 
     def reserve(self, rows: int) -> None:
         self.model.reserve(rows)

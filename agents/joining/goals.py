@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+import numpy as np
 import polars as pl
 
 from streams.columns import Array
@@ -28,8 +29,7 @@ def converts(events: pl.Series, goal: str | None) -> Array:
     [True, False]
     """
     if goal is None:
-        wanted: Array = ~(is_browsing(events) | is_refund(events))
-        return wanted
+        return np.asarray(~(is_browsing(events) | is_refund(events)))
     return (_plain(events) == _plain(pl.Series([goal]))[0]).to_numpy(writable=True)
 
 

@@ -14,7 +14,9 @@ from streams.columns import Array
 from streams.examples import Examples, Fact, Parcel
 
 
-def feedback_of(rows: Examples, allowed: Array, converters: Array | None) -> Feedback:
+def feedback_of(
+    rows: Examples, plan: Plan, allowed: Array, asked: Array, converters: Array | None
+) -> Feedback:
     """Rows that are not `allowed` teach nothing. `converters` is for the oracle alone."""
     fact = rows.fact
     opens = (fact == Fact.CLICK) | (fact == Fact.LONE_CLICK)
@@ -26,8 +28,10 @@ def feedback_of(rows: Examples, allowed: Array, converters: Array | None) -> Fee
             clicks
         )
     return Feedback(
-        asked=is_scored(rows),
-        clicked=labels_where((fact == Fact.CLICK_LABEL) & allowed, rows.outcome),
+        asked=asked,
+        clicked=labels_where(
+            ((fact == Fact.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, _clicked(rows)
+        ),
         opens=opens & (rows.outcome == 1) & allowed,
         converts=(fact == Fact.CONVERSION) & allowed,
         closes=(fact == Fact.BUCKET) & allowed,
@@ -48,7 +52,7 @@ def sample_of(
         name = "values"
         label = np.minimum(rows.amounts[learned, 0], MAX_VALUE_RATIO * np.exp(scores.before))
     elif head == "p_click":
-        name, label = "clicks", rows.outcome[learned].astype(np.float32)
+        name, label = "clicks", _clicked(rows)[learned].astype(np.float32)
     else:
         name, label = "buckets", (rows.outcome[learned] == bucket).astype(np.float32)
     sampled = (label == 0) & (head != "value")
@@ -59,6 +63,17 @@ def sample_of(
 def is_scored(rows: Examples) -> Array:
     scored: Array = rows.fact <= Fact.LONE_CLICK
     return scored
+
+
+def is_late_click(rows: Examples, plan: Plan) -> Array:
+    """Its impression has been learned as a negative, so it comes again as a positive."""
+    late: Array = (rows.fact == Fact.CLICK) & (rows.due - rows.opened > plan.join.click_window)
+    return late
+
+
+def _clicked(rows: Examples) -> Array:
+    clicked: Array = rows.outcome | (rows.fact == Fact.CLICK)
+    return clicked
 
 
 def converters_of(parcels: Iterable[Parcel]) -> Array:

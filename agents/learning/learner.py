@@ -1,6 +1,7 @@
 """The learner: scores each impression, learns each label and makes cuts, all in one order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,10 +9,17 @@ import numpy as np
 from agents.learning.canary_tally import CanaryTally
 from agents.learning.cuts import Cut, Traffic
 from agents.learning.cutter import Cutter, on_grid
-from agents.learning.feedback import draws_of, feedback_of, is_scored, outside, sample_of
+from agents.learning.feedback import (
+    draws_of,
+    feedback_of,
+    is_late_click,
+    is_scored,
+    outside,
+    sample_of,
+)
+from agents.learning.guard import Guard
 from agents.learning.ledger import Ledger
 from agents.learning.merge import Merge
-from agents.learning.outages import OutageGuard
 from agents.learning.steps import Entries, Serve, Step, Work
 from agents.learning.surprise import Surprises
 from agents.plan import Plan
@@ -50,10 +58,7 @@ class Learner:
         )
         self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
         self._ledger, self._cutter = Ledger(plan), Cutter(plan, self._freeze)
-        self._guard = OutageGuard(plan, self._empty, self._cell)
-        by_buckets = buckets > 0 and plan.model.delay == "buckets"
-        self._guarded = plan.outage.detect and plan.timed and by_buckets
-        self._watched = plan.layout.column_of(plan.watched)
+        self._guard = Guard(plan, self.funnel, self._empty, self._cell)
         self._publishes = plan.publish.every is not None
         self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
         self._canary = CanaryTally(plan)
@@ -82,6 +87,8 @@ class Learner:
                 self._cell_ends = on_grid(next_due, self._cell_at(next_due))
             stops = [end, *self._cutter.stops(next_due)]
             stops += [] if self._cell_ends is None else [self._cell_ends]
+            if self._guard.active and next_due is not None:
+                stops.append(on_grid(next_due, self._guard.step))
             rows, self.clock = self._merge.pop(min(stops))
             work = self._handle(rows) if len(rows) else None
             drifted = self.clock == self._cell_ends and self._upkeep()
@@ -109,7 +116,7 @@ class Learner:
         return {
             "horizon": None if self.horizon is None else format_duration(self.horizon),
             "calibration": self._surprises.summary(),
-            "outages": self._guard.outages(),
+            "outages": self._guard.alarms(),
             "canary": self._canary.summary(),
         }
 
@@ -147,36 +154,19 @@ class Learner:
         batch = self._look_up(rows)
         closing = np.flatnonzero(rows.fact == Fact.BUCKET)
         allowed = outside(rows, self.skips, self._plan)
-        if self._guarded:
-            slots = self.funnel.table.slot_of.take(batch.rows[:, self._watched])
-            hazards = self._ledger.of_clicks(rows, closing)["hazards"]
-            allowed &= self._guard.screen(rows, slots, hazards)
+        if self._guard.active:
+            allowed &= self._guard.screen(rows, batch.rows, self._ledger)
         if len(closing):
             self._closed_buckets = max(self._closed_buckets, int(rows.bucket[closing].max()) + 1)
-        outcome = self._learn(rows, batch, allowed)
-
-        scored = np.flatnonzero(is_scored(rows))
-        versions, served = np.zeros(len(scored), np.int64), np.full_like(outcome.scores, np.nan)
-        if self._publishes and len(scored):
-            slots = self.funnel.table.slots_of(batch.rows, scored)
-            self._cutter.add("traffic", Traffic(rows.due[scored], slots, outcome.scores))
-            if self.serve:
-                versions, served = self.serve(slots, rows.due[scored])
-        entries = np.empty(len(scored), self._ledger.entry)
-        predictions = (
-            self.funnel.predictions(outcome.scores),
-            served,
-            rows.amounts.take(scored, axis=0),
-        )
-        entries["predictions"] = np.concatenate(predictions, axis=1)
-        entries["scored_at"], entries["hazards"] = rows.due[scored], outcome.hazards
-        self._ledger.record(rows, scored, entries)
-
+        # A late click is scored again, since the ledger has let its impression go.
+        asked = is_scored(rows) | is_late_click(rows, self._plan)
+        outcome = self._learn(rows, batch, allowed, asked)
+        scored, versions = self._record(rows, batch, np.flatnonzero(asked), outcome)
         labels = np.flatnonzero(rows.fact == Fact.CLICK_LABEL)
         work = Work(
             rows=rows,
             campaigns=batch.rows[:, 0],
-            scored=Entries(scored, entries),
+            scored=scored,
             served_versions=versions,
             impressions=Entries(labels, self._ledger.of_impressions(rows, labels)),
             buckets=Entries(closing, self._ledger.of_clicks(rows, closing)),
@@ -186,12 +176,33 @@ class Learner:
         self._canary.add(rows, self.clock)
         return work
 
+    def _record(
+        self, rows: Examples, batch: Batch, asked: Array, outcome: Outcome
+    ) -> tuple[Entries, Array]:
+        """Enter predictions in the ledger. Returns those for new traffic, and their versions."""
+        new = is_scored(rows)[asked]
+        versions, served = np.zeros(len(asked), np.int64), np.full_like(outcome.scores, np.nan)
+        if self._publishes and len(asked):
+            slots = self.funnel.table.slots_of(batch.rows, asked)
+            traffic = Traffic(rows.due[asked], slots, outcome.scores)
+            self._cutter.add("traffic", traffic if new.all() else traffic[new])
+            if self.serve:
+                versions, served = self.serve(slots, rows.due[asked])
+        entries = np.empty(len(asked), self._ledger.entry)
+        online, incumbent = self.funnel.predictions(outcome.scores), rows.amounts.take(asked, 0)
+        entries["predictions"] = np.concatenate([online, served, incumbent], axis=1)
+        entries["scored_at"], entries["hazards"] = rows.due[asked], outcome.hazards
+        self._ledger.record(rows, asked, entries)
+        chosen = slice(None) if new.all() else new
+        return Entries(asked[chosen], entries[chosen]), versions[chosen]
+
     def _look_up(self, rows: Examples) -> Batch:
         draws = draws_of(rows, self._plan)
         return self.funnel.look_up(rows.codes, rows.time, is_scored(rows), rows.names, draws)
 
-    def _learn(self, rows: Examples, batch: Batch, allowed: Array) -> Outcome:
-        outcome = self.funnel.run(batch, feedback_of(rows, allowed, self.converters))
+    def _learn(self, rows: Examples, batch: Batch, allowed: Array, asked: Array) -> Outcome:
+        said = feedback_of(rows, self._plan, allowed, asked, self.converters)
+        outcome = self.funnel.run(batch, said)
         for head, scores in outcome.heads.items() if self._publishes else ():
             if head != "p_conversion" or self._plan.model.delay == "buckets":
                 slots = self.funnel.table.slots_of(batch.rows, scores.learned)
@@ -199,13 +210,8 @@ class Learner:
         return outcome
 
     def _upkeep(self) -> bool:
-        """What is done at the end of each cell of the grid. Returns whether rates have drifted."""
-        if self._guarded:
-            table, watched = self.funnel.table, self.funnel.exact_rows()[self._plan.watched]
-            names = {int(table.slot_of[row]): table.names[row] for row in watched.tolist()}
-            held = self._guard.upkeep(self.clock, names)
-            if len(held):
-                self._learn(held, self._look_up(held), outside(held, self.skips, self._plan))
+        """What is done at the end of each cell of the grid. Returns whether rates have changed."""
+        changed = self._guard.active and self._learn_held()
         forget_after = self._plan.features.forget_after
         if forget_after and self._last_upkeep > NEVER:
             sweep = forget_after // SWEEPS_TO_FORGET
@@ -214,7 +220,16 @@ class Learner:
         self.funnel.upkeep()
         elapsed = self.clock - self._last_upkeep
         self._cell_ends, self._last_upkeep = None, self.clock
-        return self._surprises.close_cell(elapsed)
+        return self._surprises.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
+
+    def _learn_held(self) -> bool:
+        """Learn the labels that the guard lets go. Returns whether it believed a change."""
+        rows, believed = self._guard.close_cell(self.clock)
+        if len(rows):
+            allowed = outside(rows, self.skips, self._plan)
+            rows = replace(rows, due=np.full(len(rows), self.clock))  # samples stay in order
+            self._learn(rows, self._look_up(rows), allowed, asked=np.zeros_like(allowed))
+        return believed
 
     def _freeze(self) -> tuple[Snapshot, int | None]:
         return self.funnel.snapshot(), self.horizon if self._plan.timed else None

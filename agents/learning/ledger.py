@@ -44,8 +44,8 @@ class Ledger:
         opens = (rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK)
         clicks = np.flatnonzero(opens & (rows.outcome == 1) & self._converts)
         kept = self._recall(self._impressions, rows, clicks).view(self._raw)
-        alone = rows.fact[clicks] == Fact.LONE_CLICK
-        kept[alone] = raw[scored.searchsorted(clicks[alone])]
+        own = np.isin(clicks, scored, kind="table")
+        kept[own] = raw[scored.searchsorted(clicks[own])]
         _add(self._clicks, rows, clicks, kept)
 
     def of_impressions(self, rows: Examples, labels: Array) -> Array:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agents.joining.counts import Counts
+from agents.joining.goals import unmet_goal
 from agents.joining.joiner import Joiner
 from agents.learning.feedback import converters_of
 from agents.learning.learner import Learner
@@ -23,6 +24,7 @@ from state.store import Store
 from streams.ahead import ahead
 from streams.columns import Array
 from streams.durations import format_duration
+from streams.errors import InputError
 from streams.examples import Parcel
 from streams.frames import Logs, LogSlice
 from streams.logs import Timeline
@@ -72,6 +74,9 @@ def run_backtest(
             if progress:
                 progress(piece.progress)
 
+    if problem := unmet_goal(joiner.event_names, plan.join.goal):
+        prepare(out)
+        raise InputError(problem)
     if versions and start is not None:
         versions.consider(learner.final_cut(), learner.clock)
     _save_state(plan, learner, versions, out / "state")

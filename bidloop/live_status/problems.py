@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from state.migrations import upgrade_outage
 from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from streams.kafka.control import Control
 from streams.kafka.reports import LearnerReport, PublisherReport, Reports
@@ -66,11 +67,12 @@ def data_problems(events: dict[str, dict[str, Any]], reports: Reports) -> Iterat
 def model_problems(
     control: Control, learner: LearnerReport, publisher: PublisherReport
 ) -> Iterator[str]:
-    for outage in learner.open_outages:
-        whose = "everyone" if outage["segment"] is None else f'"{outage["segment"]}"'
+    for outage in map(upgrade_outage, learner.open_outages):
+        whose = outage["segment"] and f'{outage["field"] or "advertiser"} "{outage["segment"]}"'
         yield (
-            f"No conversions have come for {whose} since {format_time(outage['start'])}. Check "
-            "the postbacks. Until they are back, the model learns nothing from the silence."
+            f"The {outage['feed']} of {whose or 'all traffic'} {outage['cause']}, from "
+            f"{format_time(outage['start'])}. {outage['remedy']} Until they are normal again, "
+            "the model learns nothing from them."
         )
     yield from publisher.problems
     if publisher.pinned is not None:

@@ -8,6 +8,7 @@ import jinja2
 
 from bidloop.report import charts, figures, plots, tables
 from bidloop.report.verdict import CROWDED, judge, judged_conversions
+from state.migrations import upgrade_outage
 
 REPORT_FILE = "report.html"
 
@@ -37,6 +38,7 @@ def write_report(out: Path, summary: Mapping[str, Any]) -> Path:
         "span",
     ):
         environment.filters[name] = getattr(figures, name)
+    environment.filters["upgrade_outage"] = upgrade_outage
     page = environment.get_template("report.html").render(
         summary=summary,
         metrics=summary["metrics"],

@@ -22,7 +22,13 @@ _MUCH_AT_STAKE = 0.1
 _MISSED_FOR_SURE = 10
 _WINDOWS_TO_TEST = 16 / 7
 """One to warm up, one to close, and enough between them for a fifth of the clicks to settle."""
-_MANY_DROPPED = 0.05
+_MANY_DROPPED, _TOO_MANY_DROPPED = 0.05, 0.15
+_UNUSED = {
+    "invalid": "invalid: rejected.csv says why",
+    "future": "dated in the future",
+    "unmatched": "unmatched: the parent is missing, or its window had closed",
+    "outside_window": "outside their window: check the clocks, and the window under [join]",
+}
 _ENOUGH_POSITIVES = 100
 CROWDED = 0.1
 """The collision rate from which a field is pointed out."""
@@ -211,13 +217,14 @@ def _on_ranking(ranking: Json | None) -> Iterator[Finding]:
 
 def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
     for kind, counts in summary["events"].items():
-        # Repeats and events past their window are to be expected; the rest may be lost labels.
-        lost = {name: counts["dropped"].get(name, 0) for name in ("invalid", "future", "unmatched")}
-        if sum(lost.values()) > _MANY_DROPPED * counts["read"]:
-            reasons = ", ".join(f"{number:,} {name}" for name, number in lost.items() if number)
-            share = figures.percent(sum(lost.values()) / counts["read"])
-            why = ": the parent is missing, or its window had closed" if lost["unmatched"] else ""
-            yield Finding("note", f"{share} of the {kind}s were not used.", f"{reasons}{why}.")
+        lost = {name: counts["dropped"].get(name, 0) for name in _UNUSED}
+        share = sum(lost.values()) / max(counts["read"] - counts["dropped"].get("duplicate", 0), 1)
+        if share > _MANY_DROPPED:
+            yield Finding(
+                "unsure" if share > _TOO_MANY_DROPPED else "note",
+                f"{figures.percent(share)} of the {kind}s were not used.",
+                "; ".join(f"{n:,} {_UNUSED[name]}" for name, n in lost.items() if n) + ".",
+            )
     records = summary.get("versions", [])
     if (held := sum(record["version"] is None for record in records)) > len(records) / 4:
         candidates = figures.counted(len(records), "candidate")
@@ -230,7 +237,9 @@ def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
         )
     if outages := summary.get("outages"):
         yield Finding(
-            "note", f"bidloop noticed {figures.counted(len(outages), 'postback outage')}."
+            "note",
+            f"bidloop raised {figures.counted(len(outages), 'alarm')} on the logs.",
+            "Outages lists them.",
         )
     if summary["model"]["delay"] == "oracle":
         yield Finding("unsure", "The oracle looks ahead, so no live model could do this well.")

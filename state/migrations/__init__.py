@@ -11,7 +11,7 @@ import numpy as np
 
 from state.store import Store
 from streams.columns import Array, pack, unpack
-from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
+from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
 
 STATE_FORMAT = 2
 READABLE_FORMATS = (1, STATE_FORMAT)
@@ -52,8 +52,26 @@ def upgrade_learner(state: dict[str, Any]) -> dict[str, Any]:
         return state
     merge, guard = state["merge"], state["guard"]
     merge["ahead"], merge["ready"] = list(map(_examples, merge["ahead"])), _examples(merge["ready"])
-    guard["held"] = _examples(guard["held"])
+    held, clock = _examples(guard["held"]), state["marks"][0]
+    state["guard"] = {
+        "alarms": [_alarm(record, clock) for record in guard["records"]],
+        "held": [{name: column[:0] for name, column in held.items()}, held],
+        "times": [NEVER] * 3,
+    }
     return state
+
+
+def upgrade_outage(outage: Mapping[str, Any]) -> dict[str, Any]:
+    """An item of `outages` in a summary or a learner's report."""
+    told = {"feed": "conversions", "cause": "went missing", "remedy": "Check the postbacks."}
+    return {**told, "field": None, "believed": False, **outage}
+
+
+def _alarm(record: Mapping[str, Any], clock: int) -> dict[str, Any]:
+    """A silence of conversions. Its watch is not kept, so it ends here."""
+    end = clock if record["end"] is None else record["end"]
+    whose = {"owner": -1 if record["owner"] else 0, "feed": 1, "field": None}
+    return {**record, **whose, "observed": 0, "expected": 0, "until": end, "end": end}
 
 
 def _examples(columns: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,0 +1,185 @@
+"""What follows from the watches at the end of a cell: alarms, their ends, and beliefs."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from agents.learning.guard.alarms import Alarm, patience, ratio_of, surprise
+from agents.learning.guard.watches import (
+    CAME,
+    CLICKS,
+    EVERYONE,
+    EXTREMES,
+    FALLS,
+    FEWEST,
+    MOST,
+    OPEN,
+    RHYTHM_DAYS,
+    RISES,
+    SUSPICIOUS,
+)
+from agents.settings import OutageSettings
+from streams.columns import Array
+from streams.durations import DAY
+
+ADVERTISER, PUBLISHER = 1, 2
+"""What a watch is of, beside EVERYONE."""
+
+_MAX_ALARMS = 1000
+_LEAST_CHANGE = 0.25
+"""The log of a ratio. Anything nearer to the prediction raises no alarm, however sure it is."""
+_ORDINARY_CHANGE = math.log(3)
+_EVERYONES_LEAD = 2.0
+"""Where one advertiser is all of the traffic, the alarm is for everyone."""
+
+
+class Belief(NamedTuple):
+    """A change that has lasted, and that the model is to follow quickly."""
+
+    owner: int
+    feed: int
+    change: float
+    """The log of its ratio."""
+
+
+class _Case(NamedTuple):
+    owner: int
+    start: int
+    observed: float
+    expected: float
+    surprise: float
+    """As far as the sender's habit does not explain it."""
+    ongoing: bool
+
+
+class Rulings:
+    def __init__(
+        self, settings: OutageSettings, name: Callable[[int], tuple[str | None, str | None]]
+    ) -> None:
+        """`name` gives the field and the value that a watch is of."""
+        self._settings, self._name = settings, name
+        self.alarms: list[Alarm] = []
+
+    def open_alarms(self) -> list[Alarm]:
+        return [alarm for alarm in self.alarms if alarm.end is None]
+
+    def rule(self, watches: Array, kinds: Array, suspects: Array, clock: int) -> list[Belief]:
+        """`kinds` says what each watch is of, and `suspects` [n, 2] which passed a limit."""
+        beliefs = []
+        for alarm in self.open_alarms():
+            beliefs += self._follow(alarm, watches, kinds, clock)
+        for feed in np.flatnonzero(suspects.any(axis=0)).tolist():
+            owners = np.flatnonzero(suspects[:, feed]).tolist()
+            for tests in (FALLS, RISES):
+                cases = [case for owner in owners if (case := _case(watches, owner, feed, tests))]
+                if cases:
+                    beliefs += self._try(cases, watches, kinds, feed, tests, clock)
+        ended = [alarm for alarm in self.alarms[:-_MAX_ALARMS] if alarm.end is not None]
+        self.alarms = [alarm for alarm in self.alarms if alarm not in ended]
+        return beliefs
+
+    def _follow(self, alarm: Alarm, watches: Array, kinds: Array, clock: int) -> list[Belief]:
+        watch = watches[alarm.owner, alarm.feed]
+        cell = watch["cell"].tolist()
+        expected = cell[FEWEST] * watch["low"] if alarm.falls else cell[MOST] * watch["high"]
+        recovered = alarm.follow(cell[CAME], float(expected), float(watch["stale"]), clock)
+        alarm.late += float(watch["late"])
+        watch["stale_before"] = alarm.until
+        case = _Case(alarm.owner, alarm.start, alarm.observed, alarm.expected, 0.0, True)
+        waited = alarm.until if clock - alarm.start < self._settings.longest else clock
+        alarm.believed = not recovered and self._has_lasted(case, watch, alarm.feed, kinds, waited)
+        if not recovered and not alarm.believed:
+            return []
+        alarm.end, watch["alarmed"] = clock, False
+        _restart(watches, [alarm.owner], alarm.feed, slice(None))
+        if alarm.believed:
+            return [_believe(case, watch, alarm.feed)]
+        if not alarm.was_delay:  # a loss or a flood is no habit, however often it comes
+            days = np.arange(alarm.start // DAY, clock // DAY + 1) % RHYTHM_DAYS
+            watch["rhythm"][days, EXTREMES] = 0
+        return []
+
+    def _try(
+        self, cases: list[_Case], watches: Array, kinds: Array, feed: int, tests: slice, clock: int
+    ) -> list[Belief]:
+        """One accident shows in several watches. Only those of the likeliest kind answer for it."""
+        likeliest = max(cases, key=lambda c: c.surprise + _EVERYONES_LEAD * (c.owner == EVERYONE))
+        others = [case.owner for case in cases if kinds[case.owner] != kinds[likeliest.owner]]
+        beliefs, settled = [], False
+        for case in cases:
+            watch, change = watches[case.owner, feed], _change(case)
+            if case.owner in others:
+                continue
+            if case.ongoing and self._has_lasted(case, watch, feed, kinds, clock):
+                beliefs.append(_believe(case, watch, feed))
+                _restart(watches, [case.owner], feed, tests)
+            elif case.surprise >= self._settings.missing and abs(change) >= _LEAST_CHANGE:
+                self._raise(case, watch, feed, clock)
+            else:
+                continue
+            settled = True
+        if settled and likeliest.owner == EVERYONE:
+            _restart(watches, np.arange(1, len(watches)), feed, tests)
+        elif settled:
+            _restart(watches, [EVERYONE, *others], feed, tests)
+        return beliefs
+
+    def _raise(self, case: _Case, watch: np.void, feed: int, clock: int) -> None:
+        field, segment = self._name(case.owner)
+        seen = case.start, clock, case.observed, case.expected
+        self.alarms.append(Alarm(case.owner, feed, field, segment, *seen, until=clock))
+        self.alarms[-1].late = float(watch["late"])
+        watch["alarmed"], watch["doubted_since"], watch["stale_before"] = True, case.start, clock
+
+    def _has_lasted(self, case: _Case, watch: np.void, feed: int, kinds: Array, until: int) -> bool:
+        change, before = _change(case), float(watch["believed"])
+        undoes = change * before < 0 and abs(change) < 1.5 * abs(before)
+        # A new ad or a sale does this to an advertiser. Only missing orders are doubted there.
+        ordinary = abs(change) < _ORDINARY_CHANGE and (feed == CLICKS or change > 0)
+        if undoes or (ordinary and kinds[case.owner] == ADVERTISER):
+            return True
+        known_for = case.start - int(watch["first_heard"])
+        return until - case.start >= min(patience(change, self._settings.longest), known_for)
+
+
+def _case(watches: Array, owner: int, feed: int, tests: slice) -> _Case | None:
+    """The stretch with the most evidence, among the tests that passed their limits."""
+    watch, cases = watches[owner, feed], []
+    for peak, now, limit in zip(
+        *(watch[name][tests].tolist() for name in ("peaks", "tests", "limits")), strict=True
+    ):
+        start, observed, expected, score = peak
+        if score > limit and not watch["alarmed"]:
+            expected = max(expected, 1.0)  # a few events in one instant are no flood
+            beyond_habit = surprise(observed, expected) * (1 - (limit - SUSPICIOUS) / score)
+            ongoing = now[-1] > max(limit, score - SUSPICIOUS / 2)
+            cases.append(_Case(owner, start, observed, expected, beyond_habit, ongoing))
+    return max(cases, key=lambda case: case.surprise, default=None)
+
+
+def _change(case: _Case) -> float:
+    return math.log(ratio_of(case.observed, case.expected))
+
+
+def _believe(case: _Case, watch: np.void, feed: int) -> Belief:
+    """Predictions that were made before it stay off for a while, and that is now in order."""
+    change = _change(case)
+    if change < 0:
+        watch["level"], watch["low"] = 0, 0
+    else:
+        watch["level"] = case.observed, *[case.expected / watch["high"]] * 2
+        watch["high"] *= math.exp(change)
+    watch["believed"] = 0.0 if change * watch["believed"] < 0 else change + watch["believed"]
+    return Belief(case.owner, feed, change)
+
+
+def _restart(watches: Array, owners: list[int] | Array, feed: int, tests: slice) -> None:
+    """Drop these tests' evidence, in those of the watches that have no alarm."""
+    calm = np.asarray(owners, np.intp)[~watches["alarmed"][owners, feed]]
+    for name in ("tests", "peaks"):
+        watches[name]["score"][calm, feed, tests] = 0
+    left = watches["tests"][calm, feed]
+    passed = left["score"] > watches["limits"][calm, feed]
+    watches["doubted_since"][calm, feed] = np.where(passed, left["start"], OPEN).min(axis=1)

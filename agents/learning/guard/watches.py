@@ -1,0 +1,176 @@
+"""Watches: each compares one feed's events with what was predicted, for one part of the traffic.
+
+A watch runs a CUSUM test for each of RATIOS. A test's score is the log of how much better that
+ratio explains the events since its `start` than the predictions do. It restarts at zero.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from streams.columns import Array
+from streams.durations import DAY, HOUR
+from streams.kernels import kernel, step
+
+CLICKS, CONVERSIONS = range(2)
+EVERYONE = 0
+"""The watch over all traffic. As an advertiser's or publisher's watch, it stands for none."""
+RATIOS = (0.2, 0.7, 1.4, 4.0)
+FALLS, RISES, EXTREMES = slice(0, 2), slice(2, 4), slice(0, 4, 3)
+OPEN = np.iinfo(np.int64).max
+SUSPICIOUS = 7.0
+"""Above this score labels are held. Chance gets there once in some 20,000 events."""
+RHYTHM_DAYS = 22
+"""Long enough to hold three of anything weekly."""
+
+_LOG_RATIOS = tuple(np.log(RATIOS).tolist())
+_RHYTHM_MARGIN = 1.5
+_LEVEL_EVENTS = 1000.0
+_FIRST_CELLS, _WARM_CELLS = 3, 12
+_LONGEST_WARM_UP = 3 * DAY
+
+TEST = np.dtype([("start", "i8"), ("observed", "f8"), ("expected", "f8"), ("score", "f8")])
+WATCH = np.dtype(
+    [
+        ("tests", TEST, (len(RATIOS),)),
+        ("limits", "f8", (len(RATIOS),)),  # the scores that are suspicious here
+        ("doubted_since", "i8"),  # or OPEN
+        ("alarmed", "?"),
+        ("low", "f8"),  # events are in order from `low` to `high` times the prediction
+        ("high", "f8"),
+        ("cell", "f8", (3,)),  # in this cell: events, and the fewest and most predicted
+        ("flow", "f8", (2,)),  # the fewest and most conversions due per microsecond
+        ("flowed_until", "i8"),
+        ("stale", "f8"),  # events in this cell that happened before `stale_before`
+        ("stale_before", "i8"),
+        ("late", "f8"),  # clicks in this cell that came after their window
+        ("peaks", TEST, (len(RATIOS),)),  # each test at its highest in this cell
+        ("level", "f8", (3,)),  # like `cell`, over calm cells
+        ("rate", "f8"),  # events predicted per day
+        ("rhythm", "f4", (RHYTHM_DAYS, len(RATIOS))),  # each day's highest scores, over `rate`
+        ("usual", "f4", (len(RATIOS),)),
+        ("day", "i8"),
+        ("heard", "i8"),  # in so many cells
+        ("first_heard", "i8"),
+        ("believed", "f8"),  # the log of the changes that were believed of late
+    ],
+    align=True,
+)
+CAME, FEWEST, MOST = range(3)
+
+
+@step
+def flow_until(watch: Any, now: int) -> None:
+    """Count the conversions that fell due since this was last called."""
+    since = watch.flowed_until
+    if now > since and watch.flow[1] > 0:
+        observe(watch, 0.0, watch.flow[0] * (now - since), watch.flow[1] * (now - since), since)
+    watch.flowed_until = max(now, since)
+
+
+@step
+def observe(watch: Any, came: float, fewest: float, most: float, since: int) -> None:
+    watch.cell[CAME] += came
+    watch.cell[FEWEST] += fewest
+    watch.cell[MOST] += most
+    doubted_since = OPEN
+    for j in range(len(RATIOS)):
+        test, peak = watch.tests[j], watch.peaks[j]
+        expected = fewest * watch.low if RATIOS[j] < 1 else most * watch.high
+        if test.score == 0:
+            test.start, test.observed, test.expected = since, 0.0, 0.0
+        test.observed += came
+        test.expected += expected
+        test.score = max(test.score + came * _LOG_RATIOS[j] - expected * (RATIOS[j] - 1), 0.0)
+        if test.score > peak.score:
+            peak.start, peak.score = test.start, test.score
+            peak.observed, peak.expected = test.observed, test.expected
+        if test.score > watch.limits[j]:
+            doubted_since = min(doubted_since, test.start)
+    if not watch.alarmed:
+        watch.doubted_since = doubted_since
+
+
+@kernel
+def find_suspects(watches: Array, now: int, suspects: Array) -> int:
+    """At the end of a cell, mark the watches in which a test passed its limit. Counts them."""
+    count = 0
+    for owner in range(len(watches)):
+        flow_until(watches[owner, CONVERSIONS], now)
+        for feed in (CLICKS, CONVERSIONS):
+            watch, passed = watches[owner, feed], False
+            for j in range(len(RATIOS)):
+                passed |= watch.peaks[j].score > watch.limits[j]
+            suspects[owner, feed] = passed and not watch.alarmed
+            count += suspects[owner, feed]
+    return count
+
+
+@kernel
+def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
+    """Learn from the cell what is normal for each watch."""
+    for owner in range(len(watches)):
+        for feed in (CLICKS, CONVERSIONS):
+            watch = watches[owner, feed]
+            if watch.cell[CAME]:
+                watch.first_heard = watch.first_heard if watch.heard else now
+                watch.heard += 1
+            if watch.cell[MOST] or watch.cell[CAME]:
+                if not suspects[owner, feed] and not watch.alarmed:
+                    _learn_level(watch, elapsed)
+                fade = np.exp(-elapsed / (12 * HOUR))
+                watch.rate += (watch.cell[FEWEST] * DAY / elapsed - watch.rate) * (1 - fade)
+            _learn_rhythm(watch, now)
+            if watch.believed and not watch.alarmed:
+                watch.believed *= np.exp(-elapsed / (RHYTHM_DAYS * DAY))
+            watch.cell[:], watch.stale, watch.late = 0, 0, 0
+
+
+@step
+def _learn_level(watch: Any, elapsed: int) -> None:
+    """Anything from the prediction to how events have compared with it so far is in order."""
+    level = watch.level
+    fade = max(_LEVEL_EVENTS / max(level[CAME], level[MOST], _LEVEL_EVENTS), np.exp(-elapsed / DAY))
+    for part in range(len(level)):
+        level[part] = level[part] * fade + watch.cell[part]
+    chance = np.sqrt(level[CAME])
+    watch.low = min(max(level[CAME] - chance, 0.0) / (level[FEWEST] + 1), 1.0)
+    watch.high = max((level[CAME] + chance + 1) / (level[MOST] + 1), 1.0)
+    if 0 < watch.heard <= _FIRST_CELLS:  # a new model's first predictions are mere priors
+        level[:] = 0
+
+
+@step
+def _learn_rhythm(watch: Any, now: int) -> None:
+    """A score that was reached on three of the last days is this sender's habit."""
+    today, age = now // DAY, now - watch.first_heard
+    changed = today != watch.day
+    for day in range(max(watch.day, today - RHYTHM_DAYS) + 1, today + 1):
+        watch.rhythm[(day + 2) % RHYTHM_DAYS] = 0
+    watch.day = today
+    warm = watch.heard >= _WARM_CELLS or (watch.heard > 0 and age >= _LONGEST_WARM_UP)
+    for j in range(len(RATIOS)):
+        peak = watch.peaks[j]
+        ready = warm and (age >= DAY or j == 0 or j == len(RATIOS) - 1)
+        if peak.score > SUSPICIOUS and watch.rate > 0:
+            size, changed = (peak.score - SUSPICIOUS) / watch.rate, True
+            # One stretch counts for the day of its start. While warming up it counts for three.
+            first = max(peak.start // DAY, today - 3) if ready else today
+            for day in range(first, first + (1 if ready else 3)):
+                slot = day % RHYTHM_DAYS
+                watch.rhythm[slot, j] = max(watch.rhythm[slot, j], size)
+        if changed:
+            watch.usual[j] = _third_largest(watch.rhythm[:, j])
+        habit = _RHYTHM_MARGIN * watch.usual[j] * watch.rate
+        watch.limits[j] = SUSPICIOUS + habit if ready else np.inf
+        peak.score = 0.0
+
+
+@step
+def _third_largest(sizes: Array) -> float:
+    first = second = third = 0.0
+    for size in sizes:
+        third = max(third, min(second, size))
+        second = max(second, min(first, size))
+        first = max(first, size)
+    return third
