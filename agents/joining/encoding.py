@@ -104,6 +104,15 @@ def mix(*parts: Array) -> Array:
     return mixed
 
 
+def read_orders(frame: pl.DataFrame, goal: str | None) -> pl.DataFrame:
+    """Conversions as the join takes them: with the `value` that counts, whether each `converts`,
+    and an `order` that repeats share."""
+    value = _column(frame, "value", np.nan) + 0.0
+    order, is_goal, value = _as_orders(frame, np.zeros(len(frame), np.uint64), value, goal)
+    found = {"order": order, "converts": is_goal & ~(value < 0), "value": value}
+    return frame.with_columns(pl.Series(name, v, nan_to_null=True) for name, v in found.items())
+
+
 def _as_orders(
     frame: pl.DataFrame, key: Array, value: Array, goal: str | None
 ) -> tuple[Array, Array, Array]:

@@ -38,7 +38,7 @@ class Join:
     matched: float
     """The share of the children whose parent is in the logs."""
     rate: float
-    """The share of the parents that have a child."""
+    """The share of the parents that have a child. Browsing and refunds are no conversions."""
     window: int
     within: float | None
     """The share of the matched children that happened within the window."""
@@ -88,11 +88,8 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
 
 
 def _without_repeats(events: pl.DataFrame, kind: Kind) -> pl.DataFrame:
-    if kind is not Kind.CONVERSION:
-        return events.unique("id", keep="first", maintain_order=True)
-    order = pl.col("event_id") if "event_id" in events.columns else pl.lit(None, pl.String)
-    rest = [pl.when(order.is_null()).then(n) for n in ("time", "event", "value") if n in events]
-    return events.filter(pl.struct("id", order.alias("order"), *rest).is_first_distinct())
+    same = ["id", "order"] if kind is Kind.CONVERSION else ["id"]
+    return events.unique(same, keep="first", maintain_order=True)
 
 
 def _mistakes_within(
@@ -130,6 +127,7 @@ def _join(
 ) -> None:
     limit = min(found.seen[parent].limit, found.seen[child].limit)
     parents, children = (_without_repeats(found.seen[k].sample(limit), k) for k in (parent, child))
+    children = children.filter("converts") if child is Kind.CONVERSION else children
     if not len(parents) or not len(children):
         return
     pairs = children.join(parents.select("id", start="time"), on="id", maintain_order="left")
@@ -143,13 +141,16 @@ def _join(
         matched=len(pairs) / len(children),
         rate=int(outcome.sum()) / len(parents),
         window=window,
-        within=float(((delays >= 0) & (delays <= window)).mean()) if measured else None,
+        within=float(((delays >= -config.join.grace) & (delays <= window)).mean())
+        if measured
+        else None,
         delays=[int(delay) for delay in np.quantile(firsts, QUANTILES)] if measured else [],
     )
     findings.joins.append(join)
     findings.mistakes += _unmatched(parents, children, join)
     if measured:
-        findings.mistakes += _odd_delays(firsts, join)
+        by_day = np.median(pairs["time"].to_numpy() % MINUTE) == MINUTE - 1
+        findings.mistakes += _odd_delays(firsts, join, by_day)
         late = (pairs["received"] - pairs["start"]).to_numpy() > window + config.join.grace
         if (share := (late & (delays <= window)).mean()) > 0.05 and child is Kind.CONVERSION:
             findings.mistakes.append(
@@ -191,13 +192,16 @@ def _unmatched(parents: pl.DataFrame, children: pl.DataFrame, join: Join) -> Ite
         )
 
 
-def _odd_delays(delays: Array, join: Join) -> Iterator[str]:
-    """A wrong time zone moves the shortest delays from about zero to about its offset."""
+def _odd_delays(delays: Array, join: Join, by_day: bool) -> Iterator[str]:
+    """A wrong time zone moves the shortest delays from about zero to about its offset.
+
+    `by_day` says that the children stand at the ends of their days, which does so too.
+    """
     shortest = float(np.quantile(delays, 0.02))
     offset = round(shortest / _ZONE_STEP) * _ZONE_STEP
     zone = f"The time zone may be off by {format_duration(abs(offset))}: set timezone under"
     zone += f" [{join.parent}s] and [{join.child}s]."
-    enough = len(delays) >= _ENOUGH
+    enough = len(delays) >= _ENOUGH and not by_day
     if (delays < 0).mean() > 0.05:
         cause = zone if 0 < -offset <= _WIDEST_OFFSET else "Check the clocks, and time_format."
         share = (delays < 0).mean()

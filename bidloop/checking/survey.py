@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from agents.joining.encoding import read_orders
+from agents.joining.goals import count_names
 from streams.frames import Kind, Logs, Rejection
 
 SAMPLE_ROWS = 300_000
@@ -55,12 +57,17 @@ class Survey:
     examples: dict[tuple[Kind, str], Rejection] = field(default_factory=dict)
     without_id: int = 0
     """Conversions that will be attributed by their user. They are not among those seen."""
+    event_names: Counter[str] = field(default_factory=Counter)
 
 
-def survey(logs: Logs, progress: Callable[[float], None]) -> Survey:
+def survey(logs: Logs, goal: str | None, progress: Callable[[float], None]) -> Survey:
     found = Survey()
     for piece in logs:
         for kind, frame in piece.frames.items():
+            if kind is Kind.CONVERSION:
+                unnamed = pl.repeat("", len(frame), eager=True)
+                count_names(found.event_names, frame.get_column("event", default=unnamed), goal)
+                frame = read_orders(frame, goal)
             found.without_id += frame["id"].null_count()
             if len(named := frame.drop_nulls("id")):
                 found.seen.setdefault(kind, Seen()).add(named)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--strict", is_flag=True, help="Exit with status 2 if anything looks wrong.")
 def command(config_path: Path, as_json: bool, strict: bool) -> None:
     """Read the logs without training, and point out likely mistakes."""
+    from agents.joining.goals import unmet_goal
     from bidloop.checking.findings import examine
     from bidloop.checking.survey import survey
     from bidloop.config import load_config
@@ -30,12 +31,16 @@ def command(config_path: Path, as_json: bool, strict: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = open_logs(config, Path(scratch))
         with progress_bar("Reading") as progress:
-            findings = examine(survey(logs, progress), config, logs.timed)
-    findings.mistakes += logs.warnings
+            found = survey(logs, config.join.goal, progress)
+    findings = examine(found, config, logs.timed)
+    unmet = unmet_goal(found.event_names, config.join.goal)
+    findings.mistakes += [*filter(None, [unmet]), *logs.warnings]
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(findings), indent=2))
     else:
         _show(findings)
+    if unmet:
+        raise InputError(f"{config_path}: {unmet}")
     if strict and findings.mistakes:
         raise InputError(f"{config_path}: the logs show likely mistakes.")
 

@@ -9,6 +9,8 @@ from typing import Any
 import polars as pl
 
 from agents.experiment_settings import ExperimentSettings
+from agents.joining.encoding import read_orders
+from agents.joining.goals import count_names, unmet_goal
 from bidloop.config import Config
 from bidloop.experiments.pending import Pending
 from streams.errors import InputError
@@ -32,7 +34,7 @@ class Activity:
     ads: pl.DataFrame
     """By user, the experiment's `impressions` and `spend`, and how many were `priced`."""
     orders: pl.DataFrame
-    """Each conversion once: `user`, `time`, `value`, and `touched` if an ad is credited with it."""
+    """Each conversion and refund once: `user`, `time`, `value`, and `touched` if an ad has it."""
     entries: pl.DataFrame | None
     """By user, from the bids: when they `entered`, their `bids`, `logged_cell` and features."""
     arrived: float
@@ -72,12 +74,18 @@ class UserLogs:
             for kind, table in self._config.tables().items()
         }
         logs, orders, last = self._open(tables), [], 0
+        goal, names = self._config.join.goal, Counter[str]()
         for frames, until in self._slices(logs, self.warnings.append):
-            orders.append(frames[Kind.CONVERSION].with_columns(pl.col(pl.String) + ""))
+            count_names(names, frames[Kind.CONVERSION]["event"], goal)
+            found = read_orders(frames[Kind.CONVERSION], goal)
+            found = found.filter(pl.col("converts") | (pl.col("value") < 0))
+            orders.append(found.with_columns(pl.col(pl.String) + ""))
             last = until or last
+        if problem := unmet_goal(names, goal):
+            raise InputError(problem)
         wanted = pl.concat(orders)
-        if goal := self._config.join.goal:
-            wanted = wanted.filter(event=goal)
+        if not (wanted["value"] > 0).any():  # the refunds are of something else than the goal
+            wanted = wanted.filter("converts")
         pending = Pending(self._config.join.closes[-1], last)
         ads, touches = self._ads(logs, wanted, pending)
         credited = self._credited(wanted, touches)
@@ -127,15 +135,9 @@ class UserLogs:
             )  # fmt: skip
             by_user = pl.when(pl.col("id").is_null()).then("at")
             orders = orders.with_columns(touched=pl.coalesce("touched", by_user)).drop("at")
-        named, orders = pl.col("event_id").is_not_null(), orders.sort("touched", nulls_last=True)
-        whose = pl.coalesce("user", "id").alias("whose")
-        orders = orders.with_columns(whose)
-        return pl.concat(
-            [
-                orders.filter(named).unique(["whose", "event_id"], keep="first"),
-                orders.filter(~named).unique(["whose", "time", "event", "value"], keep="first"),
-            ]
-        ).select("user", "time", "received", "value", "touched")
+        orders = orders.with_columns(whose=pl.coalesce("user", "id"))
+        orders = orders.sort("touched", nulls_last=True).unique(["whose", "order"], keep="first")
+        return orders.select("user", "time", "received", "value", "touched")
 
     def _entries(self) -> pl.DataFrame | None:
         settings = self._settings

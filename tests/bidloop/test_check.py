@@ -88,6 +88,35 @@ def test_strict_fails_on_a_mistake(tmp_path):
     assert "differ only in case" in result.stdout
 
 
+def test_a_goal_that_matches_no_event_is_refused(tmp_path):
+    rows = changed("conversions", event=lambda row: "af_purchase")
+    config = write_funnel(tmp_path, rows, FUNNEL + '[join]\ngoal = "purchase"')
+    with pytest.raises(InputError, match=r'goal is "purchase".*They have: "af_purchase"'):
+        check(config)
+    config.write_text(FUNNEL + '[join]\ngoal = "AF Purchase"')
+    assert check(config)["mistakes"] == []
+
+
+@pytest.mark.parametrize(("goal", "bought"), [("", BOUGHT), ('goal = "page_view"', CLICKED)])
+def test_browsing_and_refunds_are_neither_conversions_nor_repeats(tmp_path, goal, bought):
+    orders = [row | {"event": "purchase", "event_id": "o"} for row in ROWS["conversions"]]
+    refunds = [row | {"event": "refund"} for row in orders]
+    refunds += [row | {"value": -1.0} for row in orders]
+    views = [orders[0] | row | {"event": "page_view", "event_id": ""} for row in ROWS["clicks"]]
+    rows = ROWS | {"conversions": orders + refunds + views}
+    found = check(write_funnel(tmp_path, rows, f"{FUNNEL}[join]\n{goal}"))
+    assert found["events"][2]["repeats"] == 0
+    assert found["joins"][1]["rate"] == len(bought) / len(CLICKED)
+
+
+def test_conversions_dated_by_their_day_are_no_sign_of_a_wrong_zone(tmp_path):
+    by_day = (row for row in ROWS["conversions"] if 6 < row["time"].hour < 20)
+    rows = ROWS | {"conversions": [row | {"time": row["time"].date()} for row in by_day]}
+    found = check(write_funnel(tmp_path, rows))
+    assert found["joins"][1]["within"] == 1
+    assert not any("may be off" in mistake for mistake in found["mistakes"])
+
+
 def test_a_long_log_is_sampled_by_whole_auctions(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "SAMPLE_ROWS", 200)
     found = check(write_funnel(tmp_path, ROWS))

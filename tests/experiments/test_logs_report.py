@@ -190,6 +190,29 @@ def test_each_impression_and_order_counts_once_and_for_the_right_user(tmp_path):
         assert words in " ".join(found["warnings"])
 
 
+def test_what_converts_is_decided_as_for_the_models(tmp_path):
+    design = 'cells = [{name = "off", share = 0.5, holdout = true}, {name = "on", share = 0.5}]'
+    day = "2026-01-01 12:00"
+    (tmp_path / "impressions.csv").write_text(f"id,time,user\na,{day},42")
+    (tmp_path / "clicks.csv").write_text(f"id,time\na,{day}")
+    events = ["Purchase,o,10", "Purchase,o,10", "refund,o,4", "add_to_cart,,99", "install,,"]
+    rows = [f"{who},{day},{event}" for who in ("a,", ",user-1") for event in events]
+    (tmp_path / "conversions.csv").write_text(
+        "\n".join(["id,user,time,event,event_id,value", *rows])
+    )
+
+    def totals(goal):
+        config = tmp_path / "bidloop.toml"
+        config.write_text(f'{LOGS}{goal}\n[experiment]\nname = "spring"\n{design}')
+        return [report(config)["cells"]["on"][key] for key in ("conversions", "revenue")]
+
+    assert totals("") == [2, 6]
+    assert totals('goal = "purchase"') == [1, 6]
+    assert totals('goal = "install"') == [1, 0]
+    with pytest.raises(InputError, match='goal is "signup"'):
+        totals('goal = "signup"')
+
+
 def test_a_short_log_says_that_later_conversions_are_unknown():
     pending, times = Pending(window=7000, last=1000), np.arange(1000)
     pending.add_ads(times, times >= 0)
