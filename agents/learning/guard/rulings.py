@@ -95,7 +95,7 @@ class Rulings:
         alarm.end, watch["alarmed"] = clock, False
         _restart(watches, [alarm.owner], alarm.feed, slice(None))
         if alarm.believed:
-            return [_believe(case, watch, alarm.feed)]
+            return [_believe(case, watches, kinds, alarm.feed)]
         if not alarm.was_delay:  # a loss or a flood is no habit, however often it comes
             days = np.arange(alarm.start // DAY, clock // DAY + 1) % RHYTHM_DAYS
             watch["rhythm"][days, EXTREMES] = 0
@@ -113,7 +113,7 @@ class Rulings:
             if case.owner in others:
                 continue
             if case.ongoing and self._has_lasted(case, watch, feed, kinds, clock):
-                beliefs.append(_believe(case, watch, feed))
+                beliefs.append(_believe(case, watches, kinds, feed))
                 _restart(watches, [case.owner], feed, tests)
             elif case.surprise >= self._settings.missing and abs(change) >= _LEAST_CHANGE:
                 self._raise(case, watch, feed, clock)
@@ -163,15 +163,18 @@ def _change(case: _Case) -> float:
     return math.log(ratio_of(case.observed, case.expected))
 
 
-def _believe(case: _Case, watch: np.void, feed: int) -> Belief:
-    """Predictions that were made before it stay off for a while, and that is now in order."""
-    change = _change(case)
-    if change < 0:
-        watch["level"], watch["low"] = 0, 0
-    else:
-        watch["level"] = case.observed, *[case.expected / watch["high"]] * 2
-        watch["high"] *= math.exp(change)
-    watch["believed"] = 0.0 if change * watch["believed"] < 0 else change + watch["believed"]
+def _believe(case: _Case, watches: Array, kinds: Array, feed: int) -> Belief:
+    """Predictions made before it stay off for a while, in each watch that shares the traffic."""
+    change, watches = _change(case), watches[:, feed]
+    own = watches[case.owner]
+    share = min(own["rate"] / max(watches["rate"][EVERYONE], 1e-9), 1.0)
+    shares = np.where(kinds == kinds[case.owner], 0, share)
+    shares[case.owner] = 1
+    # A fall shows only by and by, so it may well be deeper than it has been on average.
+    factors = 1 + shares * math.expm1(2 * change if change < 0 else change)
+    watches["low" if change < 0 else "high"] *= factors
+    watches["level"][:, CAME] *= factors
+    own["believed"] = 0.0 if change * own["believed"] < 0 else change + own["believed"]
     return Belief(case.owner, feed, change)
 
 

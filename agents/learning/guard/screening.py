@@ -13,6 +13,7 @@ from agents.learning.guard.watches import (
     observe,
 )
 from streams.columns import Array
+from streams.durations import HOUR
 from streams.examples import Fact
 from streams.kernels import kernel, step
 
@@ -86,10 +87,10 @@ def listen(
             elif fact == Fact.CONVERSION:
                 watch.stale += rows.happened[i] < watch.stale_before
                 if windows.trusted[bucket]:
-                    observe(watch, 1.0, 0.0, 0.0, due)
+                    observe(watch, 1.0, 0.0, 0.0, due, due - rows.happened[i] > HOUR)
             elif sound and rows.chance[i] >= 0:
                 came = rows.outcome[i] == (1 if feed == CLICKS else 0)
-                observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i])
+                observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i], False)
         verdicts[i] = _verdict(watches, accidents, windows, rows, i)
 
 

@@ -64,12 +64,14 @@ def flow_until(watch: Any, now: int) -> None:
     """Count the conversions that fell due since this was last called."""
     since = watch.flowed_until
     if now > since and watch.flow[1] > 0:
-        observe(watch, 0.0, watch.flow[0] * (now - since), watch.flow[1] * (now - since), since)
+        fewest, most = watch.flow[0] * (now - since), watch.flow[1] * (now - since)
+        observe(watch, 0.0, fewest, most, since, False)
     watch.flowed_until = max(now, since)
 
 
 @step
-def observe(watch: Any, came: float, fewest: float, most: float, since: int) -> None:
+def observe(watch: Any, came: float, fewest: float, most: float, since: int, overdue: bool) -> None:
+    """An event that is `overdue` was missing earlier, and so is no sign of a rise."""
     watch.cell[CAME] += came
     watch.cell[FEWEST] += fewest
     watch.cell[MOST] += most
@@ -79,9 +81,10 @@ def observe(watch: Any, came: float, fewest: float, most: float, since: int) -> 
         expected = fewest * watch.low if RATIOS[j] < 1 else most * watch.high
         if test.score == 0:
             test.start, test.observed, test.expected = since, 0.0, 0.0
-        test.observed += came
+        counted = 0.0 if overdue and RATIOS[j] > 1 else came
+        test.observed += counted
         test.expected += expected
-        test.score = max(test.score + came * _LOG_RATIOS[j] - expected * (RATIOS[j] - 1), 0.0)
+        test.score = max(test.score + counted * _LOG_RATIOS[j] - expected * (RATIOS[j] - 1), 0.0)
         if test.score > peak.score:
             peak.start, peak.score = test.start, test.score
             peak.observed, peak.expected = test.observed, test.expected
