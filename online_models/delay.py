@@ -30,8 +30,11 @@ class Feedback:
     bucket: Array
     converted_in: Array
     """Where a bucket closes: the bucket of the first order so far, or one beyond the last."""
+    paid_in: Array
+    """The same for the first order with a value above 0."""
     first_value: Array
     revenue: Array
+    """Where the last bucket closes, net revenue. Where a click converts, that order's value."""
     will_convert: Array | None = None
     """Where a window opens: what only the oracle knows."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from online_models.delay import DelayBuckets, Feedback, delay_method
 from online_models.heads import Batch, Head, KalmanHead, Scores
 from online_models.hierarchy import Hierarchy
-from online_models.kalman import SHOWN, WEIGHT
+from online_models.kalman import SHOWN, VARIANCE, WEIGHT
 from online_models.layout import CAMPAIGN, Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
@@ -20,6 +20,7 @@ from online_models.value import ValueModel
 
 _REMEMBERED_ORDERS = 10_000.0
 _EVENTS_PER_UPKEEP = 4096
+_LEAST_GUESS, _SUREST_GUESS = 1e-4, 0.1
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,27 @@ class Funnel:
         head = self._click if name == "p_click" else self._delay and self._delay.heads[0]
         if isinstance(head, KalmanHead):
             head.unsettle(row, change**2 / 2)
+
+    def guess_buckets(self, chances: Array, variances: Array) -> None:
+        """Start the last buckets, which have not closed, at these chances of a first order."""
+        head = self._delay.heads[0] if self._delay else None
+        if not isinstance(head, KalmanHead) or head.link is not Link.HAZARD:
+            return
+        shared, closed = head.model.weights.shared, self._delays.shape[1] - len(chances)
+        at_risk, orders = self._delays[:, :closed]
+        # The score differs by click, so the guess is scaled as the closed buckets' weights are.
+        weights = np.exp([0, *shared[1:closed, WEIGHT]])
+        unit = (orders.sum() + 1) / max(at_risk @ weights, 1)
+        left = np.prod(1 - orders / (at_risk + 1))
+        hazards = -np.diff(np.log(np.maximum(left - np.append(0, chances).cumsum(), left / 4)))
+        shared[closed:, WEIGHT] = np.log(np.maximum(hazards / unit, _LEAST_GUESS))
+        shared[closed:, VARIANCE] = variances.clip(_SUREST_GUESS, head.priors.bucket_variance)
+        shared[closed:, SHOWN] = 0
+
+    def blank_is_free(self, segments: Array) -> Array:
+        """Whether a conversion without a value is worth nothing in these campaigns."""
+        assert self._value is not None
+        return self._value.payers.blank_is_free.take(segments)
 
     def exact_rows(self) -> dict[str, Array]:
         """Each exact field's rows, sorted."""

@@ -82,7 +82,7 @@ class KalmanHead:
         self._by_campaign = link is Link.HAZARD and buckets > 1
         self.model.lay_out(0, buckets, segment_count(layout) if self._by_campaign else 1)
         keep = 1.0 if link is Link.LOG else settings.keep_negatives
-        self._loss = Loss(int(link), keep, fake_negatives)
+        self.loss = Loss(int(link), keep, fake_negatives)
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(
@@ -101,7 +101,7 @@ class KalmanHead:
         importance: Array | None = None,
         buckets: Array | None = None,
     ) -> Scores:
-        labels = sample_negatives(labels, batch.draws, self._loss.keep_negatives)
+        labels = sample_negatives(labels, batch.draws, self.loss.keep_negatives)
         learning = ~np.isnan(labels)
         picks = np.flatnonzero(asked | learning)
         steps = steps_of(
@@ -111,7 +111,7 @@ class KalmanHead:
             None if buckets is None else buckets[picks],
             batch.segments[picks] if self._by_campaign else None,
         )
-        scores = self.model.run(batch.rows, steps, self.priors, self._loss)
+        scores = self.model.run(batch.rows, steps, self.priors, self.loss)
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
         return Scores(scores.compress(asked[picks], axis=0), picks[learned], before)

@@ -10,7 +10,8 @@ weight's ∂score/∂w = x, and a drift q:
 
 The drift keeps v from reaching zero, so the model never freezes as AdaGrad does. On average c is
 h. But where predictions start far too high, h alone would claim more certainty than the labels
-give, and they would come down slowly. Orders have heavy tails, so for them c is h.
+give, and they would come down slowly. Orders have heavy tails, so for them c is h, and less for
+one that is far below its prediction.
 """
 
 import math
@@ -26,18 +27,19 @@ from online_models.snapshot import Link
 WEIGHT, VARIANCE, FACTORS = range(3)
 """A row holds a weight, its variance, k factors and their k variances. All zero until learned."""
 SHOWN = 2
-"""A bucket has one more: the log of the share of its hazard that predictions include. It rises
-from −∞ as evidence replaces the prior, so a bucket that has just begun to close adds no guess."""
+"""A later bucket has one more, which is added to its predictions: −∞ until it has a weight."""
+OWED = 2
+"""In that place the first bucket has the gradient of the negatives that were passed over."""
 MAX_STEP = 4.0
 """The furthest that one example moves its own score."""
-MAX_VALUE_RATIO = 30.0
-"""An order counts as at most this many times what was predicted."""
 
 _FAST = {"reassoc", "contract", "nsz", "arcp"}  # all but those that deny NaN and infinity
 _LOOK_AHEAD = 2
 _CACHE_BYTES = 1 << 20
 """A larger table is prefetched."""
-_LEAST_KNOWN = 1e-9
+_LEAST_SLOPE = 1e-3
+"""A smaller gradient would be lost to rounding in a float32 weight. Such negatives are passed
+over until they add up to this, and the last one stands for them all."""
 _FACTOR_SCALE = 0.3
 """How far from zero factors start, in standard deviations of their prior."""
 _SMALL_SLOPE, _ONE_IN = 0.04, 8
@@ -87,6 +89,8 @@ class Loss(NamedTuple):
     """The share of negatives that reach the kernel."""
     fake_negatives: bool
     """Weigh positives by 1 + p and negatives by (1 − p)(1 + p): Ktena et al., 2019."""
+    largest_ratio: float = 30.0
+    """An amount counts as at most this many times what was predicted."""
 
 
 @compiled(cache=True, fastmath=_FAST)
@@ -144,6 +148,12 @@ def run(
             continue
 
         g, h, c, limit = _slopes(loss, scores[step, bucket], label, steps.importance[step])
+        if 0 < g < _LEAST_SLOPE and label == 0 and values is None:
+            shared[0, OWED] += g
+            if shared[0, OWED] < _LEAST_SLOPE:
+                continue
+            shared[0, OWED] -= _LEAST_SLOPE
+            g, h, c = _LEAST_SLOPE, h * _LEAST_SLOPE / g, c * _LEAST_SLOPE / g
         # A score's last bits are as good as a coin, and the same in any batch.
         share = 1 if abs(g) > _SMALL_SLOPE else _ONE_IN
         if values is None and _f32(base).view(np.int32) & (share - 1) == 0:
@@ -185,8 +195,7 @@ def run(
         _update(shared[0], move, shrink, h * priors.shared_drift)
         if bucket:
             _update(shared[bucket], move, shrink, h * priors.shared_drift)
-            known = 1 - shared[bucket, VARIANCE] / priors.bucket_variance
-            shared[bucket, SHOWN] = math.log(max(known, _LEAST_KNOWN))
+            shared[bucket, SHOWN] = 0.0
         if offsets[segment, bucket, VARIANCE] > 0:
             _update(offsets[segment, bucket], move, shrink, h * priors.offset_drift)
 
@@ -233,10 +242,10 @@ def _noise(seed: int, row: int, factor: int) -> float:
 def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[float, ...]:
     """g, h, c and the longest step."""
     if loss.link == Link.LOG:
-        ratio = min(label * math.exp(-float(score)), MAX_VALUE_RATIO)
+        ratio = min(label * math.exp(-float(score)), loss.largest_ratio)
         # A step past the label would let one large order throw a new campaign far off.
         limit = math.log(ratio) if ratio > 1 else MAX_STEP
-        return importance * (1 - ratio), np.float64(importance), np.float64(importance), limit
+        return importance * (1 - ratio), 1.0 * importance, importance * min(4 * ratio, 1.0), limit
     odds, stretch = math.exp(min(max(float(score), -30.0), 30.0)), 1.0
     if loss.link == Link.HAZARD:
         hazard = min(odds, 10.0)

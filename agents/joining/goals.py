@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import numpy as np
 import polars as pl
 
 from streams.columns import Array
@@ -29,8 +28,8 @@ def converts(events: pl.Series, goal: str | None) -> Array:
     [True, False]
     """
     if goal is None:
-        return np.asarray(~(is_browsing(events) | is_refund(events)))
-    return (_plain(events) == _plain(pl.Series([goal]))[0]).to_numpy(writable=True)
+        return ~(is_browsing(events) | is_refund(events))
+    return _plain(events).is_in(_plain(pl.Series([goal])).to_list()).to_numpy(writable=True)
 
 
 def is_browsing(events: pl.Series) -> Array:

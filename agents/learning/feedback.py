@@ -9,7 +9,7 @@ from agents.learning.cuts import Labelled
 from agents.plan import Plan
 from online_models.delay import Feedback, labels_where
 from online_models.heads import Scores
-from online_models.kalman import MAX_VALUE_RATIO
+from online_models.value.tail import BODY
 from streams.columns import Array
 from streams.examples import Examples, Fact, Parcel
 
@@ -37,6 +37,7 @@ def feedback_of(
         closes=(fact == Fact.BUCKET) & allowed,
         bucket=rows.bucket,
         converted_in=rows.outcome,
+        paid_in=rows.paid_in,
         first_value=rows.amounts[:, 0],
         revenue=rows.amounts[:, 1],
         will_convert=will_convert,
@@ -50,7 +51,7 @@ def sample_of(
     learned, bucket = scores.learned, rows.bucket[scores.learned]
     if head == "value":
         name = "values"
-        label = np.minimum(rows.amounts[learned, 0], MAX_VALUE_RATIO * np.exp(scores.before))
+        label = np.minimum(rows.amounts[learned, 0], BODY * np.exp(scores.before))
     elif head == "p_click":
         name, label = "clicks", _clicked(rows)[learned].astype(np.float32)
     else:

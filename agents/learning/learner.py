@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from agents.learning.canary_tally import CanaryTally
+from agents.learning.currencies import Currencies
 from agents.learning.cuts import Cut, Traffic
 from agents.learning.cutter import Cutter, on_grid
 from agents.learning.feedback import (
@@ -23,6 +24,7 @@ from agents.learning.merge import Merge
 from agents.learning.steps import Entries, Serve, Step, Work
 from agents.learning.surprise import Surprises
 from agents.plan import Plan
+from online_models.delay_curve import DelayCurve
 from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
@@ -31,7 +33,7 @@ from state.migrations import STATE_FORMAT, upgrade_learner
 from streams.columns import Array, pack_tree, unpack_tree
 from streams.durations import MINUTE, format_duration
 from streams.errors import InputError
-from streams.examples import NEVER, Examples, Fact, Parcel
+from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
 from streams.frames import Kind
 
 _UNTIMED_CELLS = 256, 8192
@@ -61,7 +63,8 @@ class Learner:
         self._guard = Guard(plan, self.funnel, self._empty, self._cell)
         self._publishes = plan.publish.every is not None
         self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
-        self._canary = CanaryTally(plan)
+        self._canary, self._currencies = CanaryTally(plan), Currencies()
+        self._curve = DelayCurve(plan.join.closes)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER
         self._closed_buckets = 0
@@ -74,6 +77,10 @@ class Learner:
     def horizon(self) -> int | None:
         """The longest bucket edge that has closed."""
         return self._plan.join.edges[self._closed_buckets - 1] if self._closed_buckets else None
+
+    @property
+    def _is_new(self) -> bool:
+        return 0 < self._closed_buckets < len(self._plan.join.edges)
 
     def push(self, parcel: Parcel) -> None:
         self._merge.push(parcel)
@@ -118,6 +125,7 @@ class Learner:
             "calibration": self._surprises.summary(),
             "outages": self._guard.alarms(),
             "canary": self._canary.summary(),
+            "problems": self._currencies.problems(),
         }
 
     def to_bytes(self) -> bytes:
@@ -151,6 +159,7 @@ class Learner:
         return min(max(1 << (time // 32).bit_length(), fewest), most)
 
     def _handle(self, rows: Examples) -> Work:
+        rows = self._currencies.screen(rows)
         batch = self._look_up(rows)
         closing = np.flatnonzero(rows.fact == Fact.BUCKET)
         allowed = outside(rows, self.skips, self._plan)
@@ -164,7 +173,7 @@ class Learner:
         scored, versions = self._record(rows, batch, np.flatnonzero(asked), outcome)
         labels = np.flatnonzero(rows.fact == Fact.CLICK_LABEL)
         work = Work(
-            rows=rows,
+            rows=self._with_free_conversions(rows, batch, closing),
             campaigns=batch.rows[:, 0],
             scored=scored,
             served_versions=versions,
@@ -196,6 +205,16 @@ class Learner:
         chosen = slice(None) if new.all() else new
         return Entries(asked[chosen], entries[chosen]), versions[chosen]
 
+    def _with_free_conversions(self, rows: Examples, batch: Batch, closing: Array) -> Examples:
+        """An install that never paid has no value in the logs. Its outcome is a revenue of 0."""
+        last = closing[rows.bucket[closing] == len(self._plan.join.edges) - 1]
+        blank = last[(rows.outcome[last] != NOT_CONVERTED) & np.isnan(rows.amounts[last, 0])]
+        if not len(blank):
+            return rows
+        amounts = rows.amounts.copy()
+        amounts[blank[self.funnel.blank_is_free(batch.segments[blank])]] = 0
+        return replace(rows, amounts=amounts)
+
     def _look_up(self, rows: Examples) -> Batch:
         draws = draws_of(rows, self._plan)
         return self.funnel.look_up(rows.codes, rows.time, is_scored(rows), rows.names, draws)
@@ -203,6 +222,9 @@ class Learner:
     def _learn(self, rows: Examples, batch: Batch, allowed: Array, asked: Array) -> Outcome:
         said = feedback_of(rows, self._plan, allowed, asked, self.converters)
         outcome = self.funnel.run(batch, said)
+        if self._is_new:
+            clicked = rows.opened[said.closes & (rows.bucket == 0)]
+            self._curve.add(clicked, rows.opened[said.converts], rows.due[said.converts])
         for head, scores in outcome.heads.items() if self._publishes else ():
             if head != "p_conversion" or self._plan.model.delay == "buckets":
                 slots = self.funnel.table.slots_of(batch.rows, scores.learned)
@@ -217,6 +239,8 @@ class Learner:
             sweep = forget_after // SWEEPS_TO_FORGET
             if self.clock // sweep > self._last_upkeep // sweep:
                 self._guard.forget(self.funnel.forget_stale(), self.clock)
+        if self._is_new and (guess := self._curve.guess(self.clock, self._closed_buckets)):
+            self.funnel.guess_buckets(*guess)
         self.funnel.upkeep()
         elapsed = self.clock - self._last_upkeep
         self._cell_ends, self._last_upkeep = None, self.clock
@@ -236,5 +260,5 @@ class Learner:
 
     def _parts(self) -> dict[str, Any]:
         parts = {"merge": self._merge, "funnel": self.funnel, "ledger": self._ledger}
-        parts |= {"canary": self._canary}
+        parts |= {"canary": self._canary, "currencies": self._currencies, "curve": self._curve}
         return parts | {"cutter": self._cutter, "guard": self._guard, "surprises": self._surprises}

@@ -74,6 +74,7 @@ def model_problems(
             f"{format_time(outage['start'])}. {outage['remedy']} Until they are normal again, "
             "the model learns nothing from them."
         )
+    yield from learner.summary.get("problems", [])
     yield from publisher.problems
     if publisher.pinned is not None:
         yield f"Version {publisher.pinned} is pinned. `bidloop models unpin` lets new ones in."

@@ -10,14 +10,14 @@ from sklearn.utils import murmurhash3_32
 from online_models import GammaRegressor, KalmanFM, KalmanLR
 from online_models.estimators import steps_of
 from online_models.hashing import murmur3
-from online_models.kalman import MAX_STEP, MAX_VALUE_RATIO, Loss
+from online_models.kalman import MAX_STEP, Loss
 from online_models.snapshot import Link
 
 
 def slopes(loss, score, label):
     """g, h and the longest step, from the likelihood itself by finite differences."""
     if loss.link == Link.LOG:
-        ratio = min(label / np.exp(score), MAX_VALUE_RATIO)
+        ratio = min(label / np.exp(score), loss.largest_ratio)
         return 1 - ratio, 1.0, np.log(ratio) if ratio > 1 else MAX_STEP
 
     def sampled(score):
@@ -41,7 +41,7 @@ def twin(weights, priors, loss, rows, values, steps):
         if np.isnan(label):
             continue
         g, h, limit = slopes(loss, scores[-1][bucket], label)
-        c = h if loss.link == Link.LOG else (h + g * g) / 2
+        c = min(4 * (1 - g), 1) if loss.link == Link.LOG else (h + g * g) / 2
         if loss.fake_negatives:
             p = Link.LOGISTIC.predict(scores[-1][bucket])
             importance = (1 + p) * (1 if label else 1 - p)
@@ -64,7 +64,7 @@ def twin(weights, priors, loss, rows, values, steps):
             v += h * drift - c * (v * slope) ** 2 / (1 + c * spread)
         table[rows[i]] = mine
         if bucket:
-            shared[bucket, 2] = np.log(1 - shared[bucket, 1] / priors.bucket_variance)
+            shared[bucket, 2] = 0
     return np.array(scores), (table, shared, offsets)
 
 
