@@ -12,6 +12,7 @@ from state.store import Store
 from streams.columns import Array
 
 _BLOCK_BYTES = 128 << 10
+_SMALL_BYTES = 8 << 10  # thin traffic rewrites its last block until it is so large
 _CACHE_BYTES = 16 << 20
 
 
@@ -36,10 +37,16 @@ class Blocks:
             yield records
 
     def append(self, records: Array) -> None:
+        if self._starts and len(records):
+            start = self._starts[-1]
+            if self._is_small(self.end - start + len(records)):
+                self._write(start, self._block(start).tobytes() + records.tobytes())
+                self.end += len(records)
+                return
         per_block = max(_BLOCK_BYTES // self._record.itemsize, 1)
         for first in range(0, len(records), per_block):
             block = records[first : first + per_block]
-            self._store.put(self._key(self.end), block.tobytes())
+            self._write(self.end, block.tobytes())
             self._starts.append(self.end)
             self.end += len(block)
 
@@ -60,15 +67,33 @@ class Blocks:
         return records.view(self._record)
 
     def delete_before(self, number: int) -> None:
-        """Delete the blocks that hold only earlier records."""
+        """Delete the blocks that hold only earlier records, and those records of a small block."""
         deleted = 0
         for start, end in pairwise(self._bounds()):
             if end > number:
+                if start < number and self._is_small(end - start):  # it may span days
+                    self._write(number, self._block(start)[number - start :].tobytes())
+                    self._delete(start)
+                    self._starts[deleted] = number
                 break
-            self._store.delete(self._key(start))
-            self._cached_bytes -= self._cache.pop(start, np.empty(0)).nbytes
+            self._delete(start)
             deleted += 1
         del self._starts[:deleted]
+
+    def _is_small(self, count: int) -> bool:
+        return count * self._record.itemsize <= _SMALL_BYTES
+
+    def _write(self, start: int, data: bytes) -> None:
+        self._store.put(self._key(start), data)
+        self._uncache(start)
+
+    def _delete(self, start: int) -> None:
+        self._store.delete(self._key(start))
+        self._uncache(start)
+
+    def _uncache(self, start: int) -> None:
+        if start in self._cache:
+            self._cached_bytes -= self._cache.pop(start).nbytes
 
     def _bounds(self) -> Iterator[int]:
         yield from self._starts

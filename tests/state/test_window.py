@@ -61,3 +61,17 @@ def test_a_store_without_a_journal_has_its_commits_once_it_is_closed(tmp_path):
 def test_a_store_that_is_in_use_is_refused_by_name(tmp_path):
     with Store(tmp_path), pytest.raises(OSError, match=f"the state in {tmp_path} cannot be used"):
         Store(tmp_path)
+
+
+def test_thin_traffic_shares_blocks_and_keeps_nothing_that_has_expired(tmp_path):
+    with Store(tmp_path) as store:
+        window = window_of(store)
+        for clock in range(4000):
+            window.open(records_at(np.array([clock])))
+            window.expire(clock)
+            store.commit()
+        stored = [np.frombuffer(value, RECORD) for _, value in store.scan(b"w/")]
+        kept = records_at(np.arange(1000, 4000))
+        assert len(stored) < 100 and (np.concatenate(stored) == kept).all()
+        for opened in (window, window_of(store)):
+            assert (opened.read(opened.find(kept["key"], kept["opened"])) == kept).all()
