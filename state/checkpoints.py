@@ -22,6 +22,7 @@ from pydantic import BaseModel, Field, ValidationError
 from streams.errors import InputError
 
 _ABANDONED_S = 6 * 3600  # an upload that no manifest names by then will never get one
+_MARKER = "in-use"  # keeps the path in being when its last checkpoint is removed
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +45,9 @@ class Checkpoint(BaseModel):
 class Checkpoints:
     """The checkpoints under one path. A failure of the store is always an `OSError`."""
 
-    def __init__(self, place: str, path: str) -> None:
+    def __init__(self, place: str, path: str, *, used: bool = False) -> None:
+        self.used = used
+        """Something has been saved here, so an empty place is one that is out of reach."""
         self._remote = place.startswith("s3://")
         self.place = place
         self._root = f"{place.removeprefix('s3://').rstrip('/')}/{path}"
@@ -62,7 +65,8 @@ class Checkpoints:
     def newest_first(self) -> list[Checkpoint]:
         found = {}
         with self._reaching():
-            for name in self._names("manifests"):
+            self._check_presence()
+            for name in self._sizes("manifests"):
                 if checkpoint := self._manifests.get(name) or self._read_manifest(name):
                     found[name] = checkpoint
         self._manifests = found
@@ -75,11 +79,15 @@ class Checkpoints:
         self._table_digests = {n: d for n, d in digests.items() if n.endswith(".sst")}
         checkpoint = Checkpoint(rank=rank, facts=facts, files=digests)
         with self._reaching():
-            present = self._names("files")
+            self._check_presence()
+            present = self._sizes("files")
             for name, digest in digests.items():
-                if digest not in present:
+                if present.get(digest) != _size(files[name]):
                     self._put(f"files/{digest}", files[name])
             self._put(f"manifests/{checkpoint.name}", checkpoint.model_dump_json().encode())
+            if _MARKER not in self._sizes(""):
+                self._put(_MARKER, b"")
+        self.used = True
         return checkpoint
 
     def read(self, checkpoint: Checkpoint, name: str) -> bytes:
@@ -108,7 +116,7 @@ class Checkpoints:
                 theirs.update(checkpoint.files.values())
                 self._delete(f"manifests/{checkpoint.name}")
             needed = {digest for kept in self.newest_first() for digest in kept.files.values()}
-            for name in self._names("files") - needed:
+            for name in self._sizes("files").keys() - needed:
                 with suppress(FileNotFoundError):
                     path = f"{self._root}/files/{name}"
                     if name in theirs or (
@@ -129,35 +137,57 @@ class Checkpoints:
     def _digest(self, name: str, content: Path | bytes) -> str:
         return self._table_digests.get(name) or _sha256(content)
 
-    def _verify(self, checkpoint: Checkpoint, name: str, content: Path | bytes) -> None:
-        if _sha256(content) != checkpoint.files[name]:
-            self._delete(f"files/{checkpoint.files[name]}")  # or later checkpoints would share it
-            raise DamagedCheckpointError(f"{name} of checkpoint {checkpoint.name} has changed")
+    def _verify(self, checkpoint: Checkpoint, name: str, copy: Path | bytes) -> None:
+        digest = checkpoint.files[name]
+        if _sha256(copy) == digest:
+            return
+        with self._fetching(checkpoint, name) as path, self._files.open(path) as original:
+            if hashlib.file_digest(original, "sha256").hexdigest() == digest:
+                raise OSError(
+                    f"{name} of checkpoint {checkpoint.name} is whole in {self.place}, but this "
+                    "worker's copy of it is not. Check the worker's disk and network."
+                )
+            self._delete(f"files/{digest}")  # or later checkpoints would share it
+        raise DamagedCheckpointError(f"{name} of checkpoint {checkpoint.name} has changed")
 
-    def _names(self, folder: str) -> set[str]:
+    def _check_presence(self) -> None:
+        if self.used and not self._sizes(""):
+            raise OSError(
+                f"checkpoints were saved in {self.place}, and none of them is there now. Mount "
+                "that folder, or check the bucket. If they are gone for good, start once with "
+                "`bidloop run --accept-loss`."
+            )
+
+    def _sizes(self, folder: str) -> dict[str, int]:
         try:
-            paths = self._files.ls(f"{self._root}/{folder}", detail=False)
-        except FileNotFoundError:
-            return set()
-        return {path.rpartition("/")[2] for path in paths}
+            entries = self._files.ls(f"{self._root}/{folder}", detail=True)
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error.__cause__):
+                raise OSError(
+                    f"the bucket of {self.place} does not exist. Create it, or correct "
+                    "checkpoints under [state]."
+                ) from None
+            return {}
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
 
     def _put(self, path: str, content: Path | bytes) -> None:
-        with _opened(content) as source:
-            if self._remote:  # an object appears whole by itself
-                with self._files.open(f"{self._root}/{path}", "wb") as target:
-                    shutil.copyfileobj(source, target)
-                return
-            partial, final = Path(self._root, "files", uuid.uuid4().hex), Path(self._root, path)
-            for folder in (partial.parent, final.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                    target.flush()
-                    os.fsync(target.fileno())
-                partial.replace(final)
-            finally:
-                partial.unlink(missing_ok=True)
+        if self._remote:  # these abort on a failure, where an open file would commit what it has
+            if isinstance(content, bytes):
+                self._files.pipe_file(f"{self._root}/{path}", content)
+            else:
+                self._files.put_file(str(content), f"{self._root}/{path}")
+            return
+        partial, final = Path(self._root, "files", uuid.uuid4().hex), Path(self._root, path)
+        for folder in (partial.parent, final.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with _opened(content) as source, partial.open("wb") as target:
+                shutil.copyfileobj(source, target)
+                target.flush()
+                os.fsync(target.fileno())
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -165,13 +195,16 @@ class Checkpoints:
 
     @contextmanager
     def _fetching(self, checkpoint: Checkpoint, name: str) -> Iterator[str]:
-        try:
-            with self._reaching():
+        with self._reaching():
+            try:
                 yield f"{self._root}/files/{checkpoint.files[name]}"
-        except FileNotFoundError:
-            raise DamagedCheckpointError(
-                f"{name} of checkpoint {checkpoint.name} is gone"
-            ) from None
+            except FileNotFoundError:
+                self._check_presence()
+                if checkpoint.files[name] in self._sizes("files"):
+                    raise  # what is missing is on the worker's side
+                raise DamagedCheckpointError(
+                    f"{name} of checkpoint {checkpoint.name} is gone"
+                ) from None
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -193,6 +226,10 @@ def remove_folder(folder: Path) -> None:
 
 def _opened(content: Path | bytes) -> BinaryIO:
     return BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def _size(content: Path | bytes) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
 def _sha256(content: Path | bytes) -> str:

@@ -1,6 +1,9 @@
 import os
+import shutil
 import time
+from pathlib import Path
 
+import fsspec
 import pytest
 
 from state.checkpoints import Checkpoints, DamagedCheckpointError
@@ -28,6 +31,7 @@ def place(request, tmp_path, monkeypatch):
     s3fs.S3FileSystem.clear_instance_cache()
     s3fs.S3FileSystem().mkdir("bucket")
     yield "s3://bucket/some/path"
+    s3fs.S3FileSystem().rm("bucket", recursive=True)  # the servers of one process share it
     server.stop()
 
 
@@ -64,6 +68,80 @@ def test_a_changed_file_is_noticed_spares_the_local_state_and_is_uploaded_again(
         store.restore(checkpoint, tmp_path / "state")
     assert (tmp_path / "state/own").exists()
     assert store.read(store.save({"a": b"weights"}, (2,), {}), "a") == b"weights"
+
+
+only_s3 = pytest.mark.parametrize("place", ["s3"], indirect=True)
+
+
+@only_s3
+@pytest.mark.slow
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_failed_part_of_an_upload_leaves_no_object(place, tmp_path, monkeypatch, from_file):
+    import s3fs
+
+    content, call, failed = bytes(101 << 20), s3fs.S3FileSystem._call_s3, []
+    if from_file:
+        (tmp_path / "1.sst").write_bytes(content)
+        content = tmp_path / "1.sst"
+
+    async def failing_once(self, method, *arguments, **options):
+        if method == "upload_part" and options["PartNumber"] == 2 and not failed:
+            failed.append(method)
+            raise OSError("the part was refused")
+        return await call(self, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", failing_once)
+    s3fs.S3FileSystem.clear_instance_cache()
+    with pytest.raises(OSError, match="refused"):
+        Checkpoints(place, "unit").save({"1.sst": content}, (1,), {})
+    assert s3fs.S3FileSystem().find("bucket") == []
+
+
+def test_a_short_file_in_the_store_is_not_shared_with_later_checkpoints(place):
+    store = Checkpoints(place, "unit")
+    digest = store.save({"a": b"weights"}, (1,), {}).files["a"]
+    fsspec.filesystem("s3" if "://" in place else "file").pipe_file(
+        f"{place}/unit/files/{digest}", b"wei"
+    )
+    assert store.read(store.save({"a": b"weights"}, (2,), {}), "a") == b"weights"
+
+
+def test_a_bad_copy_on_the_workers_disk_spares_the_checkpoint(place, tmp_path, monkeypatch):
+    store = Checkpoints(place, "unit")
+    checkpoint = store.save({"a": b"weights"}, (1,), {})
+    with monkeypatch.context() as patch:
+        patch.setattr(store._files, "get_file", lambda _, copy: Path(copy).write_bytes(b"weighs"))
+        with pytest.raises(OSError, match="Check the worker's disk"):
+            store.restore(checkpoint, tmp_path / "state")
+    store.restore(checkpoint, tmp_path / "state")
+    assert (tmp_path / "state/a").read_bytes() == b"weights"
+
+
+@only_s3
+@pytest.mark.slow
+def test_a_missing_bucket_is_not_an_empty_one(place):
+    with pytest.raises(OSError, match="does not exist"):
+        Checkpoints(place.replace("bucket", "mistyped"), "unit").newest_first()
+
+
+def test_a_folder_that_has_gone_is_neither_empty_nor_made_again(tmp_path):
+    store = Checkpoints(str(tmp_path), "unit")
+    checkpoint = store.save({"a": b"weights"}, (1,), {})
+    shutil.rmtree(tmp_path / "unit")  # all that a mount point shows without its disk
+    for attempt in (
+        Checkpoints(str(tmp_path), "unit", used=True).newest_first,
+        lambda: store.read(checkpoint, "a"),
+        lambda: store.save({"a": b"weights"}, (2,), {}),
+    ):
+        with pytest.raises(OSError, match="Mount that folder"):
+            attempt()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_place_whose_last_checkpoint_was_removed_is_still_there(place):
+    store = Checkpoints(place, "unit")
+    store.remove([store.save({"a": b"weights"}, (1,), {})])
+    assert Checkpoints(place, "unit", used=True).newest_first() == []
 
 
 def test_an_upload_in_progress_stays_and_an_abandoned_one_goes(tmp_path):
