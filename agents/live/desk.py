@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from agents.live.service import Service
 from state.checkpoints import Checkpoint, Checkpoints
 from streams.durations import SECOND
 from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition
+from streams.kafka.cluster import Cluster, Partition, Topic
 from streams.kafka.reports import Report, now
 
 _log = logging.getLogger(__name__)
@@ -31,6 +31,10 @@ class Seat:
     unit: int
     cleanup: ExitStack
     """Unwound when the desk is closed, or fails to open."""
+    topics: Mapping[str, Topic]
+    """Those that the role reads. When one changes, the desk is opened anew."""
+    last_report: Report
+    """Of this unit, by whichever worker had it."""
 
 
 class Desk(ABC):
@@ -38,11 +42,15 @@ class Desk(ABC):
 
     offsets: dict[Partition, int]
     """Where to read next."""
+    expendable: Collection[str] = ()
+    """Topics whose lost records are not missed."""
 
     def __init__(self, seat: Seat, name: str) -> None:
         self.name, self.service, self.cluster = name, seat.service, seat.cluster
         self.kafka, self.plan = seat.service.kafka, seat.service.plan
-        self.checkpoints = seat.service.checkpoints(name)
+        self.checkpoints = seat.service.checkpoints(name, seat.last_report.checkpoint_place)
+        ids = {name: topic.id for name, topic in seat.topics.items() if topic.id}
+        self._topic_ids = seat.last_report.topic_ids | ids
         self._uploads = seat.cleanup.enter_context(ThreadPoolExecutor(1, "checkpoints"))
         self._upload: Future[None] | None = None
         self._next_checkpoint = 0.0
@@ -91,15 +99,35 @@ class Desk(ABC):
     def report(self) -> Report:
         report = self.describe()
         report.worker = self.service.worker
+        report.topic_ids = self._topic_ids
+        report.checkpoint_place = self.service.state.checkpoints if self.checkpoints.used else None
         report.checkpointed_at = self._checkpointed_at
         report.checkpoint_problem = self._checkpoint_problem
         for (topic, number), offset in self.offsets.items():
             report.offsets.setdefault(topic, {})[number] = offset
         return report
 
+    def check_topics(self, earlier: Report) -> None:
+        """An offset of a topic that has been made anew since that report means other records."""
+        for topic, was in earlier.topic_ids.items():
+            if self._topic_ids.get(topic, was) == was:
+                continue
+            if topic in self.expendable:
+                self.offsets |= self.cluster.starts(p for p in self.offsets if p[0] == topic)
+            elif any(earlier.offsets.get(topic, {}).values()) and not self.service.accept_loss:
+                raise InputError(
+                    f'The topic "{topic}" was made anew since the {self.name} read it, so its '
+                    "offsets now mean other records. To lose nothing, backtest your logs and "
+                    "start a new service from that. To go on at the old offsets, without the "
+                    "records before them, start once with `bidloop run --accept-loss`."
+                )
+
     def pass_gap(self, partition: Partition) -> None:
         """The partition lacks the offset that we need. Go on only if the operator says so."""
         offset, start = self.offsets[partition], self.cluster.starts([partition])[partition]
+        if partition[0] in self.expendable:
+            self.offsets[partition] = start
+            return
         where = f'partition {partition[1]} of "{partition[0]}"'
         if offset >= start:
             end = self.cluster.ends([partition])[partition]

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from pydantic import BaseModel
@@ -33,6 +33,8 @@ from streams.kafka.reports import LearnerReport, known_time, read_report
 _FILE = "learner.bin"
 _WAITING_ROWS = 400_000
 _REWORK_S = 5.0
+_HASHING_SHARE = 0.005
+_AT_REST_S = 1.0
 _REWIND_POINTS = 24
 _END_OF_TIME = 2**62
 _ORDERS = ("generation", "retunes")
@@ -76,6 +78,8 @@ class LearnerDesk(Desk):
         self._last_cut = next((CutName(*map(int, r.key.split(b"/")[:2])) for r in last), None)
         self._kept: list[Checkpoint] = []
         self._unsaved_s, self._snapshot_s = 0.0, 0.0
+        self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
+        self._next_hash = self._learned_at = 0.0
 
     def wanted(self) -> dict[Partition, int]:
         """A joiner that is far ahead of the slowest is held back."""
@@ -107,16 +111,19 @@ class LearnerDesk(Desk):
         self._unsaved_s += monotonic() - started
         if self._unsaved_s > max(_REWORK_S, 10 * self._snapshot_s):
             self._snapshot()
+        self._learned_at = monotonic()
 
     def rank(self) -> tuple[int, ...]:
         read = sum(self.offsets[partition] for partition in self._examples)
         return self._learner.clock, self._control.generation, read
 
     def describe(self) -> LearnerReport:
+        self._hash_if_time_allows()
         return LearnerReport(
             clock=known_time(self._learner.clock),
             generation=self._control.generation,
-            weights_sha256=self._learner.weights_sha256(),
+            weights_sha256=self._sha256,
+            weights_are_older=self._hashed_clock != self._learner.clock,
             summary=self._learner.summary(),
             last_cut=self._last_cut,
             rewind_points=[
@@ -138,6 +145,14 @@ class LearnerDesk(Desk):
             self._kept = kept
 
         return save
+
+    def _hash_if_time_allows(self) -> None:
+        """Hashing a large model takes seconds, so it waits for a lull or gets a tiny share."""
+        due = min(self._next_hash, self._learned_at + _AT_REST_S)
+        if self._hashed_clock != self._learner.clock and monotonic() >= due:
+            started = thread_time()
+            self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
+            self._next_hash = monotonic() + (thread_time() - started) / _HASHING_SHARE
 
     def _learn(self) -> Cut | None:
         """Advance, under the settings of each stretch of time. Returns the newest cut."""

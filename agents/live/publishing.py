@@ -15,7 +15,7 @@ from agents.live.desk import Desk, Seat
 from agents.live.trials import Trials
 from agents.publishing.publisher import Decision, Publisher
 from state.checkpoints import DamagedCheckpointError
-from streams.kafka.cluster import Partition, client_options
+from streams.kafka.cluster import client_options
 from streams.kafka.control import control_partition, read_control
 from streams.kafka.model_topic import ModelReader
 from streams.kafka.model_writer import ModelWriter
@@ -47,6 +47,7 @@ class PublisherDesk(Desk):
         self._trials = Trials(self.plan, self.cluster, self._writer)
         self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
         self._cuts = self.kafka.topic("cuts"), 0
+        self.expendable = [self._cuts[0]]
         self.offsets = {self._orders: self._control.end, self._cuts: 0}
         self._considered: CutName | None = None
         self._resume_at = self._held_in_a_row = 0
@@ -79,13 +80,6 @@ class PublisherDesk(Desk):
         if cuts and (not cuts.records or not cuts.lag):
             data, assembler.waiting = assembler.waiting, None
             self._start_on(assembler.newest, data)
-
-    def pass_gap(self, partition: Partition) -> None:
-        """Old cuts are meant to be deleted."""
-        if partition != self._cuts:
-            return super().pass_gap(partition)
-        self.offsets[partition] = self.cluster.starts([partition])[partition]
-        return None
 
     def describe(self) -> PublisherReport:
         catalog = self._writer.catalog

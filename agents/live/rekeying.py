@@ -22,7 +22,7 @@ from streams.kafka.activity_topic import send_claims
 from streams.kafka.cluster import Partition
 from streams.kafka.marks import MARK_KEY, BadRow
 from streams.kafka.outbox import Outbox
-from streams.kafka.reports import RekeyerReport, now, read_reports, send_report
+from streams.kafka.reports import RekeyerReport, Report, now, read_reports, send_report
 
 _WAITING_RECORDS = 10_000
 
@@ -53,8 +53,11 @@ class RekeyerDesk(Desk):
                 [self.service.origin((topic, n)), *(o.get(topic, {}).get(n, 0) for o in known)]
             )
             for topic in self._kinds
-            for _, n in self.cluster.partitions(topic)
+            for n in range(seat.topics[topic].partitions)
         }
+        for joiner in reports.joiners:
+            if joiner and not reports.rekeyer:
+                self.check_topics(joiner)
         self._waiting: dict[Partition, deque[_Record]] = {p: deque() for p in self.offsets}
         self._drained_at = reports.rekeyer.drained_at if reports.rekeyer else None
         self._next_look = 0.0
@@ -85,11 +88,10 @@ class RekeyerDesk(Desk):
     def describe(self) -> RekeyerReport:
         return RekeyerReport(drained_at=self._drained_at)
 
-    def report(self) -> RekeyerReport:
-        report = self.describe()
-        report.worker = self.service.worker
+    def report(self) -> Report:
+        report = super().report()
         for topic, number in self.offsets:
-            report.offsets.setdefault(topic, {})[number] = self._copied((topic, number))
+            report.offsets[topic][number] = self._copied((topic, number))
         return report
 
     def _copied(self, partition: Partition) -> int:

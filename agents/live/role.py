@@ -2,24 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import monotonic, thread_time
+from time import monotonic
+from typing import Any
 
 from kafka.errors import AuthorizationError, KafkaError
 
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.live.service import Service
+from streams.durations import SECOND
 from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition, open_producer
-from streams.kafka.reports import HEARTBEAT_S, Report, read_report, send_report
+from streams.kafka.cluster import Cluster, Partition, Topic, open_producer
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import HEARTBEAT_S, Report, now, read_report, send_report
 from streams.kafka.topics import ensure_topics
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5
-_REPORT_SHARE = 0.03
+_LOOK_S = 3.0
+_STILL_S = 30
 
 _log = logging.getLogger(__name__)
 
@@ -27,13 +31,14 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Duty:
     name: str
-    topics: list[str]
+    topics: Mapping[str, int]
+    """What it reads, and the fewest partitions that each topic can have."""
     open_desk: Callable[[Seat], Desk]
     report: type[Report]
     shared: bool = False
     """Each partition number is a unit of its own. Otherwise all partitions are one unit."""
     reports_itself: bool = False
-    """The desk's report is its state, so nothing but its own transactions may write it."""
+    """The desk's report is its state, so only a transaction under its name may write it."""
 
 
 @dataclass
@@ -41,32 +46,44 @@ class _Unit:
     desk: Desk | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
     retry_at: float = 0.0
+    described_at: float = 0.0
     reported_at: float = 0.0
-    report_every: float = _REPORT_S
-    reported_rank: tuple[int, ...] | None = None
+    reported: dict[str, Any] | None = None
 
 
 class Role:
-    """All methods belong to one thread. Others may read `reports`, `lags` and the two flags."""
+    """All methods belong to one thread. Others may read `reports`, `lags` and `trouble`."""
 
     def __init__(self, service: Service, duty: Duty, folder: Path) -> None:
         self.service, self.duty, self.folder = service, duty, folder
         self.reports: Mapping[int, Report] = {}
         self.lags: Mapping[Partition, int] = {}
-        self.ready = False
-        """It is a member of its group, and every desk that it should have is open."""
         self.stirred_at = monotonic()
+        self._unready: str | None = "has not joined its group"
+        self._topics: dict[str, Topic] = {}
+        self._kafka_trouble: str | None = None
+        self._unattended = True
+        self._next_look = 0.0
         self._units: dict[int, _Unit] = {}
+        self._all_units = range(service.kafka.partitions if duty.shared else 1)
         self._generation = 0
         self._cluster = Cluster(service.kafka)
         self._reporter = open_producer(service.kafka, enable_idempotence=False, acks=1)
 
+    @property
+    def trouble(self) -> str | None:
+        """Why the role is not at work here, nor standing by for a worker that is."""
+        if monotonic() - self.stirred_at > _STILL_S:
+            return self._unready or f"has done nothing for {_STILL_S} s"
+        return self._kafka_trouble or self._unready
+
     def wanted(self, assigned: set[Partition], generation: int) -> dict[Partition, int]:
         """Open and close desks to fit the assignment, and say where each reads next."""
-        self.stirred_at = monotonic()
-        numbers = {self._unit_of(partition) for partition in assigned}
-        if max(numbers, default=0) >= self.service.kafka.partitions:
-            ensure_topics(self.service.kafka, self.service.plan.kinds)  # names the one that grew
+        numbers = {n for n in map(self._unit_of, assigned) if n in self._all_units}
+        if not numbers:
+            self.stirred_at = monotonic()
+        if monotonic() >= self._next_look:
+            self._look_around(standing_by=not numbers)
         for number in self._units.keys() - numbers:
             self._release(number)
         if generation > self._generation + 1:  # others may have held our units in between
@@ -77,18 +94,25 @@ class Role:
         for number in sorted(numbers):
             unit = self._units.setdefault(number, _Unit())
             with self._guarded(number):
-                if unit.desk is None and monotonic() >= unit.retry_at:
-                    self.ready = False
-                    seat = Seat(self.service, self._cluster, self.folder, number, unit.cleanup)
-                    unit.desk = self.duty.open_desk(seat)
-                    _log.info("The %s is at work", unit.desk.name)
+                if unit.desk is None and not self._kafka_trouble and monotonic() >= unit.retry_at:
+                    unit.desk = self._open(number, unit.cleanup)
                 if unit.desk:
                     offsets |= unit.desk.wanted()
-        self.ready = all(unit.desk for unit in self._units.values())
+        if not generation:
+            self._unready = "has not joined its group"
+        elif not all(unit.desk for unit in self._units.values()):
+            self._unready = "is opening its state"
+        elif offsets.keys() - assigned:
+            self._unready = "has not been given all of its partitions"
+        elif not numbers and self._unattended:
+            self._unready = "stands by, but no other worker does the work"
+        else:
+            self._unready = None
         self.lags = {p: lag for p, lag in self.lags.items() if p in assigned}
         return {partition: offset for partition, offset in offsets.items() if partition in assigned}
 
     def step(self, slices: Slices) -> None:
+        self.stirred_at = monotonic()
         self.lags = {**self.lags, **{p: s.lag for p, s in slices.items() if s.lag is not None}}
         for number, unit in self._units.items():
             if (desk := unit.desk) is None:
@@ -100,16 +124,8 @@ class Role:
                     desk.pass_gap(partition)
                 desk.step(own)
                 desk.checkpoint()
-                pause = HEARTBEAT_S if desk.rank() == unit.reported_rank else unit.report_every
-                if monotonic() >= unit.reported_at + pause:
-                    started = thread_time()
-                    self.reports = {**self.reports, number: (report := desk.report())}
-                    if not self.duty.reports_itself:
-                        send_report(self._reporter, self.service.kafka, report, number)
-                    unit.reported_at, unit.reported_rank = monotonic(), desk.rank()
-                    # The learner's report hashes all weights, which must not hold it up.
-                    fair = (thread_time() - started) / _REPORT_SHARE
-                    unit.report_every = min(max(fair, _REPORT_S), HEARTBEAT_S)
+                if monotonic() >= unit.described_at + _REPORT_S:
+                    self._report(number, desk)
 
     def checkpoint(self) -> None:
         """Before a rebalance, so that the next owner has little to read again."""
@@ -119,7 +135,7 @@ class Role:
                     unit.desk.checkpoint(at_once=True)
 
     def close(self) -> None:
-        self.ready = False
+        self._unready = "is stopping"
         try:
             self.checkpoint()
         finally:
@@ -128,6 +144,48 @@ class Role:
             with suppress(KafkaError):
                 self._reporter.close(timeout=2)
             self._cluster.close()
+
+    def _look_around(self, *, standing_by: bool) -> None:
+        """At what no fetch tells: whether the topics are still the same, and others at work."""
+        self._next_look = monotonic() + _LOOK_S
+        try:
+            topics = self._cluster.describe(self.duty.topics)
+            self._unattended = not standing_by or not all(map(self._is_attended, self._all_units))
+        except KafkaError as error:
+            self._kafka_trouble = f"cannot reach its topics ({error})"
+            self._next_look = monotonic() + _RETRY_S
+            return
+        self._kafka_trouble = None
+        if topics != self._topics:
+            self._topics = topics
+            for number in self._units:
+                self._close(number)
+
+    def _is_attended(self, number: int) -> bool:
+        last = read_report(self._cluster, self.duty.report, number)
+        return last is not None and not last.stopped and now() - last.at < _STILL_S * SECOND
+
+    def _open(self, number: int, cleanup: ExitStack) -> Desk:
+        self._unready, service = "is opening its state", self.service
+        if {name: topic.partitions for name, topic in self._topics.items()} != self.duty.topics:
+            # Refuses one that has grown, unless the rekeyer reads it.
+            ensure_topics(service.kafka, service.plan.kinds, profiles=bool(service.plan.history))
+        last = read_report(self._cluster, self.duty.report, number) or Report()
+        seat = Seat(service, self._cluster, self.folder, number, cleanup, self._topics, last)
+        desk = self.duty.open_desk(seat)
+        desk.check_topics(last)
+        _log.info("The %s is at work", desk.name)
+        return desk
+
+    def _report(self, number: int, desk: Desk) -> None:
+        """Kafka gets a report when it has news, and now and then as a sign of life."""
+        unit, report = self._units[number], desk.report()
+        self.reports = {**self.reports, number: report}
+        unit.described_at, news = monotonic(), report.model_dump(exclude={"at"})
+        if news != unit.reported or monotonic() >= unit.reported_at + HEARTBEAT_S:
+            if not self.duty.reports_itself:
+                send_report(self._reporter, self.service.kafka, report, number)
+            unit.reported_at, unit.reported = monotonic(), news
 
     def _unit_of(self, partition: Partition) -> int:
         return partition[1] if self.duty.shared else 0
@@ -144,16 +202,20 @@ class Role:
 
     def _close(self, number: int) -> None:
         unit = self._units[number]
-        unit.desk, unit.reported_rank = None, None
+        unit.desk, unit.reported = None, None
         self.reports = {n: report for n, report in self.reports.items() if n != number}
         unit.cleanup.close()
 
     def _tell_why_stopped(self, number: int, error: Exception) -> None:
         """In the unit's last report, for `bidloop status`."""
-        if not self.duty.reports_itself:
+        kafka, sender = self.service.kafka, self._reporter
+        with ExitStack() as stack:
+            if self.duty.reports_itself:  # fence whoever could write newer offsets meanwhile
+                sender = stack.enter_context(closing(Outbox(kafka, self.duty.name)))
+                stack.enter_context(sender.transaction())
             last = read_report(self._cluster, self.duty.report, number) or self.duty.report()
             last.worker, last.stopped = self.service.worker, str(error) or repr(error)
-            send_report(self._reporter, self.service.kafka, last, number)
+            send_report(sender, kafka, last, number)
 
     @contextmanager
     def _guarded(self, number: int) -> Iterator[None]:

@@ -21,7 +21,7 @@ from streams.errors import InputError
 from streams.kafka.cluster import Cluster, Partition
 from streams.kafka.control import Charter, read_control, send_order
 from streams.kafka.settings import KafkaSettings
-from streams.kafka.topics import ensure_topics
+from streams.kafka.topics import ensure_topics, repair_topics
 from streams.pseudonyms import Pseudonyms
 from streams.sources import Sources
 
@@ -51,8 +51,11 @@ class Service:
         """Whether conversions without an id go from the rekeyer to the profilers, and on."""
         return self.sources.attributes_live()
 
-    def checkpoints(self, unit: str) -> Checkpoints:
-        return Checkpoints(self.state.checkpoint_place, f"{self.charter.service}/{unit}")
+    def checkpoints(self, unit: str, saved_in: str | None) -> Checkpoints:
+        """`saved_in` is where the unit's earlier checkpoints went."""
+        place = self.state.checkpoint_place
+        used = saved_in == place and not self.accept_loss
+        return Checkpoints(place, f"{self.charter.service}/{unit}", used=used)
 
     def origin(self, partition: Partition) -> int:
         topic, number = partition
@@ -84,6 +87,7 @@ def join_service(
         Pseudonyms.from_environment()
     fingerprint = service_fingerprint(plan, kafka)
     ensure_topics(kafka, plan.kinds, profiles=plan.history is not None)
+    repair_topics(kafka, plan.kinds, profiles=plan.history is not None)
     with Cluster(kafka) as cluster:
         charter = read_control(cluster).charter
         if charter is None:

@@ -7,7 +7,6 @@ from time import monotonic
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
 from online_models.shading import Shader
-from streams.kafka.cluster import Partition
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import ShaderReport, now
 from streams.kafka.shading_topics import read_outcome, read_shader, write_shader
@@ -25,6 +24,7 @@ class ShaderDesk(Desk):
         super().__init__(seat, "shader")
         self._outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
         self.offsets = self.cluster.starts(self.cluster.partitions(self.kafka.topic("auctions")))
+        self.expendable = [self.kafka.topic("auctions")]
         self._shader, self._auctions, self._rejected = Shader(), 0, 0
         self._published_at: int | None = None
         try:
@@ -56,11 +56,6 @@ class ShaderDesk(Desk):
             published=self._published,
             published_at=self._published_at,
         )
-
-    def pass_gap(self, partition: Partition) -> None:
-        """Auctions that retention has taken are too old to be missed."""
-        _log.warning("The shader's place in partition %d is gone. It starts anew", partition[1])
-        self.offsets |= self.cluster.starts([partition])
 
     def _publish(self) -> None:
         data = self._shader.to_bytes()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from agents.live.consuming.faust_hooks import Fetch, SliceApp
+from agents.live.consuming.faust_hooks import Assignor, Fetch, SliceApp
 from agents.live.heap import keep_trimming
 from agents.live.observing.monitor import serve_monitor
 from agents.live.role import Duty, Role
@@ -60,29 +60,30 @@ def _duty(service: Service, name: str) -> Duty:
     if name == "joiner":
         from agents.live.joiner.desk import JoinerDesk
 
-        topics = [kafka.keyed_topic(kind) for kind in kinds]
+        topics = {kafka.keyed_topic(kind): kafka.partitions for kind in kinds}
         return Duty(name, topics, JoinerDesk, JoinerReport, shared=True)
     if name == "shader":
         from agents.live.shading import ShaderDesk
 
-        return Duty(name, [kafka.topic("auctions")], ShaderDesk, ShaderReport)
+        return Duty(name, {kafka.topic("auctions"): 1}, ShaderDesk, ShaderReport)
     if name == "profiler":
         from agents.live.profiling import ProfilerDesk
 
-        return Duty(name, [kafka.topic("activity")], ProfilerDesk, ProfilerReport, shared=True)
+        topics = {kafka.topic("activity"): kafka.partitions}
+        return Duty(name, topics, ProfilerDesk, ProfilerReport, shared=True)
     if name == "learner":
         from agents.live.learning import LearnerDesk
 
-        topics = [kafka.topic("examples"), kafka.topic("control")]
+        topics = {kafka.topic("examples"): kafka.partitions, kafka.topic("control"): 1}
         return Duty(name, topics, LearnerDesk, LearnerReport)
     if name == "publisher":
         from agents.live.publishing import PublisherDesk
 
-        topics = [kafka.topic("cuts"), kafka.topic("control")]
+        topics = {kafka.topic("cuts"): 1, kafka.topic("control"): 1}
         return Duty(name, topics, PublisherDesk, PublisherReport)
     from agents.live.rekeying import RekeyerDesk
 
-    topics = [kafka.input_topic(kind) for kind in kinds if f"{kind}s" in kafka.rekey]
+    topics = {kafka.input_topic(kind): 1 for kind in kinds if f"{kind}s" in kafka.rekey}
     return Duty(name, topics, RekeyerDesk, RekeyerReport, reports_itself=True)
 
 
@@ -115,7 +116,8 @@ class _Member:
         self._role, self._end, self._stopping = role, end, False
         self._thread = ThreadPoolExecutor(1, role.duty.name)
         duty, kafka = role.duty, role.service.kafka
-        self._app = app = SliceApp(kafka, duty.name, role.folder, self._wanted, shared=duty.shared)
+        rule = Assignor(duty.topics, shared=duty.shared)
+        self._app = app = SliceApp(kafka, duty.name, role.folder, self._wanted, rule)
 
         @app.agent(app.fetches(duty.topics), name=duty.name)
         async def agent(fetches: AsyncIterable[Fetch]) -> None:

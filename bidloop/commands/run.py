@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 @click.option(
     "--accept-loss",
     is_flag=True,
-    help="Go on past records that Kafka has deleted, or that are in the wrong partition.",
+    help="Go on past records or checkpoints that are gone, and records in the wrong partition.",
 )
 def command(
     config_path: Path,
@@ -76,11 +76,11 @@ def command(
         "shader": config.kafka.shading,
     }
     roles = roles or tuple(role for role in _ROLES if optional.get(role, True))
+    log_to_stderr(as_json=log_format == "json" if log_format else not sys.stderr.isatty())
     with explained(config.kafka):
         service = join_service(
             config.plan(), config, config.kafka, config.state, accept_loss=accept_loss
         )
-    log_to_stderr(as_json=log_format == "json" if log_format else not sys.stderr.isatty())
     try:
         with explained(config.kafka):
             run_worker(service, dict.fromkeys(roles), host, port)

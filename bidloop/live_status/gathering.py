@@ -126,7 +126,8 @@ def _follow(
     def has_learned() -> bool:
         learner = reports.learner or LearnerReport()
         clock = NEVER if learner.clock is None else learner.clock
-        return (learner.generation, clock) >= needed
+        reached = learner.generation, clock
+        return reached > needed or (reached == needed and not learner.weights_are_older)
 
     if not soon(has_learned):
         return False, reports

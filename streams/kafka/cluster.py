@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from time import monotonic
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from kafka import KafkaConsumer, KafkaProducer, TopicPartition
-from kafka.errors import KafkaError, KafkaTimeoutError, LeaderNotAvailableError
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.errors import KafkaError, KafkaTimeoutError, LeaderNotAvailableError, for_code
 
 from streams.kafka.settings import KafkaSettings
 
@@ -16,6 +16,12 @@ Partition = tuple[str, int]
 
 TIMEOUT_MS = 15_000
 _TAIL = 16
+
+
+class Topic(NamedTuple):
+    id: str | None
+    """Changes when the topic is made anew. Brokers before Kafka 2.8 give none."""
+    partitions: int
 
 
 def client_options(kafka: KafkaSettings) -> dict[str, Any]:
@@ -46,6 +52,7 @@ class Cluster:
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self.kafka = kafka
+        self._admin: Any = None
         self._consumer = KafkaConsumer(
             **client_options(kafka),
             enable_auto_commit=False,
@@ -55,6 +62,20 @@ class Cluster:
             fetch_max_wait_ms=10,  # a seek waits for the fetch in flight
             metrics_enabled=False,
         )
+
+    def describe(self, topics: Iterable[str]) -> dict[str, Topic]:
+        """As they are now, where `partitions` may be minutes old. All must be in working order."""
+        self._admin = self._admin or KafkaAdminClient(
+            **client_options(self.kafka), request_timeout_ms=TIMEOUT_MS
+        )
+        described = {}
+        for topic in self._admin.describe_topics(list(topics)):
+            if topic["error_code"]:
+                raise for_code(topic["error_code"])(topic["name"])
+            if any(partition["leader_id"] < 0 for partition in topic["partitions"]):
+                raise LeaderNotAvailableError(topic["name"])
+            described[topic["name"]] = Topic(topic.get("topic_id"), len(topic["partitions"]))
+        return described
 
     def partitions(self, topic: str) -> list[Partition]:
         """Empty if there is no such topic."""
@@ -109,6 +130,8 @@ class Cluster:
 
     def close(self) -> None:
         self._consumer.close(autocommit=False, timeout_ms=1000)
+        if self._admin:
+            self._admin.close()
 
     def __enter__(self) -> Self:
         return self

@@ -144,6 +144,12 @@ def read_control(cluster: Cluster) -> Control:
             f'Kafka has no topic "{topic}" that this user may read. '
             "Check prefix under [kafka], or start `bidloop run`, which creates it."
         )
+    if lost := cluster.starts([partition])[partition]:
+        raise InputError(
+            f'Kafka has deleted the first {lost:,} records of "{topic}", and with them the '
+            "service's identity, pins and forgotten users. Start a new service from a backtest, "
+            "under another prefix, and repeat each `bidloop forget` there."
+        )
     control = Control()
     control.apply(cluster.read_all(partition))
     return control

@@ -32,6 +32,10 @@ class Report(BaseModel):
     """Why the worker gave up, if it did."""
     offsets: dict[str, dict[int, int]] = {}
     """By topic and partition, the next offset to read."""
+    topic_ids: dict[str, str] = {}
+    """Kafka's ids of the topics that the offsets belong to."""
+    checkpoint_place: str | None = None
+    """The configured place, once checkpoints have been saved there."""
     checkpointed_at: int | None = None
     checkpoint_problem: str | None = None
 
@@ -55,6 +59,8 @@ class LearnerReport(Report):
     clock: int | None = None
     generation: int = 0
     weights_sha256: str | None = None
+    weights_are_older: bool = False
+    """The hash is of an earlier moment than the clock."""
     summary: dict[str, Any] = {}
     last_cut: tuple[int, int] | None = None
     rewind_points: list[tuple[int, list[int]]] = []

@@ -10,7 +10,7 @@ from streams.kafka.settings import KafkaSettings
 class Right(NamedTuple):
     """Read and Write each imply Describe."""
 
-    operation: Literal["Read", "Write", "Describe"]
+    operation: Literal["Read", "Write", "Describe", "DescribeConfigs"]
     resource: Literal["topic", "group", "transactional-id"]
     name: str
     prefixed: bool = False
@@ -40,6 +40,7 @@ def rights_of(role: str, kafka: KafkaSettings, kinds: Iterable[Kind]) -> list[Ri
             Right("Describe", "topic", t) for t in inputs if not t.startswith(kafka.topic(""))
         ]
     if role not in ("bidder", "producer"):
+        rights.append(Right("DescribeConfigs", "topic", kafka.topic(""), prefixed=True))
         rights.append(Right("Read", "group", kafka.topic(role)))
         rights.append(Right("Write", "transactional-id", kafka.topic(role), prefixed=True))
     return rights

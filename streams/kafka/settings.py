@@ -110,6 +110,8 @@ class KafkaSettings(Section):
     def _ssl_context(self) -> ssl.SSLContext:
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
+            # Python 3.13 alone refuses a CA without key usage, which Kafka's own clients accept.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
             if self.cert_file:
                 password = os.environ.get(KEY_PASSWORD_VARIABLE, "")
                 context.load_cert_chain(self.cert_file, self.key_file, password)

@@ -1,14 +1,22 @@
 """The parts of the live loop that need no broker."""
 
+import asyncio
 import json
 import logging
+import shutil
+import ssl
+import subprocess
+from contextlib import suppress
 from types import SimpleNamespace
 
 import polars as pl
+import pytest
+from aiokafka.cluster import ClusterMetadata
 from hypothesis import given
 from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 
+from agents.live.consuming.faust_hooks import Assignor, SliceApp
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.learning import thin_out
 from agents.live.observing.log_lines import log_to_stderr
@@ -17,6 +25,8 @@ from streams.durations import DAY, HOUR, MINUTE
 from streams.frames import Kind, LogSlice
 from streams.kafka.partitioning import partition_of
 from streams.kafka.replay import stretches
+from streams.kafka.settings import KafkaSettings
+from tests.support.needs import need
 
 
 @given(st.lists(st.text(), max_size=20), st.integers(1, 12))
@@ -68,3 +78,55 @@ def test_a_secret_that_a_library_logs_is_hidden(monkeypatch, capsys):
     logging.getLogger("some.library").error("options: %s", 'pass"word')
     logging.captureWarnings(False)
     assert json.loads(capsys.readouterr().err)["message"] == "options: ***"
+
+
+@pytest.mark.parametrize(
+    ("shared", "shares"), [(True, {"a": [0, 2], "b": [1]}), (False, {"a": [0, 1, 2], "b": []})]
+)
+def test_every_partition_is_assigned_while_the_broker_knows_no_topic(shared, shares):
+    rule = Assignor({"clicks": 3}, shared=shared)
+    assigned = rule.assign(ClusterMetadata(), dict.fromkeys("ba", rule.metadata(["clicks"])))
+    assert {m: [p.partition for p in own.partitions()] for m, own in assigned.items()} == shares
+
+
+def test_the_environment_does_not_configure_faust(tmp_path, monkeypatch):
+    for prefix in ("", "SHOP_"):
+        monkeypatch.setenv(f"{prefix}APP_VERSION", "1.4.2")
+        monkeypatch.setenv(f"{prefix}BROKER_URL", "redis://127.0.0.1:1")
+        monkeypatch.setenv(f"{prefix}WEB_PORT", "tcp://127.0.0.1:1")
+    monkeypatch.setenv("APP_ENV_PREFIX", "SHOP")
+
+    async def settings():
+        return SliceApp(KafkaSettings(), "joiner", tmp_path, None, None).conf
+
+    found = asyncio.run(settings())
+    assert (found.id, str(found.broker[0])) == ("bidloop.joiner", "kafka://127.0.0.1:9092")
+
+
+def test_a_private_ca_needs_no_key_usage_and_host_names_are_still_checked(tmp_path, monkeypatch):
+    need(shutil.which("openssl"), "a certificate needs openssl")
+    for request in (
+        "-subj /CN=ca -keyout ca.key -out ca.pem",
+        "-subj /CN=broker -keyout broker.key -out broker.pem -CA ca.pem -CAkey ca.key "
+        "-addext subjectAltName=DNS:broker -addext basicConstraints=CA:FALSE",
+    ):
+        command = f"openssl req -x509 -newkey rsa:2048 -nodes {request}".split()
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    brokers = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    brokers.load_cert_chain(tmp_path / "broker.pem", tmp_path / "broker.key")
+    strict = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    strict.verify_flags |= ssl.VERIFY_X509_STRICT  # the default from Python 3.13 on
+    monkeypatch.setattr(ssl, "create_default_context", lambda cafile: strict)
+    ours = KafkaSettings(tls=True, ca_file=tmp_path / "ca.pem").client_options()["ssl_context"]
+
+    def greet(host):
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = ours.wrap_bio(down, up, server_hostname=host)
+        for side in (client, brokers.wrap_bio(up, down, server_side=True)) * 3:
+            with suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+        return client.getpeercert()
+
+    assert greet("broker")["subjectAltName"] == (("DNS", "broker"),)
+    with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
+        greet("stranger")

@@ -10,10 +10,12 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model, Profiles
 from bidloop.simulator import WORLDS, simulate
-from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from streams.errors import InputError
+from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE, KafkaSettings
+from streams.kafka.topics import ensure_topics, repair_topics
 from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY, bidloop
-from tests.support.kafka import Broker, with_scram_listener
+from tests.support.kafka import Broker, wait_for, with_scram_listener
 from tests.support.live import Loop, outcome
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
@@ -41,7 +43,10 @@ def grant(admin, config, role):
             name,
             acl.ACLResourcePatternType["PREFIXED" if prefixed else "LITERAL"],
         )
-        allowed = acl.ACLOperation[operation.upper()], acl.ACLPermissionType.ALLOW
+        allowed = (
+            acl.ACLOperation[operation.replace("Configs", "_Configs").upper()],
+            acl.ACLPermissionType.ALLOW,
+        )
         assert not admin.create_acls([acl.ACL(principal, "*", *allowed, pattern)])["failed"]
 
 
@@ -83,6 +88,29 @@ def test_the_roles_work_and_a_bidder_reads_models_and_profiles_and_nothing_else(
                 producer.send(topic, b"value", b"key").get(20)
         producer.close()
         admin.close()
+
+
+def test_settings_that_a_worker_may_not_see_or_change(listeners, monkeypatch, caplog):
+    plain, safe = listeners
+    kafka = KafkaSettings(brokers=(safe,), sasl="SCRAM-SHA-512")
+    monkeypatch.setenv(USERNAME_VARIABLE, "worker")
+    monkeypatch.setenv(PASSWORD_VARIABLE, PASSWORD)
+    with KafkaAdminClient(bootstrap_servers=plain) as admin:
+        scram = acl.UserScramCredentialUpsertion(
+            "worker", acl.ScramMechanism.SCRAM_SHA_512, PASSWORD
+        )
+        admin.alter_user_scram_credentials([scram])
+        admin.create_topics({"bidloop.control": {"num_partitions": 1}}, wait_for_metadata=True)
+        ensure_topics(KafkaSettings(brokers=(plain,)), ())
+        repair_topics(kafka, (), profiles=False)
+        assert "Grant DescribeConfigs" in caplog.text
+
+        topic = acl.ResourcePattern(acl.ResourceType.TOPIC, "bidloop.control")
+        allowed = acl.ACLOperation.DESCRIBE_CONFIGS, acl.ACLPermissionType.ALLOW
+        admin.create_acls([acl.ACL("User:worker", "*", *allowed, topic)])
+        wait_for(lambda: admin.describe_acls(acl.ACL("User:worker", "*", *allowed, topic))[0], "it")
+        with pytest.raises(InputError, match=r"bidloop\.control --add-config retention\.ms=-1$"):
+            repair_topics(kafka, (), profiles=False)
 
 
 def can_read(address, client, topic):

@@ -97,12 +97,14 @@ class SliceApp(faust.App):
     class BootStrategy(faust.App.BootStrategy):  # type: ignore[misc,valid-type]
         enable_kafka_producer = False
 
+    class Settings(faust.Settings):
+        def getenv(self, env_name: str) -> None:
+            """Faust lets variables such as BROKER_URL, and even its `env_prefix`, override ours."""
+
     def __init__(
-        self, kafka: KafkaSettings, role: str, folder: Path, wanted: Wanted, *, shared: bool
+        self, kafka: KafkaSettings, role: str, folder: Path, wanted: Wanted, rule: "Assignor"
     ) -> None:
-        """If `shared`, members split the partitions. Otherwise one has all and others stand by."""
-        self.kafka, self.wanted = kafka, wanted
-        self.assignment_rule = _Shared if shared else _Whole
+        self.kafka, self.wanted, self.assignment_rule = kafka, wanted, rule
         super().__init__(
             kafka.topic(role),
             broker=[f"kafka://{broker}" for broker in kafka.brokers],
@@ -143,34 +145,28 @@ class _AsItIs(Codec):
         return s
 
 
-class _Shared(RangePartitionAssignor):  # type: ignore[misc]
-    """Partition p of every topic goes to the same member."""
+class Assignor(RangePartitionAssignor):  # type: ignore[misc]
+    """If `shared`, partition p of every topic goes to the same member. Otherwise the oldest
+    member has everything, so a standby that joins takes nothing away."""
 
     name = "bidloop"
 
-    @classmethod
-    def owners(cls, members: Iterable[str]) -> list[str]:
-        return sorted(members)
+    def __init__(self, topics: Mapping[str, int], *, shared: bool) -> None:
+        """`topics` gives the partitions that each is known to have."""
+        self._topics, self._shared = topics, shared
 
-    @classmethod
-    def assign(cls, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
-        owners = cls.owners(members)
+    def assign(self, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
+        owners = sorted(members) if self._shared else [min(members)]
         shares: dict[str, dict[str, list[int]]] = {member: {} for member in members}
         for topic in {topic for member in owners for topic in members[member].subscription}:
-            for partition in cluster.partitions_for_topic(topic) or ():
+            # A broker that has just started answers that it knows no such topic.
+            seen = len(cluster.partitions_for_topic(topic) or ())
+            for partition in range(max(seen, self._topics.get(topic, 0))):
                 shares[owners[partition % len(owners)]].setdefault(topic, []).append(partition)
         return {
-            member: ConsumerProtocolMemberAssignment(cls.version, sorted(share.items()), b"")
+            member: ConsumerProtocolMemberAssignment(self.version, sorted(share.items()), b"")
             for member, share in shares.items()
         }
-
-
-class _Whole(_Shared):
-    """The oldest member has everything, so a standby that joins takes nothing away."""
-
-    @classmethod
-    def owners(cls, members: Iterable[str]) -> list[str]:
-        return [min(members)]
 
 
 class _Consumer(driver.Consumer):
@@ -235,6 +231,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             client_id=f"bidloop-{time.time_ns()}",  # member ids start with it, and so sort by age
             group_id=self.app.conf.id,
             partition_assignment_strategy=[self.app.assignment_rule],
+            metadata_max_age_ms=5000,  # how soon the group hears of new partitions
             enable_auto_commit=False,
             auto_offset_reset="none",
             isolation_level="read_committed",

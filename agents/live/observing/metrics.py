@@ -11,7 +11,7 @@ from streams.durations import SECOND
 from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
 
 METRICS = {
-    "ready": "1 if the role is in its group and its state is open.",
+    "ready": "1 if the role is at work here, or stands by for a worker that is.",
     "lag_records": "Offsets that the role has yet to read.",
     "clock_seconds": "The stage's clock, which is arrival time, since the epoch.",
     "checkpoint_seconds": "When the stage's checkpoint was last up to date, since the epoch.",
@@ -52,7 +52,7 @@ class RoleMetrics(Collector):
 
 def _samples(role: Role) -> Iterator[_Sample]:
     named = {"role": role.duty.name}
-    yield "ready", named, role.ready
+    yield "ready", named, role.trouble is None
     for (topic, number), lag in role.lags.items():
         yield "lag_records", named | {"topic": topic, "partition": str(number)}, lag
     for unit, report in role.reports.items():

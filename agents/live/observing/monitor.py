@@ -36,17 +36,17 @@ def serve_monitor(roles: Sequence[Role], host: str, port: int | None) -> Iterato
             if path == "/metrics":
                 self._answer(200, render(registry), CONTENT_TYPE_LATEST)
             elif path == "/healthz":
-                self._judge("stuck", [r for r in roles if monotonic() - r.stirred_at > _STUCK_S])
+                self._judge({r: "is stuck" for r in roles if monotonic() - r.stirred_at > _STUCK_S})
             elif path == "/readyz":
-                self._judge("not ready", [role for role in roles if not role.ready])
+                self._judge({role: trouble for role in roles if (trouble := role.trouble)})
             else:
                 self._answer(404, b"Try /metrics, /healthz or /readyz.\n")
 
         def log_message(self, format: str, *args: object) -> None:
             """A line for each probe would bury the rest."""
 
-        def _judge(self, fault: str, failing: list[Role]) -> None:
-            text = "".join(f"{role.duty.name}: {fault}\n" for role in failing)
+        def _judge(self, failing: dict[Role, str]) -> None:
+            text = "".join(f"The {role.duty.name} {fault}.\n" for role, fault in failing.items())
             self._answer(503 if failing else 200, (text or "ok\n").encode())
 
         def _answer(self, status: int, body: bytes, kind: str = "text/plain") -> None:
