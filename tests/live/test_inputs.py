@@ -84,7 +84,7 @@ def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_move
     loop.wait_until(lambda status: status["weights_sha256"] != untrained)
     # It belongs inside the window, which the clock has closed without waiting for it.
     arrival = loop.read("impressions")[0].timestamp + 500
-    loop.send("clicks", [event("a", received=arrival)])
+    loop.send("clicks", [event("a", time=arrival, received=arrival)])
     before = loop.wait_until(lambda status: status["events"]["click"]["used"])
     assert before["events"]["click"]["late"] == 1
 

@@ -202,7 +202,8 @@ def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_al
     loop.replay(until=START + DAY)
     loop.wait_until(lambda status: status["clock"])
     straggler = {"id": "straggler", "time": START // 1000, "received": (START + DAY) // 1000}
-    loop.send("impressions", [straggler | {"received": straggler["received"] + 300_000}])
+    ahead = straggler | {"received": straggler["received"] + 300_000}
+    loop.send("impressions", [ahead] * 4)  # fewer would not move the watermark so far
     loop.send("impressions", [straggler | {"received": straggler["received"] + 1000}])  # late
     loop.wait_until(lambda status: status["events"]["impression"]["late"])
     worker.kill()
