@@ -49,7 +49,7 @@ EVENT_SCHEMA: Mapping[str, pl.DataType] = {
     "event_id": pl.String(),
     "event": pl.String(),
     "value": pl.Float64(),  # finite, or null where unknown
-    "currency": pl.String(),  # of `value`, in upper case. Null once [currencies] has converted it
+    "currency": pl.String(),  # of `value` or `price`, in upper case. Null once it is converted
     "incumbent_p_click": pl.Float64(),  # what the model in use today predicted, 0 to 1
     "incumbent_p_conversion": pl.Float64(),
     "canary": pl.Float64(),  # the version on trial at the time

@@ -116,7 +116,7 @@ class FieldReader:
             "value": self._money("value", self._number(column("value"))),
             "price": self._money("price", self._number(column("price"), low=0, needed=False)),
         }
-        if found["value"] is not None and not self._layout.currencies:
+        if not self._layout.currencies and any(found[n] is not None for n in ("value", "price")):
             found["currency"] = self._currency()
         return {name: values for name, values in found.items() if values is not None}
 

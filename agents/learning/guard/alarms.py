@@ -11,6 +11,7 @@ from streams.durations import HOUR
 
 FEEDS = "clicks", "conversions"
 
+_STILL_ASTRAY, _SHORTEST_LULL = -0.5, 3 * HOUR
 _SIZES = 0.15, 0.3, 0.48, 0.6, 0.85, 1.05, 1.4
 _HOURS = 0, 7, 7, 16, 17, 30
 """How long a change of each size, as the log of a ratio, must last before it is believed.
@@ -34,7 +35,7 @@ class Alarm:
     observed_since: float = 0.0
     expected_since: float = 0.0
     late: float = 0.0
-    """How many of the missing events came after all."""
+    """Clicks that came after their window."""
     end: int | None = None
     believed: bool = False
 
@@ -52,17 +53,20 @@ class Alarm:
         """Take in one cell. Returns whether traffic is normal again, and any backlog through."""
         self.observed_since += observed
         self.expected_since += expected
-        self.late += stale if self.feed != CLICKS and self.recovery > 0 else 0
-        if self.recovery <= 0:
+        if self.recovery < _STILL_ASTRAY:
             self.observed += self.observed_since
             self.expected += self.expected_since
             self.observed_since, self.expected_since, self.until = 0.0, 0.0, clock
         floods = observed > 1.5 * expected and surprise(observed, expected) > SUSPICIOUS
-        return self.recovery > SUSPICIOUS and not floods and stale <= observed / 4
+        # A site that was blocked, or a campaign that was paused, shows no recovery.
+        ceased = clock - self.until > max(_SHORTEST_LULL, (self.until - self.start) / 2)
+        return (self.recovery > SUSPICIOUS or ceased) and not floods and stale <= observed / 4
 
     @property
     def was_delay(self) -> bool:
-        return self.falls and self.late > (self.expected - self.observed) / 2
+        """Whether most of what was missing came after all."""
+        made_up = self.late + self.observed_since - self.expected_since
+        return self.falls and made_up > (self.expected - self.observed) / 2
 
     def describe(self) -> dict[str, Any]:
         told = "field", "segment", "start", "noticed", "end", "believed"

@@ -16,6 +16,7 @@ from agents.learning.guard.watches import (
     FEWEST,
     MOST,
     OPEN,
+    RATIOS,
     RHYTHM_DAYS,
     RISES,
     SUSPICIOUS,
@@ -88,15 +89,16 @@ class Rulings:
         alarm.late += float(watch["late"])
         watch["stale_before"] = alarm.until
         case = _Case(alarm.owner, alarm.start, alarm.observed, alarm.expected, 0.0, True)
-        waited = alarm.until if clock - alarm.start < self._settings.longest else clock
-        alarm.believed = not recovered and self._has_lasted(case, watch, alarm.feed, kinds, waited)
+        lasted = self._has_lasted(case, watch, alarm.feed, kinds, alarm.until)
+        alarm.believed = lasted and not recovered
         if not recovered and not alarm.believed:
             return []
         alarm.end, watch["alarmed"] = clock, False
         _restart(watches, [alarm.owner], alarm.feed, slice(None))
         if alarm.believed:
             return [_believe(case, watches, kinds, alarm.feed)]
-        if not alarm.was_delay:  # a loss or a flood is no habit, however often it comes
+        # Losses and bots are no habit, however often they come. Bursts of conversions can be.
+        if not alarm.was_delay and (alarm.falls or alarm.feed == CLICKS):
             days = np.arange(alarm.start // DAY, clock // DAY + 1) % RHYTHM_DAYS
             watch["rhythm"][days, EXTREMES] = 0
         return []
@@ -147,15 +149,17 @@ class Rulings:
 def _case(watches: Array, owner: int, feed: int, tests: slice) -> _Case | None:
     """The stretch with the most evidence, among the tests that passed their limits."""
     watch, cases = watches[owner, feed], []
-    for peak, now, limit in zip(
-        *(watch[name][tests].tolist() for name in ("peaks", "tests", "limits")), strict=True
-    ):
-        start, observed, expected, score = peak
-        if score > limit and not watch["alarmed"]:
-            expected = max(expected, 1.0)  # a few events in one instant are no flood
-            beyond_habit = surprise(observed, expected) * (1 - (limit - SUSPICIOUS) / score)
-            ongoing = now[-1] > max(limit, score - SUSPICIOUS / 2)
-            cases.append(_Case(owner, start, observed, expected, beyond_habit, ongoing))
+    for test in range(len(RATIOS))[tests]:
+        start, observed, expected, score = watch["peaks"][test].tolist()
+        if score > (limit := float(watch["limits"][test])) and not watch["alarmed"]:
+            # So many events more or fewer are this sender's habit.
+            habit = (limit - SUSPICIOUS) / abs(math.log(RATIOS[test]))
+            if RATIOS[test] < 1:
+                evidence = surprise(min(observed + habit, expected), expected)
+            else:  # a few events in one instant are no flood
+                evidence = surprise(observed, min(expected + habit + 1, observed))
+            ongoing = watch["tests"][test]["score"] > max(limit, score - SUSPICIOUS / 2)
+            cases.append(_Case(owner, start, observed, expected, evidence, ongoing))
     return max(cases, key=lambda case: case.surprise, default=None)
 
 
