@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from agents.experiment_settings import CanarySettings, ExperimentSettings
@@ -41,7 +41,8 @@ class Config(Sources):
     campaigns: Campaigns = ()
     findings: FindingsSettings | None = None
     kafka: KafkaSettings = KafkaSettings()
-    state: StateSettings = StateSettings()
+    # An empty table is validated, and so its paths are put beside the config.
+    state: StateSettings = Field(default={})  # type: ignore[assignment]
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:

@@ -15,6 +15,7 @@ from kafka.errors import AuthorizationError
 from agents.plan import Plan
 from state.checkpoints import Checkpoints
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
+from state.migrations.folders import find_state
 from state.settings import StateSettings
 from state.stamp import Stamp, check_fingerprint
 from streams.errors import InputError
@@ -101,7 +102,7 @@ def join_service(
             f"[state] start_from is set, but {where} has already begun without a backtest. "
             "Remove start_from, or start a new service under another prefix."
         )
-    return Service(plan, sources, kafka, state, charter, accept_loss)
+    return Service(plan, sources, kafka, find_state(state, charter.service), charter, accept_loss)
 
 
 def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def command(
         _log.error("%s", error)
         status = 2
     except OSError as error:
-        _log.error("%s", _explain(error, config.state.dir))
+        _log.error("%s", _explain(error, service.state.dir))
         status = 1
     except Exception:
         _log.exception("The worker stopped on an unexpected error. Its state is whole.")
