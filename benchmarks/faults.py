@@ -5,6 +5,8 @@ python -m benchmarks.faults [--seed N] [--patient]
 The seed fixes the logs and the order, victims and delays of the faults. Where exactly a kill
 falls is up to the machine. Faults follow each other so closely that many fall while a worker is
 still recovering. With --patient, each falls on a loop that had caught up, which takes longer.
+
+Within a minute of each fault every part must be at work again, or some worker's /readyz must fail.
 """
 
 import argparse
@@ -24,11 +26,13 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model
 from state.migrations import read_parcel
+from streams.errors import InputError
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, simulated
 
 LONG = {"kill": 50, "wipe": 10, "freeze": 5, "broker": 3}
 SESSION_S = 3
+RECOVERY_S = 60
 
 
 class Crew:
@@ -79,6 +83,42 @@ class Crew:
 
     def _disk(self, number):
         return self.loop.folder / f"disk-{number}"
+
+
+class Recoveries:
+    """Times how long after each fault it takes until every part has been seen at work."""
+
+    def __init__(self, crew):
+        self.crew, self.open_faults, self.seconds = crew, [], []
+        self._worked_at, self._places = {}, {}
+
+    def watch(self, stopping):
+        was_ready = False
+        while not stopping.wait(1):
+            try:
+                self._look()
+            except (InputError, KafkaError):  # the broker is away, or the topics are not yet made
+                was_ready = False
+                continue
+            if not self.open_faults or time.time() < self.open_faults[0] + RECOVERY_S:
+                was_ready = False
+                continue
+            # Twice, with a look in between, since a first report takes a moment.
+            ready = all(worker.is_ready() for worker in list(self.crew.workers))
+            idle = [name for name, at in self._worked_at.items() if at < self.open_faults[0]]
+            assert not (ready and was_ready), f"all say ready, but {idle} are not at work"
+            was_ready = ready
+
+    def _look(self):
+        """A part is at work if it reports, and has either moved or nothing to read."""
+        for part in self.crew.loop.status()["parts"]:
+            name, place = part["name"], (part["lag"], part["clock"])
+            self._worked_at.setdefault(name, 0)
+            if part["worker"] and (not part["lag"] or place != self._places.get(name, place)):
+                self._worked_at[name] = time.time() - part["reported_s_ago"]
+            self._places[name] = place
+        while self.open_faults and min(self._worked_at.values()) > self.open_faults[0]:
+            self.seconds.append(time.time() - self.open_faults.pop(0))
 
 
 def send(loop, until):
@@ -141,11 +181,13 @@ def run(folder, seed, faults, impressions, *, patient=False, say=print):
     with (
         Broker(folder / "kafka") as broker,
         Loop(broker.address, folder, config, **tables) as loop,
-        ThreadPoolExecutor(2) as threads,
+        ThreadPoolExecutor(3) as threads,
     ):
         expected, crew = loop.backtest(), Crew(loop)
         ends = np.linspace(expected["start"], expected["end"], len(order) + 2, dtype=np.int64)
         bidding = threads.submit(bid, loop, stopping)
+        recoveries = Recoveries(crew)
+        watching = threads.submit(recoveries.watch, stopping)
         try:
             for step, fault in enumerate(order):
                 share = step / len(order)
@@ -164,14 +206,17 @@ def run(folder, seed, faults, impressions, *, patient=False, say=print):
                     crew.freeze(victim)
                 else:
                     crew.kill(victim, wipe=fault == "wipe")
+                recoveries.open_faults.append(time.time() + 0.5)  # beyond the victim's last report
                 sending.result()
                 say(f"seed {seed}, {step + 1}/{len(order)}: {fault}, {len(crew.workers)} workers")
             send(loop, None)
             status = loop.wait_until(lambda status: status["version"], seconds=300)
             crew.at_work()
+            wait_for(lambda: watching.done() or not recoveries.open_faults, "all parts to work")
             time.sleep(1)
         finally:
             stopping.set()
+            watching.result()
         assert outcome(status) == outcome(expected), f"seed {seed}: {status} is not {expected}"
         return {
             "events": sum(counts["read"] for counts in status["events"].values()),
@@ -180,6 +225,9 @@ def run(folder, seed, faults, impressions, *, patient=False, say=print):
             "versions that the bidder held": len(bidding.result()),
             "checkpoints restored": sum(w.said("restored checkpoint") for w in loop.workers),
             "stages fenced or cut off": sum(w.said("another worker took") for w in loop.workers),
+            "faults recovered from": len(recoveries.seconds),
+            "seconds until all were at work, median": round(np.median(recoveries.seconds)),
+            "seconds until all were at work, most": round(max(recoveries.seconds)),
             "weights_sha256, as in the backtest": status["weights_sha256"],
         }
 

@@ -66,16 +66,23 @@ class Worker:
 
         wait_for(said, f'"{words}" in {self.log}')
 
-    def get(self, path):
+    def get(self, path, seconds=30):
         """The status and text of one of its HTTP paths."""
         self.wait_until_it_says("Metrics and health")
         port = next(line["port"] for line in self.lines() if "port" in line)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(f"http://127.0.0.1:{port}{path}", timeout=30) as answer:
+            with direct.open(f"http://127.0.0.1:{port}{path}", timeout=seconds) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def is_ready(self):
+        """As a probe would judge, to which silence is a no."""
+        try:
+            return bool(self.said("Metrics and health")) and self.get("/readyz", 5)[0] == 200
+        except OSError:
+            return False
 
     def cpu_seconds(self):
         return sum(psutil.Process(self.process.pid).cpu_times()[:2])
