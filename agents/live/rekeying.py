@@ -67,10 +67,12 @@ class RekeyerDesk(Desk):
         return {p: at for p, at in self.offsets.items() if len(self._waiting[p]) < _WAITING_RECORDS}
 
     def step(self, slices: Slices) -> None:
+        wall_ms = now() // 1000  # a record from the future would hold up those behind it
         for partition, piece in slices.items():
             source = f"{partition[0]}[{partition[1]}]"
             self._waiting[partition].extend(
-                _Record(r.timestamp or 0, source, r.offset, r.value) for r in piece.records
+                _Record(min(r.timestamp or 0, wall_ms), source, r.offset, r.value)
+                for r in piece.records
             )
             self.offsets[partition] = piece.end
         if not any(self._waiting.values()) and monotonic() < self._next_look:
@@ -117,7 +119,10 @@ class RekeyerDesk(Desk):
         topic, send = self.kafka.keyed_topic(kind), self._outbox.send
         frame = depersonalised(self.plan, frame)
         if frame["id"].has_nulls():
-            send_claims(self._outbox, self.kafka, frame.filter(pl.col("id").is_null()))
+            # Claims wait together, until the clock has reached the latest.
+            claims = frame.filter(pl.col("id").is_null())
+            claims = claims.with_columns(pl.col("received").clip(upper_bound=now()))
+            send_claims(self._outbox, self.kafka, claims)
         if records:  # with the originals' time, from which an idle clock is told
             time_ms = max(records[-1].timestamp, 0)
             send_packed(self._outbox, topic, frame.drop_nulls("id"), self.kafka.partitions, time_ms)

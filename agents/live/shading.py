@@ -6,6 +6,7 @@ from time import monotonic
 
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
+from agents.live.observing.recent import SEEN, Recent
 from online_models.shading import Shader
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import ShaderReport, now
@@ -26,6 +27,7 @@ class ShaderDesk(Desk):
         self.offsets = self.cluster.starts(self.cluster.partitions(self.kafka.topic("auctions")))
         self.expendable = [self.kafka.topic("auctions")]
         self._shader, self._auctions, self._rejected = Shader(), 0, 0
+        self._recent = Recent()
         self._published_at: int | None = None
         try:
             if found := read_shader(self.cluster):
@@ -38,6 +40,7 @@ class ShaderDesk(Desk):
         self._published, self._next_publishing = self._auctions, 0.0
 
     def step(self, slices: Slices) -> None:
+        learned, rejected = self._auctions, self._rejected
         for partition, piece in slices.items():
             for record in piece.records:
                 if (told := read_outcome(record.value)) is None:
@@ -46,11 +49,14 @@ class ShaderDesk(Desk):
                     self._shader.learn(told.context, told.bid, told.won, told.minimum_to_win)
                     self._auctions += 1
             self.offsets[partition] = piece.end
+        learned, rejected = self._auctions - learned, self._rejected - rejected
+        self._recent.add({SEEN: learned + rejected, "rejected": rejected}, now())
         if self._auctions > self._published and monotonic() >= self._next_publishing:
             self._publish()
 
     def describe(self) -> ShaderReport:
         return ShaderReport(
+            recent={"auction": self._recent.tally(now())},
             auctions=self._auctions,
             rejected=self._rejected,
             published=self._published,

@@ -42,7 +42,7 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
     joiners = [report for report in reports.joiners if report]
     events = sum((Counts.from_json(report.events) for report in joiners), Counts()).to_json()
     learner, publisher = reports.learner or LearnerReport(), reports.publisher or PublisherReport()
-    problems = [*part_problems(parts), *data_problems(events, reports)]
+    problems = [*part_problems(parts), *data_problems(config, reports)]
     return {
         "caught_up": caught_up,
         "problems": problems + list(model_problems(control, learner, publisher)),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from agents.live.observing.feeds import feed_problems
+from bidloop.config import Config
 from state.migrations import upgrade_outage
 from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from streams.kafka.control import Control
@@ -10,7 +12,6 @@ from streams.kafka.reports import LearnerReport, PublisherReport, Reports
 
 _SILENT = MINUTE
 _CLOCK_GAP = 10 * MINUTE
-_BAD_SHARE = 0.01
 _HELD = 3
 
 
@@ -40,16 +41,12 @@ def part_problems(parts: list[dict[str, Any]]) -> Iterator[str]:
             yield f"The {part['name']} cannot save checkpoints: {part['checkpoint_problem']}"
 
 
-def data_problems(events: dict[str, dict[str, Any]], reports: Reports) -> Iterator[str]:
-    for kind, counts in events.items():
-        bad = counts["dropped"]["invalid"] + counts["dropped"]["future"]
-        if bad > _BAD_SHARE * counts["read"]:
-            share = bad / counts["read"]
-            yield f"{share:.0%} of {kind}s were rejected. The rejected topic says why."
-        if counts["late"] > _BAD_SHARE * counts["read"] > 0:
-            yield f"{counts['late']:,} {kind}s came late. Raise reorder under [join]."
-    if (shader := reports.shader) and shader.rejected > _BAD_SHARE * shader.auctions:
-        yield f"{shader.rejected:,} records of the auctions topic were rejected."
+def data_problems(config: Config, reports: Reports) -> Iterator[str]:
+    feeding = [report for report in (*reports.joiners, reports.shader) if report]
+    for problem in feed_problems(
+        feeding, config.kafka.prefix, config.join.goal, attributes=config.attributes_live()
+    ):
+        yield problem.text
     marks = {
         (kind, number): mark
         for number, report in enumerate(reports.joiners)
@@ -61,7 +58,10 @@ def data_problems(events: dict[str, dict[str, Any]], reports: Reports) -> Iterat
             behind = (
                 "have not begun" if least is None else f"are {roughly(max(known) - least)} behind"
             )
-            yield f"The clock waits for the {kind}s of partition {number}, which {behind}."
+            yield (
+                f"The clock waits for the {kind}s of partition {number}, which {behind}. Look "
+                "for a stopped joiner or rekeyer, an open transaction, or a replay left halfway."
+            )
 
 
 def model_problems(

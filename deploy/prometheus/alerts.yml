@@ -41,31 +41,60 @@ groups:
           summary: "Conversions have stopped on {{ $labels.prefix }}. `bidloop status` says whose."
 
       - alert: BidloopEventsRejected
-        expr: >
-          sum by (prefix, kind) (rate(bidloop_events_dropped_total{reason=~"invalid|future"}[15m]))
-          / sum by (prefix, kind) (rate(bidloop_events_read_total[15m])) > 0.01
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="rejected"}) == 1
         for: 15m
         labels: { severity: page }
         annotations:
-          summary: "Over 1% of the {{ $labels.kind }}s of {{ $labels.prefix }} are rejected."
+          summary: "Recent {{ $labels.kind }}s of {{ $labels.prefix }} are rejected."
+          description: "The rejected topic says why. Repair their producer."
+
+      - alert: BidloopGoalUnmet
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="goal"}) == 1
+        for: 15m
+        labels: { severity: page }
+        annotations:
+          summary: "No recent conversion of {{ $labels.prefix }} is the goal."
+          description: "`bidloop status` lists the events that come. Repair their names, or goal under [join]."
 
       - alert: BidloopEventsUnmatched
-        expr: >
-          sum by (prefix, kind) (rate(bidloop_events_dropped_total{reason="unmatched"}[1h]))
-          / sum by (prefix, kind) (rate(bidloop_events_read_total[1h])) > 0.2
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="unmatched"}) == 1
         for: 30m
         labels: { severity: ticket }
         annotations:
-          summary: "Over 20% of the {{ $labels.kind }}s of {{ $labels.prefix }} find no parent."
+          summary: "Recent {{ $labels.kind }}s of {{ $labels.prefix }} find no parent."
+          description: "Check that all inputs spell the id alike, and that every parent is sent."
+
+      - alert: BidloopEventsOutsideWindow
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="outside_window"}) == 1
+        for: 30m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Recent {{ $labels.kind }}s of {{ $labels.prefix }} happen after their window."
+          description: "Check their time, or widen the window under [join]."
+
+      - alert: BidloopEventsRepeated
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="duplicate"}) == 1
+        for: 30m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Most recent {{ $labels.kind }}s of {{ $labels.prefix }} are repeats."
+          description: "Check that different events have different ids, and their producer."
 
       - alert: BidloopEventsLate
-        expr: >
-          sum by (prefix, kind) (rate(bidloop_events_late_total[15m]))
-          / sum by (prefix, kind) (rate(bidloop_events_read_total[15m])) > 0.01
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="late"}) == 1
         for: 30m
         labels: { severity: ticket }
         annotations:
-          summary: "Over 1% of the {{ $labels.kind }}s of {{ $labels.prefix }} come late."
+          summary: "Recent {{ $labels.kind }}s of {{ $labels.prefix }} come late."
+          description: "Raise reorder under [join], or let received default to the record's time."
+
+      - alert: BidloopEventsAhead
+        expr: max by (prefix, kind) (bidloop_feed_problem{cause="ahead"}) == 1
+        for: 30m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Recent {{ $labels.kind }}s of {{ $labels.prefix }} are stamped in the future."
+          description: "Set their producer's clock or time zone."
 
       - alert: BidloopMiscalibrated
         expr: abs(ln(max by (prefix, head) (bidloop_calibration_ratio))) > 0.223

@@ -63,53 +63,36 @@ tests:
         eval_time: 1m
         exp_samples: [{ labels: '{alertname="BidloopPostbackOutage", prefix="bad"}', value: 1 }]
 
-  - name: invalid events count, and repeats do not
+  - name: a feed's problem lasts, and is not merely a burst
     interval: 1m
     input_series:
-      - series: bidloop_events_read_total{prefix="bad", kind="click"}
-        values: 0+100x30
-      - series: bidloop_events_dropped_total{prefix="bad", kind="click", reason="invalid"}
-        values: 0+5x30
-      - series: bidloop_events_read_total{prefix="ok", kind="click"}
-        values: 0+100x30
-      - series: bidloop_events_dropped_total{prefix="ok", kind="click", reason="duplicate"}
-        values: 0+5x30
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="rejected"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="goal"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="unmatched"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="outside_window"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="duplicate"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="late"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="bad", kind="conversion", cause="ahead"}
+        values: 1x35
+      - series: bidloop_feed_problem{prefix="ok", kind="conversion", cause="rejected"}
+        values: _x25 1x10
     promql_expr_test:
-      - expr: sum by (alertname, prefix, kind) (ALERTS{alertname="BidloopEventsRejected", alertstate="firing"})
-        eval_time: 30m
-        exp_samples: [{ labels: '{alertname="BidloopEventsRejected", kind="click", prefix="bad"}', value: 1 }]
-
-  - name: clicks lose their impressions
-    interval: 1m
-    input_series:
-      - series: bidloop_events_read_total{prefix="bad", kind="click"}
-        values: 0+100x45
-      - series: bidloop_events_dropped_total{prefix="bad", kind="click", reason="unmatched"}
-        values: 0+50x45
-      - series: bidloop_events_read_total{prefix="ok", kind="click"}
-        values: 0+100x45
-      - series: bidloop_events_dropped_total{prefix="ok", kind="click", reason="unmatched"}
-        values: 0+5x45
-    promql_expr_test:
-      - expr: sum by (alertname, prefix, kind) (ALERTS{alertname="BidloopEventsUnmatched", alertstate="firing"})
-        eval_time: 45m
-        exp_samples: [{ labels: '{alertname="BidloopEventsUnmatched", kind="click", prefix="bad"}', value: 1 }]
-
-  - name: clicks come late
-    interval: 1m
-    input_series:
-      - series: bidloop_events_read_total{prefix="bad", kind="click"}
-        values: 0+1000x45
-      - series: bidloop_events_late_total{prefix="bad", kind="click"}
-        values: 0+50x45
-      - series: bidloop_events_read_total{prefix="ok", kind="click"}
-        values: 0+1000x45
-      - series: bidloop_events_late_total{prefix="ok", kind="click"}
-        values: 0+5x45
-    promql_expr_test:
-      - expr: sum by (alertname, prefix, kind) (ALERTS{alertname="BidloopEventsLate", alertstate="firing"})
-        eval_time: 45m
-        exp_samples: [{ labels: '{alertname="BidloopEventsLate", kind="click", prefix="bad"}', value: 1 }]
+      - expr: sum by (alertname, prefix, kind) (ALERTS{kind="conversion", alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - { labels: '{alertname="BidloopEventsRejected", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopGoalUnmet", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopEventsUnmatched", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopEventsOutsideWindow", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopEventsRepeated", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopEventsLate", kind="conversion", prefix="bad"}', value: 1 }
+          - { labels: '{alertname="BidloopEventsAhead", kind="conversion", prefix="bad"}', value: 1 }
 
   - name: too little is predicted
     interval: 1m

@@ -15,7 +15,7 @@ class Tick(BaseModel):
     """No later record of this partition was received at or before `until`."""
 
     type: Literal["tick"] = "tick"
-    until: int = Field(gt=-_LATEST_TIME, lt=_LATEST_TIME)
+    until: int = Field(ge=-_LATEST_TIME, lt=_LATEST_TIME)
     last: bool = False
     """No more ticks follow, so the input may count as idle again once plain events flow."""
 

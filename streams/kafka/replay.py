@@ -10,6 +10,7 @@ import polars as pl
 from streams.activity import Activity
 from streams.decoding.codec import encode
 from streams.decoding.packing import send_packed
+from streams.examples import NEVER
 from streams.frames import Kind, Logs, LogSlice, Rejection
 from streams.kafka.activity_topic import send_activity
 from streams.kafka.cluster import Cluster
@@ -69,8 +70,10 @@ def replay(
                 result.passed_over += _count(stretch.frames) - _count(frames)
             if result.after is None or stretch.until is None or stretch.until > result.after:
                 since = result.after if reached is None else reached
-                reached = stretch.until
+                is_first, reached = reached is None, stretch.until
                 with outbox.transaction():
+                    if is_first and reached is not None:  # or its events would pass for live ones
+                        _send_ticks(outbox, sources, kafka, Tick(until=NEVER))
                     _send_events(outbox, sources, kafka, frames, depersonalise, packed)
                     if labels and reached is not None:
                         due = (labels.due <= reached) & (since is None or labels.due > since)

@@ -34,6 +34,8 @@ class Report(BaseModel):
     """By topic and partition, the next offset to read."""
     topic_ids: dict[str, str] = {}
     """Kafka's ids of the topics that the offsets belong to."""
+    recent: dict[str, dict[str, int]] = {}
+    """By feed, what became of its latest events."""
     checkpoint_place: str | None = None
     """The configured place, once checkpoints have been saved there."""
     checkpointed_at: int | None = None
@@ -42,6 +44,7 @@ class Report(BaseModel):
 
 class JoinerReport(Report):
     events: dict[str, Any] = {}
+    event_names: dict[str, int] = {}
     clock: int | None = None
     watermarks: dict[str, int | None] = {}
     skew: int | None = None

@@ -8,6 +8,7 @@ import zlib
 import pytest
 from kafka import KafkaAdminClient
 
+from streams.durations import format_time
 from streams.kafka.cluster import client_options, open_producer
 from streams.kafka.topics import ensure_topics
 from tests.support.live import SHORT_WINDOWS, Loop, event, outcome
@@ -95,6 +96,36 @@ def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_move
     assert outcome(after) == outcome(before)
 
 
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 50])
+def test_impressions_from_the_future_cost_no_click_and_are_read_again_alike(loop, count):
+    loop.configure(join={"click_window": "1m", "grace": "1m"}, state={"checkpoint_every": "1h"})
+    roles, tomorrow = ("--role", "joiner", "--role", "learner"), -20 * 3600
+    worker = loop.start(*roles)
+    loop.send("impressions", [shown(f"before-{n}") for n in range(10)])
+    early = event("", tomorrow)["time"]
+    loop.send("impressions", [shown(f"early-{n}", received=early) for n in range(count)])
+    loop.send("impressions", [shown(f"after-{n}") for n in range(10)])
+    loop.send("clicks", [event(id_) for id_ in ("early-0", *(f"after-{n}" for n in range(10)))])
+    all_read = has_read(impression=20 + count, click=11)
+    status = loop.wait_until(all_read, seconds=120, caught_up=False)
+    assert status["events"]["click"]["used"] == 11
+    assert any("received in the future" in text for text in status["problems"]) == (count > 1)
+    worker.kill()
+
+    # The next fetch holds what has been judged and what has not.
+    loop.send("impressions", [shown(f"earlier-{n}", received=early) for n in range(count)])
+    shutil.rmtree(loop.config.state.dir)
+    worker = loop.start(*roles)
+    loop.wait_until(has_read(impression=20 + 2 * count), caught_up=False)
+    loop.tick(end := round((time.time() + 600) * 1e6))
+    before = loop.wait_until(lambda status: status["clock"] == format_time(end))
+    worker.kill()
+    shutil.rmtree(loop.config.state.dir)
+    pid = f":{loop.start(*roles).process.pid}"
+    after = loop.wait_until(lambda s: all(p["worker"].endswith(pid) for p in s["parts"][:-1]))
+    assert outcome(after) == outcome(before) and after["events"]["click"]["used"] == 11
+
+
 @pytest.mark.long
 def test_an_open_transaction_is_lag_and_an_aborted_one_never_counts(loop):
     loop.configure(join={"click_window": "1m"})
@@ -163,3 +194,19 @@ def test_unequal_partition_counts_are_refused_or_rekeyed_in_order_of_time(broker
             3000,
             0,
         )
+
+
+@pytest.mark.long
+def test_a_log_that_ends_in_the_future_replays_as_it_backtests(broker, tmp_path):
+    start = round(time.time() * 1000) + 3_600_000
+    rows = [f"auction-{n},{start + 60_000 * n},site-{n % 3}" for n in range(200)]
+    (tmp_path / "impressions.csv").write_text("\n".join(["id,time,site", *rows, ""]))
+    (tmp_path / "clicks.csv").write_text("\n".join(["id,time,site", *rows[::7], ""]))
+    tables = {
+        "impressions": {"files": ["impressions.csv"], "features": ["site"]},
+        "clicks": {"files": ["clicks.csv"]},
+    }
+    with Loop(broker, tmp_path, tables, kafka={"partitions": 1}) as loop:
+        loop.start()
+        loop.replay()
+        assert outcome(loop.wait_until()) == outcome(loop.backtest())

@@ -64,7 +64,8 @@ def test_a_rollback_outlives_its_publisher_and_new_versions_until_it_is_unpinned
     metrics = {
         family.name: family for family in text_string_to_metric_families(first.get("/metrics")[1])
     }
-    assert {f"bidloop_{name.removesuffix('_total')}" for name in METRICS} <= metrics.keys()
+    named = {f"bidloop_{name.removesuffix('_total')}" for name in METRICS}
+    assert named - metrics.keys() == {"bidloop_feed_problem"}
     assert metrics["bidloop_model_version"].samples[0].value == bad
     assert first.get("/healthz") == (200, "ok\n")
 

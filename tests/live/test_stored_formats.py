@@ -96,6 +96,19 @@ def test_a_service_starts_from_a_stored_backtest(broker, tmp_path):
         assert_goes_on(loop, status["version"])
 
 
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_a_warm_starts_totals_do_not_hide_that_all_live_clicks_are_invalid(broker, tmp_path):
+    start = {"start_from": FIXTURE / "backtest"}
+    with Loop(broker, tmp_path, FIXTURE / "bidloop.toml", state=start) as loop:
+        worker = loop.start("--role", "joiner")
+        worker.wait_until_it_says("is at work")
+        loop.send("clicks", [{"id": f"auction-{n}", "time": "soon"} for n in range(5)])
+        words = "5 of the last 5 clicks were rejected"
+        loop.wait_until(lambda s: words in " ".join(s["problems"]), seconds=120, caught_up=False)
+        assert 'bidloop_feed_problem{cause="rejected",kind="click"' in worker.get("/metrics")[1]
+
+
 @pytest.mark.slow
 def test_a_stored_backtest_still_gives_its_report_and_versions(tmp_path):
     out = Path(shutil.copytree(FIXTURE / "backtest", tmp_path / "out"))

@@ -6,6 +6,7 @@ So every stored state is a past of the one history that Kafka holds, wherever a 
 
 import json
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -13,17 +14,19 @@ import numpy as np
 from agents.joining.joiner import Joiner
 from agents.live.consuming.fetches import Slice, Slices
 from agents.live.desk import Seat
+from agents.live.joiner.ceiling import Ceiling
 from agents.live.joiner.idleness import Idleness
 from agents.live.joiner.intake import InputState, Intake
 from agents.live.joiner.journal import Entry, Move, Sent, read_journal
 from agents.live.joiner.progress import Progress, check_rekeying
+from agents.live.observing.feeds import fates_of
 from agents.live.stored_desk import StoredDesk
 from streams.durations import HOUR
 from streams.examples import NEVER, Parcel
-from streams.frames import Rejection
+from streams.frames import Kind, Rejection
 from streams.kafka.activity_topic import send_activity
 from streams.kafka.outbox import RECORD_BYTES
-from streams.kafka.reports import JoinerReport, known_time
+from streams.kafka.reports import JoinerReport, known_time, now
 
 _BUFFERED_EVENTS = 100_000
 
@@ -36,26 +39,25 @@ class JoinerDesk(StoredDesk[Progress]):
         if self.is_new and (backtest := self.service.backtest()):
             with self.copy_of(backtest / "state" / "joiner") as other:
                 self._joiner.adopt(other, self.kafka.partitions)
-        self._intakes = [
-            Intake(self.service, self._joiner, kind, self.number, state)
-            for kind in self.plan.kinds
-            for state in [progress.inputs.setdefault(kind, InputState())]
-        ]
-        for kind, state in progress.inputs.items():
-            state.reorder = first_plan.join.reorder if state.reorder is None else state.reorder
-            self._joiner.set_reorder(kind, state.reorder)
-        self.offsets = {
-            i.partition: progress.offsets.get(i.topic, self.service.origin(i.partition))
-            for i in self._intakes
-        }
         self._journal = self.kafka.topic("journal"), self.number
         ahead, self._journal_end = read_journal(
             self.cluster, self._journal, progress.journal, progress.sent
         )
+        self.offsets, self._intakes = {}, []
+        for kind in self.plan.kinds:
+            topic, _ = partition = self.kafka.keyed_topic(kind), self.number
+            self.offsets[partition] = progress.offsets.get(topic, self.service.origin(partition))
+            state = progress.inputs.setdefault(kind, InputState())
+            state.reorder = first_plan.join.reorder if state.reorder is None else state.reorder
+            self._joiner.set_reorder(kind, state.reorder)
+            ceiling = Ceiling(topic, self.offsets[partition], ahead.restamps)
+            intake = Intake(self.service, self._joiner, kind, self.number, state, ceiling)
+            self._intakes.append(intake)
         progress.sent = ahead.sent
         self._moves = [move for move in ahead.moves if (move.topic, self.number) in self.offsets]
         check_rekeying(progress, self.service, self.number)
         self._idleness = Idleness(self.service, self.cluster, self._intakes)
+        self._totals = self._count()
         self._commit()
 
     def wanted(self) -> dict[tuple[str, int], int]:
@@ -75,6 +77,7 @@ class JoinerDesk(StoredDesk[Progress]):
         )
         if moves or (self.offsets, len(self._moves)) != before:
             self._send(self._joiner.advance(), rejections, moves)
+            self._note_recent()
             self._commit()
 
     def describe(self) -> JoinerReport:
@@ -83,10 +86,32 @@ class JoinerDesk(StoredDesk[Progress]):
             clock=known_time(self._joiner.clock),
             watermarks={str(k): known_time(t) for k, t in self._joiner.watermarks.items()},
             skew=self._idleness.skew,
+            recent={
+                str(kind): own.recent_fates.tally(now())
+                for kind, own in self.progress.inputs.items()
+            },
+            event_names=dict(self._joiner.event_names),
         )
         # With the topics that it used to read: a new rekeyer goes on from there.
         report.offsets = {t: {self.number: at} for t, at in self.progress.offsets.items()}
         return report
+
+    def _count(self) -> dict[Kind, Counter[str]]:
+        """Running totals, of which only the changes matter."""
+        counts = self._joiner.counts.to_json()
+        return {
+            i.kind: fates_of(
+                counts[i.kind],
+                i.ceiling.restamped,
+                self._joiner.event_names if i.kind is Kind.CONVERSION else {},
+            )
+            for i in self._intakes
+        }
+
+    def _note_recent(self) -> None:
+        before, self._totals = self._totals, self._count()
+        for kind, state in self.progress.inputs.items():
+            state.recent_fates.add(self._totals[kind] - before[kind], now())
 
     def _changes_of_reorder(self) -> list[Move]:
         """A new value holds from the first record whose output has yet to be sent."""
@@ -109,17 +134,16 @@ class JoinerDesk(StoredDesk[Progress]):
     def _take(self, intake: Intake, piece: Slice | None) -> list[Rejection]:
         """Push the records with the journal's moves between them. Returns new rejections."""
         records, end = (piece.records, piece.end) if piece else ((), self.offsets[intake.partition])
-        rejected, start = [], 0
+        rejected, start, noted = [], 0, self.progress.sent.offsets.get(intake.topic, 0)
         for move in self._moves:
             if move.topic == intake.topic and move.offset <= end:
                 stop = bisect_left(records, move.offset, start, key=lambda record: record.offset)
-                rejected += intake.take(records[start:stop])
+                rejected += intake.take(records[start:stop], noted)
                 self._make(move)
                 start = stop
         self._moves = [m for m in self._moves if m.topic != intake.topic or m.offset > end]
-        rejected += intake.take(records[start:])
+        rejected += intake.take(records[start:], noted)
         self.offsets[intake.partition] = end
-        noted = self.progress.sent.offsets.get(intake.topic, 0)
         if records and records[0].offset >= noted and not self.service.accept_loss:
             intake.refuse_if_misplaced()
         return [rejection for offset, rejection in rejected if offset >= noted]
@@ -147,7 +171,8 @@ class JoinerDesk(StoredDesk[Progress]):
                 self._send_activity(NEVER if was.clock is None else was.clock)
             for rejection in rejections:
                 send(self.kafka.topic("rejected"), json.dumps(vars(rejection)).encode())
-            entry = Entry(sent=sent, moves=moves).model_dump_json().encode()
+            restamps = [r for intake in self._intakes for r in intake.ceiling.take_unsent()]
+            entry = Entry(sent=sent, moves=moves, restamps=restamps).model_dump_json().encode()
             written = send(self._journal[0], entry, partition=self.number)
         self.progress.sent, self._journal_end = sent, written.value.offset + 1
 
@@ -162,6 +187,6 @@ class JoinerDesk(StoredDesk[Progress]):
     def _commit(self) -> None:
         progress = self.progress
         progress.offsets |= {topic: offset for (topic, _), offset in self.offsets.items()}
-        if not self._moves:
+        if not self._moves and not any(intake.ceiling.pending for intake in self._intakes):
             progress.journal = self._journal_end
         self.commit()

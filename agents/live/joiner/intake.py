@@ -8,6 +8,8 @@ import polars as pl
 from pydantic import BaseModel
 
 from agents.joining.joiner import Joiner
+from agents.live.joiner.ceiling import Ceiling
+from agents.live.observing.recent import Recent
 from agents.live.service import Service
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import homes_of
@@ -15,6 +17,7 @@ from streams.errors import InputError
 from streams.frames import Kind, Reason, Rejection
 from streams.kafka.marks import MARK_KEY, BadRow, Tick, parse_mark
 from streams.kafka.records import Records
+from streams.kafka.reports import now
 
 _RECENT_EVENTS = 2000
 _MISPLACED_AT_LEAST = 20
@@ -34,21 +37,31 @@ class InputState(BaseModel):
     recent: float = 0
     misplaced: float = 0
     """Of the `recent` events, those whose id belongs in another partition."""
+    recent_fates: Recent = Recent()
 
 
 class Intake:
     def __init__(
-        self, service: Service, joiner: Joiner, kind: Kind, number: int, state: InputState
+        self,
+        service: Service,
+        joiner: Joiner,
+        kind: Kind,
+        number: int,
+        state: InputState,
+        ceiling: Ceiling,
     ) -> None:
-        self.kind, self.state = kind, state
+        self.kind, self.state, self.ceiling = kind, state, ceiling
         self.topic = service.kafka.keyed_topic(kind)
         self.partition = self.topic, number
         self._service, self._joiner = service, joiner
         self._source = f"{self.topic}[{number}]"
         self._decoder = Decoder(service.sources, kind)
 
-    def take(self, taken: Sequence[Any]) -> list[tuple[int, Rejection]]:
-        """Push events and ticks in their order. Returns what was rejected, with its offset."""
+    def take(self, taken: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
+        """Push events and ticks in their order. Returns what was rejected, with its offset.
+
+        Records below the offset `sent` are being read again.
+        """
         records, rejected, ticks = Records.of(taken), [], []
         is_event = np.ones(len(records), np.bool_)
         for at in records.keyed(MARK_KEY):
@@ -59,7 +72,7 @@ class Intake:
                     self.state.ticked, self.state.newest = not mark.last, None
                 else:
                     rejected.append((records[at].offset, self._rejection_of(mark)))
-        rejected += self._take_events(records[is_event], ticks)
+        rejected += self._take_events(records[is_event], ticks, sent)
         rejected.sort(key=lambda pair: pair[0])
         for _, rejection in rejected:
             self._joiner.reject(self.kind, rejection.reason, 1)
@@ -79,7 +92,7 @@ class Intake:
             )
 
     def _take_events(
-        self, records: Records, ticks: list[tuple[int, int]]
+        self, records: Records, ticks: list[tuple[int, int]], sent: int
     ) -> list[tuple[int, Rejection]]:
         """Decoding has a fixed cost, so the events between all `ticks` are decoded together."""
         if not records:
@@ -89,6 +102,9 @@ class Intake:
         offsets, times = records.offsets, records.times_us
         frame, rejections = self._decoder.decode(records.values, offsets, times, self._source)
         frame, strays = self._without_strays(frame)
+        # Events that come with ticks are a log's, whose times hold as they do in a backtest.
+        live_from = offsets[-1] + 1 if self.state.ticked else ticks[-1][0] if ticks else 0
+        frame = self.ceiling.apply(frame, max(sent, live_from))
         positions = frame["position"].to_numpy()
         among = [(int(positions.searchsorted(offset)), until) for offset, until in ticks]
         since = among[-1][0] if among else 0
@@ -97,7 +113,8 @@ class Intake:
             newest = since + int(arrivals[since:].argmax())
             if self.state.newest is None or arrivals[newest] >= self.state.newest:
                 self.state.newest = received = int(arrivals[newest])
-                self.state.skew = received - int(times[offsets.searchsorted(positions[newest])])
+                written = int(times[offsets.searchsorted(positions[newest])])
+                self.state.skew = received - min(written, now())
         self._joiner.push(self.kind, frame, among)
         return [(rejection.position, rejection) for rejection in (*rejections, *strays)]
 

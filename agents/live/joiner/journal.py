@@ -26,6 +26,17 @@ class Move(BaseModel):
     reorder: int | None = None
 
 
+class Restamp(BaseModel):
+    """The events at offsets from `start` to before `end` that claimed to be received after
+    `above` were taken to be received at `instead`."""
+
+    topic: str
+    start: int
+    end: int
+    above: int
+    instead: int
+
+
 class Sent(BaseModel):
     offsets: dict[str, int] = {}
     """By input topic, the offset below which all output has gone out."""
@@ -36,6 +47,7 @@ class Sent(BaseModel):
 class Entry(BaseModel):
     sent: Sent
     moves: list[Move] = []
+    restamps: list[Restamp] = []
 
 
 def read_journal(
@@ -54,4 +66,5 @@ def read_journal(
         entry = Entry.model_validate_json(record.value)
         whole.sent = entry.sent
         whole.moves += entry.moves
+        whole.restamps += entry.restamps
     return whole, end

@@ -6,6 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from agents.live.observing.feeds import feed_problems
 from agents.live.role import Role
 from streams.durations import SECOND
 from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
@@ -21,6 +22,7 @@ METRICS = {
     "events_dropped_total": "Events dropped, by reason.",
     "events_late_total": "Events that came behind their input's watermark.",
     "events_waiting": "Events held for a missing parent.",
+    "feed_problem": "1 while a feed's recent events have this problem.",
     "calibration_ratio": "Predicted over observed on recent labels. 1 is right.",
     "outages": "Postback outages that are open now.",
     "generation": "The number of rewinds.",
@@ -55,6 +57,14 @@ def _samples(role: Role) -> Iterator[_Sample]:
     yield "ready", named, role.trouble is None
     for (topic, number), lag in role.lags.items():
         yield "lag_records", named | {"topic": topic, "partition": str(number)}, lag
+    service = role.service
+    for feed, cause, _ in feed_problems(
+        role.reports.values(),
+        service.kafka.prefix,
+        service.plan.join.goal,
+        attributes=service.attributes,
+    ):
+        yield "feed_problem", {"kind": feed, "cause": cause}, 1
     for unit, report in role.reports.items():
         yield from _of_any(report, named | {"partition": str(unit)})
         if isinstance(report, JoinerReport):
