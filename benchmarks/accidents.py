@@ -77,13 +77,15 @@ def accidents(seeds: range) -> Rows:
 
 
 def changes(seeds: range) -> Rows:
-    yield ["Served over true, in the 3 h after", *RATES]
+    yield ["Served over true, in the 3 h after", "conversions an hour", *RATES]
     for name, share, hours in (("12 h of a fall of 30%", 0.3, 12), ("A day of a halving", 0.5, 24)):
-        end, cells = START + hours, []
-        for head in RATES:
-            runs = [Traffic.of(end + 3, s).fallen(head, START, share).backtest() for s in seeds]
-            cells.append(extent([run.over_truth(head, end, end + 3, 3) for run in runs]))
-        yield [name, *cells]
+        for hourly, rate in ((24, 0.03), (120, 0.15)):
+            end, cells = START + hours, []
+            markets = [Traffic.of(end + 3, seed, click_rate=rate) for seed in seeds]
+            for head in RATES:
+                runs = [market.fallen(head, START, share).backtest() for market in markets]
+                cells.append(extent([run.over_truth(head, end, end + 3, 3) for run in runs]))
+            yield [name, str(hourly), *cells]
 
 
 def calm(seeds: range) -> Rows:

@@ -121,7 +121,7 @@ class Funnel:
         """A rate has moved by the log `change`: for one row's value, or for all traffic."""
         head = self._click if name == "p_click" else self._delay and self._delay.heads[0]
         if isinstance(head, KalmanHead):
-            head.unsettle(row, change**2 / 2)
+            head.unsettle(row, change)
 
     def guess_buckets(self, chances: Array, variances: Array) -> None:
         """Start the last buckets, which have not closed, at these chances of a first order."""

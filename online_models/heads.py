@@ -119,12 +119,13 @@ class KalmanHead:
     def adapt_priors(self, slot_of: Array) -> None:
         self._field_priors.adapt(self.model.weights.table, slot_of)
 
-    def unsettle(self, row: int | None, variance: float) -> None:
-        """Let one weight, or the bias, take up what the next labels show."""
+    def unsettle(self, row: int | None, change: float) -> None:
+        """Move one weight, or the bias, half of the way, and let the next labels decide."""
         table, shared, _ = self.model.weights
         pair = shared[0] if row is None else table[row]
         if pair[VARIANCE] > 0:
-            pair[VARIANCE] += variance
+            pair[WEIGHT] += change / 2
+            pair[VARIANCE] += change**2 / 4
 
     def reserve(self, rows: int) -> None:
         self.model.reserve(rows)

@@ -143,7 +143,8 @@ class Rulings:
         if undoes or (ordinary and kinds[case.owner] == ADVERTISER):
             return True
         known_for = case.start - int(watch["first_heard"])
-        return until - case.start >= min(patience(change, self._settings.longest), known_for)
+        surely = max(abs(change) - 1 / math.sqrt(max(case.observed, case.expected, 1)), 0)
+        return until - case.start >= min(patience(surely, self._settings.longest), known_for)
 
 
 def _case(watches: Array, owner: int, feed: int, tests: slice) -> _Case | None:

@@ -18,14 +18,16 @@ EVERYONE = 0
 RATIOS = (0.2, 0.7, 1.4, 4.0)
 FALLS, RISES, EXTREMES = slice(0, 2), slice(2, 4), slice(0, 4, 3)
 OPEN = np.iinfo(np.int64).max
-SUSPICIOUS = 7.0
-"""Above this score labels are held. Chance gets there once in some 20,000 events."""
+SUSPICIOUS = 6.0
+"""Above this score labels are held. Chance gets there once in some 5,000 events."""
 RHYTHM_DAYS = 22
 """Long enough to hold three of anything weekly."""
 
 _LOG_RATIOS = tuple(np.log(RATIOS).tolist())
 _RHYTHM_MARGIN = 1.5
-_LEVEL_EVENTS = 1000.0
+_ONE_OF_MANY = 2.0
+"""Among many advertisers and publishers, chance brings some to a higher score."""
+_LEVEL_EVENTS, _UNKNOWN_EVENTS = 1000.0, 8.0
 _FIRST_CELLS, _WARM_CELLS = 3, 12
 _LONGEST_WARM_UP = 3 * DAY
 
@@ -123,7 +125,7 @@ def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
                     _learn_level(watch, elapsed)
                 fade = np.exp(-elapsed / (12 * HOUR))
                 watch.rate += (watch.cell[FEWEST] * DAY / elapsed - watch.rate) * (1 - fade)
-            _learn_rhythm(watch, now)
+            _learn_rhythm(watch, now, 0.0 if owner == EVERYONE else _ONE_OF_MANY)
             if watch.believed and not watch.alarmed:
                 watch.believed *= np.exp(-elapsed / (RHYTHM_DAYS * DAY))
             watch.cell[:], watch.stale, watch.late = 0, 0, 0
@@ -136,15 +138,15 @@ def _learn_level(watch: Any, elapsed: int) -> None:
     fade = max(_LEVEL_EVENTS / max(level[CAME], level[MOST], _LEVEL_EVENTS), np.exp(-elapsed / DAY))
     for part in range(len(level)):
         level[part] = level[part] * fade + watch.cell[part]
-    chance = np.sqrt(level[CAME])
-    watch.low = min(max(level[CAME] - chance, 0.0) / (level[FEWEST] + 1), 1.0)
-    watch.high = max((level[CAME] + chance + 1) / (level[MOST] + 1), 1.0)
+    chance, unknown = np.sqrt(level[CAME]), _UNKNOWN_EVENTS / (level[CAME] + _UNKNOWN_EVENTS)
+    watch.low = min((level[CAME] + chance) / (level[FEWEST] + 1), 1.0) * (1 - unknown)
+    watch.high = max((level[CAME] - chance) / (level[MOST] + 1), 1.0) * (1 + unknown)
     if 0 < watch.heard <= _FIRST_CELLS:  # a new model's first predictions are mere priors
         level[:] = 0
 
 
 @step
-def _learn_rhythm(watch: Any, now: int) -> None:
+def _learn_rhythm(watch: Any, now: int, least_habit: float) -> None:
     """A score that was reached on three of the last days is this sender's habit."""
     today, age = now // DAY, now - watch.first_heard
     changed = today != watch.day
@@ -164,9 +166,12 @@ def _learn_rhythm(watch: Any, now: int) -> None:
                 watch.rhythm[slot, j] = max(watch.rhythm[slot, j], size)
         if changed:
             watch.usual[j] = _third_largest(watch.rhythm[:, j])
-        habit = _RHYTHM_MARGIN * watch.usual[j] * watch.rate
+        habit = max(_RHYTHM_MARGIN * watch.usual[j] * watch.rate, least_habit)
         watch.limits[j] = SUSPICIOUS + habit if ready else np.inf
         peak.score = 0.0
+    for mild, extreme in ((1, 0), (2, 3)):  # the same events score less for a milder ratio
+        habit = (watch.limits[extreme] - SUSPICIOUS) * _LOG_RATIOS[mild] / _LOG_RATIOS[extreme]
+        watch.limits[mild] = max(watch.limits[mild], SUSPICIOUS + habit)
 
 
 @step
