@@ -21,3 +21,8 @@ def claim_slot(parent: Path, role: str) -> Iterator[Path]:
             folder.mkdir(exist_ok=True)
             yield folder
             return
+
+
+def unit_folder(slot: Path, number: int) -> Path:
+    """Where a partition's state lies. Its passing copies add a suffix to that name."""
+    return slot / f"partition-{number}"

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -44,6 +45,8 @@ class Desk(ABC):
     """Where to read next."""
     expendable: Collection[str] = ()
     """Topics whose lost records are not missed."""
+    saves_at_rest = 1
+    """How many checkpoints it saves of a state that no longer changes."""
 
     def __init__(self, seat: Seat, name: str) -> None:
         self.name, self.service, self.cluster = name, seat.service, seat.cluster
@@ -54,7 +57,7 @@ class Desk(ABC):
         self._uploads = seat.cleanup.enter_context(ThreadPoolExecutor(1, "checkpoints"))
         self._upload: Future[None] | None = None
         self._next_checkpoint = 0.0
-        self._checkpointed: tuple[int, ...] | None = None
+        self._checkpointed: deque[tuple[int, ...]] = deque(maxlen=self.saves_at_rest)
         self._checkpointed_at: int | None = None
         self._checkpoint_problem: str | None = None
 
@@ -78,23 +81,19 @@ class Desk(ABC):
         """Freeze the state. What is returned saves it, on another thread."""
         return None
 
-    def discard_local_state(self) -> None:  # noqa: B027
-        """Called once closed, when a checkpoint has it all and another worker takes over."""
-
-    def checkpoint(self, *, at_once: bool = False) -> bool:
-        """Start a checkpoint if one is due, or make one and wait. True if the latest went well."""
+    def checkpoint(self, *, at_once: bool = False) -> None:
+        """Start a checkpoint if one is due, or make one and wait."""
         if self._upload and (at_once or self._upload.done()):
             self._upload.result()
             self._upload = None
         if not self._upload and (at_once or monotonic() >= self._next_checkpoint):
             self._next_checkpoint = monotonic() + self.service.state.checkpoint_every / SECOND
-            if self.rank() == self._checkpointed:
+            if self._checkpointed.count(self.rank()) == self.saves_at_rest:
                 self._checkpointed_at = now()
             elif save := self.prepare_checkpoint():
                 self._upload = self._uploads.submit(self._save, save, self.rank())
                 if at_once:
                     self._upload.result()
-        return self._checkpoint_problem is None
 
     def report(self) -> Report:
         report = self.describe()
@@ -173,7 +172,8 @@ class Desk(ABC):
             self._checkpoint_problem = str(error)
             _log.error("The %s could not save a checkpoint, and will retry: %s", self.name, error)
         else:
-            self._checkpointed, self._checkpointed_at = rank, now()
+            self._checkpointed.append(rank)
+            self._checkpointed_at = now()
             self._checkpoint_problem = None
 
 

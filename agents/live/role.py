@@ -12,18 +12,18 @@ from kafka.errors import AuthorizationError, KafkaError
 
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat, StaleDeskError
+from agents.live.lookout import STILL_S, Lookout
 from agents.live.service import Service
-from streams.durations import SECOND
+from state.checkpoints import remove_folder
+from state.slots import unit_folder
 from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition, Topic, open_producer
+from streams.kafka.cluster import Cluster, Partition, open_producer
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import HEARTBEAT_S, Report, now, read_report, send_report
 from streams.kafka.topics import ensure_topics
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5
-_LOOK_S = 3.0
-_STILL_S = 30
 
 _log = logging.getLogger(__name__)
 
@@ -60,41 +60,37 @@ class Role:
         self.lags: Mapping[Partition, int] = {}
         self.stirred_at = monotonic()
         self._unready: str | None = "has not joined its group"
-        self._topics: dict[str, Topic] = {}
-        self._kafka_trouble: str | None = None
-        self._unattended = True
-        self._next_look = 0.0
         self._units: dict[int, _Unit] = {}
         self._all_units = range(service.kafka.partitions if duty.shared else 1)
-        self._generation = 0
+        self._generation, self._born = 0, now()
         self._cluster = Cluster(service.kafka)
+        self._lookout = Lookout(self._cluster, duty.topics, duty.report)
         self._reporter = open_producer(service.kafka, enable_idempotence=False, acks=1)
 
     @property
     def trouble(self) -> str | None:
         """Why the role is not at work here, nor standing by for a worker that is."""
-        if monotonic() - self.stirred_at > _STILL_S:
-            return self._unready or f"has done nothing for {_STILL_S} s"
-        return self._kafka_trouble or self._unready
+        if monotonic() - self.stirred_at > STILL_S:
+            return self._unready or f"has done nothing for {STILL_S} s"
+        return self._lookout.trouble or self._unready
 
     def wanted(self, assigned: set[Partition], generation: int) -> dict[Partition, int]:
         """Open and close desks to fit the assignment, and say where each reads next."""
         numbers = {n for n in map(self._unit_of, assigned) if n in self._all_units}
         if not numbers:
             self.stirred_at = monotonic()
-        if monotonic() >= self._next_look:
-            self._look_around(standing_by=not numbers)
         for number in self._units.keys() - numbers:
             self._release(number)
         if generation > self._generation + 1:  # others may have held our units in between
             for number in self._units:
                 self._close(number)
         self._generation = generation
+        self._look_around(numbers)
         offsets: dict[Partition, int] = {}
         for number in sorted(numbers):
             unit = self._units.setdefault(number, _Unit())
             with self._guarded(number):
-                if unit.desk is None and not self._kafka_trouble and monotonic() >= unit.retry_at:
+                if unit.desk is None and not self._lookout.trouble and monotonic() >= unit.retry_at:
                     unit.desk = self._open(number, unit.cleanup)
                 if unit.desk:
                     offsets |= unit.desk.wanted()
@@ -104,7 +100,7 @@ class Role:
             self._unready = "is opening its state"
         elif offsets.keys() - assigned:
             self._unready = "has not been given all of its partitions"
-        elif not numbers and self._unattended:
+        elif not numbers and len(self._lookout.attended) < len(self._all_units):
             self._unready = "stands by, but no other worker does the work"
         else:
             self._unready = None
@@ -145,33 +141,33 @@ class Role:
                 self._reporter.close(timeout=2)
             self._cluster.close()
 
-    def _look_around(self, *, standing_by: bool) -> None:
-        """At what no fetch tells: whether the topics are still the same, and others at work."""
-        self._next_look = monotonic() + _LOOK_S
-        try:
-            topics = self._cluster.describe(self.duty.topics)
-            self._unattended = not standing_by or not all(map(self._is_attended, self._all_units))
-        except KafkaError as error:
-            self._kafka_trouble = f"cannot reach its topics ({error})"
-            self._next_look = monotonic() + _RETRY_S
-            return
-        self._kafka_trouble = None
-        if topics != self._topics:
-            self._topics = topics
+    def _look_around(self, own: set[int]) -> None:
+        """A standby asks after every unit, and any other worker after those that it once had."""
+        left = [n for n in self._all_units if n not in own and unit_folder(self.folder, n).exists()]
+        before = self._lookout.topics
+        self._lookout.look(left if own else self._all_units)
+        if self._lookout.topics != before:
             for number in self._units:
                 self._close(number)
+        for number in left:
+            last = self._lookout.attended.get(number)
+            # What stayed here would keep forgotten users and expired events for ever.
+            if last and last.worker != self.service.worker and self._is_saved(last):
+                folder = unit_folder(self.folder, number)
+                for copy in (*self.folder.glob(f"{folder.name}.*"), folder):
+                    remove_folder(copy)
 
-    def _is_attended(self, number: int) -> bool:
-        last = read_report(self._cluster, self.duty.report, number)
-        return last is not None and not last.stopped and now() - last.at < _STILL_S * SECOND
+    def _is_saved(self, report: Report) -> bool:
+        """A report from before this process began may be that of its former self."""
+        return (report.checkpointed_at or 0) > self._born
 
     def _open(self, number: int, cleanup: ExitStack) -> Desk:
-        self._unready, service = "is opening its state", self.service
-        if {name: topic.partitions for name, topic in self._topics.items()} != self.duty.topics:
+        self._unready, service, topics = "is opening its state", self.service, self._lookout.topics
+        if {name: topic.partitions for name, topic in topics.items()} != self.duty.topics:
             # Refuses one that has grown, unless the rekeyer reads it.
             ensure_topics(service.kafka, service.plan.kinds, profiles=bool(service.plan.history))
         last = read_report(self._cluster, self.duty.report, number) or Report()
-        seat = Seat(service, self._cluster, self.folder, number, cleanup, self._topics, last)
+        seat = Seat(service, self._cluster, self.folder, number, cleanup, topics, last)
         desk = self.duty.open_desk(seat)
         desk.check_topics(last)
         _log.info("The %s is at work", desk.name)
@@ -191,14 +187,11 @@ class Role:
         return partition[1] if self.duty.shared else 0
 
     def _release(self, number: int) -> None:
-        desk = self._units[number].desk
-        kept = desk is not None and desk.checkpoint(at_once=True)
+        if desk := self._units[number].desk:
+            desk.checkpoint(at_once=True)
+            _log.info("The %s has moved to another worker", desk.name)
         self._close(number)
         del self._units[number]
-        if desk:
-            _log.info("The %s has moved to another worker", desk.name)
-            if kept:
-                desk.discard_local_state()
 
     def _close(self, number: int) -> None:
         unit = self._units[number]

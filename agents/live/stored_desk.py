@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from agents.live.desk import Desk, Seat
 from state.checkpoints import DamagedCheckpointError, remove_folder
+from state.slots import unit_folder
 from state.stamp import Stamp
 from state.store import Store
 from streams.kafka.outbox import Outbox
@@ -39,10 +40,11 @@ class StoredDesk(Desk, Generic[_Progress]):
     """Opening it fences the last owner, and then takes up the newest state that there is."""
 
     random_reads: ClassVar[bool] = False
+    saves_at_rest = _CHECKPOINTS_KEPT  # so that the older ones go, and forgotten users with them
 
     def __init__(self, seat: Seat, role: str, progress_type: type[_Progress]) -> None:
         super().__init__(seat, f"{role}-{seat.unit}")
-        self.number, self._folder = seat.unit, seat.folder / f"partition-{seat.unit}"
+        self.number, self._folder = seat.unit, unit_folder(seat.folder, seat.unit)
         self.outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
         stored = self._bring_newest_state(progress_type)
         self.is_new = stored is None
@@ -72,9 +74,6 @@ class StoredDesk(Desk, Generic[_Progress]):
                 shutil.rmtree(frozen, ignore_errors=True)
 
         return save
-
-    def discard_local_state(self) -> None:
-        remove_folder(self._folder)
 
     @contextmanager
     def copy_of(self, folder: Path) -> Iterator[Store]:

@@ -6,6 +6,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -209,3 +210,34 @@ def test_live_conversions_without_an_id_are_attributed_once_and_copies_name_nobo
             for user in ("user-0", "user-10", "user-organic"):
                 assert held.get(user).features({}, {})["history.spend_7d"] == pytest.approx(5, 0.01)
         assert_no_user_is_named(loop, "impressions.keyed", "conversions.keyed")
+
+
+@pytest.mark.long
+def test_a_forgotten_user_leaves_quiet_checkpoints_and_the_disk_of_a_former_owner(
+    broker, tmp_path, people
+):
+    tables = {"kafka": {"partitions": 1}, "publish": {"every": "never"}}
+    with Loop(broker, tmp_path, people, state={"checkpoints": "checkpoints"}, **tables) as loop:
+        loop.start("--role", "joiner")
+        former = loop.start("--role", "profiler", disk=tmp_path / "former")
+        loop.replay(until=START + DAY // 2)
+        loop.tick(START + DAY // 2)  # so that no clock moves on
+        loop.wait_until(
+            lambda status: not any(p["lag"] or not p["clock"] for p in status["parts"][:2]),
+            caught_up=False,
+        )
+        profiles = published(loop)
+        user = next(f"user-{n}" for n in range(200) if key_of(f"user-{n}") in profiles)
+
+        def copies(place):
+            with suppress(FileNotFoundError):  # a worker is at work there
+                return files_holding(tmp_path / place, profiles[key_of(user)][-1])
+            return None
+
+        wait_for(lambda: copies("checkpoints") and copies("former"), "a checkpoint")
+        former.kill()
+        loop.start("--role", "profiler").wait_until_it_says("is at work")
+        loop.start("--role", "profiler", disk=tmp_path / "former")
+        loop.command("forget", user)
+        wait_for(lambda: copies("checkpoints") == [], "the checkpoints to forget", seconds=60)
+        wait_for(lambda: copies("former") == [], "the former owner to forget", seconds=60)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from agents.learning.learner import Learner
-from agents.live import learning, role
+from agents.live import learning, lookout, role
 from agents.live.consuming.fetches import Slice
 from agents.live.role import Duty, Role
 from agents.live.service import join_service
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.kafka, pytest.mark.slow]
 @pytest.fixture
 def learners(broker, tmp_path, monkeypatch):
     """Two workers' learner roles, to which the test assigns partitions."""
-    monkeypatch.setattr(role, "_LOOK_S", 0)
+    monkeypatch.setattr(lookout, "_LOOK_S", 0)
     monkeypatch.setattr(role, "_REPORT_S", 0)
     config = Loop(broker, tmp_path, SHORT_WINDOWS, kafka={"partitions": 1}).config
     service = join_service(config.plan(), config, config.kafka, config.state, accept_loss=False)
@@ -49,7 +49,8 @@ def test_a_standby_is_ready_only_while_another_worker_does_the_work(learners, mo
     assert worker.trouble is None
     wait_for(lambda: standbys_trouble() is None, "the worker's report")
 
-    monkeypatch.setattr(role, "_STILL_S", 2)
+    for module in (role, lookout):
+        monkeypatch.setattr(module, "STILL_S", 2)
     wait_for(lambda: "no other worker" in (standbys_trouble() or ""), "the standby to notice")
     wait_for(lambda: worker.trouble, "the worker to notice")
     assert "has done nothing" in worker.trouble
