@@ -7,11 +7,10 @@ import numpy as np
 import polars as pl
 
 from bidloop.console import print_table
-from tests.support.traffic import Result, Traffic
+from tests.support.traffic import SLOW, Result, Traffic
 
 START = 60.3
 RATES = "p_click", "p_conversion"
-SLOW = {"delay": 36.0, "window": "7d", "hourly": 3000, "click_rate": 0.1}
 ONE_CAMPAIGN = pl.col("campaign") == "campaign-2"
 
 ACCIDENTS: dict[str, tuple[float, Callable[[Traffic], Traffic]]] = {

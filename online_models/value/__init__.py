@@ -20,7 +20,6 @@ _PRIOR_ORDERS = 30.0
 _PRIOR_TOTAL = 300.0
 _REMEMBERED_ORDERS = 3000.0
 _LEAST_FACTOR = 0.01
-_FAR_TOO_HIGH = 1000.0
 _FIRST, _NET = range(2)
 
 
@@ -100,11 +99,9 @@ class ValueModel:
 
     def _balance(self, segments: Array, orders: Array, scores: Array) -> None:
         expected = np.exp(scores.astype(np.float64))
-        # After an absurd first order, the first few predictions would outweigh all later ones.
-        sane = expected < _FAR_TOO_HIGH * orders.astype(np.float64)
-        segments, orders, expected = segments[sane], orders[sane], expected[sane]
-        self._first_tail.add(segments, orders, expected)
-        totals = np.stack([expected, np.minimum(orders, BODY * expected), np.ones(len(orders))], 1)
+        ratios = orders / expected
+        weights = self._first_tail.add(segments, ratios, expected)
+        totals = np.stack([weights, np.minimum(ratios, BODY) * weights, weights > 0], axis=1)
         np.add.at(self._totals, np.zeros(len(orders), np.intp), totals)  # in order, unlike a sum
 
     def _settle(self, segments: Array, said: Feedback, settled: Array, scores: Array) -> None:
@@ -113,7 +110,7 @@ class ValueModel:
         segments, expected = segments[known], expected[known]
         first, net = (a[settled][known] / expected for a in (said.first_value, said.revenue))
         later = net - first
-        self._later_tail.add(segments, np.maximum(later, 0) * expected, expected)
+        self._later_tail.add(segments, np.maximum(later, 0), expected)
         # A whale's first order shrinks together with its refund.
         shrink = np.minimum(BODY / first, 1)
         later = np.where(later < 0, later * shrink, later).clip(-2 * BODY, BODY)

@@ -8,7 +8,7 @@ import numpy as np
 from online_models.delay import Feedback
 from online_models.layout import Array
 
-_PRIOR_PAYERS = 5.0
+_PRIOR_PAYERS, _PRIOR_CONVERSIONS = 5.0, 100.0
 _REMEMBERED_PAYERS = 1000.0
 _PAID, _FREE, _BLANK = range(3)
 _AT_ONCE, _IN_ALL = range(2)
@@ -42,7 +42,7 @@ class Payers:
         common, share = np.ones(paid.shape[1]), 1.0
         for bucket, (payers, of) in enumerate(zip(paid.sum(0), known.sum(0), strict=True)):
             # A bucket that has just begun to close leans on the one before.
-            weight = _PRIOR_PAYERS / share if bucket else 1.0
+            weight = min(_PRIOR_PAYERS / share, _PRIOR_CONVERSIONS) if bucket else 1.0
             common[bucket] = share = (payers + weight * share) / (of + weight)
         lifts = (paid.sum(1) + _PRIOR_PAYERS) / ((known * common).sum(1) + _PRIOR_PAYERS)
         fades = _REMEMBERED_PAYERS / np.maximum(np.maximum(at_once, in_all), _REMEMBERED_PAYERS)

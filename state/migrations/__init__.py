@@ -52,6 +52,8 @@ def upgrade_learner(state: dict[str, Any]) -> dict[str, Any]:
         return state
     merge, guard = state["merge"], state["guard"]
     merge["ahead"], merge["ready"] = list(map(_examples, merge["ahead"])), _examples(merge["ready"])
+    if (value := state["funnel"]["value"]) and (totals := value["totals"][0])[0]:
+        totals[:2] *= totals[2] / totals[0]  # from money to units of a usual order
     held, clock = _examples(guard["held"]), state["marks"][0]
     state["guard"] = {
         "alarms": [_alarm(record, clock) for record in guard["records"]],

@@ -126,6 +126,17 @@ def test_one_setting_suits_every_base_rate(base_rate):
     assert predicted[half].sum() / labels[half].sum() == pytest.approx(1, abs=0.03)
 
 
+def test_a_click_rate_of_one_in_100_000_follows_a_fall():
+    rng, model = np.random.default_rng(4), KalmanLR(40)
+    rows = traffic(rng, 2_000_000)
+    # As after years: the bias is sure of 2 in 100,000, and the weights are large and settled.
+    model.weights.shared[0, :2] = np.log(2e-5) - 8, 1e-12
+    model.weights.table[1:] = 2, 3e-4
+    for _ in range(20):
+        predicted = learn(model, rows, np.arange(len(rows)) % 200_000 == 0)
+    assert predicted[-1000:].mean() < 1.9e-5  # positives alone would raise it
+
+
 def test_the_variances_settle_so_that_an_old_model_follows_drift_as_a_younger_one_does():
     rng, model = np.random.default_rng(2), KalmanLR(40)
     rows = traffic(rng, 1_000_000)

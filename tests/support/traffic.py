@@ -12,6 +12,7 @@ from tests.support.stages import backtest
 from tests.support.timeline import ORIGIN
 
 SIZES = {"campaign": 12, "site": 40, "device": 5, "region": 8}
+SLOW = {"delay": 36.0, "window": "7d", "hourly": 3000, "click_rate": 0.1}
 TIME, RECEIVED = pl.col("time"), pl.col("received")
 
 
@@ -100,7 +101,7 @@ class Traffic:
         """Bots on one site click every ad, and buy nothing."""
         when = pl.Series(np.linspace(start, start + length, count))
         shown = self.impressions.head(count).with_columns(
-            id="bot" + pl.col("id"), time=when, received=when, site=pl.lit(site)
+            id=f"bot-{start}-" + pl.col("id"), time=when, received=when, site=pl.lit(site)
         )
         clicked = shown.select("id", pl.col("time", "received") + 0.001)
         return replace(
@@ -116,9 +117,10 @@ class Traffic:
         clicks = self.clicks.filter(~hit) if head == "p_click" else self.clicks
         return replace(self, truth=truth, clicks=clicks, conversions=self.conversions.filter(~hit))
 
-    def batched(self, every):
+    def batched(self, every, start=0):
         """No accident either: conversions are uploaded every so many hours."""
-        uploaded = (RECEIVED / every).ceil() * every
+        uploaded = pl.when(start <= RECEIVED).then((RECEIVED / every).ceil() * every)
+        uploaded = uploaded.otherwise(RECEIVED)
         return replace(self, conversions=self.conversions.with_columns(uploaded))
 
     def backtest(self, tables=""):
@@ -165,4 +167,4 @@ def _within(column, start, length):
 
 def _some(share):
     """The same auctions on every call."""
-    return pl.col("id").cast(pl.UInt64).hash(1) % 1000 < share * 1000
+    return pl.col("id").hash(1) % 1000 < share * 1000

@@ -32,6 +32,9 @@ class Alarm:
     expected: float
     until: int
     """Events went astray from `start` to here, and the two counts above are of that time."""
+    most_per_label: float | None = None
+    """In a surge of clicks, the rate that was predicted before. The first bots, which are learned
+    before any is held, can raise a new site's predictions so far that the rest look normal."""
     observed_since: float = 0.0
     expected_since: float = 0.0
     late: float = 0.0

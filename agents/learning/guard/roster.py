@@ -13,7 +13,7 @@ from streams.columns import Array
 from streams.examples import Examples, Fact
 
 _ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("named", "?"), ("since", "i8")], align=True)
-_INHERITED = "limits", "rhythm", "usual", "day", "heard", "first_heard"
+_INHERITED = "limits", "heard", "first_heard"
 _PRIOR_EVENTS = 4.0
 _MISSING = "(none)"
 

@@ -48,6 +48,7 @@ class Belief(NamedTuple):
 class _Case(NamedTuple):
     owner: int
     start: int
+    labels: float
     observed: float
     expected: float
     surprise: float
@@ -85,10 +86,12 @@ class Rulings:
         watch = watches[alarm.owner, alarm.feed]
         cell = watch["cell"].tolist()
         expected = cell[FEWEST] * watch["low"] if alarm.falls else cell[MOST] * watch["high"]
+        if alarm.most_per_label:
+            expected = min(expected, alarm.most_per_label * watch["labels"])
         recovered = alarm.follow(cell[CAME], float(expected), float(watch["stale"]), clock)
         alarm.late += float(watch["late"])
         watch["stale_before"] = alarm.until
-        case = _Case(alarm.owner, alarm.start, alarm.observed, alarm.expected, 0.0, True)
+        case = _Case(alarm.owner, alarm.start, 0.0, alarm.observed, alarm.expected, 0.0, True)
         lasted = self._has_lasted(case, watch, alarm.feed, kinds, alarm.until)
         alarm.believed = lasted and not recovered
         if not recovered and not alarm.believed:
@@ -131,8 +134,10 @@ class Rulings:
     def _raise(self, case: _Case, watch: np.void, feed: int, clock: int) -> None:
         field, segment = self._name(case.owner)
         seen = case.start, clock, case.observed, case.expected
-        self.alarms.append(Alarm(case.owner, feed, field, segment, *seen, until=clock))
-        self.alarms[-1].late = float(watch["late"])
+        alarm = Alarm(case.owner, feed, field, segment, *seen, clock, late=float(watch["late"]))
+        if feed == CLICKS and not alarm.falls:
+            alarm.most_per_label = case.expected / case.labels
+        self.alarms.append(alarm)
         watch["alarmed"], watch["doubted_since"], watch["stale_before"] = True, case.start, clock
 
     def _has_lasted(self, case: _Case, watch: np.void, feed: int, kinds: Array, until: int) -> bool:
@@ -151,7 +156,7 @@ def _case(watches: Array, owner: int, feed: int, tests: slice) -> _Case | None:
     """The stretch with the most evidence, among the tests that passed their limits."""
     watch, cases = watches[owner, feed], []
     for test in range(len(RATIOS))[tests]:
-        start, observed, expected, score = watch["peaks"][test].tolist()
+        start, labels, observed, expected, score = watch["peaks"][test].tolist()
         if score > (limit := float(watch["limits"][test])) and not watch["alarmed"]:
             # So many events more or fewer are this sender's habit.
             habit = (limit - SUSPICIOUS) / abs(math.log(RATIOS[test]))
@@ -160,7 +165,7 @@ def _case(watches: Array, owner: int, feed: int, tests: slice) -> _Case | None:
             else:  # a few events in one instant are no flood
                 evidence = surprise(observed, min(expected + habit + 1, observed))
             ongoing = watch["tests"][test]["score"] > max(limit, score - SUSPICIOUS / 2)
-            cases.append(_Case(owner, start, observed, expected, evidence, ongoing))
+            cases.append(_Case(owner, start, labels, observed, expected, evidence, ongoing))
     return max(cases, key=lambda case: case.surprise, default=None)
 
 
@@ -171,15 +176,15 @@ def _change(case: _Case) -> float:
 def _believe(case: _Case, watches: Array, kinds: Array, feed: int) -> Belief:
     """Predictions made before it stay off for a while, in each watch that shares the traffic."""
     change, watches = _change(case), watches[:, feed]
-    own = watches[case.owner]
-    share = min(own["rate"] / max(watches["rate"][EVERYONE], 1e-9), 1.0)
+    share = min(watches["rate"][case.owner] / max(watches["rate"][EVERYONE], 1e-9), 1.0)
     shares = np.where(kinds == kinds[case.owner], 0, share)
     shares[case.owner] = 1
     # A fall shows only by and by, so it may well be deeper than it has been on average.
     factors = 1 + shares * math.expm1(2 * change if change < 0 else change)
     watches["low" if change < 0 else "high"] *= factors
     watches["level"][:, CAME] *= factors
-    own["believed"] = 0.0 if change * own["believed"] < 0 else change + own["believed"]
+    before = watches["believed"]
+    before[:] = np.where((before * change < 0) & (shares == 1), 0, before + shares * change)
     return Belief(case.owner, feed, change)
 
 

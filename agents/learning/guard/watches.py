@@ -28,10 +28,12 @@ _RHYTHM_MARGIN = 1.5
 _ONE_OF_MANY = 2.0
 """Among many advertisers and publishers, chance brings some to a higher score."""
 _LEVEL_EVENTS, _UNKNOWN_EVENTS = 1000.0, 8.0
-_FIRST_CELLS, _WARM_CELLS = 3, 12
-_LONGEST_WARM_UP = 3 * DAY
+_WARM_CELLS = 12
+_LONGEST_WARM_UP, _EARLY = 3 * DAY, 6 * DAY
 
-TEST = np.dtype([("start", "i8"), ("observed", "f8"), ("expected", "f8"), ("score", "f8")])
+TEST = np.dtype(
+    [("start", "i8"), ("labels", "f8"), ("observed", "f8"), ("expected", "f8"), ("score", "f8")]
+)
 WATCH = np.dtype(
     [
         ("tests", TEST, (len(RATIOS),)),
@@ -41,6 +43,7 @@ WATCH = np.dtype(
         ("low", "f8"),  # events are in order from `low` to `high` times the prediction
         ("high", "f8"),
         ("cell", "f8", (3,)),  # in this cell: events, and the fewest and most predicted
+        ("labels", "f8"),  # in this cell. For clicks, the impressions
         ("flow", "f8", (2,)),  # the fewest and most conversions due per microsecond
         ("flowed_until", "i8"),
         ("stale", "f8"),  # events in this cell that happened before `stale_before`
@@ -49,7 +52,9 @@ WATCH = np.dtype(
         ("peaks", TEST, (len(RATIOS),)),  # each test at its highest in this cell
         ("level", "f8", (3,)),  # like `cell`, over calm cells
         ("rate", "f8"),  # events predicted per day
+        ("rate_weight", "f8"),
         ("rhythm", "f4", (RHYTHM_DAYS, len(RATIOS))),  # each day's highest scores, over `rate`
+        ("early", "f4", (len(RATIOS),)),  # the highest while warming up
         ("usual", "f4", (len(RATIOS),)),
         ("day", "i8"),
         ("heard", "i8"),  # in so many cells
@@ -74,6 +79,7 @@ def flow_until(watch: Any, now: int) -> None:
 @step
 def observe(watch: Any, came: float, fewest: float, most: float, since: int, overdue: bool) -> None:
     """An event that is `overdue` was missing earlier, and so is no sign of a rise."""
+    watch.labels += 1
     watch.cell[CAME] += came
     watch.cell[FEWEST] += fewest
     watch.cell[MOST] += most
@@ -82,13 +88,14 @@ def observe(watch: Any, came: float, fewest: float, most: float, since: int, ove
         test, peak = watch.tests[j], watch.peaks[j]
         expected = fewest * watch.low if RATIOS[j] < 1 else most * watch.high
         if test.score == 0:
-            test.start, test.observed, test.expected = since, 0.0, 0.0
+            test.start, test.labels, test.observed, test.expected = since, 0.0, 0.0, 0.0
         counted = 0.0 if overdue and RATIOS[j] > 1 else came
+        test.labels += 1
         test.observed += counted
         test.expected += expected
         test.score = max(test.score + counted * _LOG_RATIOS[j] - expected * (RATIOS[j] - 1), 0.0)
         if test.score > peak.score:
-            peak.start, peak.score = test.start, test.score
+            peak.start, peak.labels, peak.score = test.start, test.labels, test.score
             peak.observed, peak.expected = test.observed, test.expected
         if test.score > watch.limits[j]:
             doubted_since = min(doubted_since, test.start)
@@ -122,17 +129,20 @@ def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
                 watch.heard += 1
             if watch.cell[MOST] or watch.cell[CAME]:
                 if not suspects[owner, feed] and not watch.alarmed:
-                    _learn_level(watch, elapsed)
-                fade = np.exp(-elapsed / (12 * HOUR))
-                watch.rate += (watch.cell[FEWEST] * DAY / elapsed - watch.rate) * (1 - fade)
-            _learn_rhythm(watch, now, 0.0 if owner == EVERYONE else _ONE_OF_MANY)
+                    _learn_level(watch, now, elapsed)
+                gain = -np.expm1(-elapsed / (12 * HOUR))
+                watch.rate_weight += (1 - watch.rate_weight) * gain
+                rate = watch.cell[FEWEST] * DAY / elapsed
+                watch.rate += (rate - watch.rate) * gain / watch.rate_weight
+            _learn_rhythm(watch, now)
+            _set_limits(watch, watches[EVERYONE, feed], now, _ONE_OF_MANY * (owner != EVERYONE))
             if watch.believed and not watch.alarmed:
                 watch.believed *= np.exp(-elapsed / (RHYTHM_DAYS * DAY))
-            watch.cell[:], watch.stale, watch.late = 0, 0, 0
+            watch.cell[:], watch.labels, watch.stale, watch.late = 0, 0, 0, 0
 
 
 @step
-def _learn_level(watch: Any, elapsed: int) -> None:
+def _learn_level(watch: Any, now: int, elapsed: int) -> None:
     """Anything from the prediction to how events have compared with it so far is in order."""
     level = watch.level
     fade = max(_LEVEL_EVENTS / max(level[CAME], level[MOST], _LEVEL_EVENTS), np.exp(-elapsed / DAY))
@@ -141,37 +151,47 @@ def _learn_level(watch: Any, elapsed: int) -> None:
     chance, unknown = np.sqrt(level[CAME]), _UNKNOWN_EVENTS / (level[CAME] + _UNKNOWN_EVENTS)
     watch.low = min((level[CAME] + chance) / (level[FEWEST] + 1), 1.0) * (1 - unknown)
     watch.high = max((level[CAME] - chance) / (level[MOST] + 1), 1.0) * (1 + unknown)
-    if 0 < watch.heard <= _FIRST_CELLS:  # a new model's first predictions are mere priors
+    if (
+        watch.heard and now < watch.first_heard + HOUR
+    ):  # a new model's first predictions are mere priors
         level[:] = 0
 
 
 @step
-def _learn_rhythm(watch: Any, now: int, least_habit: float) -> None:
+def _learn_rhythm(watch: Any, now: int) -> None:
     """A score that was reached on three of the last days is this sender's habit."""
-    today, age = now // DAY, now - watch.first_heard
+    today = now // DAY
     changed = today != watch.day
     for day in range(max(watch.day, today - RHYTHM_DAYS) + 1, today + 1):
-        watch.rhythm[(day + 2) % RHYTHM_DAYS] = 0
+        watch.rhythm[day % RHYTHM_DAYS] = 0
     watch.day = today
-    warm = watch.heard >= _WARM_CELLS or (watch.heard > 0 and age >= _LONGEST_WARM_UP)
     for j in range(len(RATIOS)):
-        peak = watch.peaks[j]
-        ready = warm and (age >= DAY or j == 0 or j == len(RATIOS) - 1)
-        if peak.score > SUSPICIOUS and watch.rate > 0:
+        peak, age = watch.peaks[j], now - watch.first_heard
+        if peak.score > SUSPICIOUS and watch.rate > 0 and watch.heard and age >= HOUR:
             size, changed = (peak.score - SUSPICIOUS) / watch.rate, True
-            # One stretch counts for the day of its start. While warming up it counts for three.
-            first = max(peak.start // DAY, today - 3) if ready else today
-            for day in range(first, first + (1 if ready else 3)):
-                slot = day % RHYTHM_DAYS
-                watch.rhythm[slot, j] = max(watch.rhythm[slot, j], size)
+            day = max(peak.start // DAY, today - 3) % RHYTHM_DAYS  # one stretch counts once
+            watch.rhythm[day, j] = max(watch.rhythm[day, j], size)
+            if watch.limits[j] == np.inf:
+                watch.early[j] = max(watch.early[j], size)
         if changed:
-            watch.usual[j] = _third_largest(watch.rhythm[:, j])
-        habit = max(_RHYTHM_MARGIN * watch.usual[j] * watch.rate, least_habit)
-        watch.limits[j] = SUSPICIOUS + habit if ready else np.inf
+            early = watch.early[j] if age < _EARLY else 0.0
+            watch.usual[j] = max(_third_largest(watch.rhythm[:, j]), early)
         peak.score = 0.0
-    for mild, extreme in ((1, 0), (2, 3)):  # the same events score less for a milder ratio
-        habit = (watch.limits[extreme] - SUSPICIOUS) * _LOG_RATIOS[mild] / _LOG_RATIOS[extreme]
-        watch.limits[mild] = max(watch.limits[mild], SUSPICIOUS + habit)
+
+
+@step
+def _set_limits(watch: Any, everyone: Any, now: int, least_habit: float) -> None:
+    """None holds before the watch has had time to see a rhythm."""
+    age = now - watch.first_heard
+    if watch.heard < _WARM_CELLS and not (watch.heard and age >= _LONGEST_WARM_UP):
+        return
+    for mild, extreme in ((1, 0), (2, 3)):
+        habit = least_habit
+        for j in (extreme, mild):
+            usual = max(watch.usual[j], everyone.usual[j])
+            habit = max(habit, _RHYTHM_MARGIN * usual * watch.rate, least_habit)
+            watch.limits[j] = SUSPICIOUS + habit if j == extreme or age >= DAY else np.inf
+            habit *= _LOG_RATIOS[mild] / _LOG_RATIOS[extreme]  # what the same events score there
 
 
 @step
