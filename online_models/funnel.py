@@ -98,8 +98,10 @@ class Funnel:
             head.adapt_priors(self.table.slot_of)
             self._hierarchy.recentre(head, rows_of)
         if self._value:
-            hazards = self._bucket_hazards(segments)
-            self._value.refresh(segments, hazards / hazards.sum(axis=1, keepdims=True))
+            at_risk, orders = self._delays
+            left = np.cumprod(1 - np.append(0, orders / (at_risk + 1))[:-1])
+            chances = self._bucket_hazards(segments) * left
+            self._value.refresh(segments, chances / chances.sum(axis=1, keepdims=True))
             self._delays *= _REMEMBERED_ORDERS / max(self._delays[1].sum(), _REMEMBERED_ORDERS)
 
     def forget_stale(self) -> Array:
@@ -122,6 +124,19 @@ class Funnel:
         head = self._click if name == "p_click" else self._delay and self._delay.heads[0]
         if isinstance(head, KalmanHead):
             head.unsettle(row, change)
+
+    def expect_other_delays(self) -> None:
+        """Let the next labels share the conversions out among the buckets anew."""
+        if self._delay and isinstance(head := self._delay.heads[0], KalmanHead):
+            variances = head.model.weights.shared[:, VARIANCE]
+            variances[variances > 0] += head.priors.bucket_variance
+
+    def forget_weekdays(self) -> None:
+        """Where conversions are uploaded at night, today's clicks have had none all day long.
+        The conversion model would blame that on the weekday."""
+        if self._delay and isinstance(head := self._delay.heads[0], KalmanHead):
+            for field in self._layout.having(Source.WEEKDAY):
+                head.clear(self.table.rows_of(field))
 
     def guess_buckets(self, chances: Array, variances: Array) -> None:
         """Start the last buckets, which have not closed, at these chances of a first order."""

@@ -127,6 +127,11 @@ class KalmanHead:
             pair[WEIGHT] += change / 2
             pair[VARIANCE] += change**2 / 4
 
+    def clear(self, rows: Array) -> None:
+        """Take these rows' effect away, and keep their variances."""
+        table = self.model.weights.table
+        table[rows, WEIGHT] = table[rows, FACTORS : FACTORS + self.model.factors] = 0
+
     def reserve(self, rows: int) -> None:
         self.model.reserve(rows)
 

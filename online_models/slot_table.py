@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from online_models import slot_lookup
-from online_models.layout import NO_SLOT, Array, Layout, Source
+from online_models.layout import NO_SLOT, Array, Field, Layout, Source
 from online_models.slot_lookup import COLLIDED, SEEN, STATE
 
 SECOND_SEED = 1
@@ -83,6 +83,11 @@ class SlotTable:
         """In the order of their slots."""
         rows = np.flatnonzero(self.slot_of != _FREE)
         return rows[np.argsort(self.slot_of[rows])]
+
+    def rows_of(self, field: Field) -> Array:
+        """Those of its values that are in use."""
+        rows: Array = self._cells[field.offset : field.offset + field.size, STATE]
+        return rows[rows > 0]
 
     def vocabulary(self) -> dict[str, dict[str, int]]:
         """For each exact field, the slot of each value."""

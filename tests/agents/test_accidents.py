@@ -93,8 +93,8 @@ def test_bots_that_come_every_day_do_not_become_a_habit():
 def test_a_sender_that_turns_to_nightly_uploads_soon_raises_no_more_alarms():
     market = Traffic.of(240, hourly=1000, click_rate=0.2, conversion_rate=0.2)
     run = market.batched(24, start=48).backtest(NEVER)
-    assert 1 <= len(run.alarms) <= 4
-    assert all(alarm["noticed"] < ORIGIN + 144 * HOUR for alarm in run.alarms)
+    assert told(run) == [("conversions", None, "came late", believed) for believed in (False, True)]
+    np.testing.assert_allclose(run.means(RATES[1], 120, 240, 24), 0.2, rtol=0.15)
 
 
 @pytest.mark.parametrize("head", ["p_click", "p_conversion"])
@@ -130,7 +130,7 @@ def test_what_bidders_are_served_stays_right_through_bots(market):
 @pytest.mark.slow
 def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
     monkeypatch.setattr(guard, "MAX_HELD", 300)
-    market = Traffic.of(40, hourly=600, click_rate=0.2, conversion_rate=0.3)
+    market = Traffic.of(48, hourly=600, click_rate=0.2, conversion_rate=0.3)
     market = market.flooded(8, 1, 500, "new").stalled("clicks", 12, 2).fallen("p_click", 20, 0.5)
     market = market.lost("conversions", 16, 3, 1)
     stamps = (pl.col("time", "received") * HOUR).cast(pl.Int64) + ORIGIN

@@ -21,6 +21,7 @@ from agents.learning.guard.watches import CLICKS, CONVERSIONS, EVERYONE
 from agents.learning.ledger import Ledger
 from agents.plan import Plan
 from online_models.funnel import Funnel
+from online_models.snapshot import HEADS
 from streams.columns import Array
 from streams.durations import MINUTE, SECOND
 from streams.examples import NEVER, Examples, Fact
@@ -28,6 +29,8 @@ from streams.frames import Kind
 
 MAX_HELD = 250_000
 """Labels of each feed. Of more, a random sample is held."""
+_LONG_SILENCE = 0.2
+"""As a habit, this is about six hours without a conversion."""
 
 
 class Guard:
@@ -84,9 +87,14 @@ class Guard:
         self._closed = clock
         for owner, feed, change in beliefs:
             row = None if owner == EVERYONE else roster.row_of(owner)
-            self._funnel.expect_change("p_click" if feed == CLICKS else "p_conversion", row, change)
+            if change is not None:
+                self._funnel.expect_change(HEADS[feed], row, change)
+            elif owner == EVERYONE:  # a campaign's own delays move freely as it is
+                self._funnel.expect_other_delays()
+        if roster.watches[EVERYONE, CONVERSIONS]["usual"][0] > _LONG_SILENCE:
+            self._funnel.forget_weekdays()
         released = Examples.concat([self._release(CLICKS), self._release(CONVERSIONS)])
-        return released, bool(beliefs)
+        return released, any(belief.change for belief in beliefs)
 
     def forget(self, table_rows: Array, clock: int) -> None:
         numbers = self._roster.forget(table_rows)

@@ -41,8 +41,8 @@ class Belief(NamedTuple):
 
     owner: int
     feed: int
-    change: float
-    """The log of its ratio."""
+    change: float | None
+    """The log of its ratio. None where the events are as many as before, and come later."""
 
 
 class _Case(NamedTuple):
@@ -100,17 +100,41 @@ class Rulings:
         _restart(watches, [alarm.owner], alarm.feed, slice(None))
         if alarm.believed:
             return [_believe(case, watches, kinds, alarm.feed)]
+        if self._is_batch(alarm):
+            alarm.believed = True
+            days = (clock // DAY - np.arange(3)) % RHYTHM_DAYS
+            watch["rhythm"][days] = watch["usual"] = watch["rhythm"][days].max(axis=0)
+            return [Belief(alarm.owner, alarm.feed, None)]
         # Losses and bots are no habit, however often they come. Bursts of conversions can be.
         if not alarm.was_delay and (alarm.falls or alarm.feed == CLICKS):
             days = np.arange(alarm.start // DAY, clock // DAY + 1) % RHYTHM_DAYS
             watch["rhythm"][days, EXTREMES] = 0
         return []
 
+    def _is_batch(self, alarm: Alarm) -> bool:
+        """One backlog straight after another: the sender now uploads its conversions in batches."""
+        return (
+            alarm.feed != CLICKS
+            and alarm.was_delay
+            and any(
+                (other.owner, other.feed, other.was_delay) == (alarm.owner, alarm.feed, True)
+                and 0 < alarm.start - other.start
+                and alarm.start - other.until < (alarm.until - alarm.start) / 2
+                for other in self.alarms
+            )
+        )
+
     def _try(
         self, cases: list[_Case], watches: Array, kinds: Array, feed: int, tests: slice, clock: int
     ) -> list[Belief]:
         """One accident shows in several watches. Only those of the likeliest kind answer for it."""
-        likeliest = max(cases, key=lambda c: c.surprise + _EVERYONES_LEAD * (c.owner == EVERYONE))
+        latitudes = watches["low" if tests == FALLS else "high"][:, feed]
+
+        def likelihood(case: _Case) -> float:
+            predicted = case.expected / max(latitudes[case.owner], 1e-9)
+            return surprise(case.observed, predicted) + _EVERYONES_LEAD * (case.owner == EVERYONE)
+
+        likeliest = max(cases, key=likelihood)
         others = [case.owner for case in cases if kinds[case.owner] != kinds[likeliest.owner]]
         beliefs, settled = [], False
         for case in cases:

@@ -87,7 +87,9 @@ def listen(
             elif fact == Fact.CONVERSION:
                 watch.stale += rows.happened[i] < watch.stale_before
                 if windows.trusted[bucket]:
-                    observe(watch, 1.0, 0.0, 0.0, due, due - rows.happened[i] > HOUR)
+                    overdue = watch.backlog >= 1 or due - rows.happened[i] > HOUR
+                    watch.backlog = max(watch.backlog - 1, 0)
+                    observe(watch, 1.0, 0.0, 0.0, due, overdue)
             elif sound and rows.chance[i] >= 0:
                 came = rows.outcome[i] == (1 if feed == CLICKS else 0)
                 observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i], False)

@@ -24,7 +24,7 @@ RHYTHM_DAYS = 22
 """Long enough to hold three of anything weekly."""
 
 _LOG_RATIOS = tuple(np.log(RATIOS).tolist())
-_RHYTHM_MARGIN = 1.5
+_RHYTHM_MARGIN, _BACKLOG = 1.5, 4.0
 _ONE_OF_MANY = 2.0
 """Among many advertisers and publishers, chance brings some to a higher score."""
 _LEVEL_EVENTS, _UNKNOWN_EVENTS = 1000.0, 8.0
@@ -46,6 +46,7 @@ WATCH = np.dtype(
         ("labels", "f8"),  # in this cell. For clicks, the impressions
         ("flow", "f8", (2,)),  # the fewest and most conversions due per microsecond
         ("flowed_until", "i8"),
+        ("backlog", "f8"),  # so many conversions may yet make up for a silence
         ("stale", "f8"),  # events in this cell that happened before `stale_before`
         ("stale_before", "i8"),
         ("late", "f8"),  # clicks in this cell that came after their window
@@ -127,6 +128,9 @@ def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
             if watch.cell[CAME]:
                 watch.first_heard = watch.first_heard if watch.heard else now
                 watch.heard += 1
+                watch.backlog /= 2
+            else:
+                watch.backlog += _BACKLOG * watch.cell[MOST]
             if watch.cell[MOST] or watch.cell[CAME]:
                 if not suspects[owner, feed] and not watch.alarmed:
                     _learn_level(watch, now, elapsed)
