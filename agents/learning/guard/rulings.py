@@ -118,7 +118,7 @@ class Rulings:
             and alarm.was_delay
             and any(
                 (other.owner, other.feed, other.was_delay) == (alarm.owner, alarm.feed, True)
-                and 0 < alarm.start - other.start
+                and other.start < alarm.start
                 and alarm.start - other.until < (alarm.until - alarm.start) / 2
                 for other in self.alarms
             )
