@@ -121,3 +121,14 @@ def test_a_new_worker_without_the_checkpoint_folder_does_not_start_from_nothing(
     assert worker.exit_status() == 1 and worker.said("Mount that folder") and not shared.exists()
     unmounted.rename(shared)
     loop.start("--role", "joiner").wait_until_it_says("restored checkpoint")
+
+
+@pytest.mark.long
+def test_a_role_is_not_ready_while_kafka_knows_no_such_topic_and_then_goes_on(loop, admin):
+    worker = loop.start("--role", "publisher")
+    wait_for(worker.is_ready, "the publisher")
+    admin.delete_topics([loop.kafka.topic("cuts")])
+    wait_for(lambda: "cannot reach its topics" in worker.get("/readyz")[1], "it to notice")
+    standby = loop.start("--role", "publisher")  # which makes the topic again
+    wait_for(lambda: worker.is_ready() and standby.is_ready(), "both to be ready", seconds=60)
+    assert worker.said("is at work") == 2 and not worker.said("has moved")
