@@ -115,6 +115,7 @@ class Plan:
             ],
             "features.hierarchy": [list(chain) for chain in self.layout.hierarchy],
             "outage.field": self.watched,
+            "outage.publisher": self.publisher,
             **{f"join.{key}": value for key, value in join.items()},
             **{f"model.{key}": value for key, value in model.items()},
         }

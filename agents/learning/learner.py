@@ -233,7 +233,7 @@ class Learner:
 
     def _upkeep(self) -> bool:
         """What is done at the end of each cell of the grid. Returns whether rates have changed."""
-        changed = self._guard.active and self._learn_held()
+        changed = self._learn_held()
         forget_after = self._plan.features.forget_after
         if forget_after and self._last_upkeep > NEVER:
             sweep = forget_after // SWEEPS_TO_FORGET

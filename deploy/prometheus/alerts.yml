@@ -35,10 +35,18 @@ groups:
           summary: "The clock of {{ $labels.prefix }} is over 30 minutes behind."
 
       - alert: BidloopPostbackOutage
-        expr: max by (prefix) (bidloop_outages) > 0
+        expr: max by (prefix) (bidloop_outages{kind="conversion"}) > 0
         labels: { severity: page }
         annotations:
-          summary: "Conversions have stopped on {{ $labels.prefix }}. `bidloop status` says whose."
+          summary: "Conversions of {{ $labels.prefix }} are missing, late or surging."
+          description: "`bidloop status` says whose, and which. Repair the postbacks."
+
+      - alert: BidloopClickOutage
+        expr: max by (prefix) (bidloop_outages{kind="click"}) > 0
+        labels: { severity: page }
+        annotations:
+          summary: "Clicks of {{ $labels.prefix }} are missing, late or surging."
+          description: "`bidloop status` says whose, and which. Repair the click server, or block the bots."
 
       - alert: BidloopEventsRejected
         expr: max by (prefix, kind) (bidloop_feed_problem{cause="rejected"}) == 1

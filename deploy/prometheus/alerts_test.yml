@@ -51,17 +51,22 @@ tests:
         eval_time: 40m
         exp_samples: [{ labels: '{alertname="BidloopClockBehind", prefix="bad"}', value: 1 }]
 
-  - name: conversions stop
+  - name: conversions stop, or clicks do
     interval: 1m
     input_series:
-      - series: bidloop_outages{prefix="bad"}
+      - series: bidloop_outages{prefix="bad", kind="conversion"}
         values: 0 1
-      - series: bidloop_outages{prefix="ok"}
+      - series: bidloop_outages{prefix="ok", kind="conversion"}
         values: 1 0
+      - series: bidloop_outages{prefix="bots", kind="click"}
+        values: 0 1
     promql_expr_test:
       - expr: sum by (alertname, prefix) (ALERTS{alertname="BidloopPostbackOutage", alertstate="firing"})
         eval_time: 1m
         exp_samples: [{ labels: '{alertname="BidloopPostbackOutage", prefix="bad"}', value: 1 }]
+      - expr: sum by (alertname, prefix) (ALERTS{alertname="BidloopClickOutage", alertstate="firing"})
+        eval_time: 1m
+        exp_samples: [{ labels: '{alertname="BidloopClickOutage", prefix="bots"}', value: 1 }]
 
   - name: a feed's problem lasts, and is not merely a burst
     interval: 1m

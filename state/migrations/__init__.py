@@ -11,11 +11,11 @@ import numpy as np
 
 from state.store import Store
 from streams.columns import Array, pack, unpack
-from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
+from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
 
 STATE_FORMAT = 2
 READABLE_FORMATS = (1, STATE_FORMAT)
-ADDED_SETTINGS = ("join.memory",)
+ADDED_SETTINGS = ("join.memory", "outage.publisher")
 """State depends on these, and that of format 1 takes whichever value it is opened with."""
 
 _ORDER_BYTES, _ORDER_BYTES_USED = 40, 33
@@ -58,7 +58,7 @@ def upgrade_learner(state: dict[str, Any]) -> dict[str, Any]:
     state["guard"] = {
         "alarms": [_alarm(record, clock) for record in guard["records"]],
         "held": [{name: column[:0] for name, column in held.items()}, held],
-        "times": [NEVER] * 3,
+        "roster": None,
     }
     return state
 

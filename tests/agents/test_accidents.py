@@ -5,9 +5,11 @@ import polars as pl
 import pytest
 
 from agents.learning import guard
+from agents.learning.learner import Learner
 from agents.plan import Plan
 from agents.settings import JoinSettings
 from streams.durations import HOUR
+from streams.examples import Examples, Parcel
 from streams.frames import FeatureNames, Kind, feature_column
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN
@@ -36,6 +38,16 @@ def furthest(run, calm):
 
 def told(run):
     return [(a["feed"], a["segment"], a["cause"], a["believed"]) for a in run.alarms]
+
+
+def staged(market):
+    stamps = (pl.col("time", "received") * HOUR).cast(pl.Int64) + ORIGIN
+    frames = {
+        kind: getattr(market, f"{kind}s").with_columns(stamps).sort("received") for kind in Kind
+    }
+    frames[Kind.IMPRESSION] = frames[Kind.IMPRESSION].rename({"site": feature_column("site")})
+    names, join = FeatureNames(categorical=("site",)), JoinSettings(conversion_window="1d")
+    return Plan.of(tuple(Kind), names, join=join), frames
 
 
 def test_a_calm_market_raises_no_alarm(calm):
@@ -133,13 +145,7 @@ def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
     market = Traffic.of(48, hourly=600, click_rate=0.2, conversion_rate=0.3)
     market = market.flooded(8, 1, 500, "new").stalled("clicks", 12, 2).fallen("p_click", 20, 0.5)
     market = market.lost("conversions", 16, 3, 1)
-    stamps = (pl.col("time", "received") * HOUR).cast(pl.Int64) + ORIGIN
-    frames = {
-        kind: getattr(market, f"{kind}s").with_columns(stamps).sort("received") for kind in Kind
-    }
-    frames[Kind.IMPRESSION] = frames[Kind.IMPRESSION].rename({"site": feature_column("site")})
-    names, join = FeatureNames(categorical=("site",)), JoinSettings(conversion_window="1d")
-    plan = Plan.of(tuple(Kind), names, join=join)
+    plan, frames = staged(market)
     whole, parts = drive(plan, frames), drive(plan, frames, partitions=2, batches=60, restarts=0.4)
     alarms = whole.learner.summary()["outages"]
     assert {alarm["cause"] for alarm in alarms} == {"surged", "came late", "went missing"}
@@ -147,6 +153,18 @@ def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
     assert parts.learner.summary()["outages"] == alarms
     assert parts.learner.weights_sha256() == whole.learner.weights_sha256()
     assert [cut.to_bytes() for cut in parts.cuts] == [cut.to_bytes() for cut in whole.cuts]
+
+
+def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
+    plan, frames = staged(Traffic.of(12, hourly=600, click_rate=0.2).lost("clicks", 8, 9, 1))
+    guarded = drive(plan, frames).learner
+    assert [alarm["end"] for alarm in guarded.summary()["outages"]] == [None]
+    learner = Learner.from_bytes(plan.tuned({"outage": {"detect": False}}), guarded.to_bytes())
+    learner.push(Parcel(0, 0, guarded.clock + HOUR, Examples.none(1, 1)))
+    list(learner.advance())
+    assert [alarm["believed"] for alarm in learner.summary()["outages"]] == [True]
+    before, after = (each.funnel.snapshot().heads["p_click"].bias for each in (guarded, learner))
+    assert after < before - 0.1
 
 
 @pytest.mark.parametrize(("delay", "low", "high"), [(40.0, 0.75, 1.25), (1.0, 0.85, 1.15)])

@@ -77,6 +77,8 @@ class Guard:
 
     def close_cell(self, clock: int) -> tuple[Examples, bool]:
         """Returns the labels that are held no longer, and whether a change was believed."""
+        if not self.active:
+            return self._release(), False
         roster = self._roster
         suspects = np.empty(roster.watches.shape, np.bool_)
         beliefs = []
@@ -93,8 +95,7 @@ class Guard:
                 self._funnel.expect_other_delays()
         if roster.watches[EVERYONE, CONVERSIONS]["usual"][0] > _LONG_SILENCE:
             self._funnel.forget_weekdays()
-        released = Examples.concat([self._release(CLICKS), self._release(CONVERSIONS)])
-        return released, any(belief.change for belief in beliefs)
+        return self._release(), any(belief.change for belief in beliefs)
 
     def forget(self, table_rows: Array, clock: int) -> None:
         numbers = self._roster.forget(table_rows)
@@ -109,18 +110,23 @@ class Guard:
 
     def state(self) -> dict[str, Any]:
         return {
-            "roster": self._roster.state(),
+            "roster": self._roster.state() if self.active else None,
             "alarms": [vars(alarm) for alarm in self._rulings.alarms],
             "held": [_sampled(parts).arrays() for parts in self._held],
             "times": [self._first, self._closed, self._opened],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if "roster" in state:
-            self._roster.restore(state["roster"])
         self._rulings.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
         self._held = [[Examples(**columns)] for columns in state["held"]]
-        self._first, self._closed, self._opened = state["times"]
+        if self.active and state["roster"]:
+            self._roster.restore(state["roster"])
+            self._first, self._closed, self._opened = state["times"]
+        else:  # it starts afresh, and lets go of what it held
+            for alarm in self._rulings.alarms:
+                alarm.owner = EVERYONE if alarm.owner == EVERYONE else -1
+            for alarm in self._rulings.open_alarms():
+                alarm.end, alarm.believed = alarm.until, True
         self._list_accidents(self._closed)
         self._trust_buckets()
 
@@ -173,7 +179,10 @@ class Guard:
         if sum(map(len, self._held[feed])) > 2 * MAX_HELD:
             self._held[feed] = [_sampled(self._held[feed])]
 
-    def _release(self, feed: int) -> Examples:
+    def _release(self) -> Examples:
+        return Examples.concat([self._judge_held(feed) for feed in (CLICKS, CONVERSIONS)])
+
+    def _judge_held(self, feed: int) -> Examples:
         held = _sampled(self._held[feed])
         self._held[feed] = [held]
         if not len(held):

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from agents.live.observing.feeds import feed_problems
 from agents.live.role import Role
+from state.migrations import upgrade_outage
 from streams.durations import SECOND
 from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
 
@@ -24,7 +25,7 @@ METRICS = {
     "events_waiting": "Events held for a missing parent.",
     "feed_problem": "1 while a feed's recent events have this problem.",
     "calibration_ratio": "Predicted over observed on recent labels. 1 is right.",
-    "outages": "Postback outages that are open now.",
+    "outages": "The guard's alarms that are open now.",
     "generation": "The number of rewinds.",
     "model_version": "The version in service.",
     "model_trained_until_seconds": "Where the data of that version ends, since the epoch.",
@@ -97,7 +98,9 @@ def _of_joiner(report: JoinerReport, partition: str) -> Iterator[_Sample]:
 
 def _of_learner(report: LearnerReport) -> Iterator[_Sample]:
     yield "generation", {}, report.generation
-    yield "outages", {}, len(report.open_outages)
+    feeds = [upgrade_outage(outage)["feed"] for outage in report.open_outages]
+    for kind in ("click", "conversion"):
+        yield "outages", {"kind": kind}, feeds.count(f"{kind}s")
     for head, ratio in report.calibration.items():
         yield "calibration_ratio", {"head": head}, ratio
 
