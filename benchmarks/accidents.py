@@ -1,12 +1,16 @@
 """Simulated accidents, lasting changes, whales and new services, with default settings."""
 
 import argparse
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from bidloop.console import print_table
+from tests.support.examples import example_config
+from tests.support.stages import backtest
 from tests.support.traffic import SLOW, Result, Traffic
 
 START = 60.3
@@ -111,6 +115,21 @@ def new_service(seeds: range) -> Rows:
         yield [name, extent([r[:2] for r in ratios]), extent([r[2:] for r in ratios])]
 
 
+def airbnb(data: Path) -> Rows:
+    yield ["Airbnb's bookings", "log loss", "predicted over observed", "alarms"]
+    for name, detect in (("With the guard", "true"), ("Without", "false")):
+        with tempfile.TemporaryDirectory() as folder:
+            config = example_config("airbnb", data, Path(folder), f"[outage]\ndetect = {detect}")
+            summary = backtest(config, Path(folder, "out"))
+        found = summary["metrics"]["conversion"]
+        yield [
+            name,
+            f"{found['log_loss']:.5f}",
+            f"{found['ratio']:.3f}",
+            str(len(summary["outages"])),
+        ]
+
+
 def in_time(market: Traffic) -> float:
     """The share of conversions that come within seven days."""
     orders = market.conversions.join(market.clicks, on="id")
@@ -126,7 +145,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar=", ".join(parts))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--data", type=Path, help="a folder that holds airbnb/")
     arguments = parser.parse_args()
+    if arguments.data:
+        header, *rows = airbnb(arguments.data.resolve())
+        print_table(header, rows)
     for name in arguments.parts:
         header, *rows = parts[name](range(arguments.seeds))
         print_table(header, rows)

@@ -153,6 +153,8 @@ class Event(BaseModel):
     user: Annotated[str | None, _unknown_if_bad(_optional_id)] = None
     consent: Annotated[bool | None, BeforeValidator(_consent)] = None
     """False where the user has not consented."""
+    currency: Annotated[str | None, BeforeValidator(_currency)] = None
+    """Of its price or its value."""
 
     @classmethod
     def read(cls, record: Mapping[str, Any], names: FeatureNames) -> Self:
@@ -224,7 +226,6 @@ class Conversion(Event):
     event: Label = None
     value: Annotated[float | None, BeforeValidator(_number)] = None
     """The revenue, negative for a refund. A missing value is not zero."""
-    currency: Annotated[str | None, BeforeValidator(_currency)] = None
 
 
 def stand_in_id(event: str | None, value: float | None, currency: str | None) -> str:

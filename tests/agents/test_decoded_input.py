@@ -1,6 +1,7 @@
 """What the readers hand to the joiner arrives there as it was meant."""
 
 import json
+from functools import partial
 
 import polars as pl
 import pytest
@@ -10,7 +11,7 @@ from agents.joining.encoding import encode
 from agents.plan import Plan
 from streams.decoding import codec
 from streams.decoding.packing import packed
-from streams.events import Conversion
+from streams.events import Conversion, Impression
 from streams.examples import Fact
 from streams.frames import Kind
 from tests.support.logs import micros, read, sources_of
@@ -30,11 +31,18 @@ def decoded(values, config=TABLES, kind=Kind.CONVERSION):
     return frame
 
 
-def test_a_conversion_keeps_its_currency_however_it_travels():
-    frame = decoded([json.dumps(order).encode() for order in ORDERS])
-    collected = decoded(codec.encode(frame, Kind.CONVERSION, NAMES))
-    produced = decoded([Conversion.read(order, NAMES).to_json() for order in ORDERS])
-    for found in (frame, collected, produced, decoded(list(packed(frame)))):
+@pytest.mark.parametrize(
+    ("kind", "schema"), [(Kind.CONVERSION, Conversion), (Kind.IMPRESSION, Impression)]
+)
+def test_an_amount_keeps_its_currency_however_it_travels(kind, schema):
+    read = partial(
+        decoded, config=TABLES.replace("[clicks]", "[impressions]") + "[clicks]", kind=kind
+    )
+    events = [order | {"price": 2} for order in ORDERS]
+    frame = read([json.dumps(event).encode() for event in events])
+    collected = read(codec.encode(frame, kind, NAMES))
+    produced = read([schema.read(event, NAMES).to_json() for event in events])
+    for found in (frame, collected, produced, read(list(packed(frame)))):
         assert found["currency"].to_list() == ["JPY", "EUR", None]
 
 

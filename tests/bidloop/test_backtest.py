@@ -45,6 +45,17 @@ def test_ipinyou(public_data, tmp_path):
     assert (fates["click"], fates["conversion"]) == ((4999, 4513, 486), (177, 145, 32))
 
 
+def test_a_goal_that_matches_no_event_is_refused_and_leaves_no_model(tmp_path):
+    tables = '[clicks]\nfiles = "e.csv"\n[conversions]\nfiles = "o.csv"\n[join]\ngoal = "order"'
+    (config := tmp_path / "bidloop.toml").write_text(tables)
+    rows = [f"a{n},{row}" for n, row in enumerate(good_rows(20))]
+    for name in ("e.csv", "o.csv"):
+        (tmp_path / name).write_text("\n".join(["id,time,event,value", *rows]))
+    with pytest.raises(InputError, match='goal is "order"'):
+        backtest(config, tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*.onnx"))
+
+
 def test_criteo(public_data, tmp_path):
     summary = backtest(example_config("criteo", public_data, tmp_path), tmp_path)
     lines = (public_data / "criteo" / "sample.train").read_text().splitlines()

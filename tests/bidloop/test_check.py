@@ -1,6 +1,7 @@
 import json
 from datetime import timedelta
 
+import polars as pl
 import pytest
 from click.testing import CliRunner
 
@@ -127,3 +128,11 @@ def test_a_long_log_is_sampled_by_whole_auctions(tmp_path, monkeypatch):
 def test_talkingdatas_strong_features_are_no_leak(tmp_path, public_data):
     found = check(example_config("talkingdata", public_data, tmp_path))
     assert (found["mistakes"], found["joins"][0]["delays"][1]) == ([], 198e6)
+
+
+def test_airbnbs_bookings_happen_at_the_end_of_their_day(public_data, tmp_path):
+    rows = pl.read_csv(public_data / "airbnb" / "signups.csv", try_parse_dates=True)
+    delays = rows["booked_on"].cast(pl.Datetime) + timedelta(days=1) - rows["time"]
+    in_time = delays.is_between(timedelta(0), timedelta(days=30)).sum()
+    found = check(example_config("airbnb", public_data, tmp_path))
+    assert round(found["events"][1]["read"] * found["joins"][0]["within"]) == in_time > 24_000

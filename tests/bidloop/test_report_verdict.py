@@ -73,6 +73,17 @@ def test_thin_evidence_is_never_called_good(tmp_path, rows, words):
     assert words in verdict.headline
 
 
+def test_a_verdict_is_not_green_when_many_conversions_went_unused(tmp_path):
+    summary = summarise(tmp_path, ROWS)
+    conversions = summary["events"]["conversion"]
+    conversions["read"] *= 2
+    conversions["dropped"]["duplicate"] = len(ROWS)
+    assert judge(summary).tone == "good"
+    conversions["dropped"] |= {"duplicate": 0, "unmatched": len(ROWS)}
+    verdict = judge(summary)
+    assert (verdict.tone, "50% of the conversions" in verdict.headline) == ("unsure", True)
+
+
 def test_the_closing_table_has_the_counts_the_verdict_and_the_way_on(tmp_path, capsys):
     summary = summarise(tmp_path, ROWS)
     summary["events"]["click"]["dropped"]["outside_window"] = 1234
