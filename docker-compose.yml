@@ -72,14 +72,25 @@ services:
     <<: *worker
     command: [run, bidloop.toml, --role, shader, --host, 0.0.0.0, --port, "9464"]
 
+  ledger:
+    image: valkey/valkey:8.1
+    restart: unless-stopped
+    command: [valkey-server, --appendonly, "yes", --maxmemory, 1gb, --maxmemory-policy, volatile-ttl]
+    volumes: ["ledger:/data"]
+    healthcheck:
+      test: [CMD, valkey-cli, ping]
+      interval: 10s
+
   bidder:
     <<: *bidloop
     entrypoint: [python, /opt/examples/bidder.py]
-    command: [bidloop.toml, --host, 0.0.0.0, --port, "8090", --address, "http://bidder:8090"]
+    command:
+      [bidloop.toml, --host, 0.0.0.0, --port, "8090", --address, "http://bidder:8090", --ledger, "valkey://ledger"]
     ports: ["127.0.0.1:8090:8090"]
     restart: unless-stopped
     depends_on:
       kafka: { condition: service_healthy }
+      ledger: { condition: service_healthy }
     healthcheck:
       test:
         - CMD
@@ -128,4 +139,5 @@ services:
 volumes:
   data:
   kafka:
+  ledger:
   prometheus:

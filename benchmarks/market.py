@@ -3,7 +3,8 @@
 The targets are so loose that every policy spends its budgets. Intervals are 95%, over seeds, and
 paired, since all policies meet the same visits. The first conversion window is not judged.
 `--part learning` and `--part buying` switch parts off in a smaller market, the latter under the
-oracle's predictions so that no luck in learning blurs them. `--part goal` tightens the targets.
+oracle's predictions so that no luck in learning blurs them. `--part goal` tightens the targets,
+and `--part start` halves them again.
 """
 
 import argparse
@@ -72,7 +73,7 @@ def compare(settings, policies, seeds, kept):
         closed = (own - low) / (high - low)
         print(
             f"From the {name} to the oracle, bidloop closes {interval(closed[0], '.0%')} in "
-            f"CPA, and {interval(closed[1], '.0%')} in ROAS (aim: 80%)"
+            f"CPA, and {interval(closed[1], '.0%')} in ROAS"
         )
 
 
@@ -91,9 +92,28 @@ def land_on_goals(seeds):
         print(f"Seed {seed}: cost over goal (share of the spend): {', '.join(shares)}", flush=True)
 
 
+def start_without_logs(seeds):
+    """Targets so tight that the first guesses win nothing. Amounts are shares of a daily budget."""
+    settings = replace(SMALLER, target_cpa=1, budget=1, turnover=False, slots=6, days=8)
+    print("| Seed | Spent in the last 3 days: oracle | bidloop | without learning bids", end=" ")
+    print("| Gained a day: oracle | bidloop | bidloop's worst day |")
+    for seed in seeds:
+        spent, gained = [], []
+        for policy in (ORACLE, OURS, replace(OURS, learning=False)):
+            trading = run_policy(market := Market(settings, seed), policy)
+            by_cpa = [campaign.goal == "CPA" for campaign in market.campaigns]
+            bought = np.where(by_cpa, trading.conversions, trading.revenue)
+            worth, budget = [c.worth for c in market.campaigns], market.campaigns[0].daily_budget
+            spent.append(trading.spend[-3:].mean(axis=0) / budget)
+            gained.append((bought * worth - trading.spend) / budget)
+        columns = [*spent, gained[0].mean(axis=0), gained[1].mean(axis=0), gained[1].min(axis=0)]
+        for row in zip(*columns, strict=True):
+            print(f"| {seed} | {' | '.join(f'{share:.1%}' for share in row)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=[*PARTS, "goal"], default="policies")
+    parser.add_argument("--part", choices=[*PARTS, "goal", "start"], default="policies")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--keep", type=Path, help="a folder for results, to stop and go on")
     options = parser.parse_args()
@@ -101,6 +121,8 @@ def main() -> None:
         options.keep.mkdir(parents=True, exist_ok=True)
     if options.part == "goal":
         land_on_goals(options.seeds)
+    elif options.part == "start":
+        start_without_logs(options.seeds)
     else:
         settings = MARKET if options.part == "policies" else SMALLER
         compare(settings, PARTS[options.part], options.seeds, options.keep)

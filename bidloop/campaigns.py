@@ -1,7 +1,7 @@
 """A campaign: its goal, budget and audience. Bidders and findings take the same description."""
 
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
@@ -13,6 +13,21 @@ MAX_CREATIVES = 64
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 _Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Values = Annotated[tuple[str, ...], Field(min_length=1)]
+
+
+class Format(Section):
+    """What kind of ad a creative is, in the terms of OpenRTB. What is left out is not checked."""
+
+    media: Literal["banner", "video", "audio", "native"]
+    """The kind of slot that shows it."""
+    size: Annotated[str, Field(pattern=r"^\d{1,5}x\d{1,5}$")] | None = None
+    """A banner's, such as "300x250"."""
+    attributes: tuple[int, ...] = ()
+    """OpenRTB's creative attributes, which a seller can block."""
+    mime: str | None = None
+    """Such as "video/mp4"."""
+    seconds: int | None = Field(default=None, gt=0)
+    """How long a video or audio ad plays."""
 
 
 class Campaign(Section):
@@ -34,6 +49,8 @@ class Campaign(Section):
     """Or the goal as revenue over cost: 4 is 400%."""
     daily_budget: _Amount | None = None
     """The most that it spends in a day, with fees, over all bidders."""
+    learning_budget: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """The most of that which a day's bids on its uncertainty may cost. By default a tenth."""
     first_day: date | None = None
     """When it begins to run, such as 2026-03-01."""
     last_day: date | None = None
@@ -45,6 +62,12 @@ class Campaign(Section):
     for dear ones, and the goal holds over the day."""
     creatives: tuple[_Name, ...] = Field(default=(), max_length=MAX_CREATIVES)
     """Those to choose from. The choice is the feature `creative`."""
+    formats: dict[str, Format] = {}
+    """By creative, such as { red = { media = "banner", size = "300x250" } }."""
+    categories: tuple[_Name, ...] = ()
+    """What it advertises, such as ["IAB18"], for sellers that block categories."""
+    deals: tuple[_Name, ...] = ()
+    """The ids of the deals that it may bid on."""
     features: dict[str, str] = {}
     """More fields of its ads, such as { vertical = "fashion" }."""
     targeting: dict[str, _Values] = {}
@@ -73,7 +96,17 @@ class Campaign(Section):
             raise ValueError(f'"{self.name}" has its last_day before its first_day')
         if len(set(self.creatives)) < len(self.creatives):
             raise ValueError(f'"{self.name}" lists a creative twice')
+        if unlisted := sorted(self.formats.keys() - self.creatives):
+            raise ValueError(
+                f'"{self.name}" has a format for "{unlisted[0]}", but no such creative'
+            )
         return self
+
+    @property
+    def daily_learning_budget(self) -> float:
+        return (
+            (self.daily_budget or 0) / 10 if self.learning_budget is None else self.learning_budget
+        )
 
     @property
     def goal(self) -> str | None:

@@ -26,7 +26,7 @@ from streams.decoding.cells import NumberStyle
 from streams.decoding.json_values import FORMAT
 from streams.decoding.time_styles import TimeStyle, parse_time
 from streams.durations import DAY, SECOND, to_datetime
-from streams.feature_text import LIST_ITEM, text_of
+from streams.feature_text import LIST_ITEM, NO_ID, text_of
 from streams.frames import MAX_ID_BYTES, FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER
 
@@ -57,7 +57,7 @@ def _currency(value: Any) -> str | None:
 
 def _optional_id(value: Any) -> str | None:
     text = _label(value)
-    if text is None or re.fullmatch(cells.NO_ID, text):
+    if text is None or re.fullmatch(NO_ID, text):
         return None
     if re.fullmatch(cells.ROUNDED_ID, text):
         raise ValueError(cells.ROUNDED)

@@ -4,6 +4,10 @@ import numpy as np
 
 LIST_ITEM = r"""[^,;|\s\[\]{}"'](?:[^,;|]*[^,;|\s\[\]{}"'])?"""
 """One value of a multi-valued field that is written as text, such as "a, b" or "['a', 'b']"."""
+NO_ID = (
+    r"^(?i:\s*|null|none|nan|n/a|#n/a|undefined|\\n|0{8}(?:-0{4}){3}-0{12}"
+    r"|\$?\{+[\w.:-]*[g-z_][\w.:-]*\}+)$"
+)
 
 _EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
 

@@ -13,3 +13,6 @@ MAX_SHEET_CELLS = 30_000_000
 
 TOO_LONG = f"the record is longer than {MAX_RECORD_BYTES >> 20} MiB"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep"
+
+LONGEST_WAIT_S = 2 * 86_400
+"""From a bid to the showing of its ad."""

@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     inputs: list[str]
     """Which of "categorical", "numeric" and "time" the graph takes."""
     outputs: list[str]
+    usual: list[str] = []
+    """The fields that nearly all recent training rows had."""
     horizon: str | None = None
     """How long after a click p_conversion looks: the longest bucket that has closed so far."""
     gate: dict[str, Any]

@@ -12,6 +12,7 @@ from agents.learning.cuts import Cut
 from agents.plan import Plan
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature
+from online_models.layout import Source
 from online_models.net.contributions import AverageRow, contributions
 from online_models.net.distiller import Distiller
 from online_models.net.gate import judge
@@ -31,6 +32,7 @@ MAX_MODEL_BYTES = 2**30
 HOLDS_BEFORE_RESTART = 3
 FEWEST_LABELS = 50
 """Before so many, a head predicts little but its prior of about one half."""
+_USUAL_SHARE, _USUAL_ROWS = 0.99, 100
 _EXAMPLE_ROWS = 8
 _EXPLAINED_ROWS = 1024
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -171,6 +173,7 @@ class Publisher:
             numeric=signature.numeric,
             inputs=signature.inputs,
             outputs=model.outputs,
+            usual=_usual_fields(cut),
             horizon=None if cut.horizon is None else format_duration(cut.horizon),
             gate={key: record[key] for key in ("cause", "reason", "heads", "size")},
             examples=[_example(rows, outputs, row) for row in range(_EXAMPLE_ROWS)],
@@ -208,6 +211,16 @@ def _without_untaught_heads(cut: Cut) -> Cut:
 
 def _iso(micros: int) -> str:
     return (_EPOCH + timedelta(microseconds=int(micros))).isoformat().replace("+00:00", "Z")
+
+
+def _usual_fields(cut: Cut) -> list[str]:
+    layout, slots = cut.snapshot.layout, cut.traffic.slots
+    return [
+        field.name
+        for field in layout.having(Source.HASHED, Source.EXACT, Source.NUMBER)
+        if len(slots) >= _USUAL_ROWS
+        and np.mean(slots[:, layout.column_of(field.name)] != field.missing_slot) >= _USUAL_SHARE
+    ]
 
 
 def _example(rows: dict[str, Array], outputs: dict[str, Array], row: int) -> ExampleRow:

@@ -4,8 +4,11 @@ from bidloop.bidder.bidder import Bidder
 from bidloop.bidder.cell_bidder import CellBidder, Placement
 from bidloop.bidder.choosing.first_guess import FirstGuess
 from bidloop.bidder.choosing.retrieval import AdIndex, Ranking
-from bidloop.bidder.decisions import Decision, Request, Route
-from bidloop.bidder.paying.ledger import Ledger, MemoryLedger, SqliteLedger
+from bidloop.bidder.decisions import Decision, Request, Route, Terms
+from bidloop.bidder.paying.ledgers.base import FleetLedger, Ledger
+from bidloop.bidder.paying.ledgers.memory import MemoryLedger
+from bidloop.bidder.paying.ledgers.sqlite import SqliteLedger
+from bidloop.bidder.paying.ledgers.valkey import ValkeyLedger
 from bidloop.bidder.paying.pacing import Pacer
 from bidloop.bidder.paying.shared_shader import SharedShader
 from bidloop.bidder.profile import Profile
@@ -14,7 +17,7 @@ from bidloop.bidder.scoring.deployment import Assignment
 from bidloop.bidder.scoring.model import Model, NoVersionError
 from bidloop.bidder.scoring.rows import RowError
 from bidloop.bidder.scoring.scorer import Scores
-from bidloop.campaigns import Campaign
+from bidloop.campaigns import Campaign, Format
 from online_models.shading import Shader
 from streams.manifest import VersionError
 
@@ -26,6 +29,8 @@ __all__ = [
     "CellBidder",
     "Decision",
     "FirstGuess",
+    "FleetLedger",
+    "Format",
     "Ledger",
     "MemoryLedger",
     "Model",
@@ -42,6 +47,8 @@ __all__ = [
     "Shader",
     "SharedShader",
     "SqliteLedger",
+    "Terms",
+    "ValkeyLedger",
     "VersionError",
     "WrongShardError",
     "shard_of",

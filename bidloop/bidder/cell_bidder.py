@@ -3,23 +3,22 @@
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from bidloop.bidder.bidder import Bidder
+from bidloop.bidder.bidder import Bidder, Whole
 from bidloop.bidder.decisions import Decision, Request
-from bidloop.bidder.paying.budgets import Budgets
-from bidloop.bidder.paying.ledger import Ledger
-from bidloop.bidder.paying.open_bids import MAX_OPEN
-from bidloop.bidder.paying.pacing import Pacer
+from bidloop.bidder.paying.ledgers.base import Ledger
 from bidloop.bidder.scoring.deployment import Assignment
 from bidloop.bidder.scoring.model import Model, NoVersionError
+from bidloop.bidder.upkeep import attempt, repeat
 from bidloop.campaigns import Campaign
 from online_models.shading import Shader
 
-_RETIRED_AFTER_S = 25 * 3600  # its frequency caps matter for a day
+_RETIRED_AFTER_S = 3600
 
 _log = logging.getLogger("bidloop.bidder")
 
@@ -77,65 +76,62 @@ class CellBidder:
         **options: Any,
     ) -> None:
         self.bidders: dict[_Account, Bidder] = {}
-        self._model, self._campaigns, self._ledger = model, tuple(campaigns), ledger
-        self._policies = policies or {}
-        self._options = options | {"shader": options.get("shader") or Shader()}
-        self._positions = {campaign.name: at for at, campaign in enumerate(self._campaigns)}
-        leases = {key: options[key] for key in ("lease_share", "hold_s") if key in options}
-        self._whole = Budgets(ledger, self._campaigns, **leases)
+        self._model, self._ledger, self._policies = model, ledger, policies or {}
+        self._options: dict[str, Any] = options | {"shader": options.get("shader") or Shader()}
+        self._whole = Bidder(model, campaigns, ledger, **self._options)
+        """It decides nothing, and keeps the whole budgets and every cell's bids."""
+        self.lost, self.correct = self._whole.lost, self._whole.correct
         self._sync_s, self._synced_at = options.get("sync_s", 2.0), -float("inf")
         self._used: dict[_Account, float] = {}
-        self._placed: OrderedDict[str, tuple[Placement, Bidder, Pacer]] = OrderedDict()
-        self._lock, self._syncing = threading.Lock(), threading.Lock()
+        self._syncing = threading.Lock()
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
-        for policy in (None, *self._policies):  # bad options fail here, and not at a request
+        for policy in self._policies:  # bad options fail here, and not at a request
             self._new_bidder(_Account("*", 1.0, policy))
+
+    @property
+    def problem(self) -> str | None:
+        return self._whole.problem
 
     def decide(self, request: Request) -> Placement:
         now = time.time() if request.time is None else request.time
         if self._thread is None and now >= self._synced_at + self._sync_s:
-            self.sync(now)
+            attempt(partial(self.sync, now))
         try:
             assigned = self._model.assign(request.id, request.user, now)
         except NoVersionError:
             return Placement(request, now, None, {})
         cell, marks = assigned.cell.name if assigned.cell else None, assigned.marks()
-        bidder, factor = self._bidder(assigned, now), assigned.factor(request.features)
-        decision = bidder.decide(
-            request, factor=lambda _: factor, model=assigned, reserve=not assigned.holdout
+        factor, note = assigned.factor(request.features), [cell, marks, list(request.features)]
+        decision = self._bidder(assigned, now).decide(
+            request,
+            factor=lambda _: factor,
+            model=assigned,
+            reserve=not assigned.holdout,
+            note=note,
         )
-        if decision is None or assigned.holdout:
+        if assigned.holdout:
             return Placement(request, now, cell, marks, withheld=decision)
-        pacer = self._whole.pacers[self._positions[decision.campaign]]
-        if pacer is None or not pacer.reserve(request.id, decision.cost(), now):
-            bidder.withdraw(request.id)
-            return Placement(request, now, cell, marks)
-        placement = Placement(request, now, cell, marks, decision)
-        with self._lock:
-            self._placed[request.id] = placement, bidder, pacer
-            if len(self._placed) > 2 * MAX_OPEN:
-                self._placed.popitem(last=False)
-        return placement
+        return Placement(request, now, cell, marks, decision)
 
     def won(
         self, auction: str, price: float | None = None, minimum_to_win: float | None = None
     ) -> Placement | None:
-        """None for a repeat, and for an unknown auction."""
-        if (placed := self._placed.get(auction)) is None:
+        """None for a repeat, and for an unknown auction. Its request has only the route taken."""
+        if (bid := self._whole.won(auction, price, minimum_to_win)) is None:
             return None
-        placement, bidder, pacer = placed
-        if (decision := bidder.won(auction, price, minimum_to_win)) is None:
-            return None
-        pacer.settle(auction, decision.cost(price))
-        with self._lock:
-            self._placed.pop(auction, None)
-        return placement
+        cell, marks, names = bid.note or (None, {}, bid.features)  # a plain `Bidder` leaves none
+        features = {name: bid.features[name] for name in names}
+        request = Request(bid.id, features, bid.user, [bid.route], bid.time, consent=bid.consent)
+        return Placement(request, bid.time, cell, marks, bid)
 
-    def lost(self, auction: str, minimum_to_win: float | None = None) -> None:
-        if placed := self._placed.get(auction):  # it stays, in case a win is told late
-            placed[1].lost(auction, minimum_to_win)
-            placed[2].settle(auction, 0.0)
+    def update(self, campaigns: Iterable[Campaign]) -> None:
+        """Go on with these campaigns, in every cell."""
+        with self._syncing:
+            self._whole.update(campaigns)
+            bidders = list(self.bidders.values())
+        for bidder in bidders:
+            bidder.update(self._whole.campaigns)
 
     def sync(self, now: float | None = None) -> None:
         with self._syncing:
@@ -156,20 +152,16 @@ class CellBidder:
             self._whole.close(now)
 
     def __enter__(self) -> Self:
-        self.sync()
-        self._thread = threading.Thread(target=self._keep_up, daemon=True)
-        self._thread.start()
+        attempt(self.sync)
+        self._thread = repeat(self.sync, self._sync_s, self._stopping)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _keep_up(self) -> None:
-        while not self._stopping.wait(self._sync_s):
-            try:
-                self.sync()
-            except Exception as error:  # the leases run out, which is the safe way to fail
-                _log.warning("The bidder cannot sync, and will retry: %r", error)
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+        with suppress(OSError):  # the leases then go back by themselves
+            self.close()
 
     def _bidder(self, assigned: Assignment, now: float) -> Bidder:
         """A holdout borrows the first bidding cell's, to tell what it would have bid."""
@@ -193,7 +185,8 @@ class CellBidder:
             )
         options = {**self._options, **self._policies.get(account.policy or "", {})}
         options |= {"cell": account.name, "budget_share": account.share}
-        return Bidder(self._model, self._campaigns, self._ledger, **options)
+        whole = Whole(self._whole.bids, lambda name: self._whole.budgets.lease_of(name))
+        return Bidder(self._model, self._whole.campaigns, self._ledger, whole=whole, **options)
 
 
 def _close(bidder: Bidder, now: float, *, threaded: bool) -> None:

@@ -1,11 +1,13 @@
 """What a bidder is asked, and what it answers. Amounts are per impression, never per thousand."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Row
+from bidloop.campaigns import Campaign, Format
+from streams.limits import LONGEST_WAIT_S
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,38 @@ class Route:
     floor: float = 0.0
     first_price: bool = True
     """In a second-price auction the bid is not shaded."""
+    deal: str | None = None
+    """Then only the campaigns that list this deal take the route."""
+    fixed: bool = False
+    """The floor is the price."""
+    advertisers: tuple[str, ...] = ()
+    """If any are named, only these may take the route."""
 
     def __post_init__(self) -> None:
         if not (0 <= self.fee < math.inf and 0 <= self.floor < math.inf):
             raise ValueError("a route's fee and floor must be finite numbers from 0 up")
+
+    @property
+    def key(self) -> str:
+        """By which its notices are watched."""
+        return "" if self.name is None else str(self.name)
+
+    def admits(self, campaign: Campaign) -> bool:
+        listed = not self.advertisers or (campaign.advertiser or "").lower() in self.advertisers
+        return listed and (self.deal is None or self.deal in campaign.deals)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a seller asks of an ad."""
+
+    blocked_categories: Collection[str] = ()
+    allowed_categories: Collection[str] = ()
+    """If any are named, an ad may have no other."""
+    fits: Callable[[Format], bool] | None = None
+    """Whether a creative of this format can be shown."""
+    accepts: Callable[["Decision", Campaign], bool] | None = None
+    """The last word, before any money is held. If it refuses, the next best ad is tried."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +68,15 @@ class Request:
     """In epoch seconds. By default, now."""
     blocked: Collection[str] = ()
     """Advertisers that the seller refuses."""
+    consent: bool = True
+    """If False, the user is dropped."""
+    quantity: float = 1.0
+    """How many impressions a win is billed as, such as the people in front of a screen."""
+    wait_s: float = 0.0
+    """How long the seller may take to show the ad."""
+    test: bool = False
+    """Nothing will be billed, so a bid holds nothing and its notice charges nothing."""
+    terms: Terms = field(default=Terms(), compare=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.id, str) and self.id and isinstance(self.features, Mapping)):
@@ -46,6 +85,10 @@ class Request:
             raise ValueError("a request needs at least one route")
         if self.time is not None and not 0 <= self.time < LATEST_TIME:
             raise ValueError("a request's time is in epoch seconds, not milliseconds")
+        if not (0 < self.quantity < math.inf and 0 <= self.wait_s <= LONGEST_WAIT_S):
+            raise ValueError("a request's quantity is above 0, and its wait_s up to two days")
+        if not self.consent:
+            object.__setattr__(self, "user", None)
 
 
 @dataclass(frozen=True)
@@ -71,10 +114,19 @@ class Decision:
     """What was scored. Log these with the impression."""
     context: dict[str, Any]
     """What the shader was told."""
+    consent: bool = True
+    quantity: float = 1.0
+    wait_s: float = 0.0
+    test: bool = False
+    """These four are the request's."""
+    learning: bool = False
+    """The learning budget pays for it, and its bid may be above its value."""
+    note: Any = None
+    """What `decide` was given. With a notice it comes back as JSON would."""
 
     def cost(self, price: float | None = None) -> float:
-        """With the route's fee. The price is by default the bid."""
-        return (self.bid if price is None else price) * (1 + self.route.fee)
+        """With the route's fee, for the whole quantity. The price is by default the bid."""
+        return (self.bid if price is None else price) * (1 + self.route.fee) * self.quantity
 
 
 class Profile(Protocol):

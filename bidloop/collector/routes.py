@@ -1,7 +1,6 @@
-"""The collector's routes, and the token that guards them."""
+"""The collector's routes."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
@@ -9,6 +8,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from bidloop.collector.access import check_secret, check_token, read_billing
 from bidloop.collector.bodies import Refused, read_records
 from bidloop.collector.intake import Intake
 from bidloop.collector.metrics import Metrics
@@ -16,35 +16,33 @@ from bidloop.collector.postbacks import Postbacks
 from bidloop.collector.sender import Sender
 from bidloop.config import Config
 from streams.decoding.presets import PRESETS
-from streams.errors import InputError
 from streams.frames import Kind
 from streams.source_tables import Impressions
 
-TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
-SHORTEST_TOKEN = 16
 MAX_REQUESTS = 256
 """Requests in progress at once."""
 BODY_SECONDS = 10
+_BILLING = "/openrtb/billing"
 METRICS = web.AppKey("metrics", Metrics)
 
 
 def collector(config: Config, token: str, timeout: float = 5.0) -> web.Application:
     """`timeout` is how many seconds a request waits for Kafka."""
-    if len(token) < SHORTEST_TOKEN:
-        raise InputError(
-            f"Set {TOKEN_VARIABLE} to a secret of at least {SHORTEST_TOKEN} characters, which "
-            "senders have to show. One way to make it: openssl rand -hex 16"
-        )
+    check_secret(token)
     sender = Sender(config.kafka, config.kinds(), timeout)
     places, metrics = asyncio.Semaphore(MAX_REQUESTS), Metrics()
 
     async def take(intake: Intake | Postbacks, request: web.Request) -> web.Response:
-        _check_token(request, token)
+        if request.path == _BILLING:
+            records = [read_billing(request, token)]
+        else:
+            check_token(request, token)
+            records = []
         if places.locked():
             raise Refused(503, "too many requests are in progress. Send it again")
         async with places:
             try:
-                records = await asyncio.wait_for(read_records(request), BODY_SECONDS)
+                records = records or await asyncio.wait_for(read_records(request), BODY_SECONDS)
             except TimeoutError:
                 raise Refused(408, f"the body took over {BODY_SECONDS} seconds") from None
             if events := await intake.take(records):
@@ -52,7 +50,7 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
         return _answer(200, written=len(events), skipped=len(records) - len(events))
 
     async def counts(request: web.Request) -> web.Response:
-        _check_token(request, token)
+        check_token(request, token)
         return web.Response(body=metrics.render(), content_type="text/plain")
 
     async def health(_: web.Request) -> web.Response:
@@ -113,18 +111,10 @@ def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, Intake | P
             **money,
         )
         sources = config.model_copy(update={"impressions": notices})
-        yield "/openrtb/billing", Intake(sources, Kind.IMPRESSION)
+        yield _BILLING, Intake(sources, Kind.IMPRESSION)
     for name, preset in PRESETS.items():
         if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
             yield f"/{name}", Postbacks(config, name, partial(metrics.count_lost_value, f"/{name}"))
-
-
-def _check_token(request: web.Request, token: str) -> None:
-    """In a header, or for senders that can only be given a URL, in the query."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    shown = bearer.strip() if scheme.lower() == "bearer" else request.query.get("token", "")
-    if not hmac.compare_digest(shown.encode(errors="replace"), token.encode(errors="replace")):
-        raise Refused(401, "the token is missing or wrong")
 
 
 def _answer(status: int, **content: object) -> web.Response:

@@ -19,17 +19,27 @@ import click
     type=click.FloatRange(0.1, 120),
     help="Seconds to wait for Kafka before answering 503.",
 )
-def command(config_path: Path, host: str, port: int, timeout: float) -> None:
+@click.option(
+    "--token-for",
+    type=click.Choice(["impressions", "clicks", "conversions", "appsflyer", "adjust", "metrics"]),
+    help="Print the token that opens only this route, and stop.",
+)
+def command(config_path: Path, host: str, port: int, timeout: float, token_for: str | None) -> None:
     """Take notices, clicks and postbacks over HTTP, and into Kafka.
 
-    Senders show the token in BIDLOOP_COLLECT_TOKEN, as "Authorization: Bearer ..." or as ?token=.
+    Senders show the token in BIDLOOP_COLLECT_TOKEN as "Authorization: Bearer ...". One that can
+    only be given a URL shows its route's own token as ?token=.
     """
     import asyncio
 
-    from bidloop.collector import TOKEN_VARIABLE, collector, listen
+    from bidloop.collector import TOKEN_VARIABLE, collector, listen, route_token
     from bidloop.config import load_config
 
-    app = collector(load_config(config_path), os.environ.get(TOKEN_VARIABLE, ""), timeout)
+    secret = os.environ.get(TOKEN_VARIABLE, "")
+    if token_for:
+        click.echo(route_token(secret, f"/{token_for}"))
+        return
+    app = collector(load_config(config_path), secret, timeout)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # These would repeat each failure to connect, or quote a malformed request with its token.
     for name in ("aiokafka", "kafka", "aiohttp.server"):

@@ -22,7 +22,7 @@ from bidloop.bidder import Model
 
 _STATUSES = (200, 400, 401, 404, 405, 413, 415, 421, 429, 431, 500, 503, 504)
 _EDGES_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
-_SECONDS, _CALLS, _ROWS, _QUEUE, _VERSION, _TRAINED_UNTIL, _IN_STEP, _FIRST_STATUS = range(8)
+_SECONDS, _CALLS, _ROWS, _GAPS, _QUEUE, _VERSION, _TRAINED_UNTIL, _IN_STEP, _FIRST_STATUS = range(9)
 _STATUS_CELLS = {status: _FIRST_STATUS + at for at, status in enumerate(_STATUSES)}
 _FIRST_BUCKET = _FIRST_STATUS + len(_STATUSES)
 _WIDTH = _FIRST_BUCKET + len(_EDGES_S) + 1
@@ -53,6 +53,7 @@ class Metrics:
 
     def note_model(self, model: Model) -> None:
         self._own[_IN_STEP] = model.problem is None
+        self._own[_GAPS] = sum(list(model.missing_fields.values()))
         if model.ready:
             self._own[_VERSION] = model.version
             self._own[_TRAINED_UNTIL] = model.manifest.trained_until_time().timestamp()
@@ -78,6 +79,9 @@ class Metrics:
         )
         yield CounterMetricFamily("bidloop_serve_model_calls", "Batches scored.", total[_CALLS])
         yield CounterMetricFamily("bidloop_serve_rows", "Rows scored.", total[_ROWS])
+        yield CounterMetricFamily(
+            "bidloop_serve_missing_fields", "Usual or misspelt fields that rows lack.", total[_GAPS]
+        )
         yield GaugeMetricFamily("bidloop_serve_queue_rows", "Rows that wait.", total[_QUEUE])
         ages = np.where(self._all[:, _VERSION], time.time() - self._all[:, _TRAINED_UNTIL], np.nan)
         for name, meaning, values in (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from streams.feature_text import LIST_ITEM, text_of
+from streams.feature_text import LIST_ITEM, NO_ID, text_of
 from streams.frames import MAX_ID_BYTES
 
 NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
@@ -24,10 +24,6 @@ OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or 
 _TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
 _FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
 _FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
-NO_ID = (
-    r"^(?i:\s*|null|none|nan|n/a|#n/a|undefined|\\n|0{8}(?:-0{4}){3}-0{12}"
-    r"|\$?\{+[\w.:-]*[g-z_][\w.:-]*\}+)$"
-)
 FLOAT_ID = r"^(-?[0-9]+)\.0+$"
 _ODD_ID = f"^(?:{NO_ID[1:-1]}|{FLOAT_ID[1:-1]}|{ROUNDED_ID[1:-1]})$"
 _TELLING, _DOUBTFUL = 1, 2

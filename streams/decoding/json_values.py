@@ -35,6 +35,17 @@ def decode_object(record: bytes) -> dict[str, Any]:
     return decoded
 
 
+def to_json(value: Any) -> bytes:
+    """numpy's values are written as Python's, and whatever else JSON lacks as text."""
+    return msgspec.json.encode(value, enc_hook=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        return float(str(value))  # so that float32's 0.1 stays 0.1
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
 def explain_json(error: Exception) -> str:
     if isinstance(error, UnicodeError):
         return "is not UTF-8"

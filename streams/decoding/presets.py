@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from streams import openrtb
 from streams.decoding.json_values import Reshape
 from streams.frames import Kind
+from streams.openrtb import requests as openrtb
 
 
 @dataclass(frozen=True)

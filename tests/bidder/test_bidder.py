@@ -6,49 +6,17 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import (
-    Bidder,
     Campaign,
     MemoryLedger,
     Model,
     Request,
     Route,
-    Scores,
     SqliteLedger,
 )
 from bidloop.bidder.choosing.creatives import propensities
-from bidloop.bidder.choosing.frequency import FrequencyCaps
+from bidloop.bidder.paying.account import BudgetAccount
+from tests.support.bidding import DAY, NOON, Rates, ask, bidder_of, campaign
 from tests.support.kafka import wait_for
-
-DAY = 86_400
-NOON = 100 * DAY + DAY // 2
-
-
-class Rates:
-    """A model that reads its predictions off each row, or off its creative's name."""
-
-    def __init__(self, version=1, outputs=("p_click", "p_conversion", "value"), **by_creative):
-        self.version, self.outputs, self.by_creative = version, outputs, by_creative
-
-    def score(self, rows, *, shared=None):
-        usual = {"p_click": 0.1, "p_conversion": 0.1, "value": 50}
-        rows = [usual | (shared or {}) | row for row in rows]
-        found = {name: np.array([float(row[name]) for row in rows]) for name in self.outputs}
-        found[self.outputs[0]] *= [self.by_creative.get(row.get("creative"), 1) for row in rows]
-        return Scores(self.version, found | {"expected_value": np.prod([*found.values()], axis=0)})
-
-
-def campaign(name="shoes", **settings):
-    goal = {} if "target_roas" in settings else {"target_cpa": 10}
-    return Campaign(name=name, **{"daily_budget": 1e6, **goal, **settings})
-
-
-def bidder_of(*campaigns, model=None, ledger=None, **options):
-    return Bidder(model or Rates(), campaigns or [campaign()], ledger or MemoryLedger(), **options)
-
-
-def ask(bidder, number=0, user=None, at=NOON, routes=None, options=None, **features):
-    request = Request(str(number), features, user, routes or [Route()], at)
-    return bidder.decide(request, **(options or {}))
 
 
 def test_the_campaign_that_is_worth_most_at_its_goal_bids_and_not_the_most_clicked():
@@ -64,7 +32,7 @@ def test_the_campaign_that_is_worth_most_at_its_goal_bids_and_not_the_most_click
 
 @pytest.mark.parametrize("ratio", [1, 2])
 def test_however_much_budget_is_left_no_bid_costs_more_than_its_value_allows(ratio):
-    bidder, routes = bidder_of(campaign(max_bid_ratio=ratio)), [Route(fee=0.25)]
+    bidder, routes = bidder_of(campaign(max_bid_ratio=ratio, learning_budget=0)), [Route(fee=0.25)]
     costs = []
     for number in range(200):
         costs.append(ask(bidder, number, at=NOON + 60 * number, routes=routes).cost())
@@ -103,13 +71,6 @@ def test_the_frequency_cap_counts_open_bids_and_wins_but_not_losses():
     assert ask(bidder, 5, "bob") and not ask(bidder, 6, None)
     assert ask(bidder, 7, "ann", at=NOON + 61), "bid 3 was never heard of again"
     assert [bool(ask(bidder, n, "ann", at=NOON + DAY)) for n in (8, 9, 10)] == [True, True, False]
-
-
-def test_the_counts_of_views_are_bounded():
-    caps = FrequencyCaps(max_users=2)
-    for user in ("ann", "bob", "ann", "cyd"):
-        caps.take(user, "shoes", 5, 0)
-    assert [caps.views(user, 0) for user in ("ann", "bob")] == [{"shoes": 2}, {}]
 
 
 class History:
@@ -187,7 +148,7 @@ def test_a_second_price_auction_gets_the_whole_value():
 
 def test_the_guardrails_hold():
     dull = campaign("dull", target_cpa=900, features={"p_click": 0.01})
-    big = [campaign(name, target_cpa=50, advertiser="big") for name in "ab"]
+    big = [campaign(name, target_cpa=50, advertiser="big", learning_budget=0) for name in "ab"]
     bidder = bidder_of(dull, *big, campaign("small"), click_floor=0.02, advertiser_share=0.6)
     chosen = Counter(ask(bidder, number).campaign for number in range(1000))
     assert chosen == {"a": 600, "small": 400}
@@ -228,7 +189,7 @@ def test_a_win_is_charged_once_even_if_it_is_told_late_or_after_midnight():
     bidder.sync(101 * DAY + 300)
     assert bidder.won("0", price=0.04) and not bidder.won("0") and not bidder.won("unknown")
     bidder.sync(101 * DAY + 310)
-    spent = [account["spent"] for key, account in ledger.accounts.items() if "shoes" in key]
+    spent = [account["spent"] for account in ledger.accounts.values() if "spent" in account]
     assert spent == [0.04, 0]
 
 
@@ -271,7 +232,7 @@ def test_cells_factors_other_versions_and_bids_that_hold_nothing():
     assert [(ghost.version, ghost.value) for ghost in ghosts] == [(7, pytest.approx(0.05))] * 5
     assert [bool(ask(cell, user, user)) for user in ("ann", "bob", "cyd")] == [True, True, False]
     assert cell.withdraw("ann") and ask(cell, "again", "ann", at=NOON + 2)
-    assert ask(bidder_of(own, ledger=ledger, cell="a", budget_share=0.5, lease_share=1), 0, "ann")
+    assert ask(bidder_of(own, ledger=ledger, cell="a", budget_share=0.5, lease_share=1), 0, "dan")
 
 
 def test_without_the_predictions_that_a_goal_needs_it_does_not_bid():
@@ -316,8 +277,8 @@ def test_its_threads_outlast_a_ledger_that_fails_and_hand_the_lease_back():
         decision = bidder.decide(Request("a", {}))
         bidder.won(decision.id)
         wait_for(lambda: bidder.budgets.pacers[0].spent, "the win to be reported", 20)
-    leased = sum(account.get("leased", 0) for account in ledger.accounts.values())
-    assert leased == pytest.approx(decision.bid)
+    (account,) = (BudgetAccount.of(own) for own in ledger.accounts.values() if "spent" in own)
+    assert (account.spent, account.leases) == (decision.bid, {})
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def spend_all(pacer, name, now=1):
 @pytest.mark.parametrize("budget_share", [0.05, 0.3])
 def test_a_budget_is_spent_evenly_through_a_swing_in_traffic(budget_share):
     day = run_day(seed=1, budget_share=budget_share, auctions=20_000, sync_s=120)
-    assert 0.97 <= day.spent <= 1
+    assert 0.99 <= day.spent <= 1.005, "two crashes lose a minute of wins each"
     assert day.by_quarter == pytest.approx([0.25] * 4, abs=0.04)
     assert day.cpa < 1
 
@@ -33,7 +33,7 @@ def test_a_budget_is_spent_evenly_through_a_swing_in_traffic(budget_share):
 @pytest.mark.parametrize("peak_hour", [2, 8, 20])
 def test_a_budget_near_the_supply_is_spent_near_the_target_whenever_the_peak_comes(peak_hour):
     day = run_day(seed=1, budget_share=0.85, auctions=6000, peak_hour=peak_hour, sync_s=200)
-    assert 0.97 <= day.spent <= 1 and 0.9 <= day.cpa <= 1
+    assert 0.97 <= day.spent <= 1.005 and 0.9 <= day.cpa <= 1
 
 
 @pytest.mark.parametrize("bid_ratio", [1, 4])
@@ -103,23 +103,26 @@ def test_bidders_that_share_a_file_spend_the_budget_once(tmp_path):
     assert bidder("restarted") == 0
 
 
-def test_a_crash_loses_a_lease_and_a_clean_stop_does_not():
+def test_a_lease_comes_back_at_once_after_a_stop_and_in_minutes_after_a_crash():
     ledger = MemoryLedger()
-    pacer_on(ledger)
+    stalled = pacer_on(ledger)
     pacer_on(ledger).close(0)
     assert spend_all(pacer_on(ledger), "a") == 90
+    assert not stalled.reserve("too late", 1, now=300)
+    assert spend_all(pacer_on(ledger), "b", now=400) == 0
+    assert spend_all(pacer_on(ledger), "c", now=430) == 10
 
 
-def test_only_a_notice_that_outlasts_its_hold_can_overspend_and_it_still_counts():
+def test_a_bid_stays_set_aside_beyond_its_hold_until_notices_are_known_to_come():
     pacer = pacer_on(MemoryLedger(), budget=10, lease_share=1, hold_s=5)
     assert pacer.reserve("slow", 6, now=0)
-    assert not pacer.reserve("early", 6, now=4)
-    assert pacer.reserve("later", 6, now=5)
-    for auction in ("later", "slow", "slow"):
-        pacer.settle(auction, 6)
-    pacer.sync(6)
-    assert pacer.spent == 12
-    assert not pacer.reserve("more", 0.01, now=6)
+    pacer.sync(200)
+    assert not pacer.reserve("later", 6, now=200)
+    assert (pacer.spent, pacer.unheard) == (0, 6)
+    pacer.settle("slow", 2)
+    pacer.settle("slow", 2)
+    pacer.sync(201)
+    assert pacer.spent == 2
 
 
 def test_a_bid_larger_than_the_lease_is_allowed_after_the_next_sync():

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
+from base64 import urlsafe_b64decode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
@@ -20,8 +21,11 @@ from http.client import HTTPConnection
 import polars as pl
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import bidloop
+from bidloop.cli import cli
+from bidloop.collector import route_token
 from bidloop.config import load_config
 from streams import openrtb
 from streams.decoding.codec import Decoder
@@ -124,7 +128,8 @@ def test_events_are_mapped_stamped_and_stored_before_the_answer(service):
     lines = f'{{"auction": "c1", "ts": "{T}", "received": "{T}"}}\n{{"id": "c2"}}\n'.encode()
     zipped = service.ask("/clicks", gzip.compress(lines), headers={"Content-Encoding": "gzip"})
     assert zipped == (200, {"written": 2, "skipped": 0})
-    assert service.ask(f"/clicks?auction=c3&token={TOKEN}", token=None)[0] == 200
+    own = route_token(TOKEN, "/clicks")
+    assert service.ask(f"/clicks?auction=c3&token={own}", token=None)[0] == 200
     assert service.ask("/clicks", "auction=c4&ts=1710928800")[0] == 200
     clicks = stored(service.config, Kind.CLICK)
     assert clicks["c1"]["time"] == clicks["c4"]["time"] == micros(T)
@@ -143,6 +148,58 @@ def test_a_billing_notice_becomes_the_impression_that_the_bidder_scored(service)
     assert (event["campaign"], event["price"]) == ("spring", 0.004)
     features = [event[f"features.{name}"] for name in ("os", "size", "creative", "floor")]
     assert features == ["ios", "300x250", "a b+é", 0.5]
+
+
+def test_a_url_from_a_bid_shows_no_secret_and_writes_only_its_own_impression(service, monkeypatch):
+    imp = {"id": "1", "qty": {"multiplier": 2.5}}
+    (offer,) = openrtb.read_request({"id": "own", "imp": [imp], "user": {"id": "user-77"}})
+    url = openrtb.billing_url("", TOKEN, offer).replace("${AUCTION_PRICE}", "2")
+    url = url.replace("${AUCTION_CURRENCY}", "USD")
+    notice = re.search("notice=([^&]*)", url)[1]
+    assert not re.search(
+        f"{TOKEN}|user-77".encode(), url.encode() + urlsafe_b64decode(notice + "==")
+    )
+
+    forged = "id=forged&auction=forged&clickid=forged&value=9&user=other&campaign=other"
+    for route in ("impressions", "clicks", "conversions", "appsflyer", "adjust", "metrics"):
+        assert (
+            service.ask(f"/{route}?notice={notice}&token={notice}&{forged}", token=notice)[0] == 401
+        )
+    altered = notice[:40] + ("B" if notice[40] == "A" else "A") + notice[41:]
+    with monkeypatch.context() as earlier:
+        earlier.setattr(time, "time", lambda: 1e9)
+        expired = openrtb.billing_url("", TOKEN, offer)
+    strangers = openrtb.billing_url("", TOKEN[::-1], offer)
+    for bad in (url.replace(notice, altered), url.replace(notice, ""), expired, strangers):
+        assert service.ask(f"{bad}&{forged}", token=None)[0] == 401
+    body = json.dumps([{"id": "forged", "bidloop": 1}] * 2)
+    assert service.ask(f"{url}&{forged}", body, token=None) == (200, {"written": 1, "skipped": 0})
+
+    events = stored(service.config, Kind.IMPRESSION)
+    assert (events["own:1"]["user"], events["own:1"]["price"]) == ("user-77", 0.005)
+    assert "campaign" not in events["own:1"]
+    assert not any("forged" in stored(service.config, kind) for kind in Kind)
+
+
+def test_a_notice_carries_a_refusal_of_consent_and_a_test_is_not_billed(service):
+    request = {"id": "eu", "imp": [{"id": "1"}], "user": {"id": "ann"}, "regs": {"gdpr": 1}}
+    for own, written in ((request, 1), (request | {"id": "trial", "test": 1}, 0)):
+        url = openrtb.billing_url("", TOKEN, *openrtb.read_request(own)).partition("&price")[0]
+        assert service.ask(url, token=None)[1]["written"] == written
+    event = stored(service.config, Kind.IMPRESSION)["eu:1"]
+    assert (event["consent"], event.get("user")) == (False, None)
+
+
+def test_a_token_in_a_url_opens_only_its_own_route(service):
+    printed = CliRunner(env={"BIDLOOP_COLLECT_TOKEN": TOKEN}).invoke(
+        cli, ["collect", str(service.config), "--token-for", "adjust"]
+    )
+    own, session = printed.output.strip(), "activity_kind=session&click_id=a&id=a"
+    assert service.ask(f"/adjust?token={own}&{session}", token=None)[0] == 200
+    assert service.ask(f"/conversions?token={own}&{session}", token=None)[0] == 401
+    assert service.ask(f"/appsflyer?{session}", token=own)[0] == 401
+    status, said = service.ask(f"/adjust?token={TOKEN}&{session}", token=None)
+    assert (status, "--token-for" in said["error"]) == (401, True)
 
 
 def test_postbacks(service):

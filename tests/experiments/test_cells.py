@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import Campaign, CellBidder, MemoryLedger, Model, Request, Route, Scores
+from bidloop.bidder.paying.account import BudgetAccount
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import parse_config
 from online_models.uplift import Uplift
@@ -87,7 +88,7 @@ class Flat:
     """In place of a Scorer: each impression is worth a tenth of the version's number."""
 
     def __init__(self, number):
-        self.manifest = self.encoder = self
+        self.manifest = self.encoder = self.gaps = self
         self.version = number
 
     def encode(self, rows, shared):
@@ -195,5 +196,5 @@ def test_with_threads_it_waits_for_a_model_and_hands_its_leases_back():
         deploy(Experiment(**experiment({}, {})), model=model)
         wait_for(lambda: ask(bidder, "a", "ann", at=None).decision, "a bid", 20)
         assert bidder.won("a", 0.125)
-    leased = [account["leased"] for key, account in ledger.accounts.items() if "shoes" in key]
-    assert leased == pytest.approx([0.125, 0.125])
+    accounts = [BudgetAccount.of(own) for own in ledger.accounts.values() if "spent" in own]
+    assert [(own.spent, own.leases) for own in accounts] == [(0.125, {})] * 2

@@ -73,7 +73,9 @@ def test_alerts_and_panels_use_metrics_that_exist_and_the_manual_covers_them():
 
 @pytest.mark.kafka
 @pytest.mark.slow
-def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(broker, tmp_path):
+def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(
+    broker, valkey, tmp_path
+):
     """Only addresses and the pace change: one machine has no name "kafka", and one port 9464."""
     prefix, ports, processes = f"test-{uuid.uuid4().hex[:8]}", {}, {}
     config = (ROOT / "deploy/compose/bidloop.toml").read_text().replace("kafka:9092", broker)
@@ -86,7 +88,7 @@ def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(bro
     def local(words, name):
         port = str(ports.setdefault(name, free_port()))
         places = {"bidder:8090": bidder, "8090": bidder.split(":")[1], "9464": port}
-        places |= {"0.0.0.0": "127.0.0.1", "/opt": str(ROOT)}
+        places |= {"0.0.0.0": "127.0.0.1", "/opt": str(ROOT), "valkey://ledger": valkey.url}
         pattern = "|".join(map(re.escape, places))
         words = [re.sub(pattern, lambda found: places[found[0]], word) for word in words]
         return [sys.executable if word == "python" else word for word in words]
@@ -98,10 +100,11 @@ def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(bro
             command = [*program, *local(service["command"], name)]
             processes[name] = subprocess.Popen(command, cwd=tmp_path, stdout=log, stderr=log)
 
-    def get(path):
+    def get(path, posted=None):
+        body = None if posted is None else json.dumps(posted).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{bidder}{path}", timeout=30) as response:
-            return json.load(response)
+        with direct.open(f"http://{bidder}{path}", body, timeout=30) as response:
+            return json.loads(response.read() or "null")
 
     def bidder_wins_with_a_version():
         for name, process in processes.items():
@@ -116,7 +119,15 @@ def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(bro
         wait_for(lambda: get("/health")["shading"], "the shader to reach the bidder")
         assert sum(get("/health")["spent"].values()) > 0
         with pytest.raises(urllib.error.HTTPError, match="403"):
-            get("/won?id=a&price=9")
+            get("/notice?id=a&price=9")
+        processes["simulator"].kill()
+        request = {"id": "own", "at": 1, "imp": [{"id": "1", "banner": {}}]}
+        burl = wait_for(lambda: get("/bid", request), "a bid", 30)["seatbid"][0]["bid"][0][
+            "burl"
+        ].partition(bidder)[2]
+        for price in ("AUDIT", "0.001", "0.001"):
+            get(burl.replace("${AUCTION_PRICE}", price), {})
+        assert (tmp_path / "bidder.log").read_text().count("at a CPM of 0.00\n") == 1
         for name in reversed(checked):
             subprocess.run(local(SERVICES[name]["healthcheck"]["test"][1:], name), check=True)
             processes[name].terminate()

@@ -163,5 +163,5 @@ def test_the_manuals_configs_are_valid_and_it_names_every_setting_and_feature(tm
     assert len(configs) == 7
     for config in configs:
         parse_config(tomllib.loads(config), folder=tmp_path)
-    names = {*Impressions.model_fields, *Conversions.model_fields, *openrtb.CATEGORICAL}
+    names = {*Impressions.model_fields, *Conversions.model_fields, *openrtb.requests.CATEGORICAL}
     assert {name for name in names if not re.search(rf"[`\n]{name}[` ]", manual)} == set()

@@ -10,11 +10,12 @@ import math
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 
-from bidloop.bidder.paying.ledger import Account, Ledger
+from bidloop.bidder.decisions import Decision
+from bidloop.bidder.paying.ledgers.base import Account, FleetLedger
 
 EVEN_SHARE = 0.02
 """Of the draws, so many are spread evenly, which keeps every propensity away from 0."""
@@ -23,6 +24,7 @@ _HALF_LIFE_S = 7 * 86_400  # creatives wear out, so old evidence fades
 _LOGISTIC = 1.702  # sigmoid(1.702 z) is within 0.01 of the normal distribution function
 _QUANTILES = [math.log((step + 0.5) / (7.5 - step)) for step in range(8)]
 _CONTENDERS = 6  # those with most promise. As they gain evidence, others take their place
+_KEY = "@creatives"
 _AT = ""  # in an account, the key that no creative can have
 
 
@@ -68,28 +70,40 @@ def uniform(auction: str, purpose: bytes) -> float:
 class Evidence:
     """Expected conversions by campaign and creative, which bidders share through the ledger."""
 
-    def __init__(self, ledger: Ledger, weight: float = 1.0) -> None:
-        self._ledger, self._weight = ledger, weight
+    def __init__(self, ledger: FleetLedger) -> None:
+        self._ledger = ledger
         self._known: dict[str, Account] = {}
         self._unreported: dict[str, Account] = defaultdict(dict)
         self._lock = threading.Lock()
 
     def of(self, campaign: str, creatives: tuple[str, ...]) -> list[float]:
         known = self._known.get(campaign, {})
-        return [self._weight * known.get(creative, 0.0) for creative in creatives]
+        return [known.get(creative, 0.0) for creative in creatives]
 
-    def add(self, campaign: str, creative: str, conversions: float) -> None:
+    def total(self, campaign: str) -> float:
+        return sum(own for name, own in self._known.get(campaign, {}).items() if name != _AT)
+
+    def add(self, won: Decision) -> None:
+        conversions = won.scores.get("p_click", 1.0) * won.scores.get("p_conversion", 1.0)
         with self._lock:
-            news = self._unreported[campaign]
-            news[creative] = news.get(creative, 0.0) + conversions
+            news, creative = self._unreported[won.campaign], won.creative or won.campaign
+            news[creative] = news.get(creative, 0.0) + conversions * won.quantity
+
+    def follow(self, campaigns: Iterable[str]) -> None:
+        """Have the next `sync` read these, though they have no news."""
+        with self._lock:
+            self._unreported |= {name: {} for name in campaigns if name not in self._unreported}
 
     def sync(self, now: float) -> None:
         """If the ledger raises, the news is lost, which costs only a little more exploration."""
         with self._lock:
             unreported, self._unreported = self._unreported, defaultdict(dict)
-        for campaign, news in unreported.items():
-            change = partial(_faded_and_added, news=news, now=now)
-            self._known[campaign] = self._ledger.update(f"{campaign}@creatives", change)
+        changes = {
+            name + _KEY: partial(_faded_and_added, news=news, now=now)
+            for name, news in unreported.items()
+        }
+        for key, account in self._ledger.update_many(changes).items():
+            self._known[key.removesuffix(_KEY)] = account
 
 
 def _faded_and_added(account: Account, news: Account, now: float) -> Account:

@@ -15,6 +15,7 @@ import numpy as np
 
 from bidloop.bidder.choosing.embedding import PROBES, Embedding, largest, log_weights
 from bidloop.bidder.choosing.share_cap import ShareCap
+from bidloop.bidder.scoring.gaps import unwatched
 from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.bidder.scoring.scorer import Scores
 
@@ -55,6 +56,7 @@ class AdIndex:
     alike, since whole runs are ruled out first, which is several times as fast.
     """
 
+    @unwatched()
     def __init__(
         self,
         model: Scoring,
@@ -121,7 +123,9 @@ class AdIndex:
         """The first half of `rank`: the ads worth scoring, given the groups' `log_weights`."""
         if self.exhaustive:
             return self._everyone
-        scores = self._model.score([self._ads[at] for at in self._probes.tolist()], shared=request)
+        probes = [self._ads[at] for at in self._probes.tolist()]
+        with unwatched():
+            scores = self._model.score(probes, shared=request)
         worth, size = self._embeddings[0], max(self._shortlist, fewest)
         place = worth.place(self._outcomes(scores, self._probes)[:PROBES])
         rough = worth.of_groups(place) if logs is None else worth.of_groups(place) + logs

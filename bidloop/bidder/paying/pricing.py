@@ -2,49 +2,60 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from bidloop.bidder.choosing.catalogue import Candidate
 from bidloop.bidder.choosing.creatives import Evidence, draw, propensities
-from bidloop.bidder.decisions import Decision, Profile, Request
+from bidloop.bidder.decisions import Decision, Profile, Request, Route
 from bidloop.bidder.paying.supply_paths import Shading, best_route
 from bidloop.bidder.scoring.rows import Row
 from bidloop.campaigns import Campaign
 
 
+class Occasion(NamedTuple):
+    request: Request
+    now: float
+    profile: Profile | None
+    note: Any
+
+
 class Pricing:
-    """`ads` are each campaign's. Without `evidence`, the best estimate is always shown."""
+    """With an `explore` of 0, the best estimate is always shown."""
 
     def __init__(
-        self,
-        campaigns: Sequence[Campaign],
-        ads: Sequence[Sequence[Row]],
-        shader: Shading,
-        context: Sequence[str],
-        evidence: Evidence | None,
+        self, shader: Shading, context: Sequence[str], evidence: Evidence, explore: float
     ) -> None:
-        self._campaigns, self._ads, self._shader = campaigns, ads, shader
-        self._context, self._evidence = tuple(context), evidence
+        self._shader, self._context = shader, tuple(context)
+        self._evidence, self._explore = evidence, explore
 
     def bid(
-        self, request: Request, now: float, found: Candidate, pace: float, profile: Profile | None
+        self,
+        occasion: Occasion,
+        campaign: Campaign,
+        ads: Sequence[Row],
+        found: Candidate,
+        routes: Sequence[Route],
+        pace: float,
+        hope: float,
     ) -> Decision | None:
-        """`pace` is the campaign's multiplier. None if the bid would meet no floor."""
-        campaign, features = self._campaigns[found.position], request.features
-        worth, propensity = found.worth.tolist(), 1.0
+        """`pace` and `hope` are factors on the value. None if the bid would meet no floor."""
+        request, now, profile, note = occasion
+        features, worth, propensity = request.features, found.worth.tolist(), 1.0
         value = max(worth)
         choice = worth.index(value)
-        if value <= 0 or pace * value < min([route.floor for route in request.routes]):
+        if value <= 0 or pace * hope * value < min([route.floor for route in routes]):
             return None
-        if self._evidence and len(worth) > 1:
-            chances = propensities(worth, self._evidence.of(campaign.name, campaign.creatives))
+        if self._explore and len(worth) > 1:
+            evidence = self._evidence.of(campaign.name, campaign.creatives)
+            chances = propensities(worth, [own / self._explore for own in evidence])
             choice = draw(chances, request.id)
             propensity, value = chances[choice], sum(map(operator.mul, chances, worth))
         context = {name: features[name] for name in self._context if name in features}
-        most = value * campaign.max_bid_ratio
-        offer = best_route(self._shader, context, pace * value, request.routes, request.id, most)
+        most = hope * value * campaign.max_bid_ratio
+        offer = best_route(self._shader, context, pace * hope * value, routes, request.id, most)
         if offer is None:
             return None
-        ad, row = self._ads[found.position][choice], found.first_row + choice
+        ad, row = ads[choice], found.first_row + choice
         history = {} if profile is None else profile.features(ad, features, now)
         return Decision(
             id=request.id,
@@ -60,4 +71,10 @@ class Pricing:
             scores={name: float(values[row]) for name, values in found.scores.outputs.items()},
             features={**features, **ad, **history},
             context=offer.context,
+            consent=request.consent,
+            quantity=request.quantity,
+            wait_s=request.wait_s,
+            test=request.test,
+            learning=hope > 1,
+            note=note,
         )

@@ -46,9 +46,11 @@ def best_route(
     for route in routes:
         net, limit = value / (1 + route.fee), min(value, most) / (1 + route.fee)
         if limit > 0 and limit >= route.floor:
-            own = {**context, "route": route.name}
+            own = {**context, "route": route.name} | ({"deal": route.deal} if route.deal else {})
             bid, surplus = shader.quote(own, net, route.floor, auction=auction)
             bid = min(bid, limit) if route.first_price else limit
+            if route.fixed:
+                bid, surplus = route.floor, net - route.floor
             offers.append(Offer(route, bid, surplus * (1 + route.fee), own))
     if len(offers) > 1 and (turn := uniform(auction, b"route") / _TRIAL_SHARE) < 1:
         return offers[int(turn * len(offers))]

@@ -1,6 +1,7 @@
 """The model as a bidder holds it."""
 
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from os import PathLike
@@ -29,6 +30,8 @@ class Model:
     """
 
     def __init__(self) -> None:
+        self.missing_fields: Counter[str] = Counter()
+        """By field, the rows that misspelt it, or lacked what training nearly always had."""
         self._scorer: Scorer | None = None
         self._deployment: Deployment | None = None
         self._follower: Follower | None = None
@@ -155,6 +158,8 @@ class Model:
         self.close()
 
     def _swap(self, deployment: Deployment) -> None:
+        for scorer in (deployment.current, *deployment.others.values()):
+            scorer.encoder.gaps.counts = self.missing_fields
         self._deployment = deployment  # each call reads one of these once, so it needs no lock
         self._scorer = deployment.current
         self._ready.set()

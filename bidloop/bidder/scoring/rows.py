@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from bidloop.bidder.scoring.gaps import Gaps
 from streams.errors import InputError
 from streams.feature_text import LIST_ITEM, text_of
 from streams.manifest import Manifest
@@ -46,6 +47,7 @@ class RowEncoder:
         self._numeric = tuple(manifest.numeric)
         self._nulls = (None,) * len(self._numeric)
         self._timed = "time" in manifest.inputs
+        self.gaps = Gaps(manifest)
 
     def encode(self, rows: Sequence[Row], shared: Row | None = None) -> Tensors:
         """The tensors of these rows. What a row lacks comes from `shared`, or is missing."""
@@ -64,6 +66,7 @@ class RowEncoder:
                 tensors["time"] = _times(rows, shared, keys)
         except (TypeError, AttributeError):
             raise RowError("give a list of rows, each a dict of fields") from None
+        self.gaps.note(tensors, keys.union(shared or ()), len(rows))
         return tensors
 
     def _texts(self, rows: Sequence[Row], shared: Row | None, keys: set[str]) -> Array:

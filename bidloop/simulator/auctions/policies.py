@@ -29,6 +29,7 @@ class Policy:
     shading: bool = True
     pacing: bool = True
     exploring: bool = True
+    learning: bool = True
     routing: bool = True
     capping: bool = True
     max_bid_ratio: float = 1.0
@@ -74,6 +75,7 @@ class _PolicyBidder:
     def __init__(self, market: Market, policy: Policy, forecast: Forecast) -> None:
         changes = {"max_bid_ratio": policy.max_bid_ratio}
         changes |= {} if policy.capping else {"frequency_cap": 10**6}
+        changes |= {} if policy.learning else {"learning_budget": 0}
         self._policy = policy
         self._bidder = Bidder(
             forecast,

@@ -1,0 +1,50 @@
+"""A bid as the ledger keeps it. Only its auction's id finds and opens it, so no user is named."""
+
+import hashlib
+import os
+import zlib
+from typing import NamedTuple
+
+import msgspec
+
+from bidloop.bidder.decisions import Decision, Route
+from streams.decoding.json_values import to_json
+from streams.pseudonyms import KEY_VARIABLE
+from streams.sealing import Seal
+
+_DAY_S = 86_400
+_WINDOW = -10  # 1 kB, without a header
+
+
+class Record(NamedTuple):
+    decision: Decision
+    accounts: list[tuple[str, float]]
+    """The key of each account that pays, and the start of its period."""
+
+
+def key_of(auction: str) -> bytes:
+    return hashlib.blake2b(auction.encode(errors="replace"), digest_size=16).digest()
+
+
+def viewer_of(user: str, now: float) -> bytes:
+    """Stands for a user on one UTC day."""
+    secret = hashlib.sha256(os.environ.get(KEY_VARIABLE, "").encode(errors="replace")).digest()
+    text = f"{int(now // _DAY_S)}:{user}".encode(errors="replace")
+    return hashlib.blake2b(text, digest_size=16, key=secret).digest()
+
+
+def pack(record: Record) -> bytes:
+    """Without the names of the fields, and deflated: a ledger holds many millions."""
+    own = vars(record.decision) | {"route": list(vars(record.decision.route).values())}
+    text = to_json([record.accounts, *own.values()])
+    return Seal(record.decision.id, "bid").close(zlib.compress(text, 1, _WINDOW))
+
+
+def unpack(auction: str, stored: bytes) -> Record:
+    text = zlib.decompress(Seal(auction, "bid").open(stored), _WINDOW)
+    accounts, *values = msgspec.json.decode(text)
+    own = dict(zip(Decision.__annotations__, values, strict=False))
+    route = dict(zip(Route.__annotations__, own["route"], strict=False))
+    route["advertisers"] = tuple(route["advertisers"])
+    own["route"] = Route(**route)
+    return Record(Decision(**own), accounts)
