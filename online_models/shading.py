@@ -42,7 +42,7 @@ _DEEPEST = 512  # rungs below the value: 1/163 of it
 _LADDER = np.exp(RUNG * np.arange(_DEEPEST + 1))
 _CONTEXT_SHARE = 0.3  # of the starting variance
 _PRICE_MEMORY = 1e-3
-_CURVES_KEPT = 4096  # of 2 kB each
+_CURVES_KEPT = 2048  # of up to 6 kB each
 _ALL_TRAFFIC = ("", "")
 _FRESH_TRAFFIC = np.array([0 * _START_VARIANCE, _START_VARIANCE], np.float32)
 _FRESH_CONTEXT = _FRESH_TRAFFIC * np.float32(_CONTEXT_SHARE)
@@ -76,7 +76,7 @@ class Shader:
             raise ValueError("max_blocks must be at least 1")
         self._max_blocks = max_blocks
         self._blocks: OrderedDict[tuple[str, str, int], Array] = OrderedDict()
-        self._hopes: dict[tuple[Items, int], Array] = {}  # true until the next lesson
+        self._hopes: dict[tuple[Items, range], Array] = {}  # true until the next lesson
         self._origin: float | None = None  # the log of the price at rung 0
         self._priced = [0.0, 0.0]  # the share of lost and of won auctions that told their price
         self._turn = self._learned = 0
@@ -104,8 +104,7 @@ class Shader:
             return Quote(bid, (value - bid) / 2)
         top = math.floor((math.log(value) - self._origin) / RUNG)
         bottom = min(max(top - _DEEPEST, self._rung(floor)) if floor else top - _DEEPEST, top)
-        items, numbers = _items(context), range(bottom // _BLOCK, top // _BLOCK + 1)
-        hopes = np.concatenate([self._hope(items, number) for number in numbers])
+        hopes = self._hope(_items(context), range(bottom // _BLOCK, top // _BLOCK + 1))
         bids = _LADDER[: top - bottom + 1] * math.exp(self._origin + RUNG * bottom)
         bids[0] = max(bids[0], floor)
         surplus = (value - bids) * hopes[bottom % _BLOCK :][: len(bids)]
@@ -121,7 +120,8 @@ class Shader:
             return 0.5 if bid else 0.0
         number, within = divmod(self._rung(bid), _BLOCK)
         with self._lock:
-            return _sigmoid(float(self._curve(_items(context), number)[0][within]))
+            odds, _ = self._curve(_items(context), range(number, number + 1))
+        return _sigmoid(float(odds[within]))
 
     def learn(
         self, context: Context, bid: float, won: bool, minimum_to_win: float | None = None
@@ -187,23 +187,23 @@ class Shader:
     def _rung(self, price: float) -> int:
         return round((math.log(price) - (self._origin or 0.0)) / RUNG)
 
-    def _hope(self, items: Items, number: int) -> Array:
-        """A hopeful view of the chance of winning at each rung of a block."""
-        if (hope := self._hopes.get((items, number))) is None:
+    def _hope(self, items: Items, numbers: range) -> Array:
+        """A hopeful view of the chance of winning at each rung of these blocks."""
+        if (hope := self._hopes.get((items, numbers))) is None:
             with self._lock:
-                odds, variance = self._curve(items, number)
+                odds, variance = self._curve(items, numbers)
                 if len(self._hopes) >= _CURVES_KEPT:
                     self._hopes.clear()
                 hope = 1 / (1 + np.exp(-odds - _HOPE * np.sqrt(variance)))
-                self._hopes[items, number] = hope
+                self._hopes[items, numbers] = hope
         return hope
 
-    def _curve(self, items: Items, number: int) -> tuple[Array, Array]:
-        """The log odds of winning at each rung of a block, and their variance."""
-        first, *others = (self._blocks.get((*item, number), _fresh(item)) for item in items)
-        odds, variance = sum(others, first).take(_CELLS.T, axis=1).sum(axis=1)
-        odds = odds + _slope(np.arange(number * _BLOCK, (number + 1) * _BLOCK))
-        return np.maximum(odds, -30), variance
+    def _curve(self, items: Items, numbers: range) -> tuple[Array, Array]:
+        """The log odds of winning at each rung of these blocks, and their variance."""
+        blocks = [[self._blocks.get((*item, n), _fresh(item)) for n in numbers] for item in items]
+        sums = np.array(blocks).sum(axis=0).take(_CELLS.T, axis=2).sum(axis=2)
+        odds = sums[:, 0].ravel() + _slope(np.arange(numbers.start * _BLOCK, numbers.stop * _BLOCK))
+        return np.maximum(odds, -30), sums[:, 1].ravel()
 
     def _step(self, items: Items, rung: int, won: bool) -> None:
         """With h = p(1 − p) and d = 1 / (1 + h·Σv): w += v·(y − p)·d, and v += h·(q − v²·d)."""

@@ -17,7 +17,7 @@ from bidloop.bidder.paying.lease import Lease, check_amount
 from bidloop.bidder.paying.ledgers.base import Account, Fate, FleetLedger, StoredBid, View
 from bidloop.bidder.paying.lessons import Lesson, Lessons
 from bidloop.bidder.paying.notices import Notices
-from bidloop.bidder.paying.records import Record, key_of, pack, unpack, viewer_of
+from bidloop.bidder.paying.records import Record, Viewers, key_of, pack, unpack
 from bidloop.bidder.paying.supply_paths import Shading
 from streams.openrtb.billing import NOTICE_S
 
@@ -52,12 +52,10 @@ class OpenBids:
         self.now = 0.0
         """The time of the latest request or sync, by which a notice's delay is measured."""
         self._holds: OrderedDict[bytes, _Hold] = OrderedDict()
-        self._lessons = Lessons(ledger, self.notices)
+        self._lessons, self._viewers = Lessons(ledger, self.notices), Viewers()
         self._unplaced: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()
         self._unclaimed: OrderedDict[bytes, tuple[Record, float]] = OrderedDict()
-        self._unanswered: set[bytes] = (
-            set()
-        )  # wins that the ledger may have taken after the timeout
+        self._unanswered: set[bytes] = set()  # wins that the ledger may have taken after a timeout
         self._back_at = -math.inf
         self._uncharged: deque[tuple[str, Win]] = deque()
         self._lock, self._syncing = threading.Lock(), threading.Lock()
@@ -68,7 +66,7 @@ class OpenBids:
     def views(self, user: str, now: float) -> dict[str, int] | None:
         """Today's by campaign, over all bidders. None while the ledger is away."""
         with suppress(OSError), self.using_ledger():
-            return self.ledger.views(viewer_of(user, now))
+            return self.ledger.views(self._viewers.of(user, now))
         return None
 
     def place(
@@ -90,7 +88,8 @@ class OpenBids:
                 hold.release(Fate.LOST)
                 return "no budget" if lease.allows(route) else "no notices"
             hold.leases = [*hold.leases, lease]
-        view = View(viewer_of(decision.user or "", now), decision.campaign, cap) if cap else None
+        user = decision.user or ""
+        view = View(self._viewers.of(user, now), decision.campaign, cap) if cap else None
         if refusal := self._store(key, record, view, now, NOTICE_S + int(decision.wait_s)):
             hold.release(Fate.LOST)
             return refusal

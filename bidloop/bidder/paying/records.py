@@ -26,11 +26,16 @@ def key_of(auction: str) -> bytes:
     return hashlib.blake2b(auction.encode(errors="replace"), digest_size=16).digest()
 
 
-def viewer_of(user: str, now: float) -> bytes:
-    """Stands for a user on one UTC day."""
-    secret = hashlib.sha256(os.environ.get(KEY_VARIABLE, "").encode(errors="replace")).digest()
-    text = f"{int(now // _DAY_S)}:{user}".encode(errors="replace")
-    return hashlib.blake2b(text, digest_size=16, key=secret).digest()
+class Viewers:
+    """Pseudonyms that each stand for a user on one UTC day."""
+
+    def __init__(self) -> None:
+        key = os.environ.get(KEY_VARIABLE, "")
+        self._secret = hashlib.sha256(key.encode(errors="replace")).digest()
+
+    def of(self, user: str, now: float) -> bytes:
+        text = f"{int(now // _DAY_S)}:{user}".encode(errors="replace")
+        return hashlib.blake2b(text, digest_size=16, key=self._secret).digest()
 
 
 def pack(record: Record) -> bytes:

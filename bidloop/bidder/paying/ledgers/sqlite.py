@@ -27,6 +27,10 @@ CREATE TABLE IF NOT EXISTS views (viewer, campaign, count, until, UNIQUE (viewer
 CREATE INDEX IF NOT EXISTS bids_by_age ON bids (until);
 CREATE INDEX IF NOT EXISTS views_by_age ON views (until);
 """
+_COUNT = """
+INSERT INTO views VALUES (?, ?, 1, ?)
+ON CONFLICT (viewer, campaign) DO UPDATE SET count = count + 1 WHERE count < ?
+"""
 _BATCH = 200  # rows to a transaction, since bids wait for its end
 _PATIENCE_S = 5
 
@@ -56,14 +60,11 @@ class SqliteLedger(FleetLedger):
             row = sql.execute("SELECT fate FROM bids WHERE key = ?", [key]).fetchone()
             if row and Fate(row[0]).is_view:
                 return False
-            if viewer and campaign:
-                if self.views(viewer).get(campaign, 0) >= cap:
-                    return False
-                sql.execute(
-                    "INSERT INTO views VALUES (?, ?, 1, ?) "
-                    "ON CONFLICT (viewer, campaign) DO UPDATE SET count = count + 1",
-                    [viewer, campaign, now + VIEWS_KEPT_S],
-                )
+            if (
+                view
+                and not sql.execute(_COUNT, [viewer, campaign, now + VIEWS_KEPT_S, cap]).rowcount
+            ):
+                return False
             bid = key, Fate.OPEN, record, viewer, campaign, now + keep_s
             sql.execute("REPLACE INTO bids VALUES (?, ?, ?, ?, ?, ?)", bid)
         return True
