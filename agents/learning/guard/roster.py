@@ -21,16 +21,21 @@ _MISSING = "(none)"
 class Roster:
     """`watches` [n, 2] has one for each feed, and `pools` what each still expects by bucket."""
 
+    watches: Array
+    pools: Array
+    _entries: Array
+    _owner_of: Array
+    _room: list[Array]
+
     def __init__(self, plan: Plan) -> None:
         fields = {ADVERTISER: plan.watched, PUBLISHER: plan.publisher}
         self._fields = {kind: name for kind, name in fields.items() if name}
         if plan.publisher == plan.watched:
             del self._fields[PUBLISHER]
         self._columns = {kind: plan.layout.column_of(name) for kind, name in self._fields.items()}
-        self._entries, self._owner_of = np.zeros(1, _ENTRY), np.zeros(1, np.int32)
-        self._entries["named"] = True
         self._publishers: dict[int, str] = {}
-        self.watches, self.pools = _new_watches(1), np.zeros((1, len(plan.join.edges), 2, 2))
+        self._take(np.zeros(1, _ENTRY), _new_watches(1), np.zeros((1, len(plan.join.edges), 2, 2)))
+        self._entries["named"] = True
 
     @property
     def kinds(self) -> Array:
@@ -96,16 +101,24 @@ class Roster:
             watches[name][publishers] = self.watches[name][EVERYONE]
         watches["level"][publishers], watches["high"][publishers] = _PRIOR_EVENTS, 2.0
         entries["named"] = ~publishers
-        pools = np.zeros((len(entries), *self.pools.shape[1:]))
-        grown = zip(
-            (self._entries, self.watches, self.pools), (entries, watches, pools), strict=True
-        )
-        self._take(*(np.concatenate(parts, dtype=parts[0].dtype) for parts in grown))
+        before, count = len(self._entries), len(self._entries) + len(entries)
+        if count > len(self._room[0]):
+            self._room = [_lengthened(part[:before], 2 * count) for part in self._room]
+        self._use(count)
+        self._entries[before:], self.watches[before:] = entries, watches
+        if (needed := entries["row"].max() + 2) > len(self._owner_of):
+            self._owner_of = _lengthened(self._owner_of, 2 * needed)
+        self._owner_of[entries["row"]] = np.arange(before, count)
 
     def _take(self, entries: Array, watches: Array, pools: Array) -> None:
-        self._entries, self.watches, self.pools = entries, watches, pools
+        self._room = [entries, watches, pools]
+        self._use(len(entries))
         self._owner_of = np.zeros(entries["row"].max() + 2, np.int32)
         self._owner_of[entries["row"]] = np.arange(len(entries))
+
+    def _use(self, count: int) -> None:
+        """The rest is room to grow, since most batches bring a new publisher."""
+        self._entries, self.watches, self.pools = (part[:count] for part in self._room)
 
     def _name_publishers(self, rows: Examples, table_rows: Array) -> None:
         """Only scored rows carry the name, and a hashed field keeps none."""
@@ -122,3 +135,9 @@ def _new_watches(count: int) -> Array:
     watches = np.zeros((count, 2), WATCH)
     watches["limits"], watches["doubted_since"], watches["high"] = np.inf, OPEN, 1.0
     return watches
+
+
+def _lengthened(array: Array, length: int) -> Array:
+    longer = np.zeros((length, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
