@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import replace
 
 from bidloop.console import print_table
-from tests.support.fleet import BROKEN, HEALTHY, run_day
+from tests.support.fleet import BROKEN, DEAR, HEALTHY, run_day
 from tests.support.valkey import Valkey
 
-MARKETS = {"1 bid in 4 wins": {}, "1 in 12": {"requests": 15_000, "price": 0.03}}
+MARKETS = {"1 bid in 4 wins": {}, "1 in 12": DEAR}
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from valkey import from_url
 
 from bidloop.bidder import MemoryLedger, Request, Route, SqliteLedger, ValkeyLedger
 from tests.support.bidding import DAY, NOON, ask, bidder_of, campaign
@@ -90,6 +91,7 @@ def test_no_file_of_a_ledger_names_a_user(tmp_path, valkey):
 
 
 def test_while_valkey_is_away_a_bidder_spends_its_lease_and_no_more(valkey):
+    from_url(valkey.url).config_set("appendfsync", "always")  # or the kill may lose the first bid
     ledger = valkey.ledger()
     bidder, other = (bidder_of(campaign(daily_budget=110), ledger=ledger) for _ in range(2))
     ask(other, "theirs")

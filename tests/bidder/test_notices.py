@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import MemoryLedger, Request, Route, Shader
+from bidloop.bidder.paying.backlog import add_to, take_until
 from tests.support.bidding import DAY, NOON, ask, bidder_of, campaign
-from tests.support.fleet import BROKEN, HEALTHY, run_day
+from tests.support.fleet import BROKEN, DEAR, HEALTHY, run_day
 
 
 def check(name, day):
@@ -22,10 +23,27 @@ def test_the_exchange_bills_no_more_than_the_budget(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in BROKEN if "late" in name or "retried" in name])
+def test_the_same_where_higher_bids_win_far_more_often(name):
+    check(name, run_day(replace(BROKEN[name], **DEAR)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Each comes twice", "They stop at noon"])
 def test_the_same_for_processes_on_valkey_while_both_are_killed(name, valkey):
     accidents = {"kills": (2, 7, 13, 20), "ledger_away": (9, 10), "requests": 3000, "price": 0.01}
     check(name, run_day(replace((HEALTHY | BROKEN)[name], **accidents), valkey=valkey))
+
+
+def test_a_backlog_stays_small_and_lets_no_bid_go_early():
+    backlog, taken = {}, 0
+    for second in range(1, 3601):
+        add_to(backlog, second, 1.0)
+    assert len(backlog) <= 16
+    for until in range(0, 3601, 60):
+        taken += take_until(backlog, until)
+        assert until - 600 < taken <= until
+    assert taken == 3600
 
 
 def test_without_notices_it_slows_down_and_says_why(caplog):

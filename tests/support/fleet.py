@@ -33,6 +33,10 @@ def late(mean_s):
     return lambda now, rng: [now + rng.exponential(mean_s)]
 
 
+def late_from(hour):
+    return lambda now, rng: [now + (HOUR if now >= hour * HOUR else 1)]
+
+
 def lost_between(start, end, retried_from=None):
     """Those from the hour `retried_from` on all come at the end."""
 
@@ -65,6 +69,8 @@ class Scenario:
     """When there is traffic."""
 
 
+DEAR = {"requests": 15_000, "price": 0.03}
+"""One bid in 12 wins, and far more if bids rise a little."""
 HEALTHY = {
     "Prompt notices": Scenario(),
     "With loss notices": Scenario(losses=True),
@@ -75,7 +81,12 @@ HEALTHY = {
     "The ledger killed for an hour": Scenario(ledger_away=(10, 11)),
 }
 BROKEN = {
-    "Each an hour late": Scenario(lambda now, rng: [now + HOUR]),
+    "Each an hour late": Scenario(late_from(0)),
+    "Each 3 hours late": Scenario(lambda now, rng: [now + 3 * HOUR]),
+    "An hour late on average": Scenario(late(HOUR)),
+    "An hour late from noon": Scenario(late_from(12)),
+    "An hour late from 21:00": Scenario(late_from(21)),
+    "An hour late, with traffic from 18:00": Scenario(late_from(0), hours=(18, 24)),
     "A fifth 2 hours late": Scenario(lambda now, rng: [now + 1 + 2 * HOUR * (rng.random() < 0.2)]),
     "Sent every half hour": Scenario(lambda now, rng: [now - now % 1800 + 1800]),
     "They never start": Scenario(lost_between(0, 99)),

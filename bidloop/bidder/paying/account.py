@@ -98,11 +98,14 @@ class BudgetAccount:
             self.spent += exposure.correct(billed, until - start, until)
             self.corrections += 1
 
-    def unheard(self, feeds: Mapping[str, Feed], hold_s: float) -> tuple[float, float]:
-        """What to set aside: for bids that are overdue, and for those since the last notice."""
-        overdue = fresh = 0.0
+    def unheard(self, feeds: Mapping[str, Feed], hold_s: float, now: float) -> tuple[float, float]:
+        """What to set aside: the cost that is still to be told, and more to be safe."""
+        untold = margin = 0.0
         for name, route in self.routes.items():
+            doubted = route.doubt_cost
             route.follow(feed := feeds.get(name) or Feed(), hold_s)
-            own = route.unheard(feed, hold_s, self.spent / max(self.wins, 1))
-            overdue, fresh = overdue + own[0], fresh + own[1]
-        return overdue, fresh
+            # Lower bids are no answer to an outage: they would soon look like the next one.
+            self.paced += route.doubt_cost - doubted
+            own = route.unheard(feed, hold_s, self.spent / max(self.wins, 1), now)
+            untold, margin = untold + own[0], margin + own[1]
+        return untold, margin

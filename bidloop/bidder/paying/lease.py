@@ -21,7 +21,7 @@ from functools import partial
 import numpy as np
 
 from bidloop.bidder.paying.account import BudgetAccount, Leased, Win
-from bidloop.bidder.paying.exposure import Exposure
+from bidloop.bidder.paying.exposure import Exposure, strength_of
 from bidloop.bidder.paying.ledgers.base import Account, Fate, FleetLedger
 from bidloop.bidder.paying.notices import Feed
 
@@ -30,6 +30,7 @@ LEASE_S = 300.0
 """A lease that is not renewed ends, so that a crashed bidder's goes back to the others."""
 _RESPONSE = 0.01  # the least τ, as a share of the period
 _WINS_PER_RESPONSE = 15  # with fewer, each single win would jolt the multiplier
+_WAITS_PER_RESPONSE = 2
 _GOAL_MARGIN = 0.02
 _HURRY_FROM, _HURRY = 0.7, 4
 _FINISH = 0.99  # the plan ends a little early, since a shortfall at the very end is final
@@ -99,6 +100,7 @@ class Lease:
         self._free = self._refused = self._largest_bid = self._until = 0.0
         self._held: defaultdict[str, float] = defaultdict(float)
         self._rooms: dict[str, float] = {}  # for each route that is silent
+        self._odds: dict[str, float] = {}
         self._drained, self._news, self._known = False, _News(), Account()
         self._lock = threading.Lock()
 
@@ -123,6 +125,10 @@ class Lease:
 
     def allows(self, route: str) -> bool:
         return self._rooms.get(route, 1) > 0
+
+    def weight(self, route: str) -> float:
+        """Of a bid without a notice, as a sign of an outage. Lowered bids are expected to lose."""
+        return math.sqrt(min(self._odds.get(route, 1), 1))
 
     def take(self, amount: float, route: str, now: float, *, learning: bool = False) -> bool:
         """Hold a bid's full price. Bid only if True."""
@@ -184,16 +190,17 @@ class Lease:
         for route, amount in renewal.news.won.items():
             account.routes[route].closed += amount
         for route, amount in renewal.news.silent.items():
-            account.routes[route].fall_silent(amount, feeds.get(route) or Feed(), now - self.hold_s)
-        overdue, fresh = account.unheard(feeds, self.hold_s)
+            feed, strength = feeds.get(route) or Feed(), strength_of(self.multiplier)
+            account.routes[route].fall_silent(amount, strength, feed, now - self.hold_s)
+        untold, margin = account.unheard(feeds, self.hold_s, now)
         own = [feeds[route] for route in account.routes if route in feeds]
-        self._pace(account, account.spent + overdue, own, now)
+        self._pace(account, account.spent + untold, own, now)
         account.leases = {
             name: lease
             for name, lease in account.leases.items()
             if name != self._name and not lease.is_abandoned(feeds, now)
         }
-        renewal.committed = account.spent + overdue + fresh
+        renewal.committed = account.spent + untold + margin
         left = self.budget - renewal.committed - held
         left -= sum(lease.free + lease.held for lease in account.leases.values())
         if (free := max(min(renewal.wanted, left), 0)) or held:
@@ -219,6 +226,8 @@ class Lease:
         self.need, self.spent = account.multiplier, account.spent
         self.unheard = renewal.committed - account.spent
         self.multiplier = min(self.need, _ceiling(account))
+        strength = strength_of(self.multiplier)
+        self._odds = {name: route.odds(strength) for name, route in account.routes.items()}
 
     def _room(self, exposure: Exposure, feed: Feed, routes: int, now: float) -> float:
         """Ever fewer bids go to a silent route, but some, or its return would go unseen."""
@@ -226,7 +235,7 @@ class Lease:
         room = self.budget * (_BLIND_AT_ONCE + _BLIND_IN_ALL * math.sqrt(lasted) / routes)
         if feed.down:
             return room - exposure.blind
-        return room + self.budget * _BLIND_AT_FIRST - exposure.silent
+        return room + self.budget * _BLIND_AT_FIRST - sum(exposure.silent.values())
 
     def _abort(self, news: _News) -> None:
         with self._lock:
@@ -246,8 +255,10 @@ class Lease:
         if account.value:  # near its goal it cannot bid its way out of a quiet evening, so hurry
             pace *= 1 + _HURRY * max(min(account.cost / account.value, 1) - _HURRY_FROM, 0)
         response = _WINS_PER_RESPONSE * account.spent / max(account.wins, 1) / self.budget
-        response = max(min(response, to_come / 4), _RESPONSE)
-        deaf = account.wins and feeds and all(feed.down for feed in feeds)
+        # What other bids win is known only when their notices come.
+        wait = max((feed.wait_s for feed in feeds), default=0) / (self.end - self.start)
+        response = max(min(response, to_come / 4), _RESPONSE, _WAITS_PER_RESPONSE * wait)
+        deaf = feeds and all(f.silent and (account.wins or not f.down) for f in feeds)
         planned = max(after - before, 0) * (_CREEP if deaf else 1)
         step = (planned - (spending - account.paced) / pace) / response
         account.multiplier = _within_bounds(account.multiplier * math.exp(min(max(step, -1), 1)))

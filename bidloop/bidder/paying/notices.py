@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 
+from bidloop.bidder.paying.backlog import Backlog, add_to, take_until
 from bidloop.bidder.paying.flat import flatten, unflatten
 from bidloop.bidder.paying.ledgers.base import Account, Ledger
 
@@ -32,6 +33,12 @@ class Feed:
     """The bids that those wins came of, at full price, without any that were told to be lost."""
     won: float = 0.0
     """The same of the winning bids alone."""
+    reached: float = 0.0
+    """When the latest bid that got a notice was made. Of later bids, silence says nothing."""
+    behind_s: float = 0.0
+    """How long that notice took."""
+    beyond: Backlog = field(default_factory=dict)
+    """The later bids."""
     heard_at: float = 0.0
     missed: float = 0.0
     """The bids since then that got no notice, at full price."""
@@ -40,6 +47,7 @@ class Feed:
     outage_start: float = 0.0
     """The latest outage touched the bids from this time on."""
     outage_end: float = 0.0
+    recovered_at: float = 0.0
     down: float = 0.0
     """1 during an outage."""
 
@@ -61,9 +69,16 @@ class Feed:
                 return float(2**power)
         return 0.0
 
+    @property
+    def wait_s(self) -> float:
+        """How long a notice takes on average, or of late if that is longer."""
+        total = sum(0.75 * 2**n * wins for n, wins in self.delays.items())
+        return max(total / (sum(self.delays.values()) or 1), self.behind_s)
+
     def lateness(self, hold_s: float) -> tuple[float, float]:
-        """The share of notices that outlast a hold, and by how long on average."""
-        late = {0.75 * 2**n - hold_s: wins for n, wins in self.delays.items() if 2**n > 2 * hold_s}
+        """The share of notices that outlast a hold and the quickest, and by how long on average."""
+        past_s = max(hold_s, self.behind_s)
+        late = {0.75 * 2**n - past_s: wins for n, wins in self.delays.items() if 2**n > 2 * past_s}
         if not (count := sum(late.values())):
             return 0.0, 0.0
         return count / sum(self.delays.values()), sum(s * n for s, n in late.items()) / count
@@ -74,20 +89,26 @@ class Feed:
 
     def take(self, news: "_News", now: float) -> None:
         if wins := sum(news.delays.values()):
+            is_new = not self.delays
             if self.silent and not self.down:  # its notices may not have been set up until now
                 self.down, self.outage_start = 1, self.missed_since - 1
             kept = math.exp(-wins / _MEMORY_WINS)
             faded = {n: kept * count for n, count in self.delays.items() if kept * count > 0.01}
             self.delays = dict(Counter(faded) + news.delays)
-            self.offered = kept * (self.offered + (0 if self.down else self.missed)) + news.won
-            self.won = kept * self.won + news.won
-            self.outage_end = now if self.down else self.outage_end
             self.heard_at = max(self.heard_at, news.heard_at)
+            self.reached, self.behind_s = max((self.reached, self.behind_s), news.latest)
+            if self.down:  # a new route's notices may simply be this slow
+                self.outage_end, self.recovered_at = news.earliest - 1 if is_new else now, now
+                take_until(self.beyond, self.outage_end)
+            self.offered = kept * (self.offered + take_until(self.beyond, self.reached)) + news.won
+            self.won = kept * self.won + news.won
             self.missed = self.missed_bids = self.missed_since = self.down = 0
         for second, (amount, bids) in news.missed.items():
-            if second < self.heard_at:
+            if second < self.reached:
                 self.offered += 0 if self.spoils(second) else amount
             else:
+                add_to(self.beyond, second, amount)
+            if second >= self.heard_at:
                 self.missed, self.missed_bids = self.missed + amount, self.missed_bids + bids
                 self.missed_since = self.missed_since or second
         if not self.down and self._misses_too_many() and now > self.missed_since + self.usual_s:
@@ -105,6 +126,9 @@ class _News:
     delays: Counter[int] = field(default_factory=Counter)
     won: float = 0.0
     heard_at: float = 0.0
+    earliest: float = math.inf
+    latest: tuple[float, float] = 0.0, 0.0
+    """When the latest winning bid was made, and how long its notice took."""
     missed: dict[int, tuple[float, int]] = field(default_factory=dict)
     """By the second of the bid, their amount and number."""
 
@@ -136,6 +160,8 @@ class Notices:
             news = self._news[route]
             news.delays[math.ceil(math.log2(max(now - bid_at, 1)))] += 1
             news.won, news.heard_at = news.won + amount, max(news.heard_at, now, bid_at)
+            news.earliest = min(news.earliest, bid_at)
+            news.latest = max(news.latest, (bid_at, max(now - bid_at, 0)))
 
     def missed(self, route: str, amount: float, bid_at: float) -> None:
         """A bid has come to the end of its hold without a notice."""

@@ -260,7 +260,9 @@ class OpenBids:
                 hold.lesson.fate = fate = stored.fate if stored else Fate.OPEN
                 hold.release(fate, hold.amount)
                 if fate < Fate.LOST:
-                    self.notices.missed(hold.lesson.route, hold.amount, hold.lesson.at)
+                    route = hold.lesson.route
+                    amount = hold.amount * hold.leases[0].weight(route)
+                    self.notices.missed(route, amount, hold.lesson.at)
                     self._lessons.note_silence(hold.lesson)
 
 

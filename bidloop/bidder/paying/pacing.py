@@ -95,7 +95,7 @@ class Pacer(Lease):
                 auction, bid = self._open.popitem(last=False)
                 _remember(self._overdue, auction, bid)
                 self.release(bid.amount, bid.route, Fate.OPEN)
-                self._notices.missed(bid.route, bid.amount, bid.at)
+                self._notices.missed(bid.route, bid.amount * self.weight(bid.route), bid.at)
         with self._syncing:
             self._ledger.sweep(now)
             self._notices.sync(now)
