@@ -30,7 +30,8 @@ def prompt(now, rng):
 
 
 def late(mean_s):
-    return lambda now, rng: [now + rng.exponential(mean_s)]
+    """At most 5 hours, since a ledger keeps a bid for 6."""
+    return lambda now, rng: [now + min(rng.exponential(mean_s), 5 * HOUR)]
 
 
 def late_from(hour):
