@@ -86,13 +86,16 @@ def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_move
     # It belongs inside the window, which the clock has closed without waiting for it.
     arrival = loop.read("impressions")[0].timestamp + 500
     loop.send("clicks", [event("a", time=arrival, received=arrival)])
-    before = loop.wait_until(lambda status: status["events"]["click"]["used"])
+    loop.wait_until(lambda status: status["events"]["click"]["used"])
+    settled = format_time((arrival + 10_000) * 1000)  # until then, its buckets still teach
+    before = loop.wait_until(lambda status: status["clock"] > settled)
     assert before["events"]["click"]["late"] == 1
 
     worker.kill()
     shutil.rmtree(loop.config.state.dir)  # with its checkpoints: all is read again
     pid = loop.start().process.pid
-    after = loop.wait_until(lambda s: all(p["worker"].endswith(f":{pid}") for p in s["parts"]))
+    loop.wait_until(lambda s: all(p["worker"].endswith(f":{pid}") for p in s["parts"]))
+    after = loop.wait_until(lambda status: (status["clock"] or "") > settled)
     assert outcome(after) == outcome(before)
 
 
