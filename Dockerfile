@@ -7,6 +7,7 @@ COPY pyproject.toml uv.lock README.md ./
 RUN uv sync --frozen --no-dev --extra s3 --extra valkey --no-install-project
 COPY agents agents
 COPY bidloop bidloop
+COPY bidloop_contract bidloop_contract
 COPY online_models online_models
 COPY state state
 COPY streams streams

@@ -6,12 +6,12 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from online_models.uplift import MAX_FIELDS, Uplift
-from streams.durations import Duration
-from streams.errors import InputError
-from streams.experiment import Design, Experiment
-from streams.section import Section
-from streams.source_tables import Names
+from bidloop_contract.config.section import Section
+from bidloop_contract.config.source_tables import Names
+from bidloop_contract.durations import Duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.experiment import Design, Experiment
+from bidloop_contract.models.uplift import MAX_FIELDS, Uplift
 
 _MAX_UPLIFT_BYTES = 512 * 1024
 

@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import Field as Setting
 
 from agents.settings import DurationOrNever
+from bidloop_contract.config.history import PAIRS, PREFIX, RECENCIES, SEQUENCE
+from bidloop_contract.config.section import Section
+from bidloop_contract.durations import HOUR
+from bidloop_contract.events.kinds import FeatureNames
+from bidloop_contract.profiles.record import RECENT, RECENT_VIEWS
 from online_models.layout import CAMPAIGN, DEFAULT_EDGES, Field, Layout, Source
-from streams.durations import HOUR
-from streams.frames import FeatureNames
-from streams.profiles.record import RECENT, RECENT_VIEWS
-from streams.profiles.settings import PAIRS, PREFIX, RECENCIES, SEQUENCE
-from streams.section import Section
 
 MAX_SLOTS = 2**30
 MAX_COLUMNS = 1024

@@ -7,13 +7,14 @@ from typing import Any
 
 from agents.experiment_settings import CanarySettings, ExperimentSettings
 from agents.feature_settings import FeatureSettings
-from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from agents.settings import OutageSettings, PublishSettings
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 from online_models.layout import CAMPAIGN, Layout
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
-from streams.frames import FeatureNames, Kind, feature_column
-from streams.profiles.settings import HistorySettings
-from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
 
 _TUNABLE = {
     "join": {"reorder"},

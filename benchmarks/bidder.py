@@ -18,9 +18,9 @@ from benchmarks.served_versions import BIDLOOP, Market, open_market, parser_with
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer, onnxruntime
 from bidloop.config import load_config
+from bidloop_contract.models.manifest import Version
 from streams.kafka.control import request_pin
 from streams.kafka.model_writer import ModelWriter
-from streams.manifest import Version
 from tests.support.kafka import Broker, wait_for
 from tests.support.versions import ModelTopic, altered
 

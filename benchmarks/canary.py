@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.bidder import Model
-from streams.kafka.cluster import client_options, open_producer
-from streams.kafka.model_topic import ModelReader
+from bidloop_contract.kafka.cluster import client_options, open_producer
+from bidloop_contract.kafka.model_topic import ModelReader
 from tests.support.live import SHORT_WINDOWS, Loop, event
 
 CONVERTS = {"news": 0.5, "sport": 0.4, "junk": 0.02}

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.simulator import START, World, simulate
-from streams.durations import DAY
+from bidloop_contract.durations import DAY
 from tests.support.live import Loop, events_read, folder_bytes
 
 REST_S = 10  # a worker gives freed memory back every 2 s, and may still be publishing

@@ -25,8 +25,8 @@ import numpy as np
 from kafka.errors import KafkaError
 
 from bidloop.bidder import Model
+from bidloop_contract.errors import InputError
 from state.migrations import read_parcel
-from streams.errors import InputError
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, simulated
 

@@ -12,12 +12,12 @@ import polars as pl
 
 from agents.joining.joiner import Joiner
 from agents.plan import Plan
-from agents.settings import JoinSettings
 from bidloop.findings.watcher import Watcher
 from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy
 from bidloop.simulator.auctions.market import FEATURES
-from state.store import Store
-from streams.frames import FeatureNames, Kind, feature_column
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
+from bidloop_contract.store import Store
 
 HEALTHY = MarketSettings(
     visits_a_day=600, lot=200, users=2000, slots=5, target_cpa=8, turnover=False

@@ -14,7 +14,7 @@ import polars as pl
 
 from bidloop.console import print_table
 from bidloop.simulator import START, simulate
-from streams.durations import DAY
+from bidloop_contract.durations import DAY
 from tests.support.examples import example_config
 from tests.support.stages import backtest
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.bidder import Model
-from streams.kafka.cluster import open_producer
+from bidloop_contract.kafka.cluster import open_producer
 from tests.support.live import Loop
 
 WINDOW_S, REORDER_S, WARM_UP_S, TAIL_S = 2, 1, 25, 8

@@ -18,7 +18,7 @@ from kafka import KafkaAdminClient
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.console import print_table
 from bidloop.simulator import START
-from streams.durations import MINUTE
+from bidloop_contract.durations import MINUTE
 from tests.support.live import Loop, events_read, simulated
 
 PEERS = Path(__file__).parent / "peers"

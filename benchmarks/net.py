@@ -22,11 +22,11 @@ from bidloop.backtesting import run_backtest
 from bidloop.config import load_config
 from bidloop.console import print_table
 from bidloop.simulator import HELD_OUT, START, simulate
+from bidloop_contract.durations import DAY
 from online_models.layout import Array
 from online_models.net.distiller import Distiller
 from online_models.net.student import Student
 from online_models.snapshot import HEADS
-from streams.durations import DAY
 from streams.logs import open_logs
 
 INTERACTIONS = ("additive", "two-way", "three-way")

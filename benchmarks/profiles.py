@@ -18,13 +18,13 @@ import psutil
 from agents.profiling.profiler import Profiler
 from bidloop.bidder import Profiles
 from bidloop.console import print_table
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.durations import DAY, SECOND
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from bidloop_contract.profiles.topic import ABOUT_KEY, About
+from bidloop_contract.store import Store
 from state.profiles import ProfileStore, user_keys
-from state.store import Store
 from streams.activity import Activity
-from streams.durations import DAY, SECOND
-from streams.profiles.settings import HistorySettings
-from streams.profiles.topic import ABOUT_KEY, About
-from streams.pseudonyms import Pseudonyms
 from tests.support.live import folder_bytes
 
 KEY = "a made-up key for the benchmark"

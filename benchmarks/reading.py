@@ -16,8 +16,8 @@ import psutil
 
 from bidloop.config import load_config
 from bidloop.simulator import simulate
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder, encode
-from streams.frames import Kind
 from streams.logs import open_logs
 
 BATCH = 5000

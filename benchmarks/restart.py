@@ -12,7 +12,7 @@ import time
 
 from benchmarks.kafka_bench import kafka_bench
 from bidloop.simulator import World, simulate
-from streams.durations import MINUTE, format_time
+from bidloop_contract.durations import MINUTE, format_time
 from tests.support.live import Loop, folder_bytes, outcome
 
 

@@ -17,7 +17,7 @@ from agents.feature_settings import FeatureSettings
 from agents.publishing.publisher import Publisher
 from benchmarks.bidder import describe
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request, Route
-from streams.frames import FeatureNames
+from bidloop_contract.events.kinds import FeatureNames
 from tests.support.cuts import Toy
 
 FIELDS = (*(f"f{number}" for number in range(22)), "creative")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from streams.manifest import Version
+from bidloop_contract.models.manifest import Version
 
 BIDLOOP = (sys.executable, "-m", "bidloop")
 AD_FIELDS = ("campaign", "creative", "advertiser", "vertical")

@@ -22,8 +22,8 @@ from bidloop.simulator import START
 from bidloop.simulator.auctions import Market, MarketSettings, Trading
 from bidloop.simulator.auctions.events import write_logs
 from bidloop.simulator.auctions.forecasts import Loop
-from state.store import Store
-from streams.durations import DAY, HOUR, format_time
+from bidloop_contract.durations import DAY, HOUR, format_time
+from bidloop_contract.store import Store
 
 ANYWAY = (0.0, 0.1, 0.3, 0.9)
 """Of the orders after a click, for new, browsing, lapsed and loyal users."""

@@ -14,8 +14,8 @@ from agents.learning.learner import Learner
 from bidloop.backtesting.run import join_logs
 from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate
-from state.store import Store
-from streams.durations import DAY
+from bidloop_contract.durations import DAY
+from bidloop_contract.store import Store
 from streams.examples import Parcel
 from streams.logs import open_logs
 

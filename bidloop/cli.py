@@ -9,7 +9,7 @@ import sys
 import click
 
 from bidloop import commands
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _PURPOSES = {
     "Try it": ("demo", "simulate"),

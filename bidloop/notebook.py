@@ -16,9 +16,9 @@ import polars as pl
 from bidloop.backtesting import run_backtest
 from bidloop.config import load_config, parse_config
 from bidloop.guessing import guess_config
-from streams.errors import InputError
-from streams.feature_text import text_of
-from streams.frames import Kind
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.feature_text import text_of
+from bidloop_contract.events.kinds import Kind
 from streams.logs import open_logs
 
 
@@ -53,7 +53,7 @@ def backtest(
 
     `config` is the path of a config, or its tables as a dict. Without one it is guessed, as by
     `bidloop init`. Each log is a pandas or polars frame, or paths, and takes the place of its
-    table's `files`. Raises `streams.errors.InputError` if the logs or the config cannot be used.
+    table's `files`. Raises `bidloop.InputError` if the logs or the config cannot be used.
     """
     given = dict(zip(Kind, (impressions, clicks, conversions), strict=True))
     logs = {kind: _as_log(kind, log) for kind, log in given.items() if log is not None}

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import click
 
-from streams.durations import to_datetime
+from bidloop_contract.durations import to_datetime
 
 
 class Moment(click.ParamType):

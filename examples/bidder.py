@@ -20,7 +20,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from bidloop import Producer
+from bidloop import InputError, Producer
 from bidloop.bidder import (
     Bidder,
     Decision,
@@ -32,7 +32,6 @@ from bidloop.bidder import (
 )
 from bidloop.bidder.openrtb import Notice, NoticeUrls, answer
 from bidloop.config import load_config
-from streams.errors import InputError
 
 LOG = logging.getLogger("bidder")
 MAX_WAITING_NOTICES = 100_000

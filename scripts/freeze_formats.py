@@ -20,9 +20,9 @@ import polars as pl
 
 from bidloop.bidder import Pacer, Shader, SharedShader, SqliteLedger
 from bidloop.simulator import START, WORLDS, simulate
+from bidloop_contract.durations import DAY
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from state.migrations import STATE_FORMAT
-from streams.durations import DAY
-from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, to_toml

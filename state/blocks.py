@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from state.store import Store
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.store import Store
 
 _BLOCK_BYTES = 128 << 10
 _SMALL_BYTES = 8 << 10  # thin traffic rewrites its last block until it is so large

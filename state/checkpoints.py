@@ -19,7 +19,7 @@ from typing import Annotated, Any, BinaryIO
 import fsspec
 from pydantic import BaseModel, Field, ValidationError
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _ABANDONED_S = 6 * 3600  # an upload that no manifest names by then will never get one
 _MARKER = "in-use"  # keeps the path in being when its last checkpoint is removed

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.kernels import kernel, step
 from streams.raw_bytes import address_of, fetch
 

@@ -5,10 +5,10 @@ from itertools import islice
 
 import numpy as np
 
-from state.store import Store
-from streams.columns import Array
-from streams.durations import SECOND
-from streams.profiles.record import updated_of
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import SECOND
+from bidloop_contract.profiles.record import updated_of
+from bidloop_contract.store import Store
 
 PROFILES, TOUCHES = b"p", b"t"
 TOUCH = np.dtype([("due", "<i8"), ("time", "<i8"), ("key", "<u8"), ("act", "<i8")])

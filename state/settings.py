@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from streams.durations import Duration
-from streams.section import Section
+from bidloop_contract.config.section import Section
+from bidloop_contract.durations import Duration
 
 
 class StateSettings(Section):

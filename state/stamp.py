@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from bidloop_contract.errors import InputError
 from state.migrations import ADDED_SETTINGS, READABLE_FORMATS, STATE_FORMAT
-from streams.errors import InputError
 
 
 class Stamp(BaseModel):

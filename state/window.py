@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
+from bidloop_contract.store import Store
 from state.blocks import Blocks
 from state.open_index import OpenIndex
-from state.store import Store
-from streams.columns import Array
 
 _RECORDS_AT_ONCE = 1 << 16
 

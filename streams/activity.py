@@ -1,27 +1,17 @@
 """What users did, as the joiners tell it to the profilers: without repeats, and by pseudonym."""
 
-import unicodedata
-import zlib
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
 import numpy as np
 
-from streams.columns import Array, Columns
+from bidloop_contract.arrays import Array
+from bidloop_contract.profiles.acts import Act
+from streams.columns import Columns
 
 ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY = b"activity", b"claims", b"clock"
 """The keys of the activity topic. A claim is a conversion that has a user and no id."""
-
-
-class Act(IntEnum):
-    VIEW = 0
-    CLICK = 1
-    CONVERSION = 2
-    REFUND = 3
-    LABEL = 4
-    """The user gets the label whose tag stands in `campaign`."""
-    UNLABEL = 5
 
 
 class Credit(IntEnum):
@@ -33,20 +23,6 @@ class Credit(IntEnum):
     """It names no campaign."""
     NOTHING = 3
     """It names a campaign whose ads the user has not met."""
-
-
-def tag_of(name: str | None) -> int:
-    """What stands for a campaign, a vertical or a label in a profile: its CRC-32. 0 is none."""
-    return (zlib.crc32(name.encode(errors="replace")) or 1) if name else 0
-
-
-def plain_label(name: str) -> str:
-    """People type labels, so their case and spelling of spaces do not matter.
-
-    >>> plain_label(" High  Value")
-    'high_value'
-    """
-    return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass(frozen=True)

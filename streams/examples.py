@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from streams.columns import Array, Columns, pack
+from bidloop_contract.arrays import Array, pack
+from streams.columns import Columns
 from streams.reordering import interleave, order_of
 
 NEVER = -(2**62)

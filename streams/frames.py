@@ -13,18 +13,8 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
-
-MAX_ID_BYTES = 256
-"""The longest id, campaign or other value that is kept as text."""
-
-
-class Kind(StrEnum):
-    """The kinds of event, in the order in which those of one instant are handled."""
-
-    IMPRESSION = "impression"
-    CLICK = "click"
-    CONVERSION = "conversion"
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 
 
 class Reason(StrEnum):
@@ -71,9 +61,13 @@ def slot_column(name: str) -> str:
     return f"slots.{name}"
 
 
-def feature_column(name: str) -> str:
-    """The frame column of a feature. The prefix keeps it apart from the event's own fields."""
-    return f"features.{name}"
+def feature_schema(names: FeatureNames) -> dict[str, pl.DataType]:
+    """The frame columns that hold these features."""
+    return (
+        {feature_column(name): pl.String() for name in names.categorical}
+        | {feature_column(name): pl.Float32() for name in names.numeric}
+        | {feature_column(name): pl.List(pl.String) for name in names.multi_valued}
+    )
 
 
 def text_buffers(texts: pl.Series) -> tuple[Array, Array]:
@@ -86,26 +80,6 @@ def text_buffers(texts: pl.Series) -> tuple[Array, Array]:
     data = np.frombuffer(text_bytes or b"", np.uint8)
     offsets.flags.writeable = data.flags.writeable = False
     return offsets, data
-
-
-@dataclass(frozen=True)
-class FeatureNames:
-    """The features that events carry, apart from `campaign`, which is a field of the event."""
-
-    categorical: tuple[str, ...] = ()
-    """String columns. Null and "" are both missing."""
-    numeric: tuple[str, ...] = ()
-    """Float32 columns. Null and NaN are both missing."""
-    multi_valued: tuple[str, ...] = ()
-    """List(String) columns, such as tags."""
-
-    def schema(self) -> dict[str, pl.DataType]:
-        """The frame columns that hold these features."""
-        return (
-            {feature_column(name): pl.String() for name in self.categorical}
-            | {feature_column(name): pl.Float32() for name in self.numeric}
-            | {feature_column(name): pl.List(pl.String) for name in self.multi_valued}
-        )
 
 
 @dataclass(frozen=True)

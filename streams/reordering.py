@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from streams.columns import Array, Columns
+from bidloop_contract.arrays import Array
+from streams.columns import Columns
 from streams.kernels import kernel, step
 from streams.raw_bytes import copy_bytes
 

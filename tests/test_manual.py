@@ -22,7 +22,7 @@ import bidloop
 from bidloop.bidder import AdIndex, Campaign, Model, Pacer, Profiles, Request, SqliteLedger
 from bidloop.config import parse_config
 from bidloop.simulator import WORLDS, simulate
-from streams.pseudonyms import KEY_VARIABLE
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY
 from tests.support.history import bidloop as run_command
 from tests.support.kafka import free_port, wait_for

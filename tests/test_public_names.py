@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    for package in ("agents", "bidloop", "online_models", "state", "streams")
+    for package in ("agents", "bidloop", "bidloop_contract", "online_models", "state", "streams")
     for path in sorted((ROOT / package).rglob("*.py"))
     if "\n__all__ = " in path.read_text("utf-8")
 ]

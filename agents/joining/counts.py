@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Self
 
-from streams.frames import Kind, Reason
+from bidloop_contract.events.kinds import Kind
+from streams.frames import Reason
 
 USED, WAITING, LATE = "used", "waiting", "late"
 

@@ -11,17 +11,14 @@ from agents.joining.privacy import depersonalised
 from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
 from agents.joining.witness import persons_of
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.kinds import Kind, feature_column
 from online_models.layout import CAMPAIGN, Layout, Source
 from online_models.slot_table import SECOND_SEED
 from streams.activity import Credit
-from streams.columns import Array, Columns
+from streams.columns import Columns
 from streams.examples import nothing_logged
-from streams.frames import (
-    EVENT_SCHEMA,
-    Kind,
-    feature_column,
-    slot_column,
-)
+from streams.frames import EVENT_SCHEMA, slot_column
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _NAME_BYTES = 48

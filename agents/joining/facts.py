@@ -5,7 +5,7 @@ import numpy as np
 from agents.joining.encoding import Events
 from agents.joining.windows import JoinWindows, as_float32
 from agents.plan import Plan
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.examples import NOT_CONVERTED, Examples, Fact
 
 

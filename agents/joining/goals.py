@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 _BROWSING = (
     r"^(?:af|fb|fb_mobile)?_?(?:(?:page|screen|content|list|product|item|cart)_?view(?:ed)?"

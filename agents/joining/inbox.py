@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from agents.joining.encoding import Events
-from state.store import Store
-from streams.durations import MINUTE
+from bidloop_contract.durations import MINUTE
+from bidloop_contract.store import Store
 from streams.examples import NEVER
 from streams.reordering import order_of
 

@@ -16,13 +16,15 @@ from agents.joining.inbox import Inbox
 from agents.joining.windows import JoinWindows, as_float32
 from agents.joining.witness import Witness, inherited
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import SECOND
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.profiles.acts import Act
+from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT, upgrade_joiner
-from state.store import Store
-from streams.activity import Act, Activity, Credit
-from streams.columns import Array
-from streams.durations import SECOND
+from streams.activity import Activity, Credit
 from streams.examples import NEVER, Examples, Fact, Parcel
-from streams.frames import Kind, LogSlice, Reason
+from streams.frames import LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
 from streams.reordering import order_of
 

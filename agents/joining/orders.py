@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.examples import NOT_CONVERTED
 from streams.kernels import kernel
 

@@ -7,10 +7,11 @@ import polars as pl
 
 from agents.joining.text_hashes import murmur3
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.kinds import feature_column
+from bidloop_contract.profiles.pseudonyms import NOBODY, REFUSED, Pseudonyms
 from online_models.layout import Field, Source
-from streams.columns import Array
-from streams.frames import feature_column, slot_column
-from streams.pseudonyms import NOBODY, REFUSED, Pseudonyms
+from streams.frames import slot_column
 
 
 def depersonalised(plan: Plan, frame: pl.DataFrame) -> pl.DataFrame:

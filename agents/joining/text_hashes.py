@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.limits import MAX_ID_BYTES
 from streams.decoding.text_views import INLINE, fill_from, sizes_of, text_at
-from streams.frames import MAX_ID_BYTES
 from streams.kafka.partitioning import murmur2
 from streams.kernels import kernel, step
 from streams.raw_bytes import four_at

@@ -8,9 +8,9 @@ from agents.joining.encoding import mix
 from agents.joining.orders import CLICK_NOTE, ORDER, add_orders
 from agents.joining.witness import person_width
 from agents.plan import Plan
-from state.store import Store
+from bidloop_contract.arrays import Array
+from bidloop_contract.store import Store
 from state.window import Window
-from streams.columns import Array
 from streams.kafka.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]

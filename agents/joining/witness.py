@@ -5,9 +5,10 @@ import polars as pl
 
 from agents.joining.privacy import by_distinct
 from agents.plan import Plan
-from streams.activity import Act, Activity, tag_of
-from streams.columns import Array
-from streams.pseudonyms import NOBODY, REFUSED
+from bidloop_contract.arrays import Array
+from bidloop_contract.profiles.acts import Act, tag_of
+from bidloop_contract.profiles.pseudonyms import NOBODY, REFUSED
+from streams.activity import Activity
 
 PERSON_WIDTH = 4
 USER, CAMPAIGN_TAG, VERTICAL_TAG, DWELL_MS = range(PERSON_WIDTH)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
 from state.open_index import OpenIndex
-from streams.columns import Array
 from streams.examples import Examples, Fact
 
 SUMS = (

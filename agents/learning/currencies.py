@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agents.learning.feedback import is_scored
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.examples import NOT_CONVERTED, Examples, Fact
 
 _MOST_NAMED = 10

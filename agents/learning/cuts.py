@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from bidloop_contract.arrays import Array, pack, unpack
 from online_models.layout import Field, Layout, Source
 from online_models.snapshot import Link, Scorer, Snapshot
-from streams.columns import Array, Columns, pack, unpack
+from streams.columns import Columns
 
 
 @dataclass(frozen=True)

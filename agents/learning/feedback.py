@@ -7,10 +7,10 @@ import numpy as np
 from agents.joining.encoding import mix
 from agents.learning.cuts import Labelled
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.heads import Scores
 from online_models.value.tail import BODY
-from streams.columns import Array
 from streams.examples import Examples, Fact, Parcel
 
 

@@ -24,17 +24,18 @@ from agents.learning.merge import Merge
 from agents.learning.steps import Entries, Serve, Step, Work
 from agents.learning.surprise import Surprises
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE, format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from online_models.delay_curve import DelayCurve
 from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
 from online_models.snapshot import Snapshot
 from state.migrations import STATE_FORMAT, upgrade_learner
-from streams.columns import Array, pack_tree, unpack_tree
-from streams.durations import MINUTE, format_duration
-from streams.errors import InputError
+from streams.columns import pack_tree, unpack_tree
 from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
-from streams.frames import Kind
 
 _UNTIMED_CELLS = 256, 8192
 """The fewest and most rows between two upkeeps, in a log without time."""

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.kinds import Kind
 from online_models.snapshot import HEADS
 from state.open_index import OpenIndex
-from streams.columns import Array
 from streams.examples import Examples, Fact
-from streams.frames import Kind
 
 PREDICTIONS = (
     *HEADS,

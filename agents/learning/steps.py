@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agents.learning.cuts import Cut
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.examples import Examples
 
 Serve = Callable[[Array, Array], tuple[Array, Array]]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from agents.learning.steps import Work
-from streams.columns import Array
-from streams.durations import DAY
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY
 
 _ENOUGH = 20.0
 """A campaign's labels are judged together once so many positives were expected or seen."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from streams.kafka.outbox import RECORD_BYTES, Outbox
+from bidloop_contract.limits import RECORD_BYTES
+from streams.kafka.outbox import Outbox
 
 
 class CutName(NamedTuple):

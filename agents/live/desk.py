@@ -12,10 +12,10 @@ from time import monotonic
 
 from agents.live.consuming.fetches import Slices
 from agents.live.service import Service
+from bidloop_contract.durations import SECOND
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Cluster, Partition, Topic
 from state.checkpoints import Checkpoint, Checkpoints
-from streams.durations import SECOND
-from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition, Topic
 from streams.kafka.reports import Report, now
 
 _log = logging.getLogger(__name__)

@@ -21,11 +21,11 @@ from agents.live.consuming.fetches import Slices
 from agents.live.cut_topic import CutName, send_cut
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.plan import Plan
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Partition
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
 from state.migrations import read_parcel
-from streams.errors import InputError
 from streams.examples import NEVER, Parcel
-from streams.kafka.cluster import Partition
 from streams.kafka.control import Retune, control_partition, read_control, send_order
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import LearnerReport, known_time, read_report

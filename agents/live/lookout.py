@@ -5,8 +5,8 @@ from time import monotonic
 
 from kafka.errors import KafkaError
 
-from streams.durations import SECOND
-from streams.kafka.cluster import Cluster, Topic
+from bidloop_contract.durations import SECOND
+from bidloop_contract.kafka.cluster import Cluster, Topic
 from streams.kafka.reports import Report, now, read_report
 
 STILL_S = 30

@@ -21,16 +21,16 @@ from agents.live.desk import Seat
 from agents.live.stored_desk import StoredDesk, StoredProgress
 from agents.profiling.attribution import Attributor
 from agents.profiling.profiler import Profiler
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.profiles.pseudonyms import REFUSED, share_of
+from bidloop_contract.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
 from state.profiles import PROFILES, TOUCHES, ProfileStore
 from streams.activity import ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY, Activity
 from streams.decoding.packing import send_packed
 from streams.decoding.unpacking import column_types, unpacked
 from streams.examples import NEVER
-from streams.frames import FeatureNames, Kind
 from streams.kafka.control import Control, control_partition
 from streams.kafka.reports import ProfilerReport, known_time
-from streams.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
-from streams.pseudonyms import REFUSED, share_of
 
 _CLAIMS = b"claims/"
 _CLAIM_TYPES = column_types(FeatureNames())

@@ -14,13 +14,13 @@ from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.desk import Desk, Seat
 from agents.live.trials import Trials
 from agents.publishing.publisher import Decision, Publisher
+from bidloop_contract.kafka.cluster import client_options
+from bidloop_contract.kafka.model_topic import ModelReader
+from bidloop_contract.models.manifest import Version
 from state.checkpoints import DamagedCheckpointError
-from streams.kafka.cluster import client_options
 from streams.kafka.control import control_partition, read_control
-from streams.kafka.model_topic import ModelReader
 from streams.kafka.model_writer import ModelWriter
 from streams.kafka.reports import PublisherReport
-from streams.manifest import Version
 
 _FILE = "publisher.bin"
 _CHECKPOINTS_KEPT = 2

@@ -14,12 +14,12 @@ import polars as pl
 from agents.joining.privacy import depersonalised
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
+from bidloop_contract.durations import SECOND
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Partition
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import send_packed
-from streams.durations import SECOND
-from streams.frames import Kind
 from streams.kafka.activity_topic import send_claims
-from streams.kafka.cluster import Partition
 from streams.kafka.marks import MARK_KEY, BadRow
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import RekeyerReport, Report, now, read_reports, send_report

@@ -14,13 +14,13 @@ from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat, StaleDeskError
 from agents.live.lookout import STILL_S, Lookout
 from agents.live.service import Service
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Cluster, Partition, open_producer
+from bidloop_contract.kafka.topics import ensure_topics
 from state.checkpoints import remove_folder
 from state.slots import unit_folder
-from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition, open_producer
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import HEARTBEAT_S, Report, now, read_report, send_report
-from streams.kafka.topics import ensure_topics
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5

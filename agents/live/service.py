@@ -13,18 +13,18 @@ from typing import Any
 from kafka.errors import AuthorizationError
 
 from agents.plan import Plan
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Cluster, Partition
+from bidloop_contract.kafka.topics import ensure_topics, repair_topics
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
 from state.checkpoints import Checkpoints
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
 from state.migrations.folders import find_state
 from state.settings import StateSettings
 from state.stamp import Stamp, check_fingerprint
-from streams.errors import InputError
-from streams.kafka.cluster import Cluster, Partition
 from streams.kafka.control import Charter, read_control, send_order
-from streams.kafka.settings import KafkaSettings
-from streams.kafka.topics import ensure_topics, repair_topics
-from streams.pseudonyms import Pseudonyms
-from streams.sources import Sources
 
 _FOUNDING_S = 120
 

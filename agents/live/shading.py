@@ -7,10 +7,10 @@ from time import monotonic
 from agents.live.consuming.fetches import Slices
 from agents.live.desk import Desk, Seat
 from agents.live.observing.recent import SEEN, Recent
-from online_models.shading import Shader
+from bidloop_contract.kafka.shading_topics import read_outcome, read_shader, shader_records
+from bidloop_contract.models.shading import Shader
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import ShaderReport, now
-from streams.kafka.shading_topics import read_outcome, read_shader, write_shader
 
 _PUBLISH_S = 5.0
 _BYTES_A_SECOND = 200_000  # a large shader is published less often, since each bidder fetches it
@@ -67,6 +67,8 @@ class ShaderDesk(Desk):
         data = self._shader.to_bytes()
         offsets = {number: offset for (_, number), offset in self.offsets.items()}
         counts = {"auctions": self._auctions, "rejected": self._rejected}
-        write_shader(self._outbox, self.kafka, data, offsets=offsets, **counts)
+        with self._outbox.transaction():
+            for key, value in shader_records(data, offsets=offsets, **counts).items():
+                self._outbox.send(self.kafka.topic("shading"), value, key)
         self._published, self._published_at = self._auctions, now()
         self._next_publishing = monotonic() + max(_PUBLISH_S, len(data) / _BYTES_A_SECOND)

@@ -11,10 +11,10 @@ from typing import ClassVar, Generic, TypeVar
 from pydantic import BaseModel
 
 from agents.live.desk import Desk, Seat
+from bidloop_contract.store import Store
 from state.checkpoints import DamagedCheckpointError, remove_folder
 from state.slots import unit_folder
 from state.stamp import Stamp
-from state.store import Store
 from streams.kafka.outbox import Outbox
 
 _PROGRESS_KEY = b"live/progress"

@@ -6,10 +6,10 @@ from typing import Any
 
 from agents.plan import Plan
 from agents.publishing.guardrails import Ruling, rule
-from streams.errors import InputError
-from streams.experiment import Canary
-from streams.frames import Kind
-from streams.kafka.cluster import Cluster
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.models.experiment import Canary
 from streams.kafka.model_writer import ModelWriter
 from streams.kafka.reports import LearnerReport, now, read_report
 

@@ -14,8 +14,8 @@ from agents.live.heap import keep_trimming
 from agents.live.observing.monitor import serve_monitor
 from agents.live.role import Duty, Role
 from agents.live.service import Service
+from bidloop_contract.kafka.cluster import Partition
 from state.slots import claim_slot
-from streams.kafka.cluster import Partition
 from streams.kafka.reports import (
     JoinerReport,
     LearnerReport,

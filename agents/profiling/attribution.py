@@ -7,10 +7,11 @@ import polars as pl
 
 from agents.joining.encoding import mix
 from agents.joining.witness import tags_of
-from agents.settings import JoinSettings
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.profiles.acts import Act
 from state.profiles import TOUCH, ProfileStore
-from streams.activity import Act, Activity, Credit
-from streams.columns import Array
+from streams.activity import Activity, Credit
 
 _MOST_TOUCHES = 1000
 """Of one user and campaign. Only a robot has more within a window."""

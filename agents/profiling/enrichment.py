@@ -10,13 +10,19 @@ from agents.joining.privacy import pseudonyms_of
 from agents.joining.witness import tags_of
 from agents.plan import Plan
 from agents.profiling.profiler import Profiler
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.history import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE
+from bidloop_contract.events.kinds import Kind, feature_column
+from bidloop_contract.profiles.reading import (
+    Reading,
+    cohort_token,
+    pair_token,
+    token,
+    verticals_taken_up,
+)
+from bidloop_contract.profiles.record import to_seconds
 from state.profiles import ProfileStore
 from streams.activity import Activity
-from streams.columns import Array
-from streams.frames import Kind, feature_column
-from streams.profiles.reading import Reading, cohort_token, pair_token, token, verticals_taken_up
-from streams.profiles.record import to_seconds
-from streams.profiles.settings import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE
 
 _ROWS_AT_ONCE = 1 << 14
 _SWEPT_AT_ONCE = 1 << 14

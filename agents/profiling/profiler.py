@@ -3,11 +3,11 @@
 import numpy as np
 
 from agents.profiling.updates import update
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.profiles.record import decode, encode, record_type
 from state.profiles import ProfileStore, user_keys
 from streams.activity import Activity
-from streams.columns import Array
-from streams.profiles.record import decode, encode, record_type
-from streams.profiles.settings import HistorySettings
 
 _ROWS_AT_ONCE = 1 << 14
 

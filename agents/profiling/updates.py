@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from streams.activity import Act, Activity
-from streams.columns import Array
-from streams.durations import SECOND
-from streams.profiles.record import (
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.durations import SECOND
+from bidloop_contract.profiles.acts import Act
+from bidloop_contract.profiles.record import (
     DAY_S,
     FREQUENCY_HALF_LIFE_S,
     RECENT,
@@ -20,7 +21,7 @@ from streams.profiles.record import (
     to_seconds,
     words_of,
 )
-from streams.profiles.settings import HistorySettings
+from streams.activity import Activity
 
 _VIEW, _CLICK, _CONVERSION, _REFUND, _LABEL, _UNLABEL = (act.value for act in Act)
 _SPEND, _DWELL = 3, 4

@@ -10,6 +10,10 @@ from threadpoolctl import ThreadpoolController
 
 from agents.learning.cuts import Cut
 from agents.plan import Plan
+from bidloop_contract.arrays import Array, pack, unpack
+from bidloop_contract.durations import format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.manifest import ExampleRow, Manifest, Version
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature
 from online_models.layout import Source
@@ -19,10 +23,6 @@ from online_models.net.gate import judge
 from online_models.net.lessons import lessons_of
 from online_models.net.slimming import slim
 from online_models.net.student import Student
-from streams.columns import Array, pack, unpack
-from streams.durations import format_duration
-from streams.errors import InputError
-from streams.manifest import ExampleRow, Manifest, Version
 
 __all__ = ["Decision", "Publisher"]
 

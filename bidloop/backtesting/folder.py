@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from streams.frames import Rejection
 
 _FILES = ("summary.json", "predictions.parquet", "rejected.csv", "report.html")

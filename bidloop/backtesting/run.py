@@ -19,12 +19,12 @@ from bidloop.config import Config
 from bidloop.findings.watcher import Watcher
 from bidloop.history.logs import UserLogs
 from bidloop.report import measure, write_report
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
-from state.store import Store
 from streams.ahead import ahead
-from streams.columns import Array
-from streams.durations import format_duration
-from streams.errors import InputError
 from streams.examples import Parcel
 from streams.frames import Logs, LogSlice
 from streams.logs import Timeline

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from agents.learning.ledger import PREDICTIONS
 from agents.learning.steps import Entries, Work
+from bidloop_contract.arrays import Array
 from online_models.snapshot import HEADS
-from streams.columns import Array
 from streams.kernels import kernel
 from streams.reordering import order_of
 

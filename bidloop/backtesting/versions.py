@@ -9,9 +9,9 @@ import numpy as np
 from agents.learning.cuts import Cut
 from agents.plan import Plan
 from agents.publishing.publisher import Decision, Publisher
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE
 from online_models.snapshot import HEADS
-from streams.columns import Array
-from streams.durations import MINUTE
 
 SERVES_AFTER = 5 * MINUTE
 """From the close of a version's gate until bidders hold it."""

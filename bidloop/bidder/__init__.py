@@ -17,9 +17,9 @@ from bidloop.bidder.scoring.deployment import Assignment
 from bidloop.bidder.scoring.model import Model, NoVersionError
 from bidloop.bidder.scoring.rows import RowError
 from bidloop.bidder.scoring.scorer import Scores
-from bidloop.campaigns import Campaign, Format
-from online_models.shading import Shader
-from streams.manifest import VersionError
+from bidloop_contract.config.campaigns import Campaign, Format
+from bidloop_contract.models.manifest import VersionError
+from bidloop_contract.models.shading import Shader
 
 __all__ = [
     "AdIndex",

@@ -26,8 +26,8 @@ from bidloop.bidder.paying.supply_paths import Shading
 from bidloop.bidder.scoring.model import NoVersionError
 from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.bidder.upkeep import attempt, repeat
-from bidloop.campaigns import Campaign, named_apart
-from online_models.shading import Shader
+from bidloop_contract.config.campaigns import Campaign, named_apart
+from bidloop_contract.models.shading import Shader
 
 _TRIES = 4  # campaigns that are priced for one request, at most
 

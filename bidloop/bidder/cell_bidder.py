@@ -15,8 +15,8 @@ from bidloop.bidder.paying.ledgers.base import Ledger
 from bidloop.bidder.scoring.deployment import Assignment
 from bidloop.bidder.scoring.model import Model, NoVersionError
 from bidloop.bidder.upkeep import attempt, repeat
-from bidloop.campaigns import Campaign
-from online_models.shading import Shader
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.models.shading import Shader
 
 _RETIRED_AFTER_S = 3600
 

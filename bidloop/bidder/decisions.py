@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Row
-from bidloop.campaigns import Campaign, Format
-from streams.limits import LONGEST_WAIT_S
+from bidloop_contract.config.campaigns import Campaign, Format
+from bidloop_contract.limits import LONGEST_WAIT_S
 
 
 @dataclass(frozen=True)

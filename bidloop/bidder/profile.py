@@ -6,9 +6,15 @@ from typing import Any
 import numpy as np
 
 from bidloop.bidder.scoring.rows import Array, Row, flat, text_for
-from streams.activity import tag_of
-from streams.profiles.reading import Reading, cohort_token, pair_token, token, verticals_taken_up
-from streams.profiles.settings import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE, HistorySettings
+from bidloop_contract.config.history import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE, HistorySettings
+from bidloop_contract.profiles.acts import tag_of
+from bidloop_contract.profiles.reading import (
+    Reading,
+    cohort_token,
+    pair_token,
+    token,
+    verticals_taken_up,
+)
 
 
 class Profile:

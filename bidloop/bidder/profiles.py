@@ -9,11 +9,11 @@ from os import PathLike
 from typing import Any, Self
 
 from bidloop.bidder.profile import Profile
-from streams.errors import InputError
-from streams.profiles.record import decode, record_type
-from streams.profiles.settings import HistorySettings
-from streams.profiles.topic import ABOUT_KEY, FORMAT, About
-from streams.pseudonyms import KEY_VARIABLE, Pseudonyms, share_of
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms, share_of
+from bidloop_contract.profiles.record import decode, record_type
+from bidloop_contract.profiles.topic import ABOUT_KEY, FORMAT, About
 
 _RETRY_S = 1.0
 
@@ -45,7 +45,7 @@ class Profiles:
         folder: str | PathLike[str] | None = None,
         key: str | None = None,
     ) -> None:
-        from state.store import Store  # RocksDB is only for those who use profiles
+        from bidloop_contract.store import Store  # RocksDB is only for those who use profiles
 
         if not 0 <= shard < shards:
             raise ValueError(f"shard must be from 0 to shards − 1, and not {shard} of {shards}")
@@ -152,7 +152,7 @@ class Profiles:
         self.clocks[partition] = about.clock
 
     def _run(self, topic: str, client: Mapping[str, Any]) -> None:
-        from streams.profiles.reader import ProfileReader
+        from bidloop_contract.profiles.reader import ProfileReader
 
         offsets: dict[int, int] = {}
         while not self._stopping.is_set():

@@ -9,9 +9,9 @@ import polars as pl
 from bidloop.checking.foresight import TOO_WELL, foresight
 from bidloop.checking.survey import Survey, loosely
 from bidloop.config import Config
-from streams.columns import Array
-from streams.durations import HOUR, MINUTE, format_duration
-from streams.frames import Kind, feature_column
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import HOUR, MINUTE, format_duration
+from bidloop_contract.events.kinds import Kind, feature_column
 
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
 

@@ -8,7 +8,8 @@ import polars as pl
 
 from agents.joining.encoding import read_orders
 from agents.joining.goals import count_names
-from streams.frames import Kind, Logs, Rejection
+from bidloop_contract.events.kinds import Kind
+from streams.frames import Logs, Rejection
 
 SAMPLE_ROWS = 300_000
 

@@ -7,9 +7,9 @@ from typing import Any
 from aiohttp import web
 
 from bidloop.collector.bodies import Refused
-from streams.errors import InputError
-from streams.openrtb.billing import BILLING, open_notice
-from streams.sealing import Seal
+from bidloop_contract.errors import InputError
+from bidloop_contract.openrtb.billing import BILLING, open_notice
+from bidloop_contract.sealing import Seal
 
 TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
 SHORTEST_TOKEN = 16

@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from streams.decoding.json_values import decode_object
-from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES
+from bidloop_contract.events.json_values import decode_object
+from bidloop_contract.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 
 MAX_RECORDS = 1000
 

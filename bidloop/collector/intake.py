@@ -9,16 +9,16 @@ import numpy as np
 import polars as pl
 
 from bidloop.collector.bodies import Refused
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.durations import format_time
+from bidloop_contract.events.json_values import follow
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.schemas import stand_in_id
+from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
-from streams.decoding.json_values import follow
 from streams.decoding.layout import Layout
-from streams.durations import format_time
-from streams.events import stand_in_id
-from streams.frames import Kind
-from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.logs.headers import plain
-from streams.sources import Sources
 
 Records = list[tuple[bytes | None, bytes]]
 """Keys and values. A conversion without an id has no key."""

@@ -5,11 +5,11 @@ from typing import Any
 
 from bidloop.collector.intake import Intake, Records
 from bidloop.config import Config
+from bidloop_contract.config.source_tables import Conversions
+from bidloop_contract.events.json_values import follow
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.cells import NO_VALUE
-from streams.decoding.json_values import follow
-from streams.frames import Kind
 from streams.logs.headers import plain
-from streams.source_tables import Conversions
 
 _FIELDS = {
     "id": (),

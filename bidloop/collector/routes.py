@@ -15,9 +15,9 @@ from bidloop.collector.metrics import Metrics
 from bidloop.collector.postbacks import Postbacks
 from bidloop.collector.sender import Sender
 from bidloop.config import Config
-from streams.decoding.presets import PRESETS
-from streams.frames import Kind
-from streams.source_tables import Impressions
+from bidloop_contract.config.presets import PRESETS
+from bidloop_contract.config.source_tables import Impressions
+from bidloop_contract.events.kinds import Kind
 
 MAX_REQUESTS = 256
 """Requests in progress at once."""

@@ -11,11 +11,11 @@ from aiokafka.errors import KafkaError
 
 from bidloop.collector.bodies import Refused
 from bidloop.collector.intake import Records
-from streams.errors import InputError
-from streams.frames import Kind
-from streams.kafka.settings import KafkaSettings
-from streams.kafka.topics import ensure_topics
-from streams.limits import MAX_RECORD_BYTES
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.topics import ensure_topics
+from bidloop_contract.limits import MAX_RECORD_BYTES
 
 _RETRY_SECONDS = 1.0
 _log = logging.getLogger(__name__)

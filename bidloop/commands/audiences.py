@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 
 @click.command()
@@ -35,9 +35,9 @@ def command(
     from bidloop.console import warn
     from bidloop.history import audiences, labelling, population
     from bidloop.history.audience_files import read_seeds, write_audience
-    from streams.kafka.cluster import explained
-    from streams.profiles.rules import LABEL_NAME, Rule
-    from streams.pseudonyms import Pseudonyms
+    from bidloop_contract.kafka.cluster import explained
+    from bidloop_contract.profiles.pseudonyms import Pseudonyms
+    from bidloop_contract.profiles.rules import LABEL_NAME, Rule
 
     config = load_config(config_path)
     settings, count = population.history_of(config), _size(size)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 if TYPE_CHECKING:
     from bidloop.checking.findings import Findings
@@ -48,7 +48,7 @@ def command(config_path: Path, as_json: bool, strict: bool) -> None:
 def _show(findings: "Findings") -> None:
     from bidloop.checking.findings import QUANTILES, spoken
     from bidloop.console import print_table
-    from streams.durations import format_duration, to_datetime
+    from bidloop_contract.durations import format_duration, to_datetime
 
     def when(micros: int | None) -> str:
         return "" if micros is None else f"{to_datetime(micros):%Y-%m-%d %H:%M}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _PATH = click.Path(path_type=Path)
 _DIALECT = ("encoding", "separator", "decimal", "sheet")

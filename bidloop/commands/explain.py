@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 
 @click.command()

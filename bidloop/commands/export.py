@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 MODEL_FILE = "integer.onnx"
 RECIPE_FILE = "slots.json"

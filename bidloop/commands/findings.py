@@ -26,7 +26,7 @@ def command(config_path: Path, as_json: bool) -> None:
     from bidloop.console import progress_bar, warn
     from bidloop.findings.watcher import Watcher
     from bidloop.history.logs import UserLogs
-    from state.store import Store
+    from bidloop_contract.store import Store
     from streams.logs import open_logs
 
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _USERS_TO_A_RECORD = 20_000
 
@@ -32,10 +32,10 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
     from bidloop.history.audience_files import remove_from_audiences
     from bidloop.history.forgotten import note_forgotten
     from bidloop.history.population import history_of
+    from bidloop_contract.kafka.cluster import Cluster, explained
+    from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
     from streams.decoding.cells import read_id
-    from streams.kafka.cluster import Cluster, explained
     from streams.kafka.control import Forget, read_control, send_order
-    from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
 
     if config_path is None and users[0].endswith(".toml"):
         config_path, users = Path(users[0]), users[1:]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 
 @click.command("init")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 
 @click.command()
@@ -20,9 +20,9 @@ def command(config_path: Path, remove: bool) -> None:
     from bidloop.history.labelling import send_labels, service_time
     from bidloop.history.labels import read_labels
     from bidloop.history.population import history_of
-    from streams.activity import Act
-    from streams.kafka.cluster import explained
-    from streams.pseudonyms import Pseudonyms
+    from bidloop_contract.kafka.cluster import explained
+    from bidloop_contract.profiles.acts import Act
+    from bidloop_contract.profiles.pseudonyms import Pseudonyms
 
     config = load_config(config_path)
     if not history_of(config).label_files:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 if TYPE_CHECKING:
-    from streams.kafka.model_topic import Catalog, ModelReader
-    from streams.kafka.settings import KafkaSettings
-    from streams.manifest import Version
+    from bidloop_contract.config.kafka import KafkaSettings
+    from bidloop_contract.kafka.model_topic import Catalog, ModelReader
+    from bidloop_contract.models.manifest import Version
 
 _PATH = click.Path(path_type=Path)
 _CONFIG = click.argument("config", type=_PATH)
@@ -172,8 +172,8 @@ def verify(folder: Path, answers: Path | None, rows: Path | None, tolerance: flo
 @contextmanager
 def _topic(config: Path) -> Iterator[tuple["KafkaSettings", "ModelReader"]]:
     from bidloop.config import load_config
-    from streams.kafka.cluster import TIMEOUT_MS, client_options, explained
-    from streams.kafka.model_topic import ModelReader
+    from bidloop_contract.kafka.cluster import TIMEOUT_MS, client_options, explained
+    from bidloop_contract.kafka.model_topic import ModelReader
 
     kafka = load_config(config).kafka
     topic, client = kafka.topic("models"), client_options(kafka)

@@ -24,10 +24,10 @@ def command(
     """
     from bidloop.config import load_config
     from bidloop.console import print_table, progress_bar, warn
-    from bidloop.producing.replaying import replay_logs
-    from streams.durations import format_time
-    from streams.errors import InputError
-    from streams.kafka.cluster import explained
+    from bidloop.replay import replay_logs
+    from bidloop_contract.durations import format_time
+    from bidloop_contract.errors import InputError
+    from bidloop_contract.kafka.cluster import explained
     from streams.logs import open_logs
 
     config = load_config(config_path)

@@ -22,9 +22,9 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
     once.
     """
     from bidloop.config import load_config
-    from streams.durations import format_time
-    from streams.errors import InputError
-    from streams.kafka.cluster import Cluster, explained
+    from bidloop_contract.durations import format_time
+    from bidloop_contract.errors import InputError
+    from bidloop_contract.kafka.cluster import Cluster, explained
     from streams.kafka.control import Rewind, read_control, send_order
     from streams.kafka.reports import LearnerReport, read_report
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _ROLES = ("joiner", "learner", "publisher", "profiler", "rekeyer", "shader")
 
@@ -58,7 +58,7 @@ def command(
     from agents.live.worker import run_worker
     from bidloop.config import load_config
     from bidloop.tuning import tune_process
-    from streams.kafka.cluster import explained
+    from bidloop_contract.kafka.cluster import explained
 
     tune_process()
     config = load_config(config_path)

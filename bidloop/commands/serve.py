@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from bidloop.server.settings import TOKEN_VARIABLE, ServerSettings
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 if TYPE_CHECKING:
     from bidloop.bidder import Model, Profiles
-    from streams.kafka.settings import KafkaSettings
+    from bidloop_contract.config.kafka import KafkaSettings
 
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -47,8 +47,8 @@ def command(source: Path, cache: Path | None, shard: str, **options: Any) -> Non
 
     from bidloop.bidder import Model
     from bidloop.server.workers import listen, serve
-    from streams.manifest import find_version
-    from streams.pseudonyms import Pseudonyms
+    from bidloop_contract.models.manifest import find_version
+    from bidloop_contract.profiles.pseudonyms import Pseudonyms
 
     share = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", shard)
     if not share or int(share[1]) >= int(share[2]):

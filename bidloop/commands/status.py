@@ -18,7 +18,7 @@ def command(config_path: Path, as_json: bool) -> None:
     """
     from bidloop.config import load_config
     from bidloop.live_status import read_status
-    from streams.kafka.cluster import Cluster, explained
+    from bidloop_contract.kafka.cluster import Cluster, explained
 
     config = load_config(config_path)
     with explained(config.kafka), Cluster(config.kafka) as cluster:

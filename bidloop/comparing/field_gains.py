@@ -19,10 +19,10 @@ from agents.learning.steps import Work
 from agents.plan import Plan
 from bidloop.config import Config
 from bidloop.history.logs import UserLogs
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.store import Store
 from online_models.layout import CAMPAIGN, Layout, Source
-from state.store import Store
-from streams.columns import Array
-from streams.errors import InputError
 from streams.examples import Examples
 from streams.frames import Logs
 from streams.logs import Timeline

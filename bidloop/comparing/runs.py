@@ -11,9 +11,9 @@ from bidloop.comparing.entries import Contest, Labels
 from bidloop.config import Config
 from bidloop.report.scorecard import Json
 from bidloop.report.verdict import judged_conversions
+from bidloop_contract.durations import parse_duration
+from bidloop_contract.errors import InputError
 from online_models.settings import ModelSettings
-from streams.durations import parse_duration
-from streams.errors import InputError
 from streams.logs import Timeline, open_logs
 
 COMPARISON_FORMAT = 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bidloop.experiments.sequential import Cells
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 Json = dict[str, Any]
 

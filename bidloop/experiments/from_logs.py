@@ -11,10 +11,11 @@ from bidloop.experiments.findings import Findings, Json, lift_of, thin_data_warn
 from bidloop.experiments.population import MEASURES, Population
 from bidloop.experiments.qini import FEWEST_USERS, uplift_of
 from bidloop.experiments.sequential import ALPHA, Cells, Contrast
-from online_models.uplift import Uplift, UpliftLearner
-from streams.errors import InputError
-from streams.experiment import Cell
-from streams.frames import feature_column
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import feature_column
+from bidloop_contract.models.experiment import Cell
+from bidloop_contract.models.uplift import Uplift
+from online_models.uplift import UpliftLearner
 from streams.logs.files import listed
 
 

@@ -12,9 +12,9 @@ import polars as pl
 from bidloop.experiments.findings import Findings, lift_of, thin_data_warning
 from bidloop.experiments.qini import uplift_of
 from bidloop.experiments.sequential import ALPHA, Cells, Moments, split_warning
-from online_models.uplift import MAX_FIELDS
-from streams.errors import InputError
-from streams.experiment import MAX_CELLS
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.experiment import MAX_CELLS
+from bidloop_contract.models.uplift import MAX_FIELDS
 from streams.logs.files import listed
 from streams.logs.plain_table import LINE, read_table
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bidloop.report.figures import percent, span
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 _BUCKETS = 24
 _FINEST = 1 / 4096

@@ -10,7 +10,7 @@ from agents.experiment_settings import ExperimentSettings
 from bidloop.config import Config
 from bidloop.experiments.sequential import Moments, split_warning
 from bidloop.experiments.user_logs import Activity, UserLogs
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 MEASURES = (
     *("revenue", "conversions", "before", "impressions", "spend"),

@@ -7,8 +7,9 @@ import polars as pl
 
 from bidloop.experiments.findings import Json
 from bidloop.experiments.sequential import Estimate
-from online_models.uplift import Uplift, UpliftLearner
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.models.uplift import Uplift
+from online_models.uplift import UpliftLearner
 
 FEWEST_USERS = 100
 """In each arm."""

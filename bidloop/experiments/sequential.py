@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 ALPHA = 0.05
 MIXTURE_USERS = 500

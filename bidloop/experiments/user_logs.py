@@ -13,11 +13,12 @@ from agents.joining.encoding import read_orders
 from agents.joining.goals import count_names, unmet_goal
 from bidloop.config import Config
 from bidloop.experiments.pending import Pending
-from streams.errors import InputError
-from streams.frames import EVENT_SCHEMA, Kind, feature_column
+from bidloop_contract.config.source_tables import FeatureSource
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind, feature_column
+from streams.frames import EVENT_SCHEMA, feature_schema
 from streams.logs import Timeline, open_logs
-from streams.source_tables import FeatureSource
-from streams.sources import Sources
 
 _READ = ("id", "time", "received", "user", "campaign", "price", "event_id", "event", "value")
 _NO_FEATURES = {"features": (), "numeric": (), "multi_valued": ()}
@@ -151,7 +152,7 @@ class UserLogs:
         )
         try:
             logs = self._open({"impressions": table | fields})
-            schema = self._sources({"impressions": table | fields}).feature_names().schema()
+            schema = feature_schema(self._sources({"impressions": table | fields}).feature_names())
             for frames, _ in self._slices(logs, self.warnings.append, schema):
                 bid, rows = pl.col("price").is_not_null(), frames[Kind.IMPRESSION]
                 rows = rows.filter(pl.col("time").is_between(self.start, self.end, closed="left"))

@@ -7,9 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from bidloop.campaigns import Campaign
 from bidloop.findings.results import Habits, Result
 from bidloop.findings.tally import OTHER
+from bidloop_contract.config.campaigns import Campaign
 
 _DOUBT = 0.001
 _GOAL_SLACK = 1.1

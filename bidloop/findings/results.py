@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 _PRIOR_CONVERSIONS = 30  # a campaign's delays and orders are the common ones until it has so many
 _CURVE_DOUBT = 0.15  # of what is pending, for delays that have changed

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from streams.section import Section
+from bidloop_contract.config.section import Section
 
 _USUAL = {
     "creative": ("creative", "creative_id", "crid"),

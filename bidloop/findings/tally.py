@@ -8,13 +8,14 @@ import numpy as np
 import polars as pl
 
 from agents.plan import Plan
-from bidloop.campaigns import Campaign
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.durations import DAY, to_datetime
+from bidloop_contract.events.kinds import feature_column
 from online_models.hashing import murmur3
 from online_models.layout import CAMPAIGN
-from streams.columns import Array
-from streams.durations import DAY, to_datetime
 from streams.examples import Examples, Fact
-from streams.frames import LogSlice, feature_column
+from streams.frames import LogSlice
 
 MAX_CELLS = 1_000_000
 """Beyond so many, the smallest publishers are merged and no longer judged."""

@@ -6,13 +6,13 @@ from typing import Any
 import polars as pl
 
 from agents.plan import Plan
-from bidloop.campaigns import Campaign
 from bidloop.findings.checks import CHECKS, Case, off_goal, wasteful_publishers
 from bidloop.findings.results import Habits
 from bidloop.findings.settings import FindingsSettings
 from bidloop.findings.tally import OTHER, Tally, offset_of
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.durations import DAY, MINUTE, SECOND, format_duration
 from online_models.hashing import murmur3
-from streams.durations import DAY, MINUTE, SECOND, format_duration
 from streams.examples import Examples
 from streams.frames import LogSlice
 

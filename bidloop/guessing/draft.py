@@ -15,8 +15,8 @@ from bidloop.config import parse_config
 from bidloop.guessing.kinds import assign_kinds, find_ids, kind_in, split_mixed
 from bidloop.guessing.roles import Guess, guess_roles, share_features
 from bidloop.guessing.samples import Sample, header_of, sample_of
-from streams.errors import InputError
-from streams.frames import Kind
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from streams.logs import open_logs
 from streams.logs.files import find_files
 from streams.logs.headers import plain

@@ -3,7 +3,7 @@
 import re
 
 from bidloop.guessing.samples import Column, Sample
-from streams.frames import Kind
+from bidloop_contract.events.kinds import Kind
 
 CLICKED = r"^(?:is_|was_|has_)?(?:click|clicks|clicked|clk)$"
 CONVERTED = (

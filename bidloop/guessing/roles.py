@@ -8,10 +8,10 @@ import polars as pl
 from bidloop.checking.foresight import TOO_WELL, foresight
 from bidloop.guessing.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset_for
 from bidloop.guessing.samples import Column, Sample
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import Kind
 from streams.decoding import cells
 from streams.decoding.layout import Layout
-from streams.frames import Kind
-from streams.sources import Sources
 
 _TIME = r"time|timestamp|ts|datetime|date|at|hour|when"
 _ARRIVAL = r"received|arrived|arrival|ingested|ingestion|ingest|logged|server|collector"

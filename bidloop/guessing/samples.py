@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from bidloop_contract.config.source_tables import Clicks
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.durations import DAY
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.time_styles import TimeStyle
 from streams.decoding import cells
 from streams.decoding.cells import NumberStyle
 from streams.decoding.layout import Layout
-from streams.decoding.time_styles import TimeStyle
 from streams.decoding.times import NO_TIME, read_times
-from streams.durations import DAY
-from streams.frames import Kind
 from streams.logs.delimited import DelimitedFile
 from streams.logs.files import LogFile, open_file
 from streams.logs.headers import plain
 from streams.logs.typed import TypedFile
-from streams.source_tables import Clicks
-from streams.sources import Sources
 
 SAMPLE_ROWS = 100_000
 

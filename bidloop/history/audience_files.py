@@ -9,10 +9,10 @@ import numpy as np
 from bidloop.history.audiences import Audience
 from bidloop.history.forgotten import replace_file
 from bidloop.history.labels import users_in
-from streams.columns import Array
-from streams.errors import InputError
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import REFUSED, Pseudonyms
 from streams.logs.plain_table import LINE, read_table
-from streams.pseudonyms import REFUSED, Pseudonyms
 
 _HEADER = "pseudonym,score"
 # The letter keeps a spreadsheet from taking 1234567890123e45 for a number.

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bidloop.history.population import People, Population
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.record import TALLIES
+from bidloop_contract.profiles.rules import Rule
 from online_models.regression import Regression
-from streams.columns import Array, Columns
-from streams.errors import InputError
-from streams.profiles.record import TALLIES
-from streams.profiles.rules import Rule
+from streams.columns import Columns
 
 FEWEST_SEEDS = 20
 _SAMPLE = 50_000

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from streams.columns import Array
-from streams.errors import InputError
-from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 
 FORGOTTEN_FILE = "forgotten.txt"
 

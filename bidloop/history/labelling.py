@@ -6,14 +6,15 @@ import numpy as np
 
 from bidloop.config import Config
 from bidloop.history.population import Population
-from streams.activity import Act, Activity, plain_label, tag_of
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.kafka.topics import ensure_topics
+from bidloop_contract.profiles.acts import Act, plain_label, tag_of
+from bidloop_contract.profiles.record import LABELS
+from streams.activity import Activity
 from streams.kafka.activity_topic import send_activity
-from streams.kafka.cluster import Cluster
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import now, read_profiler_reports
-from streams.kafka.topics import ensure_topics
-from streams.profiles.record import LABELS
 
 _ROWS_AT_ONCE = 500_000
 

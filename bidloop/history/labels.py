@@ -11,15 +11,16 @@ from agents.joining.privacy import pseudonyms_of
 from agents.joining.witness import tags_of
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
-from streams.activity import Act, Activity, plain_label
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.time_styles import TimeStyle
+from bidloop_contract.profiles.acts import Act, plain_label
+from bidloop_contract.profiles.pseudonyms import REFUSED, Pseudonyms
+from bidloop_contract.profiles.rules import LABEL_NAME
+from streams.activity import Activity
 from streams.decoding import cells
-from streams.decoding.time_styles import TimeStyle
 from streams.decoding.times import NO_TIME, read_times
-from streams.errors import InputError
 from streams.logs.files import find_files
 from streams.logs.plain_table import LINE, read_table
-from streams.profiles.rules import LABEL_NAME
-from streams.pseudonyms import REFUSED, Pseudonyms
 
 
 def read_labels(

@@ -17,14 +17,15 @@ from agents.profiling.enrichment import Enricher
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
 from bidloop.history.labels import read_labels
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from bidloop_contract.store import Store
 from state.profiles import ProfileStore
-from state.store import Store
 from streams.activity import Activity
-from streams.errors import InputError
-from streams.frames import FeatureNames, Kind, LogSlice
+from streams.frames import LogSlice
 from streams.logs import Timeline
-from streams.profiles.settings import HistorySettings
-from streams.pseudonyms import Pseudonyms
 
 _SWEPT_AT_ONCE = 4096
 

@@ -14,16 +14,16 @@ from bidloop.config import Config
 from bidloop.console import progress_bar, warn
 from bidloop.history.forgotten import read_forgotten
 from bidloop.history.logs import UserLogs
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.durations import SECOND
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from bidloop_contract.profiles.reading import Reading
+from bidloop_contract.profiles.record import decode, record_type
+from bidloop_contract.store import Store
 from state.profiles import ProfileStore
-from state.store import Store
-from streams.columns import Array
-from streams.durations import SECOND
-from streams.errors import InputError
 from streams.logs import open_logs
-from streams.profiles.reading import Reading
-from streams.profiles.record import decode, record_type
-from streams.profiles.settings import HistorySettings
-from streams.pseudonyms import Pseudonyms
 
 _BATCH = 1 << 14
 

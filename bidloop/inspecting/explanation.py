@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop_contract.models.manifest import Manifest
 from online_models.export.model import ModelFile
 from online_models.layout import CAMPAIGN, NO_SLOT, Array, Field, Source
 from online_models.net.contributions import output_contributions
-from streams.manifest import Manifest
 
 _EVENT_KEYS = {"id", "time", "received", "campaign", "user", "price", "observable", "features"}
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.manifest import Version, VersionError
 from online_models.export.model import GraphError, ModelFile
-from streams.errors import InputError
-from streams.manifest import Version, VersionError
 
 
 def open_version(source: Path, number: int | None = None) -> tuple[Scorer, ModelFile]:
@@ -34,8 +34,8 @@ def _from_folder(folder: Path, number: int | None) -> Version:
 
 def _from_topic(config: Path, number: int | None) -> Version:
     from bidloop.config import load_config
-    from streams.kafka.cluster import TIMEOUT_MS, client_options, explained
-    from streams.kafka.model_topic import ModelReader
+    from bidloop_contract.kafka.cluster import TIMEOUT_MS, client_options, explained
+    from bidloop_contract.kafka.model_topic import ModelReader
 
     kafka = load_config(config).kafka
     topic, client = kafka.topic("models"), client_options(kafka)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bidloop.bidder import Model, RowError
-from streams.errors import InputError
-from streams.manifest import ExampleRow, Manifest
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.manifest import ExampleRow, Manifest
 
 Row = dict[str, Any]
 

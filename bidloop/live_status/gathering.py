@@ -8,9 +8,9 @@ from typing import Any
 from agents.joining.counts import Counts
 from bidloop.config import Config
 from bidloop.live_status.problems import data_problems, model_problems, part_problems
-from streams.durations import SECOND, format_time
+from bidloop_contract.durations import SECOND, format_time
+from bidloop_contract.kafka.cluster import Cluster, Partition
 from streams.examples import NEVER
-from streams.kafka.cluster import Cluster, Partition
 from streams.kafka.control import Control, read_control
 from streams.kafka.reports import (
     LearnerReport,

@@ -5,8 +5,8 @@ from typing import Any
 
 from agents.live.observing.feeds import feed_problems
 from bidloop.config import Config
+from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from state.migrations import upgrade_outage
-from streams.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from streams.kafka.control import Control
 from streams.kafka.reports import LearnerReport, PublisherReport, Reports
 

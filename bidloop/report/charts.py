@@ -7,7 +7,7 @@ from itertools import count
 
 from markupsafe import Markup
 
-from streams.durations import DAY, HOUR, MINUTE, SECOND, to_datetime
+from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND, to_datetime
 
 _WIDTH, _HEIGHT = 460, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 438, 10, 198

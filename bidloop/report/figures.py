@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import datetime
 
-from streams.durations import DAY, HOUR, MINUTE, SECOND, to_datetime
+from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND, to_datetime
 
 NONE = "–"
 

@@ -10,7 +10,7 @@ from bidloop.report.delays import Delays
 from bidloop.report.earnings import Earned, Ranking, Revenue
 from bidloop.report.outcomes import Outcomes, Rows, select
 from bidloop.report.scorecard import ONLINE, Json, Positives, Scorecard
-from streams.durations import parse_duration
+from bidloop_contract.durations import parse_duration
 
 METRICS_FORMAT = 1
 _FAIR_SHARE = 0.2

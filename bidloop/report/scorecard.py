@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bidloop.report.outcomes import Array, Rows, select
+from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND
 from online_models.metrics import Z_95, Calibration, Mean, RankCounts, ScoreBins, log_losses
-from streams.durations import DAY, HOUR, MINUTE, SECOND
 
 Json = dict[str, Any]
 

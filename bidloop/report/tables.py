@@ -6,7 +6,8 @@ from typing import Any
 
 from bidloop.report import figures
 from bidloop.report.scorecard import Json
-from streams.frames import Kind, Reason
+from bidloop_contract.events.kinds import Kind
+from streams.frames import Reason
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from bidloop.report import figures
 from bidloop.report.plots import EARNED
 from bidloop.report.scorecard import Json
-from streams.durations import parse_duration
+from bidloop_contract.durations import parse_duration
 
 Tone = Literal["good", "unsure", "bad", "note"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Array, Tensors
 from bidloop.server.messages import Outputs, Refusal, Request, Response, read_object
-from streams.manifest import Manifest
+from bidloop_contract.models.manifest import Manifest
 
 MODEL_NAME = "bidloop"
 

@@ -3,7 +3,7 @@
 import ipaddress
 from dataclasses import dataclass, field
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 TOKEN_VARIABLE = "BIDLOOP_SERVE_TOKEN"
 SHORTEST_TOKEN = 16

@@ -19,7 +19,7 @@ from bidloop.server.connection import Connection
 from bidloop.server.metrics import Metrics, shared_cells
 from bidloop.server.routes import Routes
 from bidloop.server.settings import ServerSettings
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _BACKLOG = 1024
 _SWEEP_S = 0.25

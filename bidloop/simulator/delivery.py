@@ -5,8 +5,8 @@ import polars as pl
 from numpy.random import Generator
 
 from bidloop.simulator.world import START, World
-from streams.durations import parse_duration
-from streams.frames import Kind
+from bidloop_contract.durations import parse_duration
+from bidloop_contract.events.kinds import Kind
 
 # The median lag and the longest. With a retry on top, they stay inside the default click window
 # and grace, so that lag alone changes no label and the truth stays exact.

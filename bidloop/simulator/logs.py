@@ -16,8 +16,8 @@ from bidloop.simulator.delivery import Delivery
 from bidloop.simulator.events import Player, to_millis
 from bidloop.simulator.market import Market
 from bidloop.simulator.world import WORLDS, World
-from streams.errors import InputError
-from streams.frames import Kind
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 
 Format = Literal["csv", "parquet"]
 

@@ -22,7 +22,7 @@ from bidloop.simulator.effects import (
 from bidloop.simulator.orders import Buyers, Orders
 from bidloop.simulator.people import People
 from bidloop.simulator.world import World
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _PAIRS = (
     ("campaign", "device"),

@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from bidloop.simulator.delays import DAY, HOUR, Array, Delays
 from bidloop.simulator.world import World
-from streams.durations import SECOND, parse_duration
+from bidloop_contract.durations import SECOND, parse_duration
 
 _GAP = 2 * DAY
 """The mean time from a first order to a repeat, and from any order to its refund."""

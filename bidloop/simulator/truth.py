@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from streams.durations import DAY
+from bidloop_contract.durations import DAY
 
 _YOUNG = 3 * DAY
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from streams.durations import parse_duration
-from streams.errors import InputError
+from bidloop_contract.durations import parse_duration
+from bidloop_contract.errors import InputError
 
 START = 1_736_121_600_000_000
 """When every simulated log begins, in epoch microseconds: Monday 6 January 2025, UTC."""

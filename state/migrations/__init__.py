@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from state.store import Store
-from streams.columns import Array, pack, unpack
+from bidloop_contract.arrays import Array, pack, unpack
+from bidloop_contract.store import Store
 from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
 
 STATE_FORMAT = 2

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from streams.feature_text import LIST_ITEM, NO_ID, text_of
-from streams.frames import MAX_ID_BYTES
+from bidloop_contract.events.feature_text import LIST_ITEM, NO_ID, text_of
+from bidloop_contract.limits import MAX_ID_BYTES
 
 NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
 """How exports spell an absent time, number or flag. Not so in text, where "NA" is Namibia."""

@@ -7,27 +7,26 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
-from streams.decoding import packing
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.presets import preset_of
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.json_values import FORMAT, JsonPath, paths_of
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
+from bidloop_contract.events.packed import MARK as PACKED
 from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.json_values import FORMAT, JsonPath, paths_of
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.mapping import Mapped, map_rows
-from streams.decoding.presets import preset_of
 from streams.decoding.unpacking import column_types, unpacked_together
 from streams.frames import (
     DERIVED_SCHEMA,
     EVENT_SCHEMA,
-    FeatureNames,
-    Kind,
     Reason,
     Rejection,
-    feature_column,
+    feature_schema,
     slot_column,
 )
 from streams.kafka.records import Values
-from streams.sources import Sources
 
 __all__ = ["MARK", "Decoder", "encode"]
 
@@ -94,7 +93,7 @@ class Decoder:
             rows = reader.read(records[chosen], positions[chosen])
             return rows, np.searchsorted(positions, rows.positions)
 
-        own, is_packed = records.start_with(MARK), records.start_with(packing.MARK)
+        own, is_packed = records.start_with(MARK), records.start_with(PACKED)
         if is_packed.any():
             yield self._unpack(records[is_packed], positions[is_packed], now[is_packed])
         if not (own | is_packed).all():
@@ -174,7 +173,7 @@ def encode(frame: pl.DataFrame, kind: Kind, names: FeatureNames) -> list[bytes]:
     features = [
         # A float32's own shortest digits need not read back as it by way of a float64.
         frame[column].cast(pl.Float64 if dtype == pl.Float32 else dtype).alias(name)
-        for column, dtype in names.schema().items()
+        for column, dtype in feature_schema(names).items()
         if column in frame.columns and kind is not Kind.CONVERSION
         for name in [column.removeprefix(feature_column(""))]
     ]

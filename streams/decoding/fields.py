@@ -8,15 +8,15 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.presets import preset_of
+from bidloop_contract.durations import DAY
+from bidloop_contract.events.kinds import Kind, feature_column
+from bidloop_contract.limits import LARGEST_NUMBER, MAX_ID_BYTES
 from streams.decoding import cells
 from streams.decoding.cells import Cells, NumberStyle
 from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
-from streams.decoding.presets import preset_of
 from streams.decoding.times import NO_TIME, read_times
-from streams.durations import DAY
-from streams.frames import MAX_ID_BYTES, Kind, feature_column
-from streams.limits import LARGEST_NUMBER
 
 _LAST_VERSION = 2**24  # it travels as a float32
 

@@ -8,17 +8,17 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.feature_text import LIST_ITEM, text_of
+from bidloop_contract.events.json_values import JsonPath, Reshape, decode_object
+from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.decoding import json_scan
 from streams.decoding.fields import Rows
 from streams.decoding.json_scan import ESCAPED_KEY, GOOD
 from streams.decoding.json_tokens import ABSENT, BOOLEAN, FLOAT, PLAIN, STRINGS
-from streams.decoding.json_values import JsonPath, Reshape, decode_object
 from streams.decoding.layout import DISPENSABLE, Layout
 from streams.decoding.text_views import columns_of
-from streams.feature_text import LIST_ITEM, text_of
 from streams.kafka.records import Values
-from streams.limits import MAX_RECORD_BYTES, TOO_LONG
 
 _FEATURES = ("features",)
 

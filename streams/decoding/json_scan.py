@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.json_values import JsonPath
+from bidloop_contract.limits import MAX_NESTING
 from streams.decoding.json_tokens import (
     ABSENT,
     ESCAPED,
@@ -23,11 +25,9 @@ from streams.decoding.json_tokens import (
     after_space,
     after_string,
 )
-from streams.decoding.json_values import JsonPath
 from streams.decoding.text_views import put_view
 from streams.kafka.records import Values
 from streams.kernels import kernel, step
-from streams.limits import MAX_NESTING
 from streams.raw_bytes import SPAN, address_of, byte_at, fetch, unlike_at
 
 # What became of a record.

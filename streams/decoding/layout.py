@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from bidloop_contract.config.presets import preset_of
+from bidloop_contract.config.source_tables import FeatureSource, Source
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.events.time_styles import TimeStyle
 from streams.decoding.cells import NumberStyle
-from streams.decoding.presets import preset_of
-from streams.decoding.time_styles import TimeStyle
-from streams.frames import FeatureNames, Kind
-from streams.source_tables import FeatureSource, Source
-from streams.sources import Sources
 
 OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted", Kind.CONVERSION)}
 """Each time of an outcome on the same row, with its flag and the kind of event that it is."""

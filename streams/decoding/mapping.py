@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY
+from bidloop_contract.events.kinds import Kind, feature_column
 from streams.decoding.fields import FieldReader, Rows
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.times import NO_TIME
-from streams.durations import DAY
-from streams.frames import Kind, Reason, feature_column
+from streams.frames import Reason
 
 _AHEAD = "lies more than a day in the future"
 

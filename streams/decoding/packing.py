@@ -1,35 +1,23 @@
-"""Many events to a record, as columns. docs/inputs.md describes the format.
-
-A record is MARK and then arrays as `streams.columns.pack` writes them, three at most to a column.
-"""
+"""Frames as packed records, each sent to its events' partition."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
-from streams.columns import Array, pack
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.packed import pack_rows
 from streams.frames import text_buffers
-from streams.kafka.outbox import RECORD_BYTES, Outbox
+from streams.kafka.outbox import Outbox
 from streams.kafka.partitioning import partition_of, partition_of_hashes
-
-MARK = b"\0bidloop-pack"
-FORMAT = 1
-
-_ROWS_AT_FIRST = 2000
 
 
 def packed(frame: pl.DataFrame) -> Iterator[bytes]:
     """The frame's events in order, in records that a broker takes."""
-    frame, rows = frame.drop("position", strict=False), _ROWS_AT_FIRST
-    while len(frame):
-        arrays = {key: a for column in frame[:rows] for key, a in _arrays(column).items()}
-        record = MARK + pack(arrays, {"format": FORMAT, "rows": min(rows, len(frame))})
-        if len(record) > RECORD_BYTES and rows > 1:
-            rows //= 2
-        else:
-            frame = frame[rows:]
-            yield record
+    frame = frame.drop("position", strict=False)
+    return pack_rows(
+        len(frame), lambda rows: {key: a for c in frame[rows] for key, a in _arrays(c).items()}
+    )
 
 
 def send_packed(

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.kernels import kernel, step
 from streams.raw_bytes import address_of, byte_at, eight_at, fetch, four_at
 

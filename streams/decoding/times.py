@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
-from streams.decoding.cells import is_never, read_text
-from streams.decoding.text_views import numbers_within, sizes_of, whole_numbers
-from streams.decoding.time_styles import (
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND
+from bidloop_contract.events.time_styles import (
     COMPACT_BY_DIGITS,
     LATEST,
     NOT_A_TIME,
@@ -20,7 +19,8 @@ from streams.decoding.time_styles import (
     read_time,
     to_utc,
 )
-from streams.durations import DAY, HOUR, MINUTE, SECOND
+from streams.decoding.cells import is_never, read_text
+from streams.decoding.text_views import numbers_within, sizes_of, whole_numbers
 
 NO_TIME = np.iinfo(np.int64).min
 """Stands where a cell is empty or wrong."""

@@ -10,9 +10,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from streams.columns import Array, unpack
-from streams.decoding.packing import FORMAT, MARK
-from streams.frames import DERIVED_SCHEMA, EVENT_SCHEMA, FeatureNames, slot_column
+from bidloop_contract.arrays import Array, unpack
+from bidloop_contract.events.kinds import FeatureNames
+from bidloop_contract.events.packed import FORMAT, MARK
+from streams.frames import DERIVED_SCHEMA, EVENT_SCHEMA, feature_schema, slot_column
 
 _NUMBERS = {
     np.dtype(name): dtype
@@ -32,7 +33,7 @@ def column_types(names: FeatureNames) -> dict[str, pl.DataType]:
     """The columns that a service with these features reads."""
     reduced: dict[str, pl.DataType] = {slot_column(n): pl.UInt32() for n in names.categorical}
     reduced |= {slot_column(name): pl.List(pl.UInt32) for name in names.multi_valued}
-    return {**EVENT_SCHEMA, **DERIVED_SCHEMA, **names.schema(), **reduced}
+    return {**EVENT_SCHEMA, **DERIVED_SCHEMA, **feature_schema(names), **reduced}
 
 
 def unpacked(record: bytes, types: Mapping[str, pl.DataType]) -> pl.DataFrame:

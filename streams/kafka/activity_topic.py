@@ -3,11 +3,11 @@
 import numpy as np
 import polars as pl
 
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.profiles.pseudonyms import shares_of
 from streams.activity import ACTIVITY_KEY, CLAIMS_KEY, CLOCK_KEY, Activity
 from streams.decoding.packing import packed
 from streams.kafka.outbox import Outbox
-from streams.kafka.settings import KafkaSettings
-from streams.pseudonyms import shares_of
 
 _ROWS_TO_A_RECORD = 16_000
 

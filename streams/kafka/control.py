@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from streams.errors import InputError
-from streams.kafka.cluster import TIMEOUT_MS, Cluster, Partition, explained, open_producer
-from streams.kafka.settings import KafkaSettings
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import TIMEOUT_MS, Cluster, Partition, explained, open_producer
 
 _log = logging.getLogger(__name__)
 

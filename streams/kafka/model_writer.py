@@ -9,8 +9,7 @@ from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 
-from streams.experiment import Canary, Experiment
-from streams.kafka.model_topic import (
+from bidloop_contract.kafka.model_topic import (
     CANARY_KEY,
     CHUNK_BYTES,
     CURRENT_KEY,
@@ -23,7 +22,8 @@ from streams.kafka.model_topic import (
     chunk_key,
     manifest_key,
 )
-from streams.manifest import Version
+from bidloop_contract.models.experiment import Canary, Experiment
+from bidloop_contract.models.manifest import Version
 
 _MARKER_WAIT_S = 5.0
 _RECORDS_KEPT = 20

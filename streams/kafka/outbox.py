@@ -6,12 +6,9 @@ from typing import Any
 
 from kafka.errors import KafkaError
 
-from streams.kafka.cluster import open_producer
-from streams.kafka.settings import KafkaSettings
-from streams.limits import MAX_RECORD_BYTES
-
-RECORD_BYTES = 900_000
-"""What we put into one record, safely under the 1 MiB that a broker takes by default."""
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.kafka.cluster import open_producer
+from bidloop_contract.limits import MAX_RECORD_BYTES
 
 
 class Outbox:

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.decoding.text_views import fill_from, text_at
 from streams.kernels import kernel
 from streams.raw_bytes import four_at

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 PADDING = 64
 """So many bytes follow the last value, since scanners read ahead."""

@@ -7,20 +7,21 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.limits import MAX_RECORD_BYTES
 from streams.activity import Activity
 from streams.decoding.codec import encode
 from streams.decoding.packing import send_packed
 from streams.examples import NEVER
-from streams.frames import Kind, Logs, LogSlice, Rejection
+from streams.frames import Logs, LogSlice, Rejection
 from streams.kafka.activity_topic import send_activity
-from streams.kafka.cluster import Cluster
 from streams.kafka.marks import MARK_KEY, BadRow, Tick
 from streams.kafka.outbox import Outbox
 from streams.kafka.partitioning import partition_of
 from streams.kafka.reports import ReplayReport, read_report, send_report
-from streams.kafka.settings import KafkaSettings
-from streams.limits import MAX_RECORD_BYTES
-from streams.sources import Sources
 
 _STRETCH_EVENTS = 50_000
 

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.kafka.topics import SINGLE_ROLES
 from streams.examples import NEVER
-from streams.kafka.cluster import Cluster
-from streams.kafka.settings import KafkaSettings
 
 HEARTBEAT_S = 5.0
 """A running part reports at least this often, unless it is in the middle of a long step."""
@@ -118,10 +119,6 @@ _SINGLE_PARTS = (LearnerReport, PublisherReport, RekeyerReport, ReplayReport)
 _R = TypeVar("_R", bound=Report)
 
 
-def report_partitions(kafka: KafkaSettings) -> int:
-    return len(_SINGLE_PARTS) + kafka.partitions
-
-
 def send_report(producer: Any, kafka: KafkaSettings, report: Report, unit: int = 0) -> Any:
     """`unit` is a joiner's or profiler's partition. Returns the producer's future."""
     value = report.model_dump_json().encode()
@@ -186,7 +183,7 @@ def _place(kafka: KafkaSettings, kind: type[Report], unit: int) -> tuple[str, in
 
 
 def _partition(kind: type[Report], unit: int) -> int:
-    return len(_SINGLE_PARTS) + unit if kind is JoinerReport else _SINGLE_PARTS.index(kind)
+    return SINGLE_ROLES + unit if kind is JoinerReport else _SINGLE_PARTS.index(kind)
 
 
 def _parse(kind: type[_R], record: Any) -> _R | None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from streams.frames import Kind
-from streams.kafka.settings import KafkaSettings
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.events.kinds import Kind
 
 
 class Right(NamedTuple):

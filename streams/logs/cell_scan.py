@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.decoding.text_views import columns_of, put_view
 from streams.kernels import kernel, step
 from streams.raw_bytes import (

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.ahead import ahead
-from streams.columns import Array
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.errors import InputError
-from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
 from streams.logs import headers
 from streams.logs.cell_scan import PADDING, Lines, split
 from streams.logs.text import UNDECODABLE, Block, TextFile

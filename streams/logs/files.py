@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+from bidloop_contract.errors import InputError
 from streams.decoding.cells import NumberStyle
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.errors import InputError
 from streams.logs.delimited import DelimitedFile
 from streams.logs.json_file import JsonFile
 from streams.logs.spelling import settle_numbers

@@ -5,9 +5,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from bidloop_contract.errors import InputError
+from bidloop_contract.limits import MAX_COLUMNS
 from streams.decoding.layout import Layout
-from streams.errors import InputError
-from streams.limits import MAX_COLUMNS
 
 HEAD_ROWS = 60
 

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.presets import preset_of
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.json_values import JsonPath, decode_object, explain_json, paths_of
+from bidloop_contract.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.json_values import JsonPath, decode_object, explain_json, paths_of
 from streams.decoding.layout import Layout
-from streams.decoding.presets import preset_of
-from streams.errors import InputError
-from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.logs import headers
 from streams.logs.text import BLOCK_BYTES, TextFile
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import polars as pl
 
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.durations import format_time
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import Layout
-from streams.durations import format_time
-from streams.errors import InputError
-from streams.frames import Kind
 from streams.logs.files import LogFile, find_files, open_file
 from streams.logs.table import Table
 from streams.logs.timeline import Timeline
 from streams.logs.typed import TypedFile
-from streams.sources import Sources
 
 _MOST_WARNINGS = 50
 

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 import polars as pl
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 
 END = int(np.iinfo(np.int64).max)
 """The floor of a stream that has nothing more to give."""

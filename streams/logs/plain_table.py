@@ -9,16 +9,16 @@ from typing import Any
 import polars as pl
 from pydantic import ValidationError
 
+from bidloop_contract.config.source_tables import Clicks
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.limits import LARGEST_NUMBER
 from streams.decoding import cells
 from streams.decoding.cells import Cells, NumberStyle
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.errors import InputError
-from streams.frames import FeatureNames, Kind
-from streams.limits import LARGEST_NUMBER
 from streams.logs.files import LogFile, no_column, number_style, open_file
-from streams.source_tables import Clicks
-from streams.sources import Sources
 
 MAX_ROWS = 20_000_000
 LINE = "\0line"

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from bidloop_contract.durations import DAY
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.time_styles import TimeStyle, read_time
 from streams.decoding.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
 from streams.decoding.fields import Rows
 from streams.decoding.layout import TIME_FIELDS, Layout
-from streams.decoding.time_styles import TimeStyle, read_time
 from streams.decoding.times import read_times
-from streams.durations import DAY
-from streams.errors import InputError
 
 Warn = Callable[[str], None]
 

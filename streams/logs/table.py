@@ -7,12 +7,12 @@ from functools import partial
 
 import polars as pl
 
+from bidloop_contract.errors import InputError
 from streams.decoding.cells import read_currency
 from streams.decoding.fields import Rows
 from streams.decoding.layout import OUTCOMES, Layout
 from streams.decoding.mapping import Mapped, arrivals, map_rows
 from streams.decoding.times import read_times
-from streams.errors import InputError
 from streams.frames import Rejection
 from streams.logs import spelling, suspicions
 from streams.logs.delimited import DelimitedFile

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from streams.columns import Array
-from streams.errors import InputError
-from streams.limits import MAX_RECORD_BYTES
+from bidloop_contract.arrays import Array
+from bidloop_contract.errors import InputError
+from bidloop_contract.limits import MAX_RECORD_BYTES
 from streams.logs.cell_scan import Lines, find_lines
 
 BLOCK_BYTES = 8 << 20

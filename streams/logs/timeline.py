@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import OUTCOMES
 from streams.decoding.times import NO_TIME
-from streams.errors import InputError
-from streams.frames import Kind, LogSlice
+from streams.frames import LogSlice
 from streams.logs.ordering import END, Step, Waiting, in_order
 from streams.logs.table import Reading, Table, Tally
 

@@ -9,9 +9,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bidloop_contract.errors import InputError
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.errors import InputError
 from streams.logs import headers
 from streams.logs.text import BLOCK_LINES
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from bidloop_contract.errors import InputError
+from bidloop_contract.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
-from streams.errors import InputError
-from streams.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.logs import headers
 from streams.logs.text import BLOCK_LINES
 

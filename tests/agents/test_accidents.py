@@ -7,10 +7,10 @@ import pytest
 from agents.learning import guard
 from agents.learning.learner import Learner
 from agents.plan import Plan
-from agents.settings import JoinSettings
-from streams.durations import HOUR
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.durations import HOUR
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from streams.examples import Examples, Parcel
-from streams.frames import FeatureNames, Kind, feature_column
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN
 from tests.support.traffic import SLOW, Traffic

@@ -6,10 +6,11 @@ import pytest
 
 from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
-from agents.settings import JoinSettings, OutageSettings, PublishSettings
+from agents.settings import OutageSettings, PublishSettings
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.durations import DAY, HOUR, MINUTE
+from bidloop_contract.events.kinds import FeatureNames, Kind
 from online_models.settings import ModelSettings
-from streams.durations import DAY, HOUR, MINUTE
-from streams.frames import FeatureNames, Kind
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN
 

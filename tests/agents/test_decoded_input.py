@@ -9,11 +9,11 @@ import pytest
 from agents.feature_settings import FeatureSettings
 from agents.joining.encoding import encode
 from agents.plan import Plan
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.schemas import Conversion, Impression
 from streams.decoding import codec
 from streams.decoding.packing import packed
-from streams.events import Conversion, Impression
 from streams.examples import Fact
-from streams.frames import Kind
 from tests.support.logs import micros, read, sources_of
 from tests.support.timeline import NAMES, at, click, impression, join
 

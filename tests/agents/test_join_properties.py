@@ -9,9 +9,9 @@ import pytest
 
 from agents.joining.encoding import encode
 from agents.joining.joiner import Joiner
-from state.store import Store
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.store import Store
 from streams.examples import NOT_CONVERTED, Examples, Fact
-from streams.frames import Kind
 from streams.kafka.partitioning import partition_of_hashes
 from tests.support.reference_join import ReferenceJoin
 from tests.support.timeline import (

@@ -6,11 +6,11 @@ from kafka.partitioner.default import murmur2
 
 from agents.joining.encoding import encode
 from agents.joining.joiner import Joiner
+from bidloop_contract.durations import format_duration
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.store import Store
 from online_models.hashing import murmur3
-from state.store import Store
-from streams.durations import format_duration
 from streams.examples import Fact
-from streams.frames import Kind
 from tests.support.timeline import (
     ORIGIN,
     SCHEMA,

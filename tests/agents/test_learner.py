@@ -10,11 +10,11 @@ from agents.learning.cuts import Cut
 from agents.learning.learner import Learner
 from agents.learning.merge import GapError
 from bidloop.simulator import START, WORLDS, Outage, simulate
+from bidloop_contract.durations import DAY, HOUR
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from online_models.snapshot import HEADS
-from streams.durations import DAY, HOUR
-from streams.errors import InputError
 from streams.examples import Examples, Parcel
-from streams.frames import Kind
 from tests.support.stages import drive, read_logs, variant
 
 WORLD = replace(

@@ -7,10 +7,10 @@ import pytest
 from agents.publishing import publisher as publishing
 from agents.publishing.publisher import Publisher
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop_contract.arrays import pack, unpack
+from bidloop_contract.errors import InputError
 from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS
-from streams.columns import pack, unpack
-from streams.errors import InputError
 from tests.support.cuts import Toy, spoiled
 
 

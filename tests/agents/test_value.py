@@ -7,9 +7,10 @@ import polars as pl
 import pytest
 
 from agents.plan import Plan
-from agents.settings import JoinSettings, PublishSettings
-from streams.durations import HOUR, MINUTE
-from streams.frames import FeatureNames, Kind
+from agents.settings import PublishSettings
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.durations import HOUR, MINUTE
+from bidloop_contract.events.kinds import FeatureNames, Kind
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN
 from tests.support.traffic import Traffic

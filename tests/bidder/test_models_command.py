@@ -9,11 +9,11 @@ from click.testing import CliRunner
 from bidloop.bidder import Model
 from bidloop.commands.models import command
 from bidloop.config import load_config
-from streams.errors import InputError
-from streams.kafka.cluster import Cluster
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.kafka.topics import ensure_topics
 from streams.kafka.control import read_control
 from streams.kafka.model_writer import ModelWriter
-from streams.kafka.topics import ensure_topics
 from tests.support.kafka import wait_for
 from tests.support.versions import ModelTopic, make_version
 

@@ -6,7 +6,7 @@ import pytest
 
 from bidloop.bidder import Bidder, Campaign, FirstGuess, MemoryLedger, Model
 from bidloop.bidder.openrtb import NoticeUrls, answer, read_request
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 SHOES = {"name": "shoes", "advertiser": "a.example", "target_cpa": 1, "daily_budget": 1e4}
 FORMATS = {

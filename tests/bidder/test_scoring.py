@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from bidloop.bidder import Model, RowError, VersionError
 from bidloop.bidder.scoring.rows import RowEncoder
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
-from streams.frames import Kind
-from streams.sources import Sources
 from tests.support.versions import altered, broken_versions, make_version, run_bare
 
 VERSION = make_version(3)

@@ -8,7 +8,7 @@ from bidloop.config import load_config
 from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy, run_policy
 from bidloop.simulator.auctions.events import write_logs
 from bidloop.simulator.auctions.visits import visits_by_hour
-from streams.frames import Kind
+from bidloop_contract.events.kinds import Kind
 from streams.logs import open_logs
 
 SMALL = MarketSettings(days=3, visits_a_day=400, lot=100, slots=2, conversion_days=1, target_cpa=8)

@@ -12,7 +12,7 @@ import pytest
 from bidloop.bidder import Model
 from bidloop.config import load_config
 from bidloop.simulator import simulate
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.examples import example_config
 from tests.support.stages import backtest, variant
 

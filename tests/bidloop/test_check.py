@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from bidloop.checking import survey
 from bidloop.cli import cli
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.examples import example_config
 from tests.support.logs import FUNNEL, funnel_rows, write_funnel
 

@@ -24,14 +24,14 @@ import pytest
 from click.testing import CliRunner
 
 import bidloop
+from bidloop.bidder import openrtb
 from bidloop.cli import cli
 from bidloop.collector import route_token
 from bidloop.config import load_config
-from streams import openrtb
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Cluster
 from streams.decoding.codec import Decoder
-from streams.errors import InputError
-from streams.frames import Kind
-from streams.kafka.cluster import Cluster
 from streams.kafka.partitioning import partition_of
 from tests.support.kafka import Broker, free_port, wait_for
 from tests.support.logs import filled, micros

@@ -12,8 +12,8 @@ from bidloop.comparing import compare, entries, print_comparison
 from bidloop.comparing.entries import Contest, Labels
 from bidloop.config import load_config
 from bidloop.simulator import World, simulate
+from bidloop_contract.errors import InputError
 from online_models.metrics import log_losses
-from streams.errors import InputError
 from streams.logs import open_logs
 from tests.support.outcomes import auctions, write_outcomes
 

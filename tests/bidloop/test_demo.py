@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from bidloop import demo
 from bidloop.commands.demo import command
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 
 @pytest.mark.slow

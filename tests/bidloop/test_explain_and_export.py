@@ -12,9 +12,9 @@ from agents.publishing.publisher import Publisher
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.cli import cli
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.manifest import Version
 from streams.kafka.model_writer import ModelWriter
-from streams.manifest import Version
 from tests.support.cuts import Toy
 from tests.support.versions import ModelTopic
 

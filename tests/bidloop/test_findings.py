@@ -19,7 +19,7 @@ from bidloop.backtesting import run_backtest
 from bidloop.commands.findings import command
 from bidloop.config import load_config
 from bidloop.findings import tally
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from streams.logs import open_logs
 
 DAY, MIDNIGHT = 86_400, 1_736_121_600

@@ -9,7 +9,7 @@ from bidloop import backtest
 from bidloop.cli import cli
 from bidloop.guessing import guess_config
 from bidloop.simulator import simulate
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.examples import example_config
 from tests.support.logs import as_csv, funnel_rows, write_files
 

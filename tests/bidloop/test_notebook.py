@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import bidloop
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.logs import FUNNEL, funnel_rows, write_funnel
 
 ROWS = funnel_rows()

@@ -12,8 +12,8 @@ from bidloop.collector.bodies import Refused
 from bidloop.collector.intake import Intake
 from bidloop.collector.postbacks import Postbacks
 from bidloop.config import parse_config
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
-from streams.frames import Kind
 from tests.support.logs import filled, micros
 
 T = micros("2024-03-20T10:00Z")

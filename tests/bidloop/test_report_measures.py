@@ -7,8 +7,8 @@ import pytest
 from sklearn import metrics as reference
 
 from bidloop.report import measure, outcomes
-from streams.durations import DAY
-from streams.frames import Kind
+from bidloop_contract.durations import DAY
+from bidloop_contract.events.kinds import Kind
 from tests.support.outcomes import START, auctions, write_outcomes
 
 ROWS = auctions().with_columns(

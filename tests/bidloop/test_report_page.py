@@ -5,8 +5,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from bidloop.report import measure, write_report
-from streams.durations import DAY, HOUR, format_time
-from streams.frames import Kind
+from bidloop_contract.durations import DAY, HOUR, format_time
+from bidloop_contract.events.kinds import Kind
 from tests.support.needs import need
 from tests.support.outcomes import START, auctions, write_outcomes
 

@@ -11,9 +11,9 @@ from bidloop.simulator import HELD_OUT, START, TUNING, WORLDS, Outage, World, lo
 from bidloop.simulator.delivery import Delivery
 from bidloop.simulator.market import Market
 from bidloop.simulator.orders import Buyers, Orders
-from streams.durations import DAY, HOUR, MINUTE
-from streams.errors import InputError
-from streams.frames import Kind
+from bidloop_contract.durations import DAY, HOUR, MINUTE
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 
 BUSY = replace(WORLDS["messy"], click_rate=0.4, conversion_rate=0.3, huge_orders=0)
 KINDS = ("impressions", "clicks", "conversions")

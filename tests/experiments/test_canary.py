@@ -12,13 +12,13 @@ from bidloop.bidder import Model
 from bidloop.bidder.scoring import follower
 from bidloop.commands.models import command
 from bidloop.config import load_config
-from streams.durations import HOUR
-from streams.experiment import Canary, Experiment
-from streams.kafka.cluster import Cluster, open_producer
-from streams.kafka.model_topic import Catalog
+from bidloop_contract.durations import HOUR
+from bidloop_contract.kafka.cluster import Cluster, open_producer
+from bidloop_contract.kafka.model_topic import Catalog
+from bidloop_contract.kafka.topics import ensure_topics
+from bidloop_contract.models.experiment import Canary, Experiment
 from streams.kafka.model_writer import ModelWriter
 from streams.kafka.reports import LearnerReport, send_report
-from streams.kafka.topics import ensure_topics
 from tests.experiments.test_cells import UPLIFT, experiment, user_in
 from tests.experiments.test_guardrails import arm
 from tests.support.kafka import wait_for

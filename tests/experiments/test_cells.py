@@ -14,9 +14,9 @@ from bidloop.bidder import Campaign, CellBidder, MemoryLedger, Model, Request, R
 from bidloop.bidder.paying.account import BudgetAccount
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import parse_config
-from online_models.uplift import Uplift
-from streams.errors import InputError
-from streams.experiment import Canary, Experiment, bucket
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.experiment import Canary, Experiment, bucket
+from bidloop_contract.models.uplift import Uplift
 from tests.support.kafka import wait_for
 from tests.support.versions import altered, make_version
 

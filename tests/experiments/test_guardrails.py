@@ -7,8 +7,8 @@ from agents.experiment_settings import CanarySettings
 from agents.learning.canary_tally import SUMS, CanaryTally
 from agents.publishing.guardrails import rate_ratio, rule
 from benchmarks.experiments import canary_endings
+from bidloop_contract.durations import HOUR, MINUTE
 from streams.columns import pack_tree, unpack_tree
-from streams.durations import HOUR, MINUTE
 from tests.support.timeline import at, click, conversion, impression, join, moment, plan_of
 
 

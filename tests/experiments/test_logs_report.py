@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from bidloop.commands.experiment import command
 from bidloop.config import load_config
 from bidloop.experiments.pending import Pending
-from online_models.uplift import Uplift
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.uplift import Uplift
 
 START, DAY = 1_767_225_600, 86_400
 LOGS = """

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from bidloop.commands.experiment import command
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 ASK = ("--cell", "arm", "--control", "off", "--outcome", "spend")
 

@@ -5,7 +5,8 @@ import polars as pl
 import pytest
 
 from bidloop.experiments.qini import qini, top_shares, uplift_of
-from online_models.uplift import MAX_WEIGHTS, Uplift, UpliftLearner
+from bidloop_contract.models.uplift import MAX_WEIGHTS, Uplift
+from online_models.uplift import UpliftLearner
 
 
 def shoppers(n, seed=0):

@@ -1,6 +1,6 @@
 import pytest
 
-from streams.pseudonyms import KEY_VARIABLE
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY
 
 

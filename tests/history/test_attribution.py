@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 import bidloop
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.history import bought, clicked, frames_of, history_of, shown
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

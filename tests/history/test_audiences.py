@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from bidloop.simulator import WORLDS, simulate
-from streams.errors import InputError
-from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 from tests.support.history import KEY, bidloop, files_holding
 
 pytestmark = pytest.mark.slow

@@ -15,14 +15,14 @@ from bidloop.bidder import Model, Profiles
 from bidloop.config import load_config
 from bidloop.history.logs import UserLogs
 from bidloop.simulator import START, WORLDS, simulate
+from bidloop_contract.durations import DAY, MINUTE
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
+from bidloop_contract.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
+from bidloop_contract.store import Store
 from online_models.hashing import murmur3
 from state.profiles import ProfileStore
-from state.store import Store
-from streams.durations import DAY, MINUTE
-from streams.frames import Kind
 from streams.logs import open_logs, timeline
-from streams.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
-from streams.pseudonyms import KEY_VARIABLE
 from tests.support.history import files_holding
 from tests.support.stages import backtest
 

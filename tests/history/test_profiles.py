@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 
 from agents.profiling.profiler import Profiler
 from agents.profiling.updates import update
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.durations import DAY, HOUR, SECOND
+from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.acts import Act, tag_of
+from bidloop_contract.profiles.reading import Reading, cohort_token
+from bidloop_contract.profiles.record import decode, encode, record_type
+from bidloop_contract.profiles.rules import Rule
+from bidloop_contract.store import Store
 from state.profiles import ProfileStore
-from state.store import Store
-from streams.activity import Act, Activity, tag_of
-from streams.durations import DAY, HOUR, SECOND
-from streams.errors import InputError
-from streams.profiles.reading import Reading, cohort_token
-from streams.profiles.record import decode, encode, record_type
-from streams.profiles.rules import Rule
-from streams.profiles.settings import HistorySettings
+from streams.activity import Activity
 from tests.support.history import bought, clicked, config_for, history_of, shown
 
 SETTINGS = HistorySettings()

@@ -8,8 +8,8 @@ from agents.live.joiner import ceiling
 from agents.live.joiner.ceiling import Ceiling
 from agents.live.observing.feeds import fates_of, feed_problems
 from agents.live.observing.recent import SEEN, Recent
-from streams.durations import DAY, HOUR, MINUTE
-from streams.frames import Kind
+from bidloop_contract.durations import DAY, HOUR, MINUTE
+from bidloop_contract.events.kinds import Kind
 from streams.kafka.reports import JoinerReport
 
 

@@ -16,9 +16,9 @@ from bidloop import Producer
 from bidloop.bidder import Profiles, WrongShardError, shard_of
 from bidloop.history.population import population_of_logs
 from bidloop.simulator import START, WORLDS, simulate
-from streams.durations import DAY
-from streams.profiles.record import decode, record_type
-from streams.pseudonyms import KEY_VARIABLE, Pseudonyms
+from bidloop_contract.durations import DAY
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
+from bidloop_contract.profiles.record import decode, record_type
 from tests.support.history import KEY, files_holding
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import BIDLOOP, SHORT_WINDOWS, Loop, event, outcome

@@ -8,9 +8,9 @@ import zlib
 import pytest
 from kafka import KafkaAdminClient
 
-from streams.durations import format_time
-from streams.kafka.cluster import client_options, open_producer
-from streams.kafka.topics import ensure_topics
+from bidloop_contract.durations import format_time
+from bidloop_contract.kafka.cluster import client_options, open_producer
+from bidloop_contract.kafka.topics import ensure_topics
 from tests.support.live import SHORT_WINDOWS, Loop, event, outcome
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow]

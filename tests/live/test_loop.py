@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from bidloop.simulator import START
-from streams.durations import DAY
+from bidloop_contract.durations import DAY
 from tests.support.examples import example_config
 from tests.support.live import Loop, outcome
 

@@ -20,12 +20,13 @@ from agents.live.consuming.faust_hooks import Assignor, SliceApp
 from agents.live.cut_topic import CutAssembler, CutName
 from agents.live.learning import thin_out
 from agents.live.observing.log_lines import log_to_stderr
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.durations import DAY, HOUR, MINUTE
+from bidloop_contract.events.kinds import Kind
 from state.checkpoints import Checkpoint
-from streams.durations import DAY, HOUR, MINUTE
-from streams.frames import Kind, LogSlice
+from streams.frames import LogSlice
 from streams.kafka.partitioning import partition_of
 from streams.kafka.replay import stretches
-from streams.kafka.settings import KafkaSettings
 from tests.support.needs import need
 
 

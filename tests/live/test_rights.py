@@ -10,10 +10,10 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model, Profiles
 from bidloop.simulator import WORLDS, simulate
-from streams.errors import InputError
-from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE, KafkaSettings
-from streams.kafka.topics import ensure_topics, repair_topics
-from streams.pseudonyms import KEY_VARIABLE
+from bidloop_contract.config.kafka import PASSWORD_VARIABLE, USERNAME_VARIABLE, KafkaSettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.topics import ensure_topics, repair_topics
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY, bidloop
 from tests.support.kafka import Broker, wait_for, with_scram_listener
 from tests.support.live import Loop, outcome

@@ -7,7 +7,7 @@ import pytest
 from kafka import KafkaAdminClient
 from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
 
-from streams.kafka.settings import PASSWORD_VARIABLE, USERNAME_VARIABLE
+from bidloop_contract.config.kafka import PASSWORD_VARIABLE, USERNAME_VARIABLE
 from tests.support.kafka import Broker, with_scram_listener
 from tests.support.live import Loop, outcome
 from tests.support.needs import need

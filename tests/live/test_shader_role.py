@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import Shader, SharedShader
-from streams.kafka.cluster import Cluster
+from bidloop_contract.kafka.cluster import Cluster
+from bidloop_contract.kafka.shading_topics import TornShaderError, read_shader, shader_records
+from bidloop_contract.kafka.topics import ensure_topics
 from streams.kafka.outbox import Outbox
-from streams.kafka.shading_topics import TornShaderError, read_shader, write_shader
-from streams.kafka.topics import ensure_topics
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import Loop
 
@@ -62,7 +62,10 @@ def test_a_reader_gets_the_last_whole_shader_of_any_size(broker, tmp_path):
         with Cluster(kafka) as cluster:
             assert read_shader(cluster) is None
             crashing = Outbox(kafka, "shader")
-            write_shader(crashing, kafka, data, offsets={0: 5}, auctions=5, rejected=0)
+            records = shader_records(data, offsets={0: 5}, auctions=5, rejected=0)
+            with crashing.transaction():
+                for key, value in records.items():
+                    crashing.send(kafka.topic("shading"), value, key)
             with pytest.raises(ZeroDivisionError), crashing.transaction():
                 crashing.send(kafka.topic("shading"), b"half", b"part/0").get(30)
                 raise ZeroDivisionError

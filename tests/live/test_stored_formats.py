@@ -13,9 +13,9 @@ import pytest
 from bidloop.bidder import Model, Pacer, Profiles, Shader, SharedShader, SqliteLedger
 from bidloop.report import write_report
 from bidloop.simulator import START
-from streams.durations import DAY
-from streams.kafka.topics import ensure_topics
-from streams.pseudonyms import KEY_VARIABLE
+from bidloop_contract.durations import DAY
+from bidloop_contract.kafka.topics import ensure_topics
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from tests.support.history import KEY
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome

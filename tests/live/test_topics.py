@@ -7,8 +7,8 @@ import pytest
 from kafka import KafkaAdminClient, TopicPartition
 from kafka.admin import ConfigResource
 
-from streams.kafka.cluster import client_options
-from streams.kafka.topics import ensure_topics
+from bidloop_contract.kafka.cluster import client_options
+from bidloop_contract.kafka.topics import ensure_topics
 from tests.support.kafka import wait_for
 from tests.support.live import SHORT_WINDOWS, Loop, event
 

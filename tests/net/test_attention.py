@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bidloop_contract.config.history import SEQUENCE
+from bidloop_contract.events.kinds import FeatureNames
 from online_models.layout import Field, Layout, Source
 from online_models.net import network
 from online_models.net.adamw import AdamW
-from streams.frames import FeatureNames
-from streams.profiles.settings import SEQUENCE
 from tests.support.cuts import FEATURES, Toy, busy_student, exported
 
 VERTICALS, LENGTH = 24, 6

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from agents.feature_settings import FeatureSettings
 from agents.joining.encoding import encode
 from agents.plan import Plan
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from online_models.export.front import SLOTS, add_front
 from online_models.export.graph import Graph, Session
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.slot_table import SlotTable
 from online_models.snapshot import HEADS
-from streams.frames import FeatureNames, Kind, feature_column
 from tests.support.cuts import Toy, busy_student, exported
 
 NAMES = FeatureNames(categorical=("site", "seller"), multi_valued=("tags",), numeric=("age", "bid"))

@@ -6,10 +6,11 @@ from sklearn.utils import murmurhash3_32
 from agents.feature_settings import FeatureSettings
 from agents.joining.encoding import encode
 from agents.plan import Plan
+from bidloop_contract.durations import DAY, HOUR
+from bidloop_contract.events.kinds import FeatureNames, Kind
 from online_models.layout import NO_SLOT
 from online_models.slot_table import SWEEPS_TO_FORGET, SlotTable
-from streams.durations import DAY, HOUR
-from streams.frames import EVENT_SCHEMA, FeatureNames, Kind
+from streams.frames import EVENT_SCHEMA, feature_schema
 
 NAMES = FeatureNames(categorical=("site",), numeric=("floor",), multi_valued=("tags",))
 
@@ -24,7 +25,7 @@ class Table:
 
     def indexes(self, name, sighted=True, **columns):
         columns = {k if k in EVENT_SCHEMA else f"features.{k}": v for k, v in columns.items()}
-        frame = pl.DataFrame(columns, schema_overrides=dict(EVENT_SCHEMA) | NAMES.schema())
+        frame = pl.DataFrame(columns, schema_overrides=dict(EVENT_SCHEMA) | feature_schema(NAMES))
         zero = pl.lit(0, pl.Int64)
         frame = frame.with_columns(id=pl.lit("a"), received=zero, time=pl.coalesce("^time$", zero))
         events = encode(self.plan, Kind.IMPRESSION, frame, keep_ids=False)

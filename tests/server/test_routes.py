@@ -10,7 +10,7 @@ import bidloop.server
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.server.settings import ServerSettings
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.server import ThreadedServer, read_answer
 
 TOKEN = "a-token-for-tests"

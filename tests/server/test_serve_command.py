@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from bidloop.commands.serve import command
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.kafka import wait_for
 from tests.support.server import serve_process
 from tests.support.versions import ModelTopic, make_version

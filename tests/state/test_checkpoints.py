@@ -6,10 +6,10 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from bidloop_contract.errors import InputError
 from state.checkpoints import Checkpoints, DamagedCheckpointError
 from state.slots import claim_slot
 from state.stamp import Stamp
-from streams.errors import InputError
 from tests.support.kafka import free_port
 
 

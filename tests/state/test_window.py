@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from bidloop_contract.store import Store
 from state import blocks
-from state.store import Store
 from state.window import Window
 
 RECORD = np.dtype([("key", "<u8"), ("opened", "<i8"), ("payload", "<i8", (20,))])

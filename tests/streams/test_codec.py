@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bidloop_contract.events.json_values import decode_object
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.schemas import SCHEMAS
 from streams.decoding.codec import Decoder, encode
-from streams.decoding.json_values import decode_object
-from streams.events import SCHEMAS
-from streams.frames import Kind
 from tests.support.logs import FUNNEL, filled, micros, read, sources_of, write_funnel
 
 NOW = micros("2024-06-01T00:00Z")

@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime, timedelta
 import polars as pl
 import pytest
 
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.events.schemas import Conversion
 from streams.decoding.codec import Decoder
-from streams.events import Conversion
-from streams.frames import FeatureNames, Kind
 from tests.support.logs import micros, read, sources_of
 
 TABLES = '[clicks]\nfiles = "c"\n[conversions]\nfiles = "o"\n'

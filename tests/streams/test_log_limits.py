@@ -15,7 +15,7 @@ import pytest
 import zstandard
 
 from bidloop.guessing import guess_config
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.formats import VARIANTS
 from tests.support.logs import as_csv, funnel_rows, read, write_files
 

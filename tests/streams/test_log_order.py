@@ -6,9 +6,9 @@ import tomllib
 
 import pytest
 
-from streams.errors import InputError
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.errors import InputError
 from streams.logs import open_logs, ordering, text, timeline
-from streams.sources import Sources
 from tests.support.examples import EXAMPLES, example_config
 from tests.support.logs import read, sources_of, write_files
 

@@ -6,7 +6,7 @@ import pytest
 import zstandard
 from pydantic import ValidationError
 
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 from tests.support.logs import micros, read, sources_of
 
 CLICKS = '[clicks]\nfiles = ["c*.csv"]\nconverted_at = "at"\nfeatures = ["site"]\n'

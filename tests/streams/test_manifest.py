@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from streams.kafka.model_topic import Catalog
-from streams.manifest import Manifest, Version, VersionError
+from bidloop_contract.kafka.model_topic import Catalog
+from bidloop_contract.models.manifest import Manifest, Version, VersionError
 from tests.support.versions import make_version
 
 VERSION = make_version()

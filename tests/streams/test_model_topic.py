@@ -4,10 +4,10 @@ import pytest
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import KafkaError
 
-from streams.errors import InputError
-from streams.kafka.model_topic import CHUNK_BYTES, Catalog, ModelReader
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.model_topic import CHUNK_BYTES, Catalog, ModelReader
+from bidloop_contract.models.manifest import VersionError
 from streams.kafka.model_writer import ModelWriter
-from streams.manifest import VersionError
 from tests.support.versions import ModelTopic, altered, make_version
 
 pytestmark = pytest.mark.kafka

@@ -3,13 +3,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streams.columns import pack, unpack
+from bidloop.producer.packer import packed_events
+from bidloop_contract.arrays import pack, unpack
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.packed import MARK as PACKED
+from bidloop_contract.events.schemas import Impression
+from bidloop_contract.limits import RECORD_BYTES
 from streams.decoding import packing
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.unpacking import column_types, unpacked, unpacked_together
-from streams.frames import Kind
-from streams.kafka.outbox import RECORD_BYTES
-from streams.sources import Sources
 
 SOURCES = Sources(
     impressions={"features": ["site"], "numeric": ["age"], "multi_valued": ["tags"]}, clicks={}
@@ -85,9 +88,9 @@ def test_large_frames_are_cut_into_records_that_a_broker_takes_and_keep_their_or
 )
 def test_a_damaged_record_is_rejected_and_the_next_is_read(damage):
     (good,) = packing.packed(frame_of([{"id": "secret", "time": NOW, "received": NOW}]))
-    arrays, facts = unpack(good[len(packing.MARK) :])
+    arrays, facts = unpack(good[len(PACKED) :])
     damage(arrays, facts)
-    frame, refused = decode([packing.MARK + pack(arrays, facts), good[:-9], packing.MARK, good])
+    frame, refused = decode([PACKED + pack(arrays, facts), good[:-9], PACKED, good])
     assert frame["position"].to_list() == [3] and [r.position for r in refused] == [0, 1, 2]
     assert not any("secret" in rejection.problem for rejection in refused)
 
@@ -103,10 +106,26 @@ def test_records_are_read_together_as_they_are_alone(rows, reversals):
 
 def test_two_records_whose_faults_cancel_out_are_both_rejected():
     (good,) = packing.packed(frame_of([{"id": "abc", "time": NOW, "received": NOW}]))
-    arrays, facts = unpack(good[len(packing.MARK) :])
+    arrays, facts = unpack(good[len(PACKED) :])
     long = arrays | {"id/texts": arrays["id/texts"] * 2}
     no_time = arrays | {"time": arrays["time"][:0], "id": arrays["id"].repeat(3)}
     two_times = arrays | {"time": arrays["time"].repeat(2)}
     for pair in ((long, no_time), (two_times, no_time)):
-        frame, refused = decode([*(packing.MARK + pack(each, facts) for each in pair), good])
+        frame, refused = decode([*(PACKED + pack(each, facts) for each in pair), good])
         assert frame["id"].to_list() == ["abc"] and [r.position for r in refused] == [0, 1]
+
+
+@pytest.mark.slow
+@settings(max_examples=60)
+@given(st.lists(ROW, min_size=1, max_size=6))
+def test_a_producer_packs_what_it_would_send_as_json(rows):
+    def event(row):
+        features = {name[9:]: value for name, value in row.items() if name.startswith("features.")}
+        return Impression.read(row | {"id": "a", "time": NOW, "features": features}, NAMES)
+
+    events = [event(row) for row in rows]
+    found, refused = decode(packed_events(events, NOW))
+    expected, _ = decode([each.to_json() for each in events])
+    assert not refused and len(found) == len(rows)
+    for name in set(expected.columns) - {"position"}:
+        assert found[name].to_list() == expected[name].to_list()

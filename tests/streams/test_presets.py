@@ -4,12 +4,13 @@ import tomllib
 
 import pytest
 
+from bidloop.bidder import openrtb
 from bidloop.config import parse_config
-from streams import openrtb
+from bidloop_contract.config.source_tables import Conversions, Impressions
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.openrtb import requests
 from streams.decoding.codec import Decoder
-from streams.errors import InputError
-from streams.frames import Kind
-from streams.source_tables import Conversions, Impressions
 from tests.support.examples import EXAMPLES
 from tests.support.logs import filled, micros, read, sources_of
 
@@ -163,5 +164,5 @@ def test_the_manuals_configs_are_valid_and_it_names_every_setting_and_feature(tm
     assert len(configs) == 7
     for config in configs:
         parse_config(tomllib.loads(config), folder=tmp_path)
-    names = {*Impressions.model_fields, *Conversions.model_fields, *openrtb.requests.CATEGORICAL}
+    names = {*Impressions.model_fields, *Conversions.model_fields, *requests.CATEGORICAL}
     assert {name for name in names if not re.search(rf"[`\n]{name}[` ]", manual)} == set()

@@ -10,9 +10,9 @@ from kafka.partitioner.default import murmur2
 from sklearn.utils import murmurhash3_32
 
 from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
+from bidloop_contract.events.feature_text import NO_ID
 from streams.decoding.cells import read_id
 from streams.decoding.text_views import whole_numbers
-from streams.feature_text import NO_ID
 
 TEXTS = st.lists(st.none() | st.text("ab09é€:/", max_size=18), max_size=40)
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bidloop_contract.events.time_styles import TimeStyle, check_time_format, parse_time
 from streams.decoding.cells import is_never
-from streams.decoding.time_styles import TimeStyle, check_time_format, parse_time
 from streams.decoding.times import NO_TIME, read_times
 from tests.support.logs import micros, read
 

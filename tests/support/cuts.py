@@ -7,6 +7,8 @@ import numpy as np
 from agents.feature_settings import FeatureSettings
 from agents.learning.cuts import Cut, Labelled, Traffic
 from agents.plan import Plan
+from bidloop_contract.durations import DAY, HOUR
+from bidloop_contract.events.kinds import FeatureNames, Kind
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
 from online_models.layout import NO_SLOT, Source
@@ -17,8 +19,6 @@ from online_models.net.lessons import lessons_of
 from online_models.net.slot_index import SlotIndex
 from online_models.net_settings import NetSettings
 from online_models.snapshot import HEADS, Link, Scorer, Snapshot
-from streams.durations import DAY, HOUR
-from streams.frames import FeatureNames, Kind
 
 SHARES = np.array([0.5, 0.3, 0.2], np.float32)
 CAMPAIGNS = ["spring", "夏", "autumn", "winter"]

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from bidloop.cli import cli
 from bidloop.config import parse_config
 from bidloop.history.logs import UserLogs
-from streams.frames import Kind
+from bidloop_contract.events.kinds import Kind
 from streams.logs import open_logs
 from tests.support.timeline import moment
 

@@ -18,8 +18,8 @@ from kafka.errors import KafkaError
 
 from bidloop.config import load_config
 from bidloop.live_status import read_status
-from streams.errors import InputError
-from streams.kafka.cluster import Cluster, open_producer
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Cluster, open_producer
 from streams.kafka.marks import MARK_KEY, Tick
 from tests.support.kafka import wait_for
 
@@ -162,7 +162,7 @@ class Loop:
         return run_backtest(self.config, logs, self.folder / name, report=False)
 
     def replay(self, **options):
-        from bidloop.producing.replaying import replay_logs
+        from bidloop.replay import replay_logs
         from streams.logs import open_logs
 
         scratch = self.folder / f"replay-{uuid.uuid4().hex[:8]}"

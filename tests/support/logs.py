@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 
 import polars as pl
 
+from bidloop_contract.config.sources import Sources
 from streams.logs import open_logs
-from streams.sources import Sources
 
 START = datetime(2024, 3, 20, tzinfo=UTC)
 

@@ -5,8 +5,8 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from agents.joining.counts import Counts
-from streams.durations import DAY, HOUR
-from streams.frames import Kind
+from bidloop_contract.durations import DAY, HOUR
+from bidloop_contract.events.kinds import Kind
 
 START = 20_000 * DAY
 EDGES = {"1h": HOUR, "1d": DAY, "3d": 3 * DAY}

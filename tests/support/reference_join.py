@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from streams.frames import Kind
+from bidloop_contract.events.kinds import Kind
 
 
 class ReferenceJoin:

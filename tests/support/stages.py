@@ -14,7 +14,7 @@ from agents.learning.feedback import converters_of
 from agents.learning.learner import Learner
 from bidloop.backtesting import run_backtest
 from bidloop.config import load_config
-from state.store import Store
+from bidloop_contract.store import Store
 from streams.kafka.partitioning import partition_of
 from streams.logs import open_logs
 

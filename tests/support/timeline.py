@@ -6,15 +6,16 @@ import polars as pl
 
 from agents.joining.joiner import Joiner
 from agents.plan import Plan
-from agents.settings import JoinSettings
-from state.store import Store
-from streams.durations import DAY, parse_duration
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.durations import DAY, parse_duration
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.store import Store
 from streams.examples import Examples
-from streams.frames import EVENT_SCHEMA, FeatureNames, Kind
+from streams.frames import EVENT_SCHEMA, feature_schema
 
 ORIGIN = 20_000 * DAY
 NAMES = FeatureNames(categorical=("site",))
-SCHEMA = dict(EVENT_SCHEMA) | NAMES.schema()
+SCHEMA = dict(EVENT_SCHEMA) | feature_schema(NAMES)
 
 
 def impression(id, site="news", **fields):

@@ -6,7 +6,7 @@ from itertools import groupby
 import polars as pl
 from kafka import KafkaAdminClient
 
-from streams.kafka.cluster import Cluster, client_options, open_producer
+from bidloop_contract.kafka.cluster import Cluster, client_options, open_producer
 from tests.support.kafka import wait_for
 
 SCHEMA = {

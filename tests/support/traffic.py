@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from streams.durations import HOUR
+from bidloop_contract.durations import HOUR
 from tests.support.stages import backtest
 from tests.support.timeline import ORIGIN
 

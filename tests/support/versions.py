@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient, KafkaProducer
 from onnx import TensorProto, helper, numpy_helper
 
 from bidloop.bidder.scoring.scorer import onnxruntime  # with its telemetry off
-from streams.manifest import ExampleRow, Manifest, Version
+from bidloop_contract.models.manifest import ExampleRow, Manifest, Version
 
 CATEGORICAL = ("campaign", "site", "tags", "tags", "tags")
 NUMERIC = ("floor",)

@@ -20,12 +20,12 @@ from agents.learning.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Window
 from agents.learning.guard.watches import CLICKS, CONVERSIONS, EVERYONE
 from agents.learning.ledger import Ledger
 from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE, SECOND
+from bidloop_contract.events.kinds import Kind
 from online_models.funnel import Funnel
 from online_models.snapshot import HEADS
-from streams.columns import Array
-from streams.durations import MINUTE, SECOND
 from streams.examples import NEVER, Examples, Fact
-from streams.frames import Kind
 
 MAX_HELD = 250_000
 """Labels of each feed. Of more, a random sample is held."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agents.learning.guard.watches import CLICKS, SUSPICIOUS
-from streams.durations import HOUR
+from bidloop_contract.durations import HOUR
 
 FEEDS = "clicks", "conversions"
 

@@ -9,7 +9,7 @@ from agents.learning.feedback import is_scored
 from agents.learning.guard.rulings import ADVERTISER, PUBLISHER
 from agents.learning.guard.watches import EVERYONE, OPEN, WATCH
 from agents.plan import Plan
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.examples import Examples, Fact
 
 _ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("named", "?"), ("since", "i8")], align=True)

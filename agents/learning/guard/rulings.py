@@ -22,8 +22,8 @@ from agents.learning.guard.watches import (
     SUSPICIOUS,
 )
 from agents.settings import OutageSettings
-from streams.columns import Array
-from streams.durations import DAY
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY
 
 ADVERTISER, PUBLISHER = 1, 2
 """What a watch is of, beside EVERYONE."""

@@ -12,8 +12,8 @@ from agents.learning.guard.watches import (
     flow_until,
     observe,
 )
-from streams.columns import Array
-from streams.durations import HOUR
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import HOUR
 from streams.examples import Fact
 from streams.kernels import kernel, step
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from streams.columns import Array
-from streams.durations import DAY, HOUR
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY, HOUR
 from streams.kernels import kernel, step
 
 CLICKS, CONVERSIONS = range(2)

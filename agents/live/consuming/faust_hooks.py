@@ -27,9 +27,9 @@ from faust.types import TP, ConsumerMessage
 
 from agents.live.consuming.fetches import Slice, Slices
 from agents.live.consuming.record_batches import Fetched
-from streams.kafka.cluster import Partition
+from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.kafka.cluster import Partition
 from streams.kafka.records import Record, Records
-from streams.kafka.settings import KafkaSettings
 
 _FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000

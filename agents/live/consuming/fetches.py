@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from streams.kafka.cluster import Partition
+from bidloop_contract.kafka.cluster import Partition
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from aiokafka.errors import CorruptRecordException, UnsupportedCodecError
 from aiokafka.record.memory_records import MemoryRecords
 from crc32c import crc32c
 
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.kafka.records import KEY, OFFSET, PADDING, TIMESTAMP, VALUE, Records
 from streams.kernels import kernel, step
 

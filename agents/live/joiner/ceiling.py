@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from agents.live.joiner.journal import Restamp
-from streams.columns import Array
-from streams.durations import MINUTE
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE
 from streams.kafka.reports import now
 
 _TOLERANCE = MINUTE

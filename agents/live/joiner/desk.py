@@ -21,11 +21,12 @@ from agents.live.joiner.journal import Entry, Move, Sent, read_journal
 from agents.live.joiner.progress import Progress, check_rekeying
 from agents.live.observing.feeds import fates_of
 from agents.live.stored_desk import StoredDesk
-from streams.durations import HOUR
+from bidloop_contract.durations import HOUR
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.limits import RECORD_BYTES
 from streams.examples import NEVER, Parcel
-from streams.frames import Kind, Rejection
+from streams.frames import Rejection
 from streams.kafka.activity_topic import send_activity
-from streams.kafka.outbox import RECORD_BYTES
 from streams.kafka.reports import JoinerReport, known_time, now
 
 _BUFFERED_EVENTS = 100_000

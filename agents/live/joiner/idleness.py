@@ -7,9 +7,9 @@ from agents.live.consuming.fetches import Slices
 from agents.live.joiner.intake import Intake
 from agents.live.joiner.journal import Move
 from agents.live.service import Service
-from streams.durations import SECOND
-from streams.frames import Kind
-from streams.kafka.cluster import Cluster, Partition
+from bidloop_contract.durations import SECOND
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Cluster, Partition
 from streams.kafka.reports import now, read_reports
 
 _SLOW_ANSWER = 2 * SECOND

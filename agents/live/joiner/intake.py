@@ -11,10 +11,11 @@ from agents.joining.joiner import Joiner
 from agents.live.joiner.ceiling import Ceiling
 from agents.live.observing.recent import Recent
 from agents.live.service import Service
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import homes_of
-from streams.errors import InputError
-from streams.frames import Kind, Reason, Rejection
+from streams.frames import Reason, Rejection
 from streams.kafka.marks import MARK_KEY, BadRow, Tick, parse_mark
 from streams.kafka.records import Records
 from streams.kafka.reports import now

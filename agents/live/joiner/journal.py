@@ -8,9 +8,9 @@ import logging
 
 from pydantic import BaseModel
 
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.kafka.cluster import Cluster, Partition
 from streams.examples import NEVER
-from streams.frames import Kind
-from streams.kafka.cluster import Cluster, Partition
 
 _log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from agents.live.joiner.intake import InputState
 from agents.live.joiner.journal import Sent
 from agents.live.service import Service
 from agents.live.stored_desk import StoredProgress
-from streams.errors import InputError
-from streams.frames import Kind
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 
 
 class Progress(StoredProgress):

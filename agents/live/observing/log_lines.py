@@ -6,7 +6,7 @@ import os
 from datetime import UTC, datetime
 from time import monotonic
 
-from streams.kafka.settings import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE
+from bidloop_contract.config.kafka import KEY_PASSWORD_VARIABLE, PASSWORD_VARIABLE
 
 _SECRETS = (PASSWORD_VARIABLE, KEY_PASSWORD_VARIABLE, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _REPEAT_S = 30

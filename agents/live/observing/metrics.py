@@ -8,8 +8,8 @@ from prometheus_client.registry import Collector
 
 from agents.live.observing.feeds import feed_problems
 from agents.live.role import Role
+from bidloop_contract.durations import SECOND
 from state.migrations import upgrade_outage
-from streams.durations import SECOND
 from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
 
 METRICS = {

@@ -13,7 +13,7 @@ from prometheus_client import generate_latest as render
 
 from agents.live.observing.metrics import RoleMetrics
 from agents.live.role import Role
-from streams.errors import InputError
+from bidloop_contract.errors import InputError
 
 _USUAL_PORTS = range(9464, 9496)
 _STUCK_S = 600

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from streams.durations import HOUR
+from bidloop_contract.durations import HOUR
 
 SEEN = "seen"
 """The key that counts every event whose fate is known."""

@@ -12,7 +12,7 @@ from bidloop.bidder.choosing.retrieval import AdIndex, Scoring
 from bidloop.bidder.scoring.gaps import unwatched
 from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.bidder.scoring.scorer import Scores
-from bidloop.campaigns import Campaign, Format
+from bidloop_contract.config.campaigns import Campaign, Format
 
 _REVENUE = {"p_click", "p_conversion", "value"}
 _SAMPLE = 32

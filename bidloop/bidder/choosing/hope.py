@@ -10,7 +10,7 @@ import numpy as np
 
 from bidloop.bidder.choosing.creatives import Evidence, uniform
 from bidloop.bidder.scoring.rows import Array
-from bidloop.campaigns import Campaign
+from bidloop_contract.config.campaigns import Campaign
 
 _SHARE = 0.25
 _BOLDEST = 8.0  # the greatest factor, for a campaign of which nothing is known

@@ -8,8 +8,8 @@ import numpy as np
 
 from bidloop.bidder.decisions import Profile, Request
 from bidloop.bidder.scoring.rows import Array
-from bidloop.campaigns import Campaign
-from streams.feature_text import text_of
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.events.feature_text import text_of
 
 
 class Targeting:

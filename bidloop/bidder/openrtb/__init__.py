@@ -2,6 +2,15 @@
 
 from bidloop.bidder.openrtb.answers import answer
 from bidloop.bidder.openrtb.notice_urls import Notice, NoticeUrls, notice_price
-from streams.openrtb import billing_url, read_request
+from bidloop_contract.openrtb.billing import billing_url
+from bidloop_contract.openrtb.requests import Opportunity, read_request
 
-__all__ = ["Notice", "NoticeUrls", "answer", "billing_url", "notice_price", "read_request"]
+__all__ = [
+    "Notice",
+    "NoticeUrls",
+    "Opportunity",
+    "answer",
+    "billing_url",
+    "notice_price",
+    "read_request",
+]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from bidloop.bidder.decisions import Decision, Request, Route, Terms
 from bidloop.bidder.openrtb.slots import Json, Slot
-from bidloop.campaigns import Campaign
-from streams.decoding.json_values import follow
-from streams.errors import InputError
-from streams.openrtb.requests import Opportunity, decode_request, items, number, offers_of
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.json_values import follow
+from bidloop_contract.openrtb.requests import Opportunity, decode_request, items, number, offers_of
 
 MAX_IMPRESSIONS = 32
 """Of one request. Any more get no bid."""

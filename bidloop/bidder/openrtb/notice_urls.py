@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bidloop.bidder.decisions import Decision
-from streams.openrtb.billing import open_notice, seal_notice
-from streams.sealing import Seal
+from bidloop_contract.openrtb.billing import open_notice, seal_notice
+from bidloop_contract.sealing import Seal
 
 _SHORTEST_SECRET = 16
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from bidloop.bidder.choosing.targeting import is_among, with_parent_domains, with_parents
-from bidloop.campaigns import Campaign, Format
-from streams.openrtb.requests import MEDIA, items, number
+from bidloop_contract.config.campaigns import Campaign, Format
+from bidloop_contract.openrtb.requests import MEDIA, items, number
 
 Json = dict[str, Any]
 

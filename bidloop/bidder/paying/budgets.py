@@ -13,7 +13,7 @@ from bidloop.bidder.paying.lease import Lease, account_key, renew
 from bidloop.bidder.paying.ledgers.base import Account, FleetLedger
 from bidloop.bidder.paying.notices import Feed
 from bidloop.bidder.scoring.rows import Array
-from bidloop.campaigns import Campaign
+from bidloop_contract.config.campaigns import Campaign
 
 _HOUR_S = 3600
 _IDLE_SYNC_S = 60

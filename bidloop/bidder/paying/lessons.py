@@ -15,7 +15,7 @@ from itertools import islice, takewhile
 from bidloop.bidder.paying.ledgers.base import Fate, FleetLedger
 from bidloop.bidder.paying.notices import Feed, Notices
 from bidloop.bidder.paying.supply_paths import Shading
-from online_models.shading import Context
+from bidloop_contract.models.shading import Context
 
 MAX_WAITING = 100_000
 """In each queue. Further bids teach nothing, which leaves a fair sample, and keep their views."""

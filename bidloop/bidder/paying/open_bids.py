@@ -19,7 +19,7 @@ from bidloop.bidder.paying.lessons import Lesson, Lessons
 from bidloop.bidder.paying.notices import Notices
 from bidloop.bidder.paying.records import Record, Viewers, key_of, pack, unpack
 from bidloop.bidder.paying.supply_paths import Shading
-from streams.openrtb.billing import NOTICE_S
+from bidloop_contract.openrtb.billing import NOTICE_S
 
 _CATCH_UP_S = 60  # after an outage, for the other bidders to store the bids that they made in it
 

@@ -9,7 +9,7 @@ from bidloop.bidder.choosing.creatives import Evidence, draw, propensities
 from bidloop.bidder.decisions import Decision, Profile, Request, Route
 from bidloop.bidder.paying.supply_paths import Shading, best_route
 from bidloop.bidder.scoring.rows import Row
-from bidloop.campaigns import Campaign
+from bidloop_contract.config.campaigns import Campaign
 
 
 class Occasion(NamedTuple):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from bidloop.bidder.decisions import Decision, Route
-from streams.decoding.json_values import to_json
-from streams.pseudonyms import KEY_VARIABLE
-from streams.sealing import Seal
+from bidloop_contract.events.json_values import to_json
+from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
+from bidloop_contract.sealing import Seal
 
 _DAY_S = 86_400
 _WINDOW = -10  # 1 kB, without a header

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from online_models.shading import Context, Quote, Shader
+from bidloop_contract.models.shading import Context, Quote, Shader
 
 _WAITING = 100_000
 _TURN_S = 1.0
@@ -32,7 +32,9 @@ class SharedShader:
         sample: float = 1.0,
         client: Mapping[str, Any] | None = None,
     ) -> None:
-        from streams.kafka.settings import KafkaSettings  # a bidder without Kafka needs no client
+        from bidloop_contract.config.kafka import (
+            KafkaSettings,  # a bidder without Kafka needs no client
+        )
 
         class Settings(KafkaSettings):
             def client_options(self) -> dict[str, Any]:
@@ -93,8 +95,8 @@ class SharedShader:
                 self._stopping.wait(_TURN_S)
 
     def _exchange(self) -> None:
-        from streams.kafka.cluster import TIMEOUT_MS, Cluster, open_producer
-        from streams.kafka.shading_topics import read_shader
+        from bidloop_contract.kafka.cluster import TIMEOUT_MS, Cluster, open_producer
+        from bidloop_contract.kafka.shading_topics import read_shader
 
         kafka, seen, last = self._kafka, None, False
         patience = {"request_timeout_ms": TIMEOUT_MS, "delivery_timeout_ms": 2 * TIMEOUT_MS}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from bidloop.bidder.choosing.creatives import uniform
 from bidloop.bidder.decisions import Route
-from online_models.shading import Context, Quote
+from bidloop_contract.models.shading import Context, Quote
 
 _TRIAL_SHARE = 0.02  # or a route that has become better would never be found out
 

@@ -9,9 +9,9 @@ from typing import Self
 
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
-from online_models.uplift import Uplift
-from streams.experiment import Canary, Cell, Experiment
-from streams.manifest import Version, VersionError
+from bidloop_contract.models.experiment import Canary, Cell, Experiment
+from bidloop_contract.models.manifest import Version, VersionError
+from bidloop_contract.models.uplift import Uplift
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.bidder.scoring.last_good import LastGood
 from bidloop.bidder.scoring.scorer import Scorer
-from streams.kafka.model_topic import Catalog, ModelReader
-from streams.manifest import VersionError
+from bidloop_contract.kafka.model_topic import Catalog, ModelReader
+from bidloop_contract.models.manifest import VersionError
 
 _TIMEOUT_S = 5.0
 _RETRY_S = 1.0

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streams.manifest import Manifest
+from bidloop_contract.models.manifest import Manifest
 
 _KEYS_JUDGED = 1000
 _LONGEST_KEY = 100

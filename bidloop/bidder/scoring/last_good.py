@@ -12,8 +12,14 @@ from typing import BinaryIO
 
 from pydantic import ValidationError
 
-from streams.experiment import Experiment
-from streams.manifest import MANIFEST_FILE, MODEL_FILE, Manifest, Version, VersionError
+from bidloop_contract.models.experiment import Experiment
+from bidloop_contract.models.manifest import (
+    MANIFEST_FILE,
+    MODEL_FILE,
+    Manifest,
+    Version,
+    VersionError,
+)
 
 _ABANDONED_AFTER_S = 3600
 

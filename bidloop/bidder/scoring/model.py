@@ -12,8 +12,8 @@ from bidloop.bidder.scoring.deployment import Assignment, Deployment
 from bidloop.bidder.scoring.last_good import LastGood, default_folder
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
-from streams.experiment import Experiment
-from streams.manifest import Manifest, Version, VersionError, find_version
+from bidloop_contract.models.experiment import Experiment
+from bidloop_contract.models.manifest import Manifest, Version, VersionError, find_version
 
 if TYPE_CHECKING:
     from bidloop.bidder.scoring.follower import Follower

@@ -18,9 +18,9 @@ import numpy as np
 import numpy.typing as npt
 
 from bidloop.bidder.scoring.gaps import Gaps
-from streams.errors import InputError
-from streams.feature_text import LIST_ITEM, text_of
-from streams.manifest import Manifest
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.feature_text import LIST_ITEM, text_of
+from bidloop_contract.models.manifest import Manifest
 
 Array = npt.NDArray[Any]
 Row = Mapping[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 
 from bidloop.bidder.scoring.rows import Array, RowEncoder, Tensors
-from streams.manifest import MODEL_FILE, Manifest, Version, VersionError
+from bidloop_contract.models.manifest import MODEL_FILE, Manifest, Version, VersionError
 
 RELATIVE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-7

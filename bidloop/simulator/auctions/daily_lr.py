@@ -6,8 +6,9 @@ from scipy import sparse
 
 from bidloop.simulator.auctions.forecasts import Forecast
 from bidloop.simulator.auctions.market import CONTEXT, Market
-from streams.columns import Array
-from streams.frames import Kind, LogSlice, feature_column
+from bidloop_contract.arrays import Array
+from bidloop_contract.events.kinds import Kind, feature_column
+from streams.frames import LogSlice
 
 _PENALTIES = (15.0, 15.0, 60.0)  # 1 / the variance of this market's effects: as if tuned
 _WINDOW_DAYS = 7

@@ -12,9 +12,10 @@ from bidloop.simulator.auctions.market import FEATURES, ORDER_VALUE, Market
 from bidloop.simulator.auctions.visits import Visit
 from bidloop.simulator.delays import Delays
 from bidloop.simulator.world import START
-from streams.columns import Array
-from streams.durations import DAY, HOUR, SECOND
-from streams.frames import Kind, LogSlice, feature_column
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY, HOUR, SECOND
+from bidloop_contract.events.kinds import Kind, feature_column
+from streams.frames import LogSlice
 
 _VIEW_GAP, _CLICK_AFTER = SECOND // 2, 5 * SECOND
 _ORDER_SPREAD = 0.6

@@ -14,16 +14,17 @@ from agents.joining.joiner import Joiner
 from agents.learning.learner import Learner
 from agents.plan import Plan
 from agents.publishing.publisher import Publisher
-from agents.settings import JoinSettings
 from bidloop.backtesting.versions import SERVES_AFTER
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
 from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, Market
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.models.manifest import Version
+from bidloop_contract.store import Store
 from online_models.snapshot import HEADS
-from state.store import Store
-from streams.columns import Array
-from streams.frames import FeatureNames, Kind, LogSlice
-from streams.manifest import Version
+from streams.frames import LogSlice
 
 
 class Forecast:

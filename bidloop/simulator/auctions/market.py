@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from bidloop.campaigns import Campaign
 from bidloop.simulator.world import START
-from streams.columns import Array
-from streams.durations import to_datetime
+from bidloop_contract.arrays import Array
+from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.durations import to_datetime
 
 SEGMENTS = ("new", "browser", "lapsed", "loyal")
 CONTEXT = {

@@ -11,9 +11,9 @@ from bidloop.simulator.auctions.daily_lr import DailyLr
 from bidloop.simulator.auctions.forecasts import ClickRate, Forecast, Loop, Oracle
 from bidloop.simulator.auctions.market import Market
 from bidloop.simulator.auctions.trading import Trading
+from bidloop_contract.models.shading import Context, Quote
+from bidloop_contract.store import Store
 from online_models.settings import ModelSettings
-from online_models.shading import Context, Quote
-from state.store import Store
 from streams.frames import LogSlice
 
 _LESSONS, _SYNC_S = 600, 900

@@ -10,7 +10,7 @@ from bidloop.bidder import Decision, Request
 from bidloop.simulator.auctions.events import Events, Win
 from bidloop.simulator.auctions.market import Market
 from bidloop.simulator.auctions.visits import Visit, visits_by_hour
-from streams.columns import Array
+from bidloop_contract.arrays import Array
 from streams.frames import LogSlice
 
 _FRESH_VISITS = 2  # after so many with one campaign in a day, each halves the user's click rate

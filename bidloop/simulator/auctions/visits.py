@@ -8,7 +8,7 @@ import numpy as np
 from bidloop.bidder import Request, Route
 from bidloop.simulator.auctions.market import CONTEXT, Market
 from bidloop.simulator.world import START
-from streams.durations import SECOND
+from bidloop_contract.durations import SECOND
 
 ROUTES = ("exchange", "reseller")
 _FEES = (0.15, 0.05)

@@ -1,0 +1,1 @@
+"""`bidloop.Producer`, which sends events to the input topics."""

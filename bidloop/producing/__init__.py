@@ -1,1 +1,0 @@
-"""Sending events to the input topics, from a service or from logs."""

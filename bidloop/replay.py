@@ -1,0 +1,24 @@
+"""A config's logs on their way to Kafka, prepared as a backtest would prepare them."""
+
+from functools import partial
+from typing import Any
+
+from agents.joining.privacy import depersonalised
+from bidloop.config import Config
+from bidloop.history.logs import UserLogs
+from bidloop_contract.kafka.topics import ensure_topics
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from streams.kafka.replay import Replayed, replay
+from streams.logs import Timeline
+
+
+def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:
+    """`options` are those of `streams.kafka.replay.replay`."""
+    if config.history:
+        Pseudonyms.from_environment()  # a throwaway's pseudonyms would be nobody's
+    prepared = UserLogs(config, logs)
+    ensure_topics(config.kafka, config.kinds(), profiles=config.history is not None)
+    private = partial(depersonalised, config.plan())
+    return replay(
+        prepared, config, config.kafka, depersonalise=private, labels=prepared.labels(), **options
+    )

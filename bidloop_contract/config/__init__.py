@@ -1,0 +1,1 @@
+"""The tables of the config that producers and bidders read too."""

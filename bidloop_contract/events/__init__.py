@@ -1,0 +1,1 @@
+"""Single events: their kinds, their schemas and how their values are spelled."""
