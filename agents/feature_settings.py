@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Annotated
 
@@ -37,7 +36,8 @@ class FeatureSettings(Section):
     exact: tuple[str, ...] = ()
     """Fields whose values never share a slot. Campaign and the hierarchy's fields always are."""
     hierarchy: tuple[_Names, ...] = ()
-    """Chains from child to ancestor, such as [["campaign", "advertiser", "vertical"]]."""
+    """Chains from child to ancestor, such as [["campaign", "advertiser", "vertical"]]. Their
+    fields are exact, and the guard watches the campaign's parent."""
     crosses: tuple[_Names, ...] = ()
     """Fields to combine, such as [["campaign", "site"], ["country", "time.hour"]]."""
     min_count: int = Setting(default=1, ge=1, le=10_000)
@@ -53,15 +53,7 @@ class FeatureSettings(Section):
     calendar: bool = True
     """Add "time.hour" and "time.weekday", in UTC."""
 
-    def layout(
-        self,
-        names: FeatureNames,
-        *,
-        timed: bool,
-        also_exact: Iterable[str] = (),
-        ad_fields: tuple[str, ...] = (CAMPAIGN,),
-    ) -> Layout:
-        """`ad_fields` are those against which a user's recent events are weighed."""
+    def layout(self, names: FeatureNames, *, timed: bool, also_exact: Iterable[str] = ()) -> Layout:
         single = [CAMPAIGN, *names.categorical]
         exact = {CAMPAIGN, *self.exact, *also_exact, *(n for c in self.hierarchy for n in c)}
         _check_known("exact, hierarchy or [outage] field", exact, single)
@@ -74,7 +66,7 @@ class FeatureSettings(Section):
                 "watched for outages: those keep its values as text"
             )
         fields = [self._sized(n, Source.EXACT if n in exact else Source.HASHED) for n in single]
-        fields += [self._several(name, ad_fields) for name in names.multi_valued]
+        fields += [self._several(name) for name in names.multi_valued]
         fields += [self._number(name) for name in names.numeric]
         fields += _CALENDAR if timed and self.calendar else ()
         for parts in self.crosses:
@@ -82,12 +74,11 @@ class FeatureSettings(Section):
             fields.append(self._sized("*".join(parts), Source.CROSS, parts=parts))
         sized = (Source.HASHED, Source.EXACT, Source.CROSS)
         _check_known("sizes", self.sizes, [f.name for f in fields if f.source in sized])
-        _check_hierarchy([link for chain in self.hierarchy for link in pairwise(chain)])
         if repeated := [
             name for name, count in Counter(f.name for f in fields).items() if count > 1
         ]:
             raise ValueError(f'two features are called "{repeated[0]}". Rename or remove one')
-        layout = Layout.of(fields, self.hierarchy)
+        layout = Layout.of(fields)
         if layout.slot_count > MAX_SLOTS or len(layout.columns) > MAX_COLUMNS:
             raise ValueError(
                 f"the features take {layout.slot_count:,} slots in {len(layout.columns):,} "
@@ -101,11 +92,9 @@ class FeatureSettings(Section):
     ) -> Field:
         return Field(name, source, self.sizes.get(name, self.size), width, parts=parts)
 
-    def _several(self, name: str, ad_fields: tuple[str, ...]) -> Field:
-        if name == SEQUENCE:
-            return self._sized(name, Source.HASHED, RECENT, parts=ad_fields)
-        width = RECENT - RECENT_VIEWS if name == PAIRS else self.max_values
-        return self._sized(name, Source.HASHED, width)
+    def _several(self, name: str) -> Field:
+        widths = {SEQUENCE: RECENT, PAIRS: RECENT - RECENT_VIEWS}
+        return self._sized(name, Source.HASHED, widths.get(name, self.max_values))
 
     def _number(self, name: str) -> Field:
         usual = DEFAULT_EDGES
@@ -115,15 +104,6 @@ class FeatureSettings(Section):
         if not edges or not all(a < b for a, b in pairwise((-np.inf, *edges, np.inf))):
             raise ValueError(f'[features] edges of "{name}" must be finite and rise')
         return Field(name, Source.NUMBER, len(edges) + 1, edges=edges)
-
-
-def _check_hierarchy(links: list[tuple[str, str]]) -> None:
-    if len(dict(links)) < len(links):
-        raise ValueError("[features] hierarchy gives a field more than one parent")
-    try:
-        TopologicalSorter({child: [parent] for child, parent in links}).prepare()
-    except CycleError:
-        raise ValueError("[features] hierarchy runs in a circle") from None
 
 
 def _check_known(key: str, used: Iterable[str], known: Iterable[str]) -> None:

@@ -58,10 +58,9 @@ class Plan:
         usual = [name for name in names.categorical if name == "advertiser"]
         watched = outage.field or [*parents, *usual, CAMPAIGN][0]
         history = tables.get("history") and _fitted(tables["history"], names, features.personal)
-        ad_fields = tuple(dict.fromkeys([CAMPAIGN, history.vertical if history else CAMPAIGN]))
         return cls(
             kinds=kinds,
-            layout=features.layout(names, timed=timed, also_exact=[watched], ad_fields=ad_fields),
+            layout=features.layout(names, timed=timed, also_exact=[watched]),
             timed=timed,
             join=join if timed else join.without_time(),
             features=features,
@@ -114,7 +113,6 @@ class Plan:
                 [f.name, f.source.name.lower(), f.size, f.width, list(f.edges)]
                 for f in self.layout.fields
             ],
-            "features.hierarchy": [list(chain) for chain in self.layout.hierarchy],
             "outage.field": self.watched,
             "outage.publisher": self.publisher,
             **{f"join.{key}": value for key, value in join.items()},

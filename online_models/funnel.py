@@ -9,9 +9,8 @@ import numpy as np
 
 from online_models.delay import DelayBuckets, Feedback, delay_method
 from online_models.heads import Batch, Head, KalmanHead, Scores
-from online_models.hierarchy import Hierarchy
 from online_models.kalman import SHOWN, VARIANCE, WEIGHT
-from online_models.layout import CAMPAIGN, Array, Layout, Source
+from online_models.layout import Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
 from online_models.snapshot import HEADS, Link, Scorer, Snapshot
@@ -37,7 +36,7 @@ class Funnel:
         self, layout: Layout, settings: ModelSettings, min_count: int, *, clicks: bool, buckets: int
     ) -> None:
         """Without `clicks` there is no click model, and with no `buckets` neither of the others."""
-        self.table, self._hierarchy = SlotTable(layout, min_count), Hierarchy(layout)
+        self.table = SlotTable(layout, min_count)
         self._layout, self._settings = layout, settings
         self._heads: list[Head] = []
         self._click = self._add_head(Link.LOGISTIC) if clicks else None
@@ -57,7 +56,6 @@ class Funnel:
         rows = self.table.look_up(codes, times, sighted, names)
         for head in self._heads:
             head.reserve(len(self.table.slot_of))
-        self._hierarchy.observe(rows, sighted, len(self.table.slot_of))
         return Batch(rows, self.table.slot_of.take(rows[:, 0]) + 1, draws)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
@@ -92,11 +90,9 @@ class Funnel:
         if self._events - self._kept_up < min(self._events // 16, _EVENTS_PER_UPKEEP):
             return
         self._kept_up = self._events
-        rows_of = self.exact_rows()
-        segments = self._segments(rows_of[CAMPAIGN])
+        segments = self._segments()
         for head in self._own_heads():
             head.adapt_priors(self.table.slot_of)
-            self._hierarchy.recentre(head, rows_of)
         if self._value:
             at_risk, orders = self._delays
             left = np.cumprod(1 - np.append(0, orders / (at_risk + 1))[:-1])
@@ -115,7 +111,6 @@ class Funnel:
             head.forget(rows, segments)
         if self._value:
             self._value.forget(segments)
-        self._hierarchy.forget(rows)
         self.table.release(rows)
         return rows
 
@@ -159,12 +154,6 @@ class Funnel:
         assert self._value is not None
         return self._value.payers.blank_is_free.take(segments)
 
-    def exact_rows(self) -> dict[str, Array]:
-        """Each exact field's rows, sorted."""
-        rows = np.sort(np.fromiter(self.table.names, np.int32))
-        slots = self.table.slot_of[rows]
-        return {field.name: rows[field.holds(slots)] for field in self._layout.having(Source.EXACT)}
-
     def snapshot(self) -> Snapshot:
         rows = self.table.rows_in_use()
         slots = self.table.slot_of[rows]
@@ -202,7 +191,6 @@ class Funnel:
     def state(self) -> dict[str, Any]:
         return {
             "table": self.table.state(),
-            "hierarchy": self._hierarchy.state(),
             "heads": [head.state() for head in self._heads],
             "value": self._value and self._value.state(self._all_segments()),
             "delays": self._delays,
@@ -211,7 +199,6 @@ class Funnel:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.table.restore(state["table"])
-        self._hierarchy.restore(state["hierarchy"])
         for head, saved in zip(self._heads, state["heads"], strict=True):
             head.reserve(len(self.table.slot_of))
             head.restore(saved)
@@ -233,12 +220,13 @@ class Funnel:
     def _own_heads(self) -> list[KalmanHead]:
         return [head for head in self._heads if isinstance(head, KalmanHead)]
 
-    def _segments(self, campaign_rows: Array) -> Array:
-        return np.concatenate([[0], self.table.slot_of[campaign_rows] + 1])
+    def _segments(self) -> Array:
+        """0 for no campaign, and then those of the campaigns in use."""
+        campaigns = self.table.rows_of(self._layout.fields[0])
+        return np.concatenate([[0], self.table.slot_of[campaigns] + 1])
 
     def _all_segments(self) -> Array:
-        overflow = self._layout.fields[0].rare_slot + 1
-        return np.append(self._segments(self.exact_rows()[CAMPAIGN]), overflow)
+        return np.append(self._segments(), self._layout.fields[0].rare_slot + 1)
 
     def _bucket_hazards(self, segments: Array) -> Array:
         """[c, K]: each bucket's hazard for a score of zero. Where the conversion model knows no

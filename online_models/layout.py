@@ -9,11 +9,11 @@ A row's features pass through three forms:
 - rows: where a table of weights keeps a slot. Only slots in use have one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -60,8 +60,14 @@ class Field:
     """How many columns it takes. More than one for a multi-valued field."""
     edges: tuple[float, ...] = ()
     parts: tuple[str, ...] = ()
-    """A cross's fields. For a sequence, those of the ad, against which the net weighs it."""
+    """A cross's fields."""
     offset: int = 0
+
+    @classmethod
+    def from_json(cls, keys: Mapping[str, Any]) -> Self:
+        """From what `vars` gave."""
+        lists = {name: tuple(keys[name]) for name in ("edges", "parts")}
+        return cls(**{**keys, **lists, "source": Source(keys["source"])})
 
     @property
     def missing_slot(self) -> int:
@@ -83,17 +89,15 @@ class Layout:
     """Fields in column order: campaign, other text, numbers, hour and weekday, crosses."""
 
     fields: tuple[Field, ...]
-    hierarchy: tuple[tuple[str, ...], ...] = ()
-    """Chains of exact fields, each from child to ancestor."""
 
     @classmethod
-    def of(cls, fields: Sequence[Field], hierarchy: Sequence[Sequence[str]] = ()) -> "Layout":
+    def of(cls, fields: Sequence[Field]) -> "Layout":
         """The fields, given their offsets."""
         placed, offset = [], 0
         for field in fields:
             placed.append(replace(field, offset=offset))
             offset += field.size + 2
-        return cls(tuple(placed), tuple(map(tuple, hierarchy)))
+        return cls(tuple(placed))
 
     def having(self, *sources: Source) -> list[Field]:
         return [field for field in self.fields if field.source in sources]
@@ -118,16 +122,6 @@ class Layout:
     @cached_property
     def numeric(self) -> list[str]:
         return [field.name for field in self.having(Source.NUMBER)]
-
-    @cached_property
-    def sequences(self) -> list[tuple[int, slice, list[int]]]:
-        """Each sequence's place among the fields, its columns, and those of its `parts`."""
-        return [
-            (at, slice(first, first + field.width), [*map(self.column_of, field.parts)])
-            for at, field in enumerate(self.fields)
-            if field.width > 1 and field.parts
-            for first in [self.column_of(field.name)]
-        ]
 
     @cached_property
     def exact(self) -> list[str]:

@@ -86,8 +86,7 @@ class SlotTable:
 
     def rows_of(self, field: Field) -> Array:
         """Those of its values that are in use."""
-        rows: Array = self._cells[field.offset : field.offset + field.size, STATE]
-        return rows[rows > 0]
+        return np.flatnonzero(field.holds(self.slot_of))
 
     def vocabulary(self) -> dict[str, dict[str, int]]:
         """For each exact field, the slot of each value."""

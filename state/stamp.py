@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from bidloop_contract.errors import InputError
-from state.migrations import ADDED_SETTINGS, READABLE_FORMATS, STATE_FORMAT
+from state.migrations import ADDED_SETTINGS, DROPPED_SETTINGS, READABLE_FORMATS, STATE_FORMAT
 
 
 class Stamp(BaseModel):
@@ -35,7 +35,7 @@ def check_fingerprint(stored: Mapping[str, Any], wanted: Mapping[str, Any], wher
     """Refuse a config that changes any setting which state depends on, and name each."""
     changes = [
         f"  {name} was {was}, and is now {now}"
-        for name in sorted({*stored, *(wanted.keys() - ADDED_SETTINGS)})
+        for name in sorted({*(stored.keys() - DROPPED_SETTINGS), *(wanted.keys() - ADDED_SETTINGS)})
         if (was := _spell(stored.get(name))) != (now := _spell(wanted.get(name)))
     ]
     if changes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from bidloop_contract.arrays import Array, pack, unpack
-from online_models.layout import Field, Layout, Source
+from online_models.layout import Field, Layout
 from online_models.snapshot import Link, Scorer, Snapshot
 from streams.columns import Columns
 
@@ -71,7 +71,6 @@ class Cut:
         facts = {
             "cut": [self.time, self.cause, self.horizon],
             "fields": [vars(field) for field in snapshot.layout.fields],
-            "hierarchy": snapshot.layout.hierarchy,
             "vocabulary": snapshot.vocabulary,
             "heads": {name: [h.link, h.bias, h.copied] for name, h in snapshot.heads.items()},
         }
@@ -87,7 +86,7 @@ class Cut:
             )
             for name, (link, bias, copied) in facts["heads"].items()
         }
-        layout = Layout.of([_field(**field) for field in facts["fields"]], facts["hierarchy"])
+        layout = Layout(tuple(map(Field.from_json, facts["fields"])))
         snapshot = Snapshot(
             layout, arrays["slots"], facts["vocabulary"], heads, arrays["hazard_shares"]
         )
@@ -97,7 +96,3 @@ class Cut:
         }
         time, cause, horizon = facts["cut"]
         return cls(time, cause, horizon, snapshot, **samples)
-
-
-def _field(source: int, edges: list[float], parts: list[str], **rest: Any) -> Field:
-    return Field(source=Source(source), edges=tuple(edges), parts=tuple(parts), **rest)

@@ -32,6 +32,11 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
         }
         for position, field in enumerate(student.layout.fields)
     ]
+    prediction = {name: float(a[0]) for name, a in scorer.run(tensors).outputs.items()}
+    for field, own in zip(student.layout.fields, fields, strict=True):
+        if field.width > 1 and field.parts:  # a graph of format 1 weighs this sequence by attention
+            for name, (average, parts) in outputs.items():
+                own["adds"][name] += prediction[name] - average - float(parts[0].sum())
     if CAMPAIGN not in scorer.manifest.categorical:
         del fields[0]
     fields.sort(key=lambda field: -abs(field["adds"]["expected_value"]))
@@ -39,7 +44,7 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
         "version": scorer.manifest.version,
         "average": {name: average for name, (average, _) in outputs.items()},
         "fields": fields,
-        "prediction": {name: float(a[0]) for name, a in scorer.run(tensors).outputs.items()},
+        "prediction": prediction,
     }
 
 

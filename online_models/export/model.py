@@ -118,7 +118,7 @@ class ModelFile:
     def student(self) -> Student:
         """The student that was written, to within float32's rounding."""
         stored = {t.name: numpy_helper.to_array(t) for t in self._model.graph.initializer}
-        layout = Layout(tuple(_field(**field) for field in self._notes["fields"]))
+        layout = Layout(tuple(map(Field.from_json, self._notes["fields"])))
         heads, slots = len(stored["bias"]), np.array(self._lookup(FOUND)["keys_int64s"], np.int32)
         factors = stored.get("factors", np.zeros((len(slots), 0), np.float32))
         owners = stored.get("factor_heads", np.zeros((heads, heads), np.float32))[heads:]
@@ -145,7 +145,3 @@ class ModelFile:
     def _lookup(self, output: str) -> dict[str, Any]:
         nodes = (node for node in self._model.graph.node if node.output[0] == output)
         return {a.name: onnx.helper.get_attribute_value(a) for n in nodes for a in n.attribute}
-
-
-def _field(source: int, edges: list[float], parts: list[str], **rest: Any) -> Field:
-    return Field(source=Source(source), edges=tuple(edges), parts=tuple(parts), **rest)

@@ -57,8 +57,6 @@ def _online_scores(graph: Graph, student: Student, rows: str) -> str:
 def _residuals(graph: Graph, student: Student, rows: str, scores: str) -> str:
     embeddings = _single_precision(graph, student.embeddings, "embeddings")
     units = graph.add("Gather", embeddings, graph.add("Min", rows, len(student.embeddings) - 1))
-    for _, columns, ad_columns in student.layout.sequences:
-        units = _attended(graph, units, columns, ad_columns, len(student.layout.columns))
     units = graph.add("Flatten", units)
     for depth, (matrix, bias) in enumerate(student.layers):
         weights = graph.constant(matrix, f"w{depth}")
@@ -69,16 +67,6 @@ def _residuals(graph: Graph, student: Student, rows: str, scores: str) -> str:
             weights = graph.add("Gather", weights, inputs[field_of_column(student.layout)].ravel())
         units = graph.add("Gemm", units, weights, graph.constant(bias, f"b{depth}"))
     return graph.add("Add", scores, units)
-
-
-def _attended(graph: Graph, units: str, columns: slice, ad_columns: list[int], width: int) -> str:
-    """Scales a sequence's columns by their attention. The first layer then sums them."""
-    events = graph.add("Slice", units, [columns.start], [columns.stop], [1])
-    ad = graph.add("ReduceSum", graph.add("Gather", units, ad_columns, axis=1), [1])
-    shares = graph.add("Softmax", graph.add("ReduceSum", graph.add("Mul", events, ad), [2]), axis=1)
-    weights = graph.add("Mul", shares, float(columns.stop - columns.start))
-    padding = [0, columns.start, 0, 0, width - columns.stop, 0]
-    return graph.add("Mul", units, graph.add("Pad", weights, padding, 1.0))
 
 
 def _calibrated(graph: Graph, student: Student, scores: str) -> str:

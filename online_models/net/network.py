@@ -7,7 +7,6 @@ import numpy as np
 from numpy.random import Generator
 
 from online_models.layout import Array, Layout
-from online_models.net.attention import Attention
 
 Parameters = dict[str, Array]
 """`embeddings` [E, width], whose row 0 stays zero, then `w0`, `b0`, `w1`, `b1` and so on."""
@@ -43,14 +42,6 @@ def pool(layout: Layout, table: Array, rows: Array) -> Array:
     return pooled
 
 
-def embed(layout: Layout, table: Array, rows: Array) -> Array:
-    """The net's input: `pool`, but with each sequence pooled by attention."""
-    pooled = pool(layout, table, rows)
-    for position, columns, ad_columns in layout.sequences:
-        pooled[:, position] = Attention(table, rows[:, columns], rows[:, ad_columns]).pooled
-    return pooled
-
-
 def forward(layers: Layers, pooled: Array, masks: Sequence[Array] = ()) -> list[Array]:
     """What enters each layer, and last the residuals. `masks` scale the hidden units."""
     flow = [pooled.reshape(len(pooled), len(layers[0][0]))]
@@ -78,12 +69,8 @@ def backward(
     flow: Sequence[Array],
     slopes: Array,
     masks: Sequence[Array] = (),
-    table: Array | None = None,
 ) -> Parameters:
-    """The loss's gradient in each parameter, from its `slopes` [n, heads] in the residuals.
-
-    `table` is what `embed` was given, if that is more than the embeddings.
-    """
+    """The loss's gradient in each parameter, from its `slopes` [n, heads] in the residuals."""
     gradients = {}
     for depth, (weights, _) in reversed(list(enumerate(layers_of(parameters)))):
         gradients[f"w{depth}"] = flow[depth].T @ slopes
@@ -95,11 +82,6 @@ def backward(
     width, (example, column) = embeddings.shape[1], np.nonzero(rows)
     by_field = slopes.reshape(len(rows), len(layout.fields), width)
     by_column = by_field.take(field_of_column(layout), axis=1)
-    table = parameters["embeddings"] if table is None else table
-    for position, columns, ad_columns in layout.sequences:
-        attention = Attention(table, rows[:, columns], rows[:, ad_columns])
-        by_column[:, columns], of_ad = attention.slopes(by_field[:, position])
-        by_column[:, ad_columns] += of_ad[:, None]
     parts = by_column.reshape(-1, width).take(example * rows.shape[1] + column, axis=0)
     cells = rows[example, column, None] * np.intp(width) + np.arange(width)
     np.add.at(embeddings.reshape(-1), cells.reshape(-1), parts.reshape(-1))  # fast only when flat

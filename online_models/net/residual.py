@@ -58,7 +58,7 @@ class ResidualNet:
         rows = SlotIndex(self.slots).find(slots, absent=0)
         parts = np.array_split(rows, len(rows) // _SCORED_AT_ONCE + 1)
         return np.concatenate(
-            [network.forward(layers, network.embed(self.layout, table, part))[-1] for part in parts]
+            [network.forward(layers, network.pool(self.layout, table, part))[-1] for part in parts]
         )
 
     def forget(self, slots: Array) -> None:
@@ -102,9 +102,9 @@ class ResidualNet:
             rows = np.concatenate([lesson_rows[part] for lesson_rows in all_rows])
             table = weights["embeddings"] + self.factors
             masks = network.dropout_masks(layers, len(rows), settings.dropout, rng)
-            flow = network.forward(layers, network.embed(self.layout, table, rows), masks)
+            flow = network.forward(layers, network.pool(self.layout, table, rows), masks)
             slopes = loss_slopes([lesson[part] for lesson in drawn], flow[-1])
-            gradients = network.backward(self.layout, weights, rows, flow, slopes, masks, table)
+            gradients = network.backward(self.layout, weights, rows, flow, slopes, masks)
             self.optimizer.step(gradients, settings.rate, settings.l2)
 
     def _keep(self, kept: Array, new: Array, start: Array) -> None:

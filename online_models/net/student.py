@@ -9,7 +9,7 @@ import numpy as np
 from online_models.layout import Array, Layout
 from online_models.net.calibration import calibrated
 from online_models.net.losses import SCORE_LIMIT
-from online_models.net.network import Layers, embed, field_of_column, forward
+from online_models.net.network import Layers, field_of_column, forward, pool
 from online_models.net.slot_index import SlotIndex
 from online_models.snapshot import Link
 
@@ -46,7 +46,7 @@ class Student:
     def embedded(self, rows: Array) -> Array:
         """[n, fields, D]"""
         last = len(self.embeddings) - 1
-        return embed(self.layout, self.embeddings.astype(np.float32), np.minimum(rows, last))
+        return pool(self.layout, self.embeddings.astype(np.float32), np.minimum(rows, last))
 
     @cached_property
     def table(self) -> Array:

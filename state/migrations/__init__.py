@@ -17,6 +17,8 @@ STATE_FORMAT = 2
 READABLE_FORMATS = (1, STATE_FORMAT)
 ADDED_SETTINGS = ("join.memory", "outage.publisher")
 """State depends on these, and that of format 1 takes whichever value it is opened with."""
+DROPPED_SETTINGS = ("features.hierarchy",)
+"""Format 1 lists these too, and state depends on them no longer."""
 
 _ORDER_BYTES, _ORDER_BYTES_USED = 40, 33
 

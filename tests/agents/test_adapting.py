@@ -135,25 +135,6 @@ def test_a_new_campaign_starts_from_its_advertiser():
     assert 0.22 > first[0] > 0.15 > 0.08 > first[1] > 0.04  # the mean of all is 0.125
 
 
-@pytest.mark.parametrize("hierarchy", [[], [["campaign", "advertiser"]]])
-def test_recentring_changes_no_score_even_where_drift_outweighs_the_prior(hierarchy):
-    market = Market(clicks=3000)
-    market.rate[market.campaign == 1] = 0.5
-    features = FeatureSettings(calendar=False, hierarchy=hierarchy)
-    funnel = market.learn(model={"campaign_drift": 0.1}, features=features).run.learner.funnel
-    slots, head = market.slots_of_campaigns(), funnel._own_heads()[0]
-    head.model.weights.table[funnel.exact_rows()["campaign"], 0] += 1
-
-    def scores():
-        snapshot = funnel.snapshot()
-        return snapshot.heads["p_conversion"].score(snapshot.rows_of(slots))
-
-    before = scores()
-    funnel._hierarchy.recentre(head, funnel.exact_rows())
-    np.testing.assert_allclose(scores(), before, atol=1e-5)
-    assert abs(head.model.weights.table[funnel.exact_rows()["campaign"], 0].mean()) < 0.7
-
-
 def test_a_tenth_of_the_negatives_gives_the_same_rate():
     assert Market().learn(model={"keep_negatives": 0.1}).hourly(8).mean() == pytest.approx(
         0.2, rel=0.05

@@ -24,10 +24,8 @@ LAYOUT = Layout.of(
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
-@pytest.mark.parametrize("attends_to", [(), ("campaign", "site")])
-def test_every_gradient_matches_finite_differences(dropout, attends_to):
-    campaign, tags, site = LAYOUT.fields
-    layout = Layout((campaign, replace(tags, parts=attends_to), site))
+def test_every_gradient_matches_finite_differences(dropout):
+    layout = LAYOUT
     rng = np.random.default_rng(0)
     weights = network.new_layers([3 * 4, 7, 5, 3], rng) | {"embeddings": np.zeros((6, 4))}
     weights = {name: rng.normal(0, 0.4, array.shape) for name, array in weights.items()}
@@ -42,7 +40,7 @@ def test_every_gradient_matches_finite_differences(dropout, attends_to):
 
     def flow():
         table = weights["embeddings"] + factors
-        return network.forward(layers, network.embed(layout, table, rows), masks)
+        return network.forward(layers, network.pool(layout, table, rows), masks)
 
     def total():
         residuals = flow()[-1].reshape(3, 4, 3)
@@ -52,8 +50,7 @@ def test_every_gradient_matches_finite_differences(dropout, attends_to):
         )
 
     slopes = loss_slopes(batch, flow()[-1])
-    table = weights["embeddings"] + factors
-    gradients = network.backward(layout, weights, rows, flow(), slopes, masks, table)
+    gradients = network.backward(layout, weights, rows, flow(), slopes, masks)
     assert gradients.keys() == weights.keys()
     for name, array in weights.items():
         expected = np.zeros_like(array)

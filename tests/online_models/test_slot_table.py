@@ -130,7 +130,6 @@ def test_a_cross_has_a_slot_per_combination():
         ({"crosses": [["site", "tags"]]}, 'crosses names "tags"'),
         ({"sizes": {"sight": 10}}, 'sizes names "sight"'),
         ({"hierarchy": [["campaign", "advertiser"]]}, 'names "advertiser"'),
-        ({"hierarchy": [["campaign", "site"], ["site", "campaign"]]}, "circle"),
         ({"edges": {"floor": [2, 1]}}, "must be finite and rise"),
         ({"size": 2**28, "crosses": [["site", "floor"]]}, "the limits are"),
     ],
