@@ -14,7 +14,8 @@ from bidloop_contract.config.section import Section
 from bidloop_contract.durations import HOUR
 from bidloop_contract.events.kinds import FeatureNames
 from bidloop_contract.profiles.record import RECENT, RECENT_VIEWS
-from online_models.layout import CAMPAIGN, DEFAULT_EDGES, Field, Layout, Source
+from online_models.layout import DEFAULT_EDGES, Field, Layout, Source
+from streams.features import CAMPAIGN
 
 MAX_SLOTS = 2**30
 MAX_COLUMNS = 1024

@@ -3,18 +3,22 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from agents.experiment_settings import CanarySettings, ExperimentSettings
 from agents.feature_settings import FeatureSettings
+from agents.joining.plan import JoinPlan
 from agents.settings import OutageSettings, PublishSettings
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.config.join import JoinSettings
-from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.limits import MAX_ID_BYTES
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
-from online_models.layout import CAMPAIGN, Layout
+from online_models.layout import Layout, Source
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
+from streams.features import CAMPAIGN
 
 _TUNABLE = {
     "join": {"reorder"},
@@ -22,6 +26,7 @@ _TUNABLE = {
     "features": {"min_count", "forget_after"},
     "outage": {"detect", "missing", "longest"},
 }
+_NAME_BYTES = 48  # enough for an alarm to name a publisher
 _PUBLISHERS = "publisher", "site", "property", "domain", "app", "bundle", "source", "placement"
 
 
@@ -76,11 +81,26 @@ class Plan:
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
         )
 
-    @property
-    def vertical_column(self) -> str:
-        """The column of a frame by which profiles keep their counts."""
-        name = (self.history and self.history.vertical) or CAMPAIGN
-        return name if name == CAMPAIGN else feature_column(name)
+    @cached_property
+    def joining(self) -> JoinPlan:
+        """What the joiner has to keep of each event for these models."""
+        layout, personal = self.layout, self.features.personal
+        hashed = layout.having(Source.HASHED, Source.EXACT)
+        texts = {self.publisher: _NAME_BYTES} if self.publisher else {}
+        if self.model.kind == "river":  # it gets values by name
+            single = (f.name for f in hashed if f.width == 1 and f.name not in personal)
+            texts |= dict.fromkeys(single, MAX_ID_BYTES)
+        return JoinPlan(
+            self.kinds,
+            self.join,
+            categorical={field.name: field.width for field in hashed},
+            numeric=tuple(layout.numeric),
+            exact=tuple(layout.exact),
+            texts=texts | dict.fromkeys(layout.exact, MAX_ID_BYTES),
+            personal={f.name: f.edges or f.size for f in layout.fields if f.name in personal},
+            pseudonyms=self.pseudonyms,
+            vertical=(self.history and self.history.vertical) or CAMPAIGN,
+        )
 
     def tuning(self) -> dict[str, Any]:
         """The settings that change the outcome, and that a live service may change on its way."""

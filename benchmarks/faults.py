@@ -26,7 +26,7 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model
 from bidloop_contract.errors import InputError
-from state.migrations import read_parcel
+from state.migrations.examples import read_parcel
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, simulated
 

@@ -71,7 +71,7 @@ def findings_of(market, campaigns, hours):
     plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join)
     watcher = Watcher(plan, campaigns, None)
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        joiner = Joiner(plan, store)
+        joiner = Joiner(plan.joining, store)
         for number, logs in enumerate(hours, 1):
             for kind, frame in logs.frames.items():
                 joiner.push(kind, frame)

@@ -1,8 +1,8 @@
-"""The kernels alone, beside Vowpal Wabbit from its cache and River's FM, on the same rows.
+"""The estimators that users import, beside Vowpal Wabbit from its cache and River's FM.
 
-Each scores a row and then learns it. Ours start from the features' hashes in memory, so they
-include finding each slot's row of weights. Vowpal Wabbit's start-up is taken off. Of three
-rounds the quickest counts, for it as for us.
+Each scores a row and then learns it. "From text" is `learn_many` on a frame of strings. "From
+hashes" is how the learner calls the same estimator, and includes finding each value's weights.
+Vowpal Wabbit's start-up is taken off. Of three rounds the quickest counts, for it as for us.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from river import facto
 
-from agents.joining.text_hashes import murmur3, side_by_side
+from agents.joining.text_hashes import murmur3
 from benchmarks.backtests import (
     NOT_FEATURES,
     joined_rows,
@@ -25,8 +25,7 @@ from benchmarks.backtests import (
 )
 from bidloop.console import print_table
 from online_models import KalmanFM, KalmanLR
-from online_models.estimators import steps_of
-from online_models.kalman import Loss
+from online_models.kalman import Loss, steps_of
 from online_models.layout import Field, Layout, Source
 from online_models.metrics import log_loss
 from online_models.slot_table import SlotTable
@@ -37,23 +36,28 @@ ROUNDS = range(3)
 LOSS = Loss(int(Link.LOGISTIC), 1.0, False)
 
 
-def ours(model, codes, labels, bits):
-    """Rows per CPU-second with and without the look-up, and the log loss."""
-    width = codes.shape[1]
-    size = (1 << bits) // width
-    table = SlotTable(Layout.of([Field(str(n), Source.HASHED, size) for n in range(width)]))
-    priors, scores, looking, learning = model.priors(width, width), [], 0.0, 0.0
-    for start in range(0, len(codes), BATCH):
-        batch, started = codes[start : start + BATCH], time.process_time()
+def from_text(model, frame, labels):
+    started = time.process_time()
+    for start in range(0, len(frame), BATCH):
+        model.learn_many(frame[start : start + BATCH], labels[start : start + BATCH])
+    return len(frame) / (time.process_time() - started)
+
+
+def from_hashes(model, frame, labels):
+    """Rows per CPU-second, and the log loss."""
+    fields = [Field(name, Source.HASHED, model.size // frame.width) for name in frame.columns]
+    table, scores = SlotTable(Layout.of(fields)), []
+    features = np.column_stack([*map(murmur3, frame)]).view(table.layout.record)[:, 0]
+    priors, started = model.priors(frame.width, frame.width), time.process_time()
+    for start in range(0, len(frame), BATCH):
+        batch = features[start : start + BATCH]
         times, sighted = np.zeros(len(batch), np.int64), np.ones(len(batch), np.bool_)
-        rows = table.look_up(batch, times, sighted, names=np.empty((len(batch), 0), "S1"))
+        rows = table.look_up(batch, times, sighted, texts=np.empty(len(batch), []))
         model.reserve(len(table.slot_of))
-        found = time.process_time()
-        steps = steps_of(np.arange(len(batch)), labels[start : start + BATCH])
-        scores.append(model.run(rows, steps, priors, LOSS)[:, 0])
-        looking, learning = looking + found - started, learning + time.process_time() - found
-    loss = log_loss(labels, Link.LOGISTIC.predict(np.concatenate(scores)))
-    return len(codes) / (looking + learning), len(codes) / learning, loss
+        steps = steps_of(np.arange(len(batch)), labels[start : start + BATCH].to_numpy())
+        scores.append(model.test_then_train(rows, steps, priors, LOSS, keys=table.key_of)[:, 0])
+    rate = len(frame) / (time.process_time() - started)
+    return rate, log_loss(labels.to_numpy(), Link.LOGISTIC.predict(np.concatenate(scores)))
 
 
 def vowpal_wabbit(text, count, bits):
@@ -68,20 +72,21 @@ def vowpal_wabbit(text, count, bits):
 def measure(folder, count):
     config = logs_in(folder, count, days=2)
     rows = joined_rows(config).collect()
-    codes = side_by_side([murmur3(column) for column in rows.select(pl.exclude(NOT_FEATURES))])
-    labels, lines = rows["clicked"].to_numpy(), []
-    for model in (KalmanLR(0), KalmanFM(0)):  # compiles
-        ours(model, codes[:100], labels[:100], 20)
+    frame, labels, lines = rows.select(pl.exclude(NOT_FEATURES)), rows["clicked"], []
+    for kind in (KalmanLR, KalmanFM):  # compiles
+        from_text(kind(), frame[:100], labels[:100])
+        from_hashes(kind(), frame[:100], labels[:100])
     river = river_rate(facto.FMClassifier(8, seed=0), config, 1500)
     for bits in (20, 27):
         vw, vw_loss = max(vowpal_wabbit(vw_text(config), len(rows), bits) for _ in ROUNDS)
         lines.append([f"Vowpal Wabbit LR, 2^{bits}", f"{vw:,.0f}", "", "", "", f"{vw_loss:.4f}"])
         for name, kind, peer in (("LR", KalmanLR, vw), ("FM", KalmanFM, river)):
-            *rates, loss = max(ours(kind(0), codes, labels, bits) for _ in ROUNDS)
+            rate, loss = max(from_hashes(kind(2**bits), frame, labels) for _ in ROUNDS)
+            rates = rate, max(from_text(kind(2**bits), frame, labels) for _ in ROUNDS)
             figures = [text for r in rates for text in (f"{r:,.0f}", f"{r / peer:,.1f}")]
             lines.append([f"bidloop {name}, 2^{bits}", *figures, f"{loss:.4f}"])
     lines.append(["River FM", f"{river:,.0f}", "", "", "", ""])
-    print_table(["", "rows per CPU-s", "over peer", "less look-up", "over peer", "log loss"], lines)
+    print_table(["", "from hashes", "over peer", "from text", "over peer", "log loss"], lines)
 
 
 def main():

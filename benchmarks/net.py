@@ -22,8 +22,8 @@ from bidloop.backtesting import run_backtest
 from bidloop.config import load_config
 from bidloop.console import print_table
 from bidloop.simulator import HELD_OUT, START, simulate
+from bidloop_contract.arrays import Array
 from bidloop_contract.durations import DAY
-from online_models.layout import Array
 from online_models.net.distiller import Distiller
 from online_models.net.student import Student
 from online_models.snapshot import HEADS

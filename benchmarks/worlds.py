@@ -55,7 +55,7 @@ class Joined:
         config = self._config({})
         plan = config.plan()
         with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "state") as store:
-            joiner = Joiner(plan, store, keep_ids=True)
+            joiner = Joiner(plan.joining, store, keep_ids=True)
             pieces = join_logs(open_logs(config, Path(scratch)), joiner, store)
             self._parcels: list[Parcel] = [parcel for _, parcel in pieces]
 

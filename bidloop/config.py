@@ -14,10 +14,10 @@ from bidloop.findings.settings import FindingsSettings
 from bidloop_contract.config.campaigns import Campaigns
 from bidloop_contract.config.inputs import InputConfig
 from bidloop_contract.config.loading import check_tables, read_tables
-from online_models.layout import CAMPAIGN
 from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
 from state.settings import StateSettings
+from streams.features import CAMPAIGN
 
 
 class Config(InputConfig):

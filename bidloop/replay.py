@@ -18,7 +18,7 @@ def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:
         Pseudonyms.from_environment()  # a throwaway's pseudonyms would be nobody's
     prepared = UserLogs(config, logs)
     ensure_topics(config.kafka, config.kinds(), profiles=config.history is not None)
-    private = partial(depersonalised, config.plan())
+    private = partial(depersonalised, config.plan().joining)
     return replay(
         prepared, config, config.kafka, depersonalise=private, labels=prepared.labels(), **options
     )

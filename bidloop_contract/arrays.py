@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,37 +12,68 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 _ALIGNMENT = 8
-_PLAIN_KINDS = "biufS"  # never objects: nothing that we read may be unpickled
 
 
 def pack(arrays: Mapping[str, Array], facts: Any = None) -> bytes:
     """Named arrays and any JSON beside them, as bytes.
 
     The layout is a 4-byte little-endian length, a JSON header with each array's name, type and
-    shape, and then the arrays, each padded to 8 bytes.
+    shape, and then the arrays, each padded to 8 bytes. The type of records names their columns.
 
     >>> arrays, facts = unpack(pack({"due": np.arange(3)}, {"clock": 7}))
     >>> arrays["due"].tolist(), facts
     ([0, 1, 2], {'clock': 7})
     """
-    layout = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+    layout = [(name, _spelled(array.dtype), array.shape) for name, array in arrays.items()]
     header = json.dumps({"arrays": layout, "facts": facts}).encode()
     header += b" " * (-(len(header) + 4) % _ALIGNMENT)
     parts: list[Any] = [len(header).to_bytes(4, "little"), header]
-    for array in arrays.values():
-        parts += [np.ascontiguousarray(array).reshape(-1), bytes(-array.nbytes % _ALIGNMENT)]
+    for array in (array for array in arrays.values() if array.nbytes):
+        parts += [np.ascontiguousarray(whole(array)).reshape(-1), bytes(-array.nbytes % _ALIGNMENT)]
     return b"".join(parts)
 
 
-def unpack(data: bytes) -> tuple[dict[str, Array], Any]:
-    """The arrays (read-only views of `data`) and the JSON that `pack` was given."""
+def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], Any]:
+    """The arrays (views of `data`) and the JSON that `pack` was given."""
     offset = 4 + int.from_bytes(data[:4], "little")
     header = json.loads(data[4:offset])
     arrays = {}
     for name, type_name, shape in header["arrays"]:
-        dtype = np.dtype(type_name)
-        if dtype.kind not in _PLAIN_KINDS:
-            raise ValueError(f"array {name!r} has the type {type_name}, which is never stored")
-        arrays[name] = array = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        dtype = _read_type(type_name)
+        count = math.prod(shape)
+        array = (
+            np.frombuffer(data, dtype, count, offset) if dtype.itemsize else np.empty(count, dtype)
+        )
+        arrays[name] = array.reshape(shape)
         offset += array.nbytes + -array.nbytes % _ALIGNMENT
     return arrays, header["facts"]
+
+
+def whole(array: Array) -> Array:
+    """Records as plain bytes, which numpy copies twenty times as fast as column by column."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names and array.itemsize else array
+
+
+@lru_cache
+def _spelled(dtype: np.dtype[Any]) -> str:
+    return dtype.str if dtype.names is None else json.dumps(_described(dtype))
+
+
+def _described(dtype: np.dtype[Any]) -> Any:
+    """In a form that numpy reads back."""
+    if dtype.fields is None:
+        return f"{dtype.shape}{dtype.base.str}" if dtype.shape else dtype.str
+    return {
+        "names": list(dtype.fields),
+        "formats": [_described(column[0]) for column in dtype.fields.values()],
+        "offsets": [column[1] for column in dtype.fields.values()],
+        "itemsize": dtype.itemsize,
+    }
+
+
+@lru_cache
+def _read_type(spelled: str) -> np.dtype[Any]:
+    dtype = np.dtype(json.loads(spelled) if spelled[:1] == "{" else spelled)
+    if dtype.hasobject or dtype.kind not in "biufSV":  # nothing that we read may be unpickled
+        raise ValueError(f"the type {spelled} is never stored")
+    return dtype

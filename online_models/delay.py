@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.heads import Batch, Head, Scores
-from online_models.layout import Array
 from online_models.snapshot import Link
 
 

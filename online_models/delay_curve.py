@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 
 _STEPS = 4096
 """Times are counted in so many steps of the window."""

@@ -1,27 +1,42 @@
 """LR, FM and a Gamma regression as River estimators, over flat arrays and one numba kernel."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from decimal import Decimal
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+import numpy.typing as npt
 from river import base
+from river.utils.dataframe import into_frame, to_native_frame, to_native_series
 
+from bidloop_contract.arrays import Array
 from online_models import kalman
-from online_models.hashing import murmur3
-from online_models.kalman import FACTORS, SHOWN, VARIANCE, WEIGHT, Loss, Priors, Steps, Weights
-from online_models.layout import Array
+from online_models.kalman import (
+    FACTORS,
+    SHOWN,
+    VARIANCE,
+    WEIGHT,
+    Loss,
+    Priors,
+    Steps,
+    Weights,
+    steps_of,
+)
+from online_models.one_hot import (
+    LARGEST_FEATURE,
+    SCALE_FIRST,
+    Encoded,
+    Features,
+    encode_many,
+    encode_one,
+)
 from online_models.snapshot import Link
-
-_Features = Mapping[Hashable, Any]
-_LARGEST_FEATURE = 1e10
-"""A step takes a number's fourth power, in float32."""
-_SCALE = "Scale the numbers first, as river.preprocessing.StandardScaler does"
 
 
 class KalmanModel:
-    """What the estimators share. River's methods take one dict. `run` takes whole batches."""
+    """What the estimators share. Each of River's methods is a case of `test_then_train`, which
+    the learner calls with its scores and labels interleaved."""
 
     link = Link.LOGISTIC
     start_score = -3.0
@@ -34,16 +49,17 @@ class KalmanModel:
 
     def __init__(self, size: int = 2**16, drift: float = 1e-7) -> None:
         self.size, self.drift = size, drift
-        self.lay_out(rows=size + 1)
+        self.lay_out()
 
-    def lay_out(self, rows: int, buckets: int = 1, segments: int = 1) -> None:
+    def lay_out(self, buckets: int = 1, segments: int = 1) -> None:
         """Start afresh, with offsets for so many delay buckets and campaigns."""
         shared = np.zeros((buckets, 3))
         shared[0], shared[1:, SHOWN] = (self.start_score, 4.0, 0.0), -np.inf
-        table = np.zeros((rows, FACTORS + 2 * self.factors), np.float32)
+        table = np.zeros((0, FACTORS + 2 * self.factors), np.float32)
         self.weights = Weights(table, shared, np.zeros((segments, buckets, 2)))
 
     def reserve(self, rows: int) -> None:
+        """The table of weights grows as it is needed."""
         table = self.weights.table
         if rows > len(table):
             grown = np.zeros((rows, table.shape[1]), np.float32)
@@ -60,17 +76,25 @@ class KalmanModel:
             factor_drift=float(self.drift),
             bucket_variance=2.0,
             offset_variance=0.3,
-            shared_drift=float(self.drift),
+            shared_drift=10.0 * self.drift,
             offset_drift=float(self.drift),
             seed=self.seed,
         )
 
-    def run(
-        self, rows: Array, steps: Steps, priors: Priors, loss: Loss, values: Array | None = None
+    def test_then_train(
+        self,
+        rows: Array,
+        steps: Steps,
+        priors: Priors,
+        loss: Loss,
+        *,
+        values: Array | None = None,
+        keys: Array | None = None,
     ) -> Array:
         """Score and learn a batch in order. See `online_models.kalman.run`."""
         scores = np.empty((len(steps.picks), len(self.weights.shared)), np.float32)
-        kalman.run(self.weights, priors, loss, (0,) * self.factors, rows, values, steps, scores)
+        lanes = (0,) * self.factors
+        kalman.run(self.weights, priors, loss, lanes, rows, values, keys, steps, scores)
         return scores
 
     def state(self) -> dict[str, Array]:
@@ -95,61 +119,35 @@ class KalmanModel:
     def bias(self) -> float:
         return float(self.weights.shared[0, WEIGHT])
 
-    def _step(self, x: _Features, label: float = np.nan, importance: float = 1.0) -> float:
-        """Predict for one dict, then learn it if it has a label. Text is one-hot, numbers count
-        as they are, and None and NaN are missing."""
-        if not 0 <= importance <= _LARGEST_FEATURE:
-            raise ValueError(f"w is a weight from 0 to {_LARGEST_FEATURE:g}, and got {importance}")
-        present = sorted(_terms(x))
-        rows = (1 + murmur3([name for name, _ in present]) % self.size).astype(np.int32)
-        values = np.array([[value for _, value in present]], np.float32)
-        # Names that share a row must move it once, or its variance could turn negative.
-        rows, shared_with = np.unique(rows, return_inverse=True)
-        values = np.bincount(shared_with, values[0], len(rows)).astype(np.float32)
-        steps = steps_of(np.zeros(1), np.array([label]), np.array([importance]))
-        priors, loss = self.priors(len(rows), len(rows)), Loss(int(self.link), 1.0, False)
+    def _predict(self, x: Encoded) -> Array:
+        return self._run(x, np.full(len(x.rows), np.nan), None)
+
+    def _learn(self, x: Encoded, labels: Array, w: npt.ArrayLike) -> None:
+        """All of the events, or none."""
+        if labels.shape != (len(x.rows),):
+            raise ValueError(f"there are {len(x.rows)} rows and {labels.size} labels")
+        importance = np.broadcast_to(np.asarray(w, np.float64), labels.shape)
+        if not ((importance >= 0) & (importance <= LARGEST_FEATURE)).all():
+            raise ValueError(f"w is a weight from 0 to {LARGEST_FEATURE:g}")
+        self.reserve(self.size + 1)
         table, shared, _ = self.weights
-        before = table[rows], shared.copy()
-        score = self.run(rows[None], steps, priors, loss, values[None])
-        if not np.isfinite(table[rows]).all():
-            table[rows], shared[:] = before
-            raise ValueError(f"these features are too large to learn from. {_SCALE}")
-        return float(self.link.predict(score.astype(np.float64))[0, 0])
+        touched = x.rows if x.rows.size < len(table) else np.arange(len(table))
+        before = table[touched], shared.copy()
+        self._run(x, labels, importance)
+        if not np.isfinite(table[touched]).all():
+            table[touched], shared[:] = before
+            raise ValueError(f"these features are too large to learn from. {SCALE_FIRST}")
+
+    def _run(self, x: Encoded, labels: Array, importance: Array | None) -> Array:
+        self.reserve(self.size + 1)
+        priors = self.priors(x.rows.shape[1], 1)._replace(total_variance=self.total_variance)
+        steps = steps_of(np.arange(len(labels)), labels, importance)
+        loss = Loss(int(self.link), 1.0, False)
+        scores = self.test_then_train(x.rows, steps, priors, loss, values=x.values)
+        return self.link.predict(scores[:, 0].astype(np.float64))
 
 
-def _terms(x: _Features) -> Iterator[tuple[str, float]]:
-    """Each feature's name and size. numpy's scalars count as Python's."""
-    for pair in x.items():
-        name, value = (part.item() if isinstance(part, np.generic) else part for part in pair)
-        if value is None or type(value).__name__ == "NAType" or value != value:
-            continue
-        if not isinstance(value, Real | Decimal):
-            yield f"{name!r}={value}", 1.0
-        elif abs(float(value)) <= _LARGEST_FEATURE:
-            yield repr(name), float(value)
-        else:
-            raise ValueError(f"{name!r} is infinite, or beyond ±{_LARGEST_FEATURE:g}. {_SCALE}")
-
-
-def steps_of(
-    picks: Array,
-    labels: Array,
-    importance: Array | None = None,
-    buckets: Array | None = None,
-    segments: Array | None = None,
-) -> Steps:
-    """Steps in the types that the kernel is compiled for."""
-    count = len(picks)
-    return Steps(
-        np.ascontiguousarray(picks, np.int64),
-        np.ascontiguousarray(labels, np.float32),
-        np.ones(count, np.float32) if importance is None else importance.astype(np.float32),
-        np.zeros(count, np.int32) if buckets is None else buckets.astype(np.int32),
-        np.zeros(count, np.int32) if segments is None else segments.astype(np.int32),
-    )
-
-
-class KalmanLR(KalmanModel, base.Classifier):
+class KalmanLR(KalmanModel, base.MiniBatchClassifier):
     """Logistic regression with a variance per weight, so that it needs no learning rate.
 
     Parameters
@@ -167,16 +165,40 @@ class KalmanLR(KalmanModel, base.Classifier):
     ...     model.learn_one({"site": "games"}, False)
     >>> model.predict_one({"site": "news"}), model.predict_one({"site": "games"})
     (True, False)
+
+    A pandas or polars frame is learned row by row, in one call:
+
+    >>> import pandas as pd
+    >>> model.learn_many(pd.DataFrame({"site": ["shop"] * 50}), pd.Series([True] * 50))
+    >>> model.predict_proba_many(pd.DataFrame({"site": ["shop"]}))[True].round(1).tolist()
+    [0.9]
     """
 
-    def learn_one(self, x: _Features, y: base.typing.ClfTarget, w: float = 1.0) -> None:
-        if not isinstance(y, Real | np.bool_) or y not in (1, 0, -1):
-            raise ValueError(f"a label is True or 1, or else False, 0 or -1, and got {y!r}")
-        self._step(x, float(y == 1), w)
+    def learn_one(self, x: Features, y: base.typing.ClfTarget, w: float = 1.0) -> None:
+        self._learn(encode_one(x, self.size), np.array([_label(y)]), w)
 
-    def predict_proba_one(self, x: _Features, **kwargs: Any) -> dict[base.typing.ClfTarget, float]:
-        p = self._step(x)
+    def learn_many(self, X: Any, y: Any, w: npt.ArrayLike = 1.0) -> None:
+        labels = nw.from_native(y, series_only=True).to_list()
+        read = {label: _label(label) for label in set(labels)}
+        self._learn(encode_many(into_frame(X), self.size), np.array([*map(read.get, labels)]), w)
+
+    def predict_proba_one(self, x: Features, **kwargs: Any) -> dict[base.typing.ClfTarget, float]:
+        p = float(self._predict(encode_one(x, self.size))[0])
         return {False: 1 - p, True: p}
+
+    def predict_proba_many(self, X: Any) -> Any:
+        p = self._predict(encode_many(frame := into_frame(X), self.size))
+        return to_native_frame({False: 1 - p, True: p}, like=frame)
+
+    def predict_many(self, X: Any) -> Any:
+        p = self._predict(encode_many(frame := into_frame(X), self.size))
+        return to_native_series(p > 0.5, name=None, like=frame)
+
+
+def _label(y: object) -> float:
+    if not isinstance(y, Real | np.bool_) or y not in (1, 0, -1):
+        raise ValueError(f"a label is True or 1, or else False, 0 or -1, and got {y!r}")
+    return float(y == 1)
 
 
 class KalmanFM(KalmanLR):
@@ -192,6 +214,16 @@ class KalmanFM(KalmanLR):
         The length of each feature's vector.
     seed
         Decides where the vectors start.
+
+    Examples
+    --------
+    No single feature tells anything here, but each pair does:
+
+    >>> model = KalmanFM()
+    >>> for ad, site in [("ski", "snow"), ("ski", "sea"), ("surf", "sea"), ("surf", "snow")] * 900:
+    ...     model.learn_one({"ad": ad, "site": site}, (ad == "ski") == (site == "snow"))
+    >>> [model.predict_one({"ad": "ski", "site": site}) for site in ("snow", "sea")]
+    [True, False]
     """
 
     def __init__(
@@ -201,10 +233,17 @@ class KalmanFM(KalmanLR):
         super().__init__(size, drift)
 
 
-class GammaRegressor(KalmanModel, base.Regressor):
+class GammaRegressor(KalmanModel, base.MiniBatchRegressor):
     """The mean of a skewed amount that is never negative, such as an order's value.
 
-    It is linear in the logarithm, works in any unit, and takes the parameters of KalmanLR.
+    It is linear in the logarithm, and works in any unit.
+
+    Parameters
+    ----------
+    size
+        How many weights the features are hashed into.
+    drift
+        The variance that a weight gains per unit of evidence.
 
     Examples
     --------
@@ -219,10 +258,22 @@ class GammaRegressor(KalmanModel, base.Regressor):
     start_score = np.nan
     """There is no prediction until an order has shown the scale."""
 
-    def learn_one(self, x: _Features, y: base.typing.RegTarget, w: float = 1.0) -> None:
-        if not 0 <= y <= float(np.finfo(np.float32).max):
-            raise ValueError(f"a Gamma regression learns amounts from zero up, and got {y}")
-        self._step(x, float(y), w)
+    def learn_one(self, x: Features, y: base.typing.RegTarget, w: float = 1.0) -> None:
+        self._learn(encode_one(x, self.size), _amounts([y]), w)
 
-    def predict_one(self, x: _Features) -> float:
-        return float(np.nan_to_num(self._step(x)))
+    def learn_many(self, X: Any, y: Any, w: npt.ArrayLike = 1.0) -> None:
+        self._learn(encode_many(into_frame(X), self.size), _amounts(y), w)
+
+    def predict_one(self, x: Features) -> float:
+        return float(np.nan_to_num(self._predict(encode_one(x, self.size))[0]))
+
+    def predict_many(self, X: Any) -> Any:
+        means = self._predict(encode_many(frame := into_frame(X), self.size))
+        return to_native_series(np.nan_to_num(means), name=None, like=frame)
+
+
+def _amounts(y: npt.ArrayLike) -> Array:
+    amounts = np.asarray(y, np.float64)
+    if len(bad := amounts[~((amounts >= 0) & (amounts <= np.finfo(np.float32).max))]):
+        raise ValueError(f"a Gamma regression learns amounts from zero up, and got {bad[0]:g}")
+    return amounts

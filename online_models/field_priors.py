@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.compiled import compiled
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Priors
-from online_models.layout import Array, Layout
+from online_models.layout import Layout
 
 _FIRST_PRECISION, _MOST_PRECISION = 1.0, 30.0
 """Of the log of a prior. The limit lets it go on moving."""
@@ -23,7 +24,7 @@ _LOWEST, _HIGHEST = 0.02, np.array([20.0, 6.0])
 
 class FieldPriors:
     def __init__(self, layout: Layout, priors: Priors) -> None:
-        self._priors, self._fields = priors, layout.fields
+        self._priors, self._layout = priors, layout
         self._first = np.array([layout.column_of(field.name) for field in layout.fields])
         self._start = priors.variance[self._first].astype(np.float64)
         self._lowest = self._start * _LOWEST
@@ -41,8 +42,8 @@ class FieldPriors:
         moved = np.abs(step) > _LEAST_STEP
         new = np.clip(now * np.exp(step), self._lowest, self._start * _HIGHEST)
         for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
-            field = self._fields[f]
-            columns = slice(self._first[f], self._first[f] + field.width)
+            field = self._layout.fields[f]
+            columns = self._layout.columns_of(field)
             precision = self._precision[f, part] + curvature[f, part]
             self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
             if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
@@ -54,9 +55,14 @@ class FieldPriors:
         variance, evidence = self._priors.variance, self._priors.evidence
         return {"priors": variance, "evidence": evidence, "precision": self._precision}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._priors.variance[:], self._priors.evidence[:] = state["priors"], state["evidence"]
-        self._precision = state["precision"]
+    def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
+        for old, field in self._layout.kept_from(earlier):
+            was, now = earlier.columns_of(old), self._layout.columns_of(field)
+            width = min(old.width, field.width)
+            self._priors.variance[now] = state["priors"][was.start]
+            self._priors.evidence[now][:width] = state["evidence"][was][:width]
+            precision = state["precision"][earlier.fields.index(old)]
+            self._precision[self._layout.fields.index(field)] = precision
 
 
 @compiled(cache=True)

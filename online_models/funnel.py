@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.delay import DelayBuckets, Feedback, delay_method
 from online_models.heads import Batch, Head, KalmanHead, Scores
 from online_models.kalman import SHOWN, VARIANCE, WEIGHT
-from online_models.layout import Array, Layout, Source
+from online_models.layout import Field, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
 from online_models.snapshot import HEADS, Link, Scorer, Snapshot
@@ -50,13 +51,14 @@ class Funnel:
         self._links = Link.LOGISTIC, conversion, Link.LOG
 
     def look_up(
-        self, codes: Array, times: Array, sighted: Array, names: Array, draws: Array
+        self, features: Array, times: Array, sighted: Array, texts: Array, draws: Array
     ) -> Batch:
-        """Find events' rows. Those `sighted` are new traffic, and bring their exact `names`."""
-        rows = self.table.look_up(codes, times, sighted, names)
+        """Find events' rows. Those `sighted` are new traffic, and bring their `texts`."""
+        table = self.table
+        rows = table.look_up(features, times, sighted, texts)
         for head in self._heads:
-            head.reserve(len(self.table.slot_of))
-        return Batch(rows, self.table.slot_of.take(rows[:, 0]) + 1, draws)
+            head.reserve(len(table.slot_of))
+        return Batch(rows, table.slot_of.take(rows[:, 0]) + 1, features, table.key_of, draws)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
         self._events += len(said.asked)
@@ -104,14 +106,7 @@ class Funnel:
         """One sweep for values that are no longer seen. Returns the rows that it freed."""
         if self._settings.kind == "river":  # its weights would stay, and pass to other values
             return np.empty(0, np.int32)
-        rows = self.table.sweep()
-        slots: Array = self.table.slot_of[rows]
-        segments = slots[self._layout.fields[0].holds(slots)] + 1
-        for head in self._own_heads():
-            head.forget(rows, segments)
-        if self._value:
-            self._value.forget(segments)
-        self.table.release(rows)
+        self._forget(rows := self.table.sweep())
         return rows
 
     def expect_change(self, name: str, row: int | None, change: float) -> None:
@@ -190,6 +185,7 @@ class Funnel:
 
     def state(self) -> dict[str, Any]:
         return {
+            "fields": [vars(field) for field in self._layout.fields],
             "table": self.table.state(),
             "heads": [head.state() for head in self._heads],
             "value": self._value and self._value.state(self._all_segments()),
@@ -198,19 +194,32 @@ class Funnel:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.table.restore(state["table"])
+        """Fields go by name: one that the state lacks starts afresh, and no other weight moves."""
+        earlier = Layout(tuple(map(Field.from_json, state["fields"])))
+        gone = self.table.restore(state["table"], earlier)
         for head, saved in zip(self._heads, state["heads"], strict=True):
             head.reserve(len(self.table.slot_of))
-            head.restore(saved)
+            head.restore(saved, earlier)
         if self._value:
             self._value.restore(state["value"], self._all_segments())
         self._delays = state["delays"]
         self._events, self._kept_up = state["events"]
+        if self._settings.kind != "river":
+            self._forget(gone)
+
+    def _forget(self, rows: Array) -> None:
+        slots: Array = self.table.slot_of[rows]
+        segments = slots[self._layout.fields[0].holds(slots)] + 1
+        for head in self._own_heads():
+            head.forget(rows, segments)
+        if self._value:
+            self._value.forget(segments)
+        self.table.release(rows)
 
     def _add_head(self, link: Link, buckets: int = 1, fake_negatives: bool = False) -> Head:
         head: Head
         if self._settings.kind == "river":
-            head = StockHead(self._settings, link, buckets)
+            head = StockHead(self._settings, self.table, link, buckets)
         else:
             head = KalmanHead(self._layout, self._settings, link, buckets, None, fake_negatives)
         head.reserve(len(self.table.slot_of))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.compiled import compiled
-from online_models.layout import Array
 
 _u32 = np.uint32
 

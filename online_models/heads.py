@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from online_models.estimators import KalmanFM, KalmanLR, KalmanModel, steps_of
+from bidloop_contract.arrays import Array
+from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
 from online_models.field_priors import FieldPriors
-from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss
-from online_models.layout import Array, Layout, Source
+from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss, steps_of
+from online_models.layout import Layout, Source
 from online_models.settings import ModelSettings
 from online_models.snapshot import Link, Scorer
 
@@ -22,6 +23,10 @@ class Batch:
     """[n, W]: its rows in the weight tables."""
     segments: Array
     """One more than its campaign's slot, so 0 for none."""
+    features: Array
+    """As they came. See `streams.features`."""
+    keys: Array
+    """The key of each row of the weight tables, and so the one array that is not by event."""
     draws: Array
     """From 0 to 1, fixed by the event. A negative is kept if this is below `keep_negatives`."""
 
@@ -55,7 +60,7 @@ class Head(Protocol):
 
     def state(self) -> dict[str, Any]: ...
 
-    def restore(self, state: Mapping[str, Any]) -> None: ...
+    def restore(self, state: Mapping[str, Any], earlier: Layout) -> None: ...
 
 
 def sample_negatives(labels: Array, draws: Array, keep: float) -> Array:
@@ -67,6 +72,8 @@ def segment_count(layout: Layout) -> int:
 
 
 class KalmanHead:
+    """One of our estimators, with a prior for each field and offsets for the delay buckets."""
+
     def __init__(
         self,
         layout: Layout,
@@ -77,17 +84,15 @@ class KalmanHead:
         fake_negatives: bool = False,
     ) -> None:
         if model is None and settings.kind == "fm":
-            model = KalmanFM(0, settings.drift, settings.factors, settings.seed)
-        self.model, self.link = model or KalmanLR(0, settings.drift), link
+            model = KalmanFM(drift=settings.drift, factors=settings.factors, seed=settings.seed)
+        self.model, self.link = model or KalmanLR(drift=settings.drift), link
         self._by_campaign = link is Link.HAZARD and buckets > 1
-        self.model.lay_out(0, buckets, segment_count(layout) if self._by_campaign else 1)
+        self.model.lay_out(buckets, segment_count(layout) if self._by_campaign else 1)
         keep = 1.0 if link is Link.LOG else settings.keep_negatives
         self.loss = Loss(int(link), keep, fake_negatives)
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
-        self.priors = self.priors._replace(
-            offset_drift=float(settings.campaign_drift), shared_drift=10.0 * settings.drift
-        )
+        self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
         for field in layout.having(Source.HOUR, Source.WEEKDAY):
             # In the first days they cannot be told from a trend, so they must earn their weight.
             self.priors.variance[layout.column_of(field.name)] /= 20
@@ -111,7 +116,9 @@ class KalmanHead:
             None if buckets is None else buckets[picks],
             batch.segments[picks] if self._by_campaign else None,
         )
-        scores = self.model.run(batch.rows, steps, self.priors, self.loss)
+        scores = self.model.test_then_train(
+            batch.rows, steps, self.priors, self.loss, keys=batch.keys
+        )
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
         return Scores(scores.compress(asked[picks], axis=0), picks[learned], before)
@@ -148,6 +155,6 @@ class KalmanHead:
     def state(self) -> dict[str, Any]:
         return self.model.state() | self._field_priors.state()
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
         self.model.restore(state)
-        self._field_priors.restore(state)
+        self._field_priors.restore(state, earlier)

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.compiled import compiled
 from online_models.lanes import add_moments, item, load, prefetch, store, total, zeros
-from online_models.layout import Array
 from online_models.snapshot import Link
 
 WEIGHT, VARIANCE, FACTORS = range(3)
@@ -44,6 +44,7 @@ _FACTOR_SCALE = 0.3
 """How far from zero factors start, in standard deviations of their prior."""
 _SMALL_SLOPE, _ONE_IN = 0.04, 8
 """Of the examples with a smaller gradient, only one in so many adds to the evidence."""
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 _f32 = np.float32
 _index = np.uint32  # an index with no sign needs no test for counting from the end
 
@@ -70,6 +71,8 @@ class Priors(NamedTuple):
     shared_drift: float
     offset_drift: float
     seed: int
+    total_variance: float = math.inf
+    """A weight starts with no more than this, over the number of its event's features."""
 
 
 class Steps(NamedTuple):
@@ -81,6 +84,24 @@ class Steps(NamedTuple):
     importance: Array
     buckets: Array
     segments: Array
+
+
+def steps_of(
+    picks: Array,
+    labels: Array,
+    importance: Array | None = None,
+    buckets: Array | None = None,
+    segments: Array | None = None,
+) -> Steps:
+    """Steps in the types that the kernel is compiled for."""
+    count = len(picks)
+    return Steps(
+        np.ascontiguousarray(picks, np.int64),
+        np.array(labels, np.float32),
+        np.ones(count, np.float32) if importance is None else importance.astype(np.float32),
+        np.zeros(count, np.int32) if buckets is None else buckets.astype(np.int32),
+        np.zeros(count, np.int32) if segments is None else segments.astype(np.int32),
+    )
 
 
 class Loss(NamedTuple):
@@ -101,12 +122,14 @@ def run(
     lanes: tuple[int, ...],
     rows: Array,
     values: Array | None,
+    keys: Array | None,
     steps: Steps,
     scores: Array,
 ) -> None:
     """Fill `scores` [m, K] with those before each step.
 
-    `lanes` has one item per factor. `values` are the x, or None where all are 1.
+    `lanes` has one item per factor. `values` are the x, or None where all are 1. `keys` seed each
+    row's factors, and are None where a row's number is its feature's hash.
     """
     table, shared, offsets = weights
     width, variances = rows.shape[1], FACTORS + len(lanes)
@@ -117,10 +140,11 @@ def run(
         later = min(step + _LOOK_AHEAD, len(steps.picks) - 1)
         upcoming = _index(steps.picks[later])
         last = variances - 1 + (0 if np.isnan(steps.labels[later]) else len(lanes))
-        for j in range(width if far else 0):
-            prefetch(table, _index(rows[upcoming, j]), WEIGHT)
-            if len(lanes):
-                prefetch(table, _index(rows[upcoming, j]), last)
+        if far:
+            for j in range(width):
+                prefetch(table, _index(rows[upcoming, j]), WEIGHT)
+                if len(lanes):
+                    prefetch(table, _index(rows[upcoming, j]), last)
         learning = not np.isnan(label)
         if learning:
             least = _f32(1)
@@ -128,7 +152,7 @@ def run(
                 variance = item(table, _index(rows[i, j]), VARIANCE)
                 least = least if least < variance else variance
             if least == 0:
-                _start_rows(table, priors.variance, priors.seed, rows[i])
+                _start_rows(table, priors, rows[i], keys)
             _start_bucket(shared, offsets, priors, bucket, segment)
             if loss.link == Link.LOG and np.isnan(shared[0, WEIGHT]) and label > 0:
                 shared[0, WEIGHT] = math.log(label)  # the first order sets the currency's scale
@@ -207,17 +231,20 @@ def _update(pair: Array, move: np.float32, shrink: np.float32, gain: float) -> N
 
 
 @compiled()
-def _start_rows(table: Array, variance: Array, seed: int, rows: Array) -> None:
+def _start_rows(table: Array, priors: Priors, rows: Array, keys: Array | None) -> None:
     """Give what is learned for the first time its variances, and factors that break symmetry."""
-    k = (table.shape[1] - FACTORS) // 2
+    k, features = (table.shape[1] - FACTORS) // 2, 0
+    for row in rows:
+        features += row > 0
     for j in range(len(rows)):
         row = _index(rows[j])
         if table[row, VARIANCE] == 0 and row:
-            table[row, VARIANCE] = variance[j, 0]
-            scale = _FACTOR_SCALE * math.sqrt(variance[j, 1])
+            table[row, VARIANCE] = min(priors.variance[j, 0], priors.total_variance / features)
+            key = np.uint64(row) if keys is None else keys[row]
+            scale = _FACTOR_SCALE * math.sqrt(priors.variance[j, 1])
             for f in range(k):
-                table[row, FACTORS + f] = scale * _noise(seed, rows[j], f)
-                table[row, FACTORS + k + f] = variance[j, 1]
+                table[row, FACTORS + f] = scale * _noise(priors.seed, key, f)
+                table[row, FACTORS + k + f] = priors.variance[j, 1]
 
 
 @compiled(forceinline=True)
@@ -230,9 +257,9 @@ def _start_bucket(shared: Array, offsets: Array, priors: Priors, bucket: Any, se
 
 
 @compiled()
-def _noise(seed: int, row: int, factor: int) -> float:
+def _noise(seed: int, key: np.uint64, factor: int) -> float:
     """Uniform with variance 1, from SplitMix64's finaliser."""
-    z = np.uint64((seed << 38) ^ (row << 6) ^ factor) * np.uint64(0x9E3779B97F4A7C15)
+    z = (key * _ODD + np.uint64(seed << 6 | factor)) * _ODD
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return (float(z >> np.uint64(40)) / 2**23 - 1) * math.sqrt(3)

@@ -1,12 +1,11 @@
 """Which features there are, and how a value finds its slot.
 
-A row's features pass through three forms:
+An event's features pass through three forms:
 
-- codes, uint32 [n, C]: what travels. A hash per categorical input (0 if missing), a second hash
-  per exact field, and the float32 bits of each number.
+- a record, as `streams.features` describes it: what travels.
 - slots, int32 [n, W]: one per column. Each field owns a range of slots, so that a huge field
   cannot trample a small one.
-- rows: where a table of weights keeps a slot. Only slots in use have one.
+- rows: where a table of weights keeps a slot. Only slots in use have one, found by a key.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,11 +15,10 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+from streams.features import CAMPAIGN, feature_record
+from streams.named_columns import Dtype
 
-CAMPAIGN = "campaign"
 NO_SLOT = -1
 """Stands for the padding of a multi-valued field, and for a missing campaign. It adds nothing."""
 CROSS_MULTIPLIER = 1_000_000_007
@@ -110,6 +108,9 @@ class Layout:
     def column_of(self, name: str) -> int:
         return self._first_columns[name]
 
+    def columns_of(self, field: Field) -> slice:
+        return slice(first := self.column_of(field.name), first + field.width)
+
     @cached_property
     def _first_columns(self) -> dict[str, int]:
         return {field.name: column for column, field in reversed(list(enumerate(self.columns)))}
@@ -127,10 +128,17 @@ class Layout:
     def exact(self) -> list[str]:
         return [field.name for field in self.having(Source.EXACT)]
 
-    @property
-    def code_width(self) -> int:
-        """Codes are the text inputs, then the numbers, then the exact fields' second hashes."""
-        return len(self.categorical) + len(self.numeric) + len(self.exact)
+    @cached_property
+    def record(self) -> Dtype:
+        """The features that it reads."""
+        texts = {field.name: field.width for field in self.having(Source.HASHED, Source.EXACT)}
+        return feature_record(texts, self.numeric, self.exact)
+
+    def kept_from(self, earlier: "Layout") -> list[tuple[Field, Field]]:
+        """The fields that mean the same in both, each as it was and as it is."""
+        before = {replace(field, offset=0, width=1): field for field in earlier.fields}
+        pairs = ((before.get(replace(field, offset=0, width=1)), field) for field in self.fields)
+        return [(old, field) for old, field in pairs if old]
 
     @property
     def slot_count(self) -> int:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 
 _RIDGE = 10.0
 """Each standardised coefficient is believed to be within about ±0.3."""

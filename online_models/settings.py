@@ -30,9 +30,12 @@ class ModelSettings(Settings):
     campaign_drift: float = Field(default=1e-4, ge=0, le=0.1)
     """The same for a campaign's own weights."""
     river: str | None = None
-    """With kind = "river", the classifier, such as "linear_model.LogisticRegression"."""
+    """With kind = "river", one of River's classifiers, such as "linear_model.LogisticRegression",
+    or your own class, pipeline or function that makes one, such as "team.models:pipeline"."""
     river_arguments: dict[str, Any] = {}
     """Its keyword arguments."""
+    river_input: Literal["one-hot", "raw"] = "one-hot"
+    """Whether it gets { "site=news": 1, "floor>=0.5": 1 } or { "site": "news", "floor": 0.7 }."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the factors' start and which negatives are kept."""
 

@@ -1,82 +1,82 @@
-"""Which slots are in use, and in which row of the weight tables each one lives."""
+"""Which values have weights, and in which row of the weight tables each one lives."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models import slot_lookup
-from online_models.layout import NO_SLOT, Array, Field, Layout, Source
-from online_models.slot_lookup import COLLIDED, SEEN, STATE
+from online_models.layout import NO_SLOT, Field, Layout, Source
+from online_models.slot_lookup import CELL, COLUMN, Events, Index, Rows
+from streams.features import field_key
+from streams.named_columns import conform
 
-SECOND_SEED = 1
-"""The seed of an exact field's second hash."""
 SWEEPS_TO_FORGET = 4
 _FREE = -2
 
 
 class SlotTable:
-    """Rows go to slots in order of first need, so weights stay compact however sparse slots are.
+    """A value is found by a 64-bit key of its field and itself, so memory follows those in use.
 
-    Row 0 is NO_SLOT. The rows after it are each field's missing and rare slots, for good.
+    Rows go to values in order of first need. Row 0 is NO_SLOT, and each field keeps a row for its
+    missing value and one for its rare values.
     """
 
     def __init__(self, layout: Layout, min_count: int = 1) -> None:
         self.layout = layout
-        special = {slot for f in layout.fields for slot in (f.missing_slot, f.rare_slot)}
-        self.slot_of = np.array(sorted(special | {NO_SLOT}), np.int32)
-        self.names: dict[int, str] = {}
-        """The value in each row of an exact field."""
-        self._fixed = len(self.slot_of)
-        self._cells = np.zeros((layout.slot_count, 2), np.int32)
-        self._age = np.zeros(self._fixed, np.uint8)
-        self._free = np.empty(0, np.int32)
-        self._tallies = np.zeros((len(layout.columns), 2), np.int64)
-        self._description = _describe(layout, min_count, self.slot_of.tolist())
-        self._exact_columns = [layout.column_of(name) for name in layout.exact]
+        self.slot_of, self.key_of = np.array([NO_SLOT], np.int32), np.zeros(1, np.uint64)
+        self.names: dict[str, dict[int, str]] = {field.name: {} for field in layout.fields}
+        """By field, the value in each row, where events bring that field's text."""
+        self._ages, self._named = np.zeros(1, np.uint8), np.ones(1, np.bool_)
+        self._free, self._room = np.empty(0, np.int32), 0
+        self._index = _empty_index(layout, min_count)
+        self._seat_fields()
+        self._rebuild(np.empty(0, CELL))
 
-    def look_up(self, codes: Array, times: Array, sighted: Array, names: Array) -> Array:
-        """The rows [n, W] of these events. Those `sighted` count towards admitting a value, and
-        have the `names` [n, E] of their exact fields' values."""
-        rows = np.empty((len(codes), len(self.layout.columns)), np.int32)
-        index, done = np.empty(rows.shape[1], np.int64), 0
-        known = self._cells, self._age, self._tallies
-        scratch = np.empty((4, slot_lookup.TILE), np.int32)
-        slot_lookup.find_known(*self._description[:2], *known, codes, times, sighted, rows, scratch)
-        while True:
-            state = self._cells, self.slot_of, self._age, self._free, self._tallies
-            start, events = done, (codes, times, sighted, rows, index)
-            done, spare = slot_lookup.look_up(
-                *self._description, *state, *events, start, len(self._free)
+    def look_up(self, features: Array, times: Array, sighted: Array, texts: Array) -> Array:
+        """The rows [n, W] of these events. A feature that they lack is missing.
+
+        Those `sighted` count towards admitting a value, and their `texts` name it.
+        """
+        record, width = self.layout.record, len(self.layout.columns)
+        words = conform(features, record).view(np.uint32).reshape(-1, record.itemsize // 4)
+        events = Events(words, times, sighted, np.empty((len(features), width), np.int32))
+        slot_lookup.find_known(self._index, self._ages, events)
+        done, scratch = 0, np.empty(width, np.int64)
+        while done < len(features):
+            if len(self._free) < width:
+                self._grow()
+            if self._room < width:
+                self._rebuild(self._entries())
+            known = Rows(self.slot_of, self.key_of, self._ages)
+            done, spare, self._room = slot_lookup.admit(
+                self._index, known, self._free, self._room, events, done, scratch
             )
-            if spare < len(self._free):
-                self._name(self._free[spare:], rows[start:done], names[start:done])
             self._free = self._free[:spare]
-            if done == len(codes):
-                return rows
-            self._grow()
+        self._name(events.rows, sighted, texts)
+        return events.rows
 
     def slots_of(self, rows: Array, events: Array) -> Array:
         """[m, W]: the slots of some of the events that `look_up` gave these rows."""
-        slots = np.empty((len(events), rows.shape[1]), np.int32)
-        slot_lookup.find_slots(self.slot_of, rows, events, slots)
-        return slots
+        return self.slot_of.take(rows.take(events, axis=0))
 
     def sweep(self) -> Array:
         """Forget values unseen through SWEEPS_TO_FORGET whole sweeps. Returns their rows."""
-        held_back = np.flatnonzero(self._cells[:, STATE] < 0)
-        self._cells[held_back, STATE] = 0
-        used = self._fixed + np.flatnonzero(self.slot_of[self._fixed :] != _FREE)
-        self._age[used] += 1
-        stale: Array = used[self._age[used] > SWEEPS_TO_FORGET]
-        self._cells[self.slot_of[stale], STATE] = 0
-        for row in stale.tolist():
-            self.names.pop(row, None)
+        entries = self._entries()
+        entries = entries[entries["row"] > 0]
+        self._ages[entries["row"]] += 1
+        is_stale = self._ages[entries["row"]] > SWEEPS_TO_FORGET
+        self._rebuild(entries[~is_stale])
+        stale: Array = entries["row"][is_stale]
         return stale
 
     def release(self, rows: Array) -> None:
         """Let other values have the rows that `sweep` returned."""
-        self.slot_of[rows] = _FREE
+        for names in filter(None, self.names.values()):
+            for row in rows[self._named[rows]].tolist():
+                names.pop(row, None)
+        self.slot_of[rows], self._named[rows] = _FREE, False
         self._free = np.concatenate([self._free, rows.astype(np.int32)])
 
     def rows_in_use(self) -> Array:
@@ -89,92 +89,131 @@ class SlotTable:
         return np.flatnonzero(field.holds(self.slot_of))
 
     def vocabulary(self) -> dict[str, dict[str, int]]:
-        """For each exact field, the slot of each value."""
-        named = sorted((int(self.slot_of[row]), name) for row, name in self.names.items())
-        return {
-            field.name: {name: slot for slot, name in named if field.holds(slot)}
-            for field in self.layout.having(Source.EXACT)
-        }
+        """For each exact field, the slot of each value, in the order of the slots."""
+        vocabulary = {}
+        for name in self.layout.exact:
+            slots = self.slot_of[list(self.names[name])].tolist()
+            pairs = sorted(zip(slots, self.names[name].values(), strict=True))
+            vocabulary[name] = {text: slot for slot, text in pairs}
+        return vocabulary
 
     def usage(self) -> list[dict[str, Any]]:
         """Per field, how full it is, and the share of its values seen that found their slot
         taken by another. For an exact field, those are the values for which it had no room."""
-        slots = np.sort(self.slot_of[self._fixed :])
         report = []
         for field in self.layout.fields:
-            column = self.layout.column_of(field.name)
-            tallies = self._tallies[column : column + field.width].sum(axis=0)
-            low, high = np.searchsorted(slots, [field.offset, field.offset + field.size])
-            rate = float(tallies[COLLIDED] / max(tallies[SEEN], 1))
-            in_use = int(high - low)
+            columns = self._index.columns[self.layout.columns_of(field)]
+            rate = float(columns["collided"].sum() / max(columns["seen"].sum(), 1))
+            in_use = len(self.rows_of(field))
             report.append(
                 {"name": field.name, "size": field.size, "in_use": in_use, "collision_rate": rate}
             )
         return report
 
-    def state(self) -> dict[str, Array]:
-        touched = np.flatnonzero(self._cells.view(np.int64))
+    def state(self) -> dict[str, Any]:
+        columns = self._index.columns
         return {
-            "touched": touched.astype(np.int32),
-            "cells": self._cells[touched],
+            "entries": self._entries(),
             "slot_of": self.slot_of,
-            "age": self._age,
+            "ages": self._ages,
             "free": self._free,
-            "tallies": self._tallies,
-            "named": np.array(list(self.names), np.int32),
-            "names": np.array([name.encode() for name in self.names.values()], np.bytes_),
+            "tallies": np.stack([columns["seen"], columns["collided"]], axis=1),
+            "names": {field: sorted(names.items()) for field, names in self.names.items()},
         }
 
-    def restore(self, state: Mapping[str, Array]) -> None:
-        self._cells[state["touched"]] = state["cells"]
-        self.slot_of, self._age = state["slot_of"], state["age"]
-        self._free, self._tallies = state["free"], state["tallies"]
-        names = (name.decode() for name in state["names"].tolist())
-        self.names = dict(zip(state["named"].tolist(), names, strict=True))
+    def restore(self, state: Mapping[str, Any], earlier: Layout) -> Array:
+        """Take up the state of a table with the `earlier` layout. Every value keeps its row.
 
-    def _name(self, admitted: Array, rows: Array, names: Array) -> None:
-        """The first event that has a new row is the one that it was admitted for."""
-        slots = self.slot_of[admitted]
-        for position, column in enumerate(self._exact_columns):
-            new = admitted[self.layout.columns[column].holds(slots)]
-            if len(new):
-                events = np.flatnonzero(np.isin(rows[:, column], new))
-                found, first = np.unique(rows[events, column], return_index=True)
-                texts = (name.decode() for name in names[events[first], position].tolist())
-                self.names.update(zip(found.tolist(), texts, strict=True))
+        Returns the rows of the fields that are gone, to be cleared and released.
+        """
+        stored, entries = state["slot_of"], state["entries"]
+        self.slot_of, self._ages, self._free = stored.copy(), state["ages"], state["free"]
+        self.key_of, self._named = np.zeros(len(stored), np.uint64), stored == NO_SLOT
+        admitted = entries[entries["row"] > 0]
+        self.key_of[admitted["row"]] = admitted["key"]
+        self.slot_of[stored > NO_SLOT] = _FREE
+        for old, field in self.layout.kept_from(earlier):
+            own = (old.offset <= stored) & (stored <= old.rare_slot)
+            self.slot_of[own] = stored[own] - old.offset + field.offset
+            self.names[field.name] = dict(state["names"].get(field.name, ()))
+            self._named[list(self.names[field.name])] = True
+            tallies = state["tallies"][earlier.columns_of(old)].sum(axis=0)
+            column = self._index.columns[self.layout.column_of(field.name)]
+            column["seen"], column["collided"] = tallies
+        gone = np.flatnonzero((stored > NO_SLOT) & (self.slot_of == _FREE))
+        self._seat_fields()
+        self._rebuild(entries[~np.isin(entries["row"], gone)])
+        return gone
+
+    def _entries(self) -> Array:
+        """The cells in use, in an order that does not depend on the table's length."""
+        cells = self._index.cells
+        entries = cells.take(np.flatnonzero(cells["row"]))
+        return entries.take(np.lexsort([entries["key"], entries["row"].view(np.uint32)]))
+
+    def _rebuild(self, entries: Array) -> None:
+        """The oldest values go in first, so the usual ones are found at the first try."""
+        length = 1 << (3 * (len(entries) + len(self.layout.columns)) + 1024).bit_length()
+        cells, taken = np.zeros(length, CELL), np.zeros(self.layout.slot_count, np.bool_)
+        slot_lookup.insert(cells, entries)
+        slots = self.slot_of[entries["row"][entries["row"] > 0]]
+        for field in self.layout.having(Source.EXACT):
+            taken[slots[field.holds(slots)]] = True
+        self._index = self._index._replace(cells=cells, taken=taken)
+        self._room = length // 2 - len(entries)
+
+    def _seat_fields(self) -> None:
+        """Find each field's missing and rare rows, or make them."""
+        lasting = {slot: f for f in self.layout.fields for slot in (f.missing_slot, f.rare_slot)}
+        new = np.setdiff1d(list(lasting), self.slot_of)
+        self._lengthen(len(new))
+        self.slot_of[len(self.slot_of) - len(new) :] = new
+        rows = np.flatnonzero(np.isin(self.slot_of, list(lasting)))
+        row_of = dict(zip(self.slot_of[rows].tolist(), rows.tolist(), strict=True))
+        self._named[rows] = True
+        for column, field in zip(self._index.columns, self.layout.columns, strict=True):
+            for name, slot in (("missing_row", field.missing_slot), ("rare_row", field.rare_slot)):
+                column[name] = row_of[slot]
+                if slot != NO_SLOT:
+                    self.key_of[row_of[slot]] = column["key"] ^ np.uint64(slot - field.offset)
+
+    def _name(self, rows: Array, sighted: Array, texts: Array) -> None:
+        """A row is named after the first value that is sighted in it."""
+        for name in self.names.keys() & set(texts.dtype.names or ()):
+            own = rows[:, self.layout.column_of(name)]
+            if len(events := np.flatnonzero(sighted & ~self._named.take(own))):
+                found, first = np.unique(own[events], return_index=True)
+                values = (text.decode(errors="ignore") for text in texts[name][events[first]])
+                self.names[name].update(zip(found.tolist(), values, strict=True))
+                self._named[found] = True
 
     def _grow(self) -> None:
         before = len(self.slot_of)
-        added = max(before // 2, 1024, len(self.layout.columns))
-        self.slot_of = np.concatenate([self.slot_of, np.full(added, _FREE, np.int32)])
-        self._age = np.concatenate([self._age, np.zeros(added, np.uint8)])
-        fresh = np.arange(before, before + added, dtype=np.int32)
+        self._lengthen(max(before // 2, 1024, len(self.layout.columns)))
+        fresh = np.arange(before, len(self.slot_of), dtype=np.int32)
         self._free = np.concatenate([fresh[::-1], self._free])
 
+    def _lengthen(self, added: int) -> None:
+        self.slot_of = np.pad(self.slot_of, (0, added), constant_values=_FREE)
+        self.key_of, self._ages = np.pad(self.key_of, (0, added)), np.pad(self._ages, (0, added))
+        self._named = np.pad(self._named, (0, added))
 
-def _describe(layout: Layout, min_count: int, fixed: list[int]) -> tuple[Array, Array, Array]:
-    """The columns, all numbers' edges and all crosses' parts, as the kernel reads them."""
+
+def _empty_index(layout: Layout, min_count: int) -> Index:
+    columns = np.zeros(len(layout.columns), COLUMN)
     inputs = len(layout.categorical) + len(layout.numeric)
-    columns: list[list[int]] = []
     edges: list[float] = []
     parts: list[int] = []
-    for column, field in enumerate(layout.columns):
-        first = len(parts) if field.parts else len(edges)
+    for at, (column, field) in enumerate(zip(columns, layout.columns, strict=True)):
+        column["key"], column["source"] = field_key(field.name), field.source
+        column["offset"], column["size"] = field.offset, field.size
+        column["min_count"] = min_count if field.source in (Source.HASHED, Source.CROSS) else 1
+        column["word"] = at if at < inputs else 0
+        if field.source is Source.EXACT:
+            column["check"] = inputs + layout.exact.index(field.name)
+        column["first"] = len(parts) if field.parts else len(edges)
+        column["last"] = column["first"] + len(field.parts or field.edges)
         edges += field.edges
         parts += map(layout.column_of, field.parts)
-        exact = field.source is Source.EXACT
-        columns.append(
-            [
-                field.source,
-                column if column < inputs else 0,
-                inputs + layout.exact.index(field.name) if exact else 0,
-                field.offset,
-                field.size,
-                first,
-                first + len(field.parts or field.edges),
-                min_count if field.source in (Source.HASHED, Source.CROSS) else 1,
-                fixed.index(field.missing_slot),
-                fixed.index(field.rare_slot),
-            ]
-        )
-    return np.array(columns, np.int64), np.array(edges, np.float32), np.array(parts, np.int64)
+    nothing = np.empty(0, CELL), np.empty(0, np.bool_)
+    return Index(columns, np.array(edges, np.float32), np.array(parts, np.int64), *nothing)

@@ -6,7 +6,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from online_models.layout import NO_SLOT, Array, Layout
+from bidloop_contract.arrays import Array
+from online_models.layout import NO_SLOT, Layout
 
 HEADS = ("p_click", "p_conversion", "value")
 

@@ -1,54 +1,81 @@
-"""Any stock River classifier as a head, one event at a time."""
+"""Any River classifier or pipeline as a head, one event at a time."""
 
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import math
 import pickle
+import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from river import base
+from river import base, compose, preprocessing
 
+from bidloop_contract.arrays import Array
 from online_models.heads import Batch, Scores, sample_negatives
-from online_models.layout import Array
+from online_models.layout import Field, Layout, Source
 from online_models.settings import ModelSettings
+from online_models.slot_table import SlotTable
 from online_models.snapshot import Link, Scorer
 
 _LEAST = 1e-9
+_CENTRING = preprocessing.StandardScaler, preprocessing.MinMaxScaler, preprocessing.RobustScaler
+_BUCKET = "delay.bucket"
+
+Features = dict[Any, Any]
 
 
 def stock_classifier(settings: ModelSettings) -> base.Classifier:
     """The classifier that the settings name. It is seeded, since a replay must repeat it."""
-    module, _, name = str(settings.river).removeprefix("river.").rpartition(".")
+    name, found = settings.river, _imported(str(settings.river))
+    model: Any
     try:
-        kind = getattr(importlib.import_module(f"river.{module}"), name)
-    except (ImportError, AttributeError):
-        kind = None
-    if not (isinstance(kind, type) and issubclass(kind, base.Classifier)):
-        raise ValueError(
-            f'river = "{settings.river}" is not one of River\'s classifiers. Name it like '
-            '"linear_model.LogisticRegression" or "facto.FMClassifier"'
-        )
-    seed = {"seed": settings.seed} if "seed" in inspect.signature(kind).parameters else {}
-    try:
-        model: base.Classifier = kind(**seed | settings.river_arguments)
-        model.clone().predict_proba_one({0: 1})
-    except NotImplementedError:
-        raise ValueError(f"{name} predicts no probabilities. Choose one that does") from None
+        if isinstance(found, base.Estimator):
+            model = found.clone(settings.river_arguments)
+        else:
+            seed = {"seed": settings.seed} if "seed" in inspect.signature(found).parameters else {}
+            model = found(**seed | settings.river_arguments)
     except (TypeError, ValueError) as error:
         raise ValueError(f"river_arguments do not suit {name}: {error}") from None
-    return model
+    last = model[len(model) - 1] if isinstance(model, compose.Pipeline) else model
+    predicts = getattr(type(last), "predict_proba_one", None)
+    if predicts in (None, base.Classifier.predict_proba_one):
+        raise ValueError(f"{name} is no classifier that predicts probabilities. Choose one that is")
+    first = model[0] if isinstance(model, compose.Pipeline) else None
+    if settings.river_input == "one-hot" and isinstance(first, _CENTRING):
+        raise ValueError(
+            f"{name} starts with {first}, which turns every one-hot feature into 0. Set "
+            'river_input = "raw", scale only the numbers, and pass the text to OneHotEncoder'
+        )
+    classifier: base.Classifier = model
+    return classifier
+
+
+def _imported(name: str) -> Any:
+    """River's own names come first."""
+    own = importlib.util.find_spec(f"river.{re.split('[.:]', name)[0]}")
+    try:
+        return pkgutil.resolve_name(f"river.{name}" if own else name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f'river = "{name}" cannot be imported ({error}). Name one of River\'s classifiers like '
+            '"facto.FMClassifier", or your own like "team.models:pipeline", on PYTHONPATH'
+        ) from None
 
 
 class StockHead:
-    """Its features are an event's rows, one-hot, and the bucket."""
+    """It gets an event's features by name, and the delay bucket as one more."""
 
-    def __init__(self, settings: ModelSettings, link: Link, buckets: int = 1) -> None:
-        self.link, self._keep = link, settings.keep_negatives
-        self._model = stock_classifier(settings)
+    def __init__(
+        self, settings: ModelSettings, table: SlotTable, link: Link, buckets: int = 1
+    ) -> None:
+        self.link, self._keep, self._table = link, settings.keep_negatives, table
+        self._model, self._is_raw = stock_classifier(settings), settings.river_input == "raw"
         self._closed = [True] + [False] * (buckets - 1)
+        self._one_hot: dict[int, Any] = {}
+        """The feature of each row of the slot table, and below 0 that of each bucket."""
         self.digest = b""
         """Of every score that it has learned from. River's weights have no common form."""
 
@@ -64,7 +91,7 @@ class StockHead:
         learning = ~np.isnan(labels)
         scores, before = [], []
         for i in np.flatnonzero(asked | learning).tolist():
-            x = {row: 1 for row in batch.rows[i].tolist() if row}
+            x = self._features(batch, i)
             if asked[i]:
                 closed = enumerate(self._closed)
                 scores.append([self._score(x, k) if seen else -math.inf for k, seen in closed])
@@ -86,17 +113,51 @@ class StockHead:
 
     def state(self) -> dict[str, Any]:
         model = np.frombuffer(pickle.dumps(self._model), np.uint8)
-        return {"model": model, "closed": self._closed, "digest": self.digest.hex()}
+        known = {"closed": self._closed, "one_hot": sorted(self._one_hot.items())}
+        return {"model": model, "digest": self.digest.hex(), **known}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
         """This unpickles. The state must come from this process's own directory."""
-        self._model = pickle.loads(state["model"].tobytes())
+        self._model, self._one_hot = pickle.loads(state["model"].tobytes()), dict(state["one_hot"])
         self._closed, self.digest = state["closed"], bytes.fromhex(state["digest"])
 
-    def _in_bucket(self, x: dict[int, int], bucket: int) -> dict[Any, int]:
-        return x | {-1 - bucket: 1} if len(self._closed) > 1 else x
+    def _features(self, batch: Batch, event: int) -> Features:
+        x: Features = {}
+        for field, row in zip(self._table.layout.columns, batch.rows[event].tolist(), strict=True):
+            if not row:
+                continue
+            if not self._is_raw or field.width > 1:
+                if row not in self._one_hot:
+                    self._one_hot[row] = field.name + self._relation(field, row)
+                x[self._one_hot[row]] = 1
+            elif self._table.slot_of[row] == field.missing_slot:
+                continue
+            elif field.source is Source.NUMBER:
+                x[field.name] = float(batch.features["number"][field.name][event])
+            else:
+                x[field.name] = self._relation(field, row).removeprefix("=")
+        return x
 
-    def _score(self, x: dict[int, int], bucket: int) -> float:
+    def _relation(self, field: Field, row: int) -> str:
+        """What follows the field's name. A value whose text is not kept goes by its index."""
+        index = int(self._table.slot_of[row]) - field.offset
+        if index >= field.size:
+            return "=" if index == field.size else "=(rare)"
+        if field.source is Source.NUMBER:
+            edge = np.float32(field.edges[max(index - 1, 0)])
+            return f">={edge!s}" if index else f"<{edge!s}"
+        if field.source in (Source.HOUR, Source.WEEKDAY):
+            return f"={index}"
+        return "=" + self._table.names[field.name].get(row, f"#{index}")
+
+    def _in_bucket(self, x: Features, bucket: int) -> Features:
+        if len(self._closed) == 1:
+            return x
+        if self._is_raw:
+            return x | {_BUCKET: str(bucket)}
+        return x | {self._one_hot.setdefault(-1 - bucket, f"{_BUCKET}={bucket}"): 1}
+
+    def _score(self, x: Features, bucket: int) -> float:
         chances = self._model.predict_proba_one(self._in_bucket(x, bucket))
         p = min(max(float(chances.get(True, 0.0)), _LEAST), 1 - _LEAST)
         odds = self._keep * p / (1 - p)

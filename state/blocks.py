@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, pack, unpack, whole
 from bidloop_contract.store import Store
+from streams.named_columns import conform
 
 _BLOCK_BYTES = 128 << 10
 _SMALL_BYTES = 8 << 10  # thin traffic rewrites its last block until it is so large
@@ -17,7 +18,10 @@ _CACHE_BYTES = 16 << 20
 
 
 class Blocks:
-    """Records are appended, never changed, and deleted from the oldest on."""
+    """Records are appended, never changed, and deleted from the oldest on.
+
+    Each block names its columns. One that an older block lacks is read as missing.
+    """
 
     def __init__(self, store: Store, prefix: bytes, record: np.dtype[Any]) -> None:
         self._store, self._prefix, self._record = store, prefix, record
@@ -31,7 +35,7 @@ class Blocks:
     def load(self) -> Iterator[Array]:
         """Take up the stored blocks, and yield each. Call it once, before anything else."""
         for key, value in self._store.scan(self._prefix):
-            records = np.frombuffer(value, self._record)
+            records = self._records_in(value)
             self._starts.append(int.from_bytes(key[-8:], "big"))
             self.end = self._starts[-1] + len(records)
             yield records
@@ -40,13 +44,13 @@ class Blocks:
         if self._starts and len(records):
             start = self._starts[-1]
             if self._is_small(self.end - start + len(records)):
-                self._write(start, self._block(start).tobytes() + records.tobytes())
+                self._write(start, np.concatenate([self._block(start), whole(records)]))
                 self.end += len(records)
                 return
         per_block = max(_BLOCK_BYTES // self._record.itemsize, 1)
         for first in range(0, len(records), per_block):
             block = records[first : first + per_block]
-            self._write(self.end, block.tobytes())
+            self._write(self.end, block)
             self._starts.append(self.end)
             self.end += len(block)
 
@@ -72,7 +76,7 @@ class Blocks:
         for start, end in pairwise(self._bounds()):
             if end > number:
                 if start < number and self._is_small(end - start):  # it may span days
-                    self._write(number, self._block(start)[number - start :].tobytes())
+                    self._write(number, self._block(start)[number - start :])
                     self._delete(start)
                     self._starts[deleted] = number
                 break
@@ -83,8 +87,8 @@ class Blocks:
     def _is_small(self, count: int) -> bool:
         return count * self._record.itemsize <= _SMALL_BYTES
 
-    def _write(self, start: int, data: bytes) -> None:
-        self._store.put(self._key(start), data)
+    def _write(self, start: int, records: Array) -> None:
+        self._store.put(self._key(start), pack({"records": records.view(self._record)}))
         self._uncache(start)
 
     def _delete(self, start: int) -> None:
@@ -106,11 +110,14 @@ class Blocks:
         value = self._store.get(self._key(start))
         if value is None:
             raise OSError(f"the state in {self._store.path} is damaged: a block is missing")
-        block = self._cache[start] = np.frombuffer(value, self._raw)
+        block = self._cache[start] = whole(self._records_in(value))
         self._cached_bytes += block.nbytes
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return block
+
+    def _records_in(self, block: bytes) -> Array:
+        return conform(unpack(block)[0]["records"], self._record)
 
     def _key(self, start: int) -> bytes:
         return self._prefix + start.to_bytes(8, "big")

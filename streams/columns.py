@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array, pack, unpack
+from bidloop_contract.arrays import Array, pack, unpack, whole
+from streams.named_columns import concatenate, conform
 
 _ARRAY = "\0array"
 
@@ -50,7 +51,12 @@ class Columns:
             return type(self)(**{name: array[rows] for name, array in vars(self).items()})
         if rows.dtype == np.bool_:
             rows = np.flatnonzero(rows)
-        return type(self)(**{name: array.take(rows, axis=0) for name, array in vars(self).items()})
+        return type(self)(
+            **{
+                name: whole(array).take(rows, axis=0).view(array.dtype)
+                for name, array in vars(self).items()
+            }
+        )
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -59,13 +65,18 @@ class Columns:
         if len(filled) == 1:
             return filled[0]
         return cls(
-            **{name: np.concatenate([vars(p)[name] for p in filled]) for name in vars(filled[0])}
+            **{name: concatenate([vars(p)[name] for p in filled]) for name in vars(filled[0])}
         )
+
+    def like(self, other: Self) -> Self:
+        """The same rows, whose records have just the columns that the other's have."""
+        records = {name: a.dtype for name, a in vars(other).items() if a.dtype.names is not None}
+        return replace(self, **{n: conform(vars(self)[n], dtype) for n, dtype in records.items()})
 
     def to_bytes(self) -> bytes:
         return pack(self.arrays())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        # Copied, since a numba kernel would be compiled a second time for read-only arrays.
-        return cls(**{name: array.copy() for name, array in unpack(data)[0].items()})
+        # Writable, since a numba kernel would be compiled a second time for read-only arrays.
+        return cls(**unpack(bytearray(data))[0])

@@ -3,18 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from bidloop_contract.arrays import Array, pack
 from streams.columns import Columns
-from streams.reordering import interleave, order_of
+from streams.named_columns import Dtype
+from streams.reordering import order_of
 
 NEVER = -(2**62)
 """A clock before it has started."""
 NOT_CONVERTED = 127
-"""In `Examples.outcome`: later than any bucket."""
+"""In `Examples.converted_in`: later than any bucket."""
+
+_NUMBERS = "price", "incumbent_p_click", "incumbent_p_conversion", "first_value", "revenue", "lag"
+_UNKNOWN: dict[str, Any] = {
+    **dict.fromkeys(_NUMBERS, np.float32("nan")),
+    **dict.fromkeys(["observable", "clicked"], np.False_),
+    **dict.fromkeys(["converted_in", "paid_in"], np.int8(NOT_CONVERTED)),
+    "bucket": np.int8(0),
+    "canary": np.int32(0),
+    "currency": np.uint32(0),
+}
 
 
 class Fact(IntEnum):
@@ -48,69 +59,64 @@ class Examples(Columns):
     and otherwise the impression's or the lone click's."""
     time: Array
     """When the impression, or the click that stands alone, happened."""
-    codes: Array
-    """[n, C] uint32: the features, as `online_models.layout.Layout` arranges them."""
+    features: Array
+    """Records, as `streams.features` describes them."""
+    observable: Array
+    """On rows that open a click, whether its conversions can be observed."""
+
+    # On scored rows. A number that is unknown is NaN.
+    id: Array
+    """As bytes, if the joiner was asked to keep ids."""
+    texts: Array
+    """Records with the values of some features, as bytes."""
+    price: Array
+    canary: Array
+    """N if version N was on trial and scored it, −N if another did, and otherwise 0."""
+    incumbent_p_click: Array
+    incumbent_p_conversion: Array
+
+    # Labels.
+    clicked: Array
+    """True on CLICK rows, and on the CLICK_LABEL rows of clicked impressions."""
     bucket: Array
     """On BUCKET and CONVERSION rows, which bucket."""
-    outcome: Array
-    """On CLICK_LABEL rows, 1 if clicked. On BUCKET rows, the bucket in which the first order
-    arrived, or NOT_CONVERTED. On rows that open a click, 1 if its conversions can be observed."""
+    converted_in: Array
+    """On BUCKET rows, the bucket in which the first order arrived, or NOT_CONVERTED."""
     paid_in: Array
-    """On BUCKET rows, the bucket of the first order with a value above 0, or NOT_CONVERTED."""
-    amounts: Array
-    """[n, 2] float32, NaN where unknown. On BUCKET rows, that order's value (0 if the conversion
-    was free and nothing has been paid since) and, at the last bucket, net revenue. On scored rows,
-    the incumbent model's p_click and p_conversion. On CONVERSION rows, the seconds that the order
-    took to arrive, and its value."""
+    """Likewise, of the first order with a value above 0."""
+    first_value: Array
+    """On BUCKET rows, that order's value, or 0 if the conversion was free and nothing has been
+    paid since. On CONVERSION rows, the conversion's own."""
+    revenue: Array
+    """At the last bucket, net revenue."""
+    lag: Array
+    """On CONVERSION rows, the seconds that the order took to arrive."""
     currency: Array
-    """uint32: the first letters of the currency of the row's money, or 0 for the service's own."""
-    logged: Array
-    """[n, 2] float32. On scored rows, the price (NaN if unknown) and the canary mark: N if version
-    N was on trial and scored it, −N if another did, and otherwise 0."""
-    id: Array
-    """On scored rows, the id as bytes, if the joiner was asked to keep ids."""
-    names: Array
-    """[n, E] bytes. On scored rows, the values of the exact fields."""
-    publisher: Array
-    """On scored rows, the publisher as bytes, by which an alarm names it."""
+    """The first letters of the currency of the row's money, or 0 for the service's own."""
 
     @classmethod
     def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
         """Rows of one fact. Columns that say nothing of it can be left out."""
-        count = len(due)
-        columns: dict[str, Array] = {
-            "bucket": np.zeros(count, np.int8),
-            "outcome": np.zeros(count, np.int8),
-            "paid_in": np.full(count, NOT_CONVERTED, np.int8),
-            "amounts": np.full((count, 2), np.nan, np.float32),
-            "currency": np.zeros(count, np.uint32),
-            "logged": nothing_logged(count),
-        }
-        given = {name: known[name].astype(a.dtype) for name, a in columns.items() if name in known}
-        columns |= dict.fromkeys(["id", "publisher"], np.zeros(count, "S1")) | known | given
-        return cls(due=due, fact=np.full(count, fact, np.int8), **columns)
+        for name, unknown in _UNKNOWN.items():
+            given = known.get(name)
+            known[name] = unknown.repeat(len(due)) if given is None else given.astype(unknown.dtype)
+        known.setdefault("id", np.zeros(len(due), "S1"))
+        return cls(due=due, fact=np.full(len(due), fact, np.int8), **known)
 
     @classmethod
-    def none(cls, code_width: int, exact_fields: int) -> Self:
+    def none(cls, features: Dtype, texts: Sequence[str]) -> Self:
         times = np.empty(0, np.int64)
-        codes, names = np.empty((0, code_width), np.uint32), np.empty((0, exact_fields), "S1")
         known = {"key": np.empty(0, np.uint64), "opened": times, "time": times}
-        return cls.of(Fact.IMPRESSION, times, codes=codes, names=names, **known)
+        known["texts"] = np.empty(0, [(name, "S1") for name in texts])
+        return cls.of(Fact.IMPRESSION, times, features=np.empty(0, features), **known)
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """The rows of all parts, sorted."""
-        keys = ([vars(part)[name] for part in parts] for name in ("due", "fact", "key"))
-        return interleave(parts, order_of(*map(np.concatenate, keys)))
+        return cls.concat(parts).sorted()
 
     def sorted(self) -> Self:
         return self[order_of(self.due, self.fact, self.key)]
-
-
-def nothing_logged(count: int) -> Array:
-    logged = np.zeros((count, 2), np.float32)
-    logged[:, 0] = np.nan
-    return logged
 
 
 @dataclass(frozen=True)

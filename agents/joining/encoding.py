@@ -1,5 +1,4 @@
-"""From a frame of text to events of fixed width. No feature's text goes further than here,
-except the values of exact fields and the publisher."""
+"""From a frame of text to events of fixed width, in which only a few features keep their text."""
 
 from dataclasses import dataclass
 
@@ -7,21 +6,19 @@ import numpy as np
 import polars as pl
 
 from agents.joining.goals import converts, is_browsing, is_refund
+from agents.joining.plan import JoinPlan
 from agents.joining.privacy import depersonalised
-from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
+from agents.joining.text_hashes import keys_of, murmur3, padded
 from agents.joining.witness import persons_of
-from agents.plan import Plan
 from bidloop_contract.arrays import Array
-from bidloop_contract.events.kinds import Kind, feature_column
-from online_models.layout import CAMPAIGN, Layout, Source
-from online_models.slot_table import SECOND_SEED
+from bidloop_contract.events.kinds import Kind
 from streams.activity import Credit
 from streams.columns import Columns
-from streams.examples import nothing_logged
+from streams.features import CHECK_SEED, column_of
 from streams.frames import EVENT_SCHEMA, slot_column
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_NAME_BYTES = 48
+_NUMBERS = "price", "incumbent_p_click", "incumbent_p_conversion"
 
 
 @dataclass(frozen=True)
@@ -32,62 +29,61 @@ class Events(Columns):
     time: Array
     key: Array
     """Kafka's murmur2 of the id in the lower half, and MurmurHash3 in the upper."""
-    codes: Array
-    names: Array
-    id: Array
-    incumbent: Array
     observable: Array
     has_features: Array
     order: Array
     """Equal for a conversion and its repeats."""
     is_goal: Array
     value: Array
-    logged: Array
-    """As in `Examples`."""
     person: Array
     """See `agents.joining.witness`."""
     credit: Array
+
+    # As in `Examples`.
+    features: Array
+    texts: Array
+    id: Array
+    price: Array
+    canary: Array
+    incumbent_p_click: Array
+    incumbent_p_conversion: Array
     currency: Array
-    publisher: Array
-    """These two as in `Examples`."""
 
 
-def encode(plan: Plan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
+def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
     """The frame's events, each arriving when it was received."""
     count, frame = frame.height, depersonalised(plan, frame)
     key = keys_of(frame["id"])
     if "key" in frame:
         key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
     time = frame["time"].to_numpy(writable=True)
-    codes, names = _encode_features(plan.layout, frame if kind != Kind.CONVERSION else None, count)
+    carried = JoinPlan(plan.kinds, plan.join) if kind == Kind.CONVERSION else plan
     order, is_goal = np.zeros(count, np.uint64), np.ones(count, np.bool_)
     value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
     if kind == Kind.CONVERSION:
         order, is_goal, value = _as_orders(frame, key, value, plan.join.goal)
-    publisher = padded(_text(frame, feature_column(plan.publisher or "")))
-    incumbent = [_column(frame, f"incumbent_{p}", np.nan) for p in ("p_click", "p_conversion")]
+    canary, version = _column(frame, "canary", 0), _column(frame, "version", 0)
     return Events(
         arrival=frame["received"].to_numpy(writable=True),
         time=time,
         key=key,
-        codes=codes,
-        names=names,
+        features=_features(carried, frame),
+        texts=_texts(carried, frame),
         id=padded(frame["id"]) if keep_ids else np.zeros(count, "S1"),
-        incumbent=np.stack(incumbent, axis=1).astype(np.float32),
         observable=_column(frame, "observable", True),
         has_features=_column(frame, "has_features", False),
         order=order,
         is_goal=is_goal,
         value=value,
-        logged=_logged(frame),
+        canary=(np.where(version == canary, canary, -canary) * (version > 0)).astype(np.int32),
         person=persons_of(plan, frame),
         credit=_column(frame, "credit", Credit.CLICK).astype(np.int8),
         currency=padded(_text(frame, "currency")).astype("S4").view(np.uint32),
-        publisher=publisher.astype(f"S{min(publisher.itemsize, _NAME_BYTES)}", copy=False),
+        **{name: _column(frame, name, np.nan).astype(np.float32) for name in _NUMBERS},
     )
 
 
-def no_events(plan: Plan, kind: Kind) -> Events:
+def no_events(plan: JoinPlan, kind: Kind) -> Events:
     return encode(plan, kind, pl.DataFrame(schema=dict(EVENT_SCHEMA)), keep_ids=False)
 
 
@@ -126,44 +122,37 @@ def _as_orders(
     return mix(key, np.where((event_id != "").to_numpy(), named, alike)), is_goal, value
 
 
-def _logged(frame: pl.DataFrame) -> Array:
-    logged = nothing_logged(frame.height)
-    if "price" in frame:
-        logged[:, 0] = frame["price"].cast(pl.Float32).to_numpy()
-    if "canary" in frame:
-        canary, version = _column(frame, "canary", 0), _column(frame, "version", 0)
-        logged[:, 1] = np.where(version == canary, canary, -canary) * (version > 0)
-    return logged
+def _features(plan: JoinPlan, frame: pl.DataFrame) -> Array:
+    frame = frame.drop(map(slot_column, plan.exact), strict=False)  # these are never personal
+    words = [row for name, width in plan.categorical.items() for row in _hashes(frame, name, width)]
+    for name in plan.numeric:
+        words.append(_column(frame, column_of(name), np.nan).astype(np.float32).view(np.uint32))
+    words += [murmur3(_text(frame, column_of(name)), CHECK_SEED) for name in plan.exact]
+    if not words:
+        return np.empty(frame.height, plan.record)
+    return np.stack(words).T.copy().view(plan.record).reshape(-1)
 
 
-def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> tuple[Array, Array]:
-    if frame is None:
-        return np.zeros((count, 0), np.uint32), np.zeros((count, 0), "S1")
-    codes, second_hashes, names = [], [], []
-    for field in layout.having(Source.HASHED, Source.EXACT):
-        column = CAMPAIGN if field.name == CAMPAIGN else feature_column(field.name)
-        # Only a personal field can come as slots, and an exact one never is personal.
-        slots = "" if field.source is Source.EXACT else slot_column(field.name)
-        reduced: pl.Series | None = frame.get_column(slots, default=None)
-        if field.width > 1:
-            hashes = _hash_lists(frame.get_column(column, default=None), count, field.width)
-            if reduced is not None:
-                given = reduced.is_not_null().to_numpy()
-                hashes = np.where(given, _hash_lists(reduced, count, field.width), hashes)
-            codes += list(hashes)
-            continue
-        texts = _text(frame, column)
-        codes.append(murmur3(texts))
-        if reduced is not None:  # a batch may hold rows of both kinds
-            codes[-1] = reduced.fill_null(pl.Series(codes[-1])).to_numpy()
-        if field.source is Source.EXACT:
-            second_hashes.append(murmur3(texts, SECOND_SEED))
-            names.append(padded(texts))
-    for name in layout.numeric:
-        codes.append(
-            _column(frame, feature_column(name), np.nan).astype(np.float32).view(np.uint32)
-        )
-    return side_by_side(codes + second_hashes), np.stack(names, axis=1)
+def _hashes(frame: pl.DataFrame, name: str, width: int) -> Array:
+    """[width, n]. A personal feature may have come blurred, in some rows or in all."""
+    blurred: pl.Series | None = frame.get_column(slot_column(name), default=None)
+    if width == 1:
+        hashes = murmur3(_text(frame, column_of(name)))[None]
+    else:
+        hashes = _hash_lists(frame.get_column(column_of(name), default=None), frame.height, width)
+    if blurred is None:
+        return hashes
+    given = blurred.fill_null(0) if width == 1 else _hash_lists(blurred, frame.height, width)
+    return np.where(blurred.is_not_null().to_numpy(), given, hashes)
+
+
+def _texts(plan: JoinPlan, frame: pl.DataFrame) -> Array:
+    found = {name: padded(_text(frame, column_of(name))) for name in plan.texts}
+    widths = [(name, f"S{min(own.itemsize, plan.texts[name])}") for name, own in found.items()]
+    texts = np.empty(frame.height, widths)
+    for name, own in found.items():
+        texts[name] = own
+    return texts
 
 
 def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:
@@ -196,4 +185,4 @@ def _column(frame: pl.DataFrame, name: str, missing: float | bool) -> Array:
 
 def _hash64(texts: pl.Series) -> Array:
     hashes: Array = murmur3(texts).astype(np.uint64) << np.uint64(32)
-    return hashes | murmur3(texts, SECOND_SEED)
+    return hashes | murmur3(texts, CHECK_SEED)

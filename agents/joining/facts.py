@@ -3,35 +3,39 @@
 import numpy as np
 
 from agents.joining.encoding import Events
+from agents.joining.plan import JoinPlan
 from agents.joining.windows import JoinWindows, as_float32
-from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from streams.examples import NOT_CONVERTED, Examples, Fact
 
+_CARRIED = (
+    *("key", "time", "features", "observable", "id", "texts", "price", "canary"),
+    *("incumbent_p_click", "incumbent_p_conversion", "currency"),
+)
+
 
 def scored(fact: Fact, events: Events) -> Examples:
-    carried = "key", "time", "codes", "id", "names", "logged", "currency", "publisher"
-    known = {name: vars(events)[name] for name in carried}
-    labels = {"outcome": events.observable, "amounts": events.incumbent}
-    return Examples.of(fact, events.arrival, opened=events.arrival, **labels, **known)
+    known = {name: vars(events)[name] for name in _CARRIED}
+    return Examples.of(fact, events.arrival, opened=events.arrival, **known)
 
 
-def about(plan: Plan, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:
+def about(plan: JoinPlan, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:
     """Rows about a window's records."""
-    known = {name: records[name] for name in ("key", "opened", "time", "codes")}
-    names = np.zeros((len(due), len(plan.layout.exact)), "S1")
-    return Examples.of(fact, due, names=names, **known | labels)
+    known = {name: records[name] for name in ("key", "opened", "time", "features")}
+    return Examples.of(
+        fact, due, texts=np.zeros(len(due), plan.no_examples.texts.dtype), **known | labels
+    )
 
 
-def closed_impressions(plan: Plan, windows: JoinWindows, after: int, until: int) -> Examples:
+def closed_impressions(plan: JoinPlan, windows: JoinWindows, after: int, until: int) -> Examples:
     impressions, window = windows.impressions, plan.join.click_window
     closed = impressions.index.opened_between(after - window, until - window)
     records, clicked = impressions.read(closed), impressions.index.notes[closed]
     due = records["opened"] + window
-    return about(plan, records, Fact.CLICK_LABEL, due, outcome=clicked)
+    return about(plan, records, Fact.CLICK_LABEL, due, clicked=clicked)
 
 
-def closed_buckets(plan: Plan, windows: JoinWindows, after: int, until: int) -> Examples:
+def closed_buckets(plan: JoinPlan, windows: JoinWindows, after: int, until: int) -> Examples:
     clicks = windows.clicks
     closes = np.array(plan.join.closes)
     spans = [clicks.index.opened_between(after - c, until - c) for c in closes.tolist()]
@@ -44,12 +48,12 @@ def closed_buckets(plan: Plan, windows: JoinWindows, after: int, until: int) -> 
     paid = converted & (notes["paid_in"] <= bucket)
     first_value = np.select([paid, converted & notes["valued"]], [notes["first_value"], 0], np.nan)
     complete = (bucket == len(closes) - 1) & ~np.isnan(first_value)
-    amounts = np.stack([first_value, np.where(complete, notes["revenue"], np.nan)], axis=1)
     labels = {
         "bucket": bucket,
-        "outcome": np.where(converted, notes["bucket"], NOT_CONVERTED),
+        "converted_in": np.where(converted, notes["bucket"], NOT_CONVERTED),
         "paid_in": np.where(paid, notes["paid_in"], NOT_CONVERTED),
-        "amounts": as_float32(amounts),
+        "first_value": first_value,
+        "revenue": as_float32(np.where(complete, notes["revenue"], np.nan)),
         "currency": notes["currency"] * paid,
     }
     return about(plan, records, Fact.BUCKET, records["opened"] + closes[bucket], **labels)

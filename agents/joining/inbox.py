@@ -31,7 +31,7 @@ class Inbox:
         self.watermark, self.latest = watermark, latest
         for key, value in self._store.scan(self._prefix):
             number, events = int.from_bytes(key[-8:], "big"), Events.from_bytes(value)
-            self._held[number] = events[events.arrival > clock]
+            self._held[number] = events[events.arrival > clock].like(self._empty)
             self._stored.add(number)
 
     def __len__(self) -> int:

@@ -13,15 +13,16 @@ from agents.joining.encoding import Events, encode, no_events
 from agents.joining.facts import about, closed_buckets, closed_impressions, scored
 from agents.joining.goals import count_names
 from agents.joining.inbox import Inbox
+from agents.joining.plan import JoinPlan
 from agents.joining.windows import JoinWindows, as_float32
 from agents.joining.witness import Witness, inherited
-from agents.plan import Plan
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, whole
 from bidloop_contract.durations import SECOND
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.acts import Act
 from bidloop_contract.store import Store
-from state.migrations import STATE_FORMAT, upgrade_joiner
+from state.migrations import STATE_FORMAT
+from state.migrations.joiner import upgrade_joiner
 from streams.activity import Activity, Credit
 from streams.examples import NEVER, Examples, Fact, Parcel
 from streams.frames import LogSlice, Reason
@@ -39,10 +40,10 @@ class Joiner:
     """
 
     def __init__(
-        self, plan: Plan, store: Store, partition: int = 0, keep_ids: bool = False
+        self, plan: JoinPlan, store: Store, partition: int = 0, keep_ids: bool = False
     ) -> None:
         self._plan, self._store, self._partition, self._keep_ids = plan, store, partition, keep_ids
-        upgrade_joiner(store)
+        upgrade_joiner(store, plan.record, has_persons=bool(plan.pseudonyms))
         saved = json.loads(store.get(_PROGRESS) or "{}")
         self.clock: int = saved.get("clock", NEVER)
         self.counts = Counts.from_json(saved.get("counts", {}))
@@ -60,7 +61,7 @@ class Joiner:
             self._inboxes[kind] = Inbox(store, f"inbox/{kind}/".encode(), plan.join.reorder, empty)
             self._inboxes[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
             waiting = store.get(f"waiting/{kind}".encode())
-            self._waiting[kind] = Events.from_bytes(waiting) if waiting else empty
+            self._waiting[kind] = Events.from_bytes(waiting).like(empty) if waiting else empty
 
     @property
     def watermarks(self) -> dict[Kind, int]:
@@ -113,7 +114,7 @@ class Joiner:
             Kind.CLICK: self._join_clicks,
             Kind.CONVERSION: self._join_conversions,
         }
-        facts = [Examples.none(self._plan.layout.code_width, len(self._plan.layout.exact))]
+        facts = [self._plan.no_examples]
         for kind in sorted(self._inboxes, key=list(Kind).index):
             events = Events.concat([self._waiting[kind], self._inboxes[kind].release(self.clock)])
             if len(events) and self.clock > before:
@@ -154,8 +155,8 @@ class Joiner:
         window = self._windows.impressions
         records = np.zeros(len(events), window.record)
         records["key"], records["opened"], records["time"] = events.key, events.arrival, events.time
-        records["codes"], records["observable"] = events.codes, events.observable
-        records["person"] = events.person
+        whole(records["features"])[:] = whole(events.features)
+        records["observable"], records["person"] = events.observable, events.person
         added = window.open(records)
         used = events if added.all() else events[added]
         self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
@@ -180,11 +181,11 @@ class Joiner:
         records = np.zeros(len(ready), clicks.record)
         records["key"], records["opened"], records["shown"] = events.key, joined[ready], NEVER
         records["time"], records["clicked_at"] = events.time, happened[ready]
-        records["codes"], records["observable"] = events.codes, events.observable
+        features, records["observable"] = whole(records["features"]), events.observable
         alone = parents < 0
         shown = impressions.read(parents[~alone])
         records["shown"][~alone], records["time"][~alone] = shown["opened"], shown["time"]
-        records["codes"][~alone] = shown["codes"]
+        features[:], features[~alone] = whole(events.features), whole(shown["features"])
         records["observable"][~alone] &= shown["observable"]
         records["person"] = events.person
         records["person"][~alone] = inherited(events.person[~alone], shown["person"])
@@ -201,10 +202,11 @@ class Joiner:
         duplicates = (~added).sum() + repeats.sum() + again.sum()
         self._count(Kind.CLICK, added.sum(), duplicate=duplicates, outside_window=(~again).sum())
         self._wait(Kind.CLICK, orphans[~repeats])
-        due, opened, outcome = (with_parent[name] for name in ("opened", "shown", "observable"))
+        labels = {"opened": with_parent["shown"], "observable": with_parent["observable"]}
+        labels["clicked"] = np.ones(len(with_parent), np.bool_)
         return [
             scored(Fact.LONE_CLICK, events[added & alone]),
-            about(self._plan, with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
+            about(self._plan, with_parent, Fact.CLICK, with_parent["opened"], **labels),
         ]
 
     def _click_times(self, clicks: Events, parents: Array) -> tuple[Array, Array]:
@@ -253,10 +255,12 @@ class Joiner:
 
         first = used[windows.note_orders(orders[added], parents[used])]
         first = first[clicks["observable"][first]]
-        lag = (joined[first] - events.time[first]) / SECOND
-        amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
-        bucket = windows.clicks.index.notes["bucket"][parents[first]]
-        labels = {"bucket": bucket, "amounts": amounts, "currency": events.currency[first]}
+        labels = {
+            "bucket": windows.clicks.index.notes["bucket"][parents[first]],
+            "first_value": as_float32(events.value[first]),
+            "lag": (joined[first] - events.time[first]) / SECOND,
+            "currency": events.currency[first],
+        }
         return [about(self._plan, clicks[first], Fact.CONVERSION, joined[first], **labels)]
 
     def _take_without_click(self, events: Events) -> None:

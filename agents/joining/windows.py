@@ -6,8 +6,8 @@ import numpy as np
 
 from agents.joining.encoding import mix
 from agents.joining.orders import CLICK_NOTE, ORDER, add_orders
-from agents.joining.witness import person_width
-from agents.plan import Plan
+from agents.joining.plan import JoinPlan
+from agents.joining.witness import person_record
 from bidloop_contract.arrays import Array
 from bidloop_contract.store import Store
 from state.window import Window
@@ -20,20 +20,19 @@ class JoinWindows:
     """Stored records never change. What happened to them since, the notes, follows from the
     records of the next window, and is worked out again on start."""
 
-    def __init__(self, plan: Plan, store: Store, clock: int) -> None:
+    def __init__(self, plan: JoinPlan, store: Store, clock: int) -> None:
         self._closes, self._click_window = np.array(plan.join.closes), plan.join.click_window
         life, memory = plan.join.closes[-1], max(plan.join.memory, plan.join.click_window)
-        codes = ("codes", "<u4", (plan.layout.code_width,))
-        shown: list[Any] = [("time", "<i8"), codes, ("observable", "?")]
-        shown += [("person", "<u8", (person_width(plan),))]
+        shown: list[Any] = [("time", "<i8"), ("features", plan.record), ("observable", "?")]
+        shown += [("person", person_record(plan))]
         impression = np.dtype([*_KEYED, *shown], align=True)
         click = np.dtype([*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown], align=True)
-        self.impressions = Window(store, b"impressions/", memory, impression, np.dtype("?"))
+        self.impressions = Window(store, b"window/impressions/", memory, impression, np.dtype("?"))
         """Its note: whether a click came within the click window."""
-        self.clicks = Window(store, b"clicks/", life, click, CLICK_NOTE)
+        self.clicks = Window(store, b"window/clicks/", life, click, CLICK_NOTE)
         """`time` and `shown` are when its impression happened and arrived."""
         self.clicks.kept = max(life, memory)  # or a repeat would join that impression again
-        self.orders = Window(store, b"orders/", life, ORDER, np.dtype("?"))
+        self.orders = Window(store, b"window/orders/", life, ORDER, np.dtype("?"))
         self._redo_notes(clock)
 
     def note_clicks(self, clicks: Array) -> None:

@@ -3,33 +3,33 @@
 import numpy as np
 import polars as pl
 
+from agents.joining.plan import JoinPlan
 from agents.joining.privacy import by_distinct
-from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.profiles.acts import Act, tag_of
 from bidloop_contract.profiles.pseudonyms import NOBODY, REFUSED
 from streams.activity import Activity
+from streams.features import CAMPAIGN, column_of
+from streams.named_columns import Dtype
 
-PERSON_WIDTH = 4
-USER, CAMPAIGN_TAG, VERTICAL_TAG, DWELL_MS = range(PERSON_WIDTH)
-"""The columns of `person`, a uint64 array. It has none where users are not followed."""
-
+_PERSON = np.dtype([("user", "<u8"), ("campaign", "<u4"), ("vertical", "<u4"), ("dwell_ms", "<u4")])
 _LONGEST_DWELL_MS = 3_600_000  # a tab that was left open
 
 
-def person_width(plan: Plan) -> int:
-    return PERSON_WIDTH if plan.pseudonyms else 0
+def person_record(plan: JoinPlan) -> Dtype:
+    """A pseudonym and the tags of the ad. It has no columns where users are not followed."""
+    return _PERSON if plan.pseudonyms else np.dtype([])
 
 
-def persons_of(plan: Plan, frame: pl.DataFrame) -> Array:
+def persons_of(plan: JoinPlan, frame: pl.DataFrame) -> Array:
     """From a frame that is depersonalised."""
-    person = np.zeros((frame.height, person_width(plan)), np.uint64)
+    person = np.zeros(frame.height, person_record(plan))
     if plan.pseudonyms:
-        person[:, USER] = frame["pseudonym"].to_numpy()
-        person[:, CAMPAIGN_TAG] = tags_of(frame, "campaign")
-        person[:, VERTICAL_TAG] = tags_of(frame, plan.vertical_column)
+        person["user"] = frame["pseudonym"].to_numpy()
+        person["campaign"] = tags_of(frame, CAMPAIGN)
+        person["vertical"] = tags_of(frame, column_of(plan.vertical))
         if "dwell_ms" in frame:
-            person[:, DWELL_MS] = frame["dwell_ms"].fill_null(0).clip(0, _LONGEST_DWELL_MS)
+            person["dwell_ms"] = frame["dwell_ms"].fill_null(0).clip(0, _LONGEST_DWELL_MS)
     return person
 
 
@@ -41,10 +41,11 @@ def tags_of(frame: pl.DataFrame, column: str) -> Array:
 
 def inherited(own: Array, parent: Array) -> Array:
     """A click or conversion belongs to its parent's user and ad. A refusal on either holds."""
-    person = np.where(parent == NOBODY, own, parent)
-    if own.shape[1]:
-        person[own[:, USER] == REFUSED, USER] = REFUSED
-        person[:, DWELL_MS] = own[:, DWELL_MS]
+    person = own.copy()
+    if person.itemsize:
+        for name in ("user", "campaign", "vertical"):
+            person[name] = np.where(parent[name] == NOBODY, own[name], parent[name])
+        person["user"][own["user"] == REFUSED] = REFUSED
     return person
 
 
@@ -56,16 +57,17 @@ class Witness:
 
     def note(self, act: Act, person: Array, due: Array, time: Array, key: Array) -> None:
         """Views or clicks."""
-        if person.size:
-            self._add(person, act, due, time=time, key=key, amount=person[:, DWELL_MS] / 1000)
+        if person.nbytes:
+            self._add(person, act, due, time=time, key=key, amount=person["dwell_ms"] / 1000)
 
     def note_orders(self, person: Array, orders: Array, time: Array) -> None:
         """Of the orders' records, those that are the goal or a refund."""
-        if person.size:
+        if person.nbytes:
             value, named = np.nan_to_num(orders["value"]).clip(-1e30, 1e30), orders["currency"]
             self.currency = self.currency or int(next(iter(named[named != 0]), 0))
             act = np.where(value < 0, Act.REFUND, Act.CONVERSION)
-            person = person * (orders["is_goal"] | (value < 0))[:, None]
+            person = person.copy()
+            person["user"][~orders["is_goal"] & (value >= 0)] = NOBODY
             counted = (named == 0) | (named == self.currency)
             self._add(person, act, orders["opened"], time=time, amount=value * counted)
 
@@ -74,6 +76,6 @@ class Witness:
         return activity.sorted()
 
     def _add(self, person: Array, act: Act | Array, due: Array, **known: Array) -> None:
-        tags = {"campaign": person[:, CAMPAIGN_TAG], "vertical": person[:, VERTICAL_TAG]}
-        activity = Activity.of(person[:, USER], act, due, **tags, **known)
+        tags = {name: person[name] for name in ("campaign", "vertical")}
+        activity = Activity.of(person["user"], act, due, **tags, **known)
         self._parts.append(activity[activity.user > REFUSED])

@@ -28,7 +28,7 @@ class CanaryTally:
         self._trials: dict[int, dict[str, Any]] = {}
 
     def add(self, rows: Examples, clock: int) -> None:
-        if self._trials or rows.logged[:, 1].any():
+        if self._trials or rows.canary.any():
             marks = self._marks(rows)
             numbers, counts = np.unique(np.abs(marks[marks != 0]), return_counts=True)
             for number in numbers[np.argsort(counts)[-_TRIALS_KEPT:]].tolist():
@@ -64,7 +64,7 @@ class CanaryTally:
 
     def _marks(self, rows: Examples) -> Array:
         """Each row's mark. A click has its impression's, and a conversion its click's."""
-        marks = np.where(rows.fact <= Fact.LONE_CLICK, rows.logged[:, 1], 0).astype(np.int32)
+        marks = rows.canary.copy()
         for index, parents, child in (
             (self._impressions, [Fact.IMPRESSION], Fact.CLICK),
             (self._clicks, [Fact.CLICK, Fact.LONE_CLICK], Fact.CONVERSION),
@@ -80,7 +80,7 @@ class CanaryTally:
         fact = rows.fact[own]
         shown, converts = fact <= Fact.LONE_CLICK, fact == Fact.CONVERSION
         clicks = (fact == Fact.CLICK) | (fact == Fact.LONE_CLICK)
-        prices, values = _known(shown, rows.logged[own, 0]), _known(converts, rows.amounts[own, 1])
+        prices, values = _known(shown, rows.price[own]), _known(converts, rows.first_value[own])
         empty = {"since": int(rows.due[own[0]]), "sums": np.zeros((2, len(SUMS)))}
         trial = self._trials.setdefault(number, empty)
         trial["latest"] = int(rows.due[own[-1]])

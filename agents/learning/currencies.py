@@ -24,13 +24,16 @@ class Currencies:
         if not rows.currency.any():
             return rows
         priced = is_scored(rows)
-        prices = self._foreign("price", rows.currency * (priced & (rows.logged[:, 0] > 0)))
-        values = self._foreign("value", rows.currency * (~priced & (rows.amounts[:, 1] != 0)))
-        logged, amounts = rows.logged.copy(), rows.amounts.copy()
-        logged[prices, 0] = amounts[values, 1] = np.nan
-        amounts[values & (rows.fact == Fact.BUCKET), 0] = np.nan
-        paid_in = np.where(values, np.int8(NOT_CONVERTED), rows.paid_in)
-        return replace(rows, logged=logged, amounts=amounts, paid_in=paid_in)
+        worth = np.where(rows.fact == Fact.CONVERSION, rows.first_value, rows.revenue)
+        prices = self._foreign("price", rows.currency * (priced & (rows.price > 0)))
+        values = self._foreign("value", rows.currency * (~priced & (worth != 0)))
+        return replace(
+            rows,
+            price=np.where(prices, np.nan, rows.price),
+            first_value=np.where(values, np.nan, rows.first_value),
+            revenue=np.where(values, np.nan, rows.revenue),
+            paid_in=np.where(values, np.int8(NOT_CONVERTED), rows.paid_in),
+        )
 
     def problems(self) -> list[str]:
         return [

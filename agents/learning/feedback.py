@@ -30,16 +30,16 @@ def feedback_of(
     return Feedback(
         asked=asked,
         clicked=labels_where(
-            ((fact == Fact.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, _clicked(rows)
+            ((fact == Fact.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, rows.clicked
         ),
-        opens=opens & (rows.outcome == 1) & allowed,
+        opens=opens & rows.observable & allowed,
         converts=(fact == Fact.CONVERSION) & allowed,
         closes=(fact == Fact.BUCKET) & allowed,
         bucket=rows.bucket,
-        converted_in=rows.outcome,
+        converted_in=rows.converted_in,
         paid_in=rows.paid_in,
-        first_value=rows.amounts[:, 0],
-        revenue=rows.amounts[:, 1],
+        first_value=rows.first_value,
+        revenue=rows.revenue,
         will_convert=will_convert,
     )
 
@@ -51,11 +51,11 @@ def sample_of(
     learned, bucket = scores.learned, rows.bucket[scores.learned]
     if head == "value":
         name = "values"
-        label = np.minimum(rows.amounts[learned, 0], BODY * np.exp(scores.before))
+        label = np.minimum(rows.first_value[learned], BODY * np.exp(scores.before))
     elif head == "p_click":
-        name, label = "clicks", _clicked(rows)[learned].astype(np.float32)
+        name, label = "clicks", rows.clicked[learned].astype(np.float32)
     else:
-        name, label = "buckets", (rows.outcome[learned] == bucket).astype(np.float32)
+        name, label = "buckets", (rows.converted_in[learned] == bucket).astype(np.float32)
     sampled = (label == 0) & (head != "value")
     weight = np.where(sampled, np.float32(1 / plan.model.keep_negatives), np.float32(1))
     return name, Labelled(rows.due[learned], slots, scores.before, label, weight, bucket)
@@ -70,11 +70,6 @@ def is_late_click(rows: Examples, plan: Plan) -> Array:
     """Its impression has been learned as a negative, so it comes again as a positive."""
     late: Array = (rows.fact == Fact.CLICK) & (rows.due - rows.opened > plan.join.click_window)
     return late
-
-
-def _clicked(rows: Examples) -> Array:
-    clicked: Array = rows.outcome | (rows.fact == Fact.CLICK)
-    return clicked
 
 
 def converters_of(parcels: Iterable[Parcel]) -> Array:

@@ -33,7 +33,8 @@ from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
 from online_models.snapshot import Snapshot
-from state.migrations import STATE_FORMAT, upgrade_learner
+from state.migrations import STATE_FORMAT
+from state.migrations.learner import upgrade_learner
 from streams.columns import pack_tree, unpack_tree
 from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
 
@@ -52,7 +53,7 @@ class Learner:
         self.serve: Serve | None = None
         self.converters: Array | None = None
         """For the oracle: from `converters_of`."""
-        self._empty = Examples.none(plan.layout.code_width, len(plan.layout.exact))
+        self._empty = plan.joining.no_examples
         self._merge = Merge(self._empty, partitions)
         buckets = len(plan.join.edges) if Kind.CONVERSION in plan.kinds else 0
         clicks = Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds
@@ -142,7 +143,8 @@ class Learner:
                 "a stock River model's state is a pickle, which is read only from the worker's "
                 'own directory. Leave [state] checkpoints unset, or use kind = "fm" or "lr".'
             )
-        learner, state = cls(plan, 1), upgrade_learner(unpack_tree(data))
+        learner, state = cls(plan, 1), unpack_tree(data)
+        upgrade_learner(state, plan.layout.record, [vars(field) for field in plan.layout.fields])
         learner.clock, learner._cell_ends, learner._last_upkeep, learner._closed_buckets = state[
             "marks"
         ]
@@ -199,8 +201,9 @@ class Learner:
             if self.serve:
                 versions, served = self.serve(slots, rows.due[asked])
         entries = np.empty(len(asked), self._ledger.entry)
-        online, incumbent = self.funnel.predictions(outcome.scores), rows.amounts.take(asked, 0)
-        entries["predictions"] = np.concatenate([online, served, incumbent], axis=1)
+        online = self.funnel.predictions(outcome.scores)
+        incumbent = rows.incumbent_p_click[asked], rows.incumbent_p_conversion[asked]
+        entries["predictions"] = np.column_stack([online, served, *incumbent])
         entries["scored_at"], entries["hazards"] = rows.due[asked], outcome.hazards
         self._ledger.record(rows, asked, entries)
         chosen = slice(None) if new.all() else new
@@ -209,16 +212,17 @@ class Learner:
     def _with_free_conversions(self, rows: Examples, batch: Batch, closing: Array) -> Examples:
         """An install that never paid has no value in the logs. Its outcome is a revenue of 0."""
         last = closing[rows.bucket[closing] == len(self._plan.join.edges) - 1]
-        blank = last[(rows.outcome[last] != NOT_CONVERTED) & np.isnan(rows.amounts[last, 0])]
+        blank = last[(rows.converted_in[last] != NOT_CONVERTED) & np.isnan(rows.first_value[last])]
         if not len(blank):
             return rows
-        amounts = rows.amounts.copy()
-        amounts[blank[self.funnel.blank_is_free(batch.segments[blank])]] = 0
-        return replace(rows, amounts=amounts)
+        free = blank[self.funnel.blank_is_free(batch.segments[blank])]
+        first_value, revenue = rows.first_value.copy(), rows.revenue.copy()
+        first_value[free] = revenue[free] = 0
+        return replace(rows, first_value=first_value, revenue=revenue)
 
     def _look_up(self, rows: Examples) -> Batch:
         draws = draws_of(rows, self._plan)
-        return self.funnel.look_up(rows.codes, rows.time, is_scored(rows), rows.names, draws)
+        return self.funnel.look_up(rows.features, rows.time, is_scored(rows), rows.texts, draws)
 
     def _learn(self, rows: Examples, batch: Batch, allowed: Array, asked: Array) -> Outcome:
         said = feedback_of(rows, self._plan, allowed, asked, self.converters)

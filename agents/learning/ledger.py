@@ -42,7 +42,7 @@ class Ledger:
         raw = entries.view(self._raw)
         _add(self._impressions, rows, scored[shown], raw.take(shown))
         opens = (rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK)
-        clicks = np.flatnonzero(opens & (rows.outcome == 1) & self._converts)
+        clicks = np.flatnonzero(opens & rows.observable & self._converts)
         kept = self._recall(self._impressions, rows, clicks).view(self._raw)
         own = np.isin(clicks, scored, kind="table")
         kept[own] = raw[scored.searchsorted(clicks[own])]

@@ -35,7 +35,7 @@ class Merge:
                 f"joiner {partition} continues at its row {parcel.first}, but the learner has "
                 f"seen only {expected} of its rows"
             )
-        rows = parcel.examples[expected - parcel.first :]
+        rows = parcel.examples[expected - parcel.first :].like(self._empty)
         if len(rows):
             self._ahead[partition].append(rows)
             self._expected[partition] += len(rows)
@@ -66,8 +66,8 @@ class Merge:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._expected, self._clocks = state["expected"], state["clocks"]
-        self._ahead = [[Examples(**rows)] if len(rows["due"]) else [] for rows in state["ahead"]]
-        self._ready = Examples(**state["ready"])
+        ready, *ahead = (Examples(**r).like(self._empty) for r in (state["ready"], *state["ahead"]))
+        self._ready, self._ahead = ready, [[rows] if len(rows) else [] for rows in ahead]
 
     def _gather(self) -> None:
         parts, clock = [self._empty], self.clock

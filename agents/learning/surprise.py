@@ -27,9 +27,9 @@ class Surprises:
     def add(self, work: Work, allowed: Array) -> None:
         rows, shown, closing = work.rows, work.impressions.positions, work.buckets.positions
         predicted = np.where(allowed[shown], work.impressions.entries["predictions"][:, 0], np.nan)
-        self._heads["p_click"].add(work.campaigns[shown], predicted, rows.outcome[shown])
+        self._heads["p_click"].add(work.campaigns[shown], predicted, rows.clicked[shown])
         if len(closing):
-            bucket, converted_in = rows.bucket[closing], rows.outcome[closing]
+            bucket, converted_in = rows.bucket[closing], rows.converted_in[closing]
             hazards = work.buckets.entries["hazards"][np.arange(len(closing)), bucket]
             # A hazard of zero was predicted before that bucket had ever closed.
             judged = allowed[closing] & (converted_in >= bucket) & (hazards > 0)

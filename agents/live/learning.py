@@ -24,7 +24,7 @@ from agents.plan import Plan
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Partition
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
-from state.migrations import read_parcel
+from state.migrations.examples import read_parcel
 from streams.examples import NEVER, Parcel
 from streams.kafka.control import Retune, control_partition, read_control, send_order
 from streams.kafka.outbox import Outbox
@@ -99,7 +99,7 @@ class LearnerDesk(Desk):
                 raise StaleDeskError
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
-                self._push(read_parcel(record.value), position)
+                self._push(read_parcel(record.value, self.plan.layout.record), position)
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         if not any(piece.records for piece in slices.values()):
             return

@@ -117,7 +117,7 @@ class RekeyerDesk(Desk):
         values, times = [r.value for r in records], [r.timestamp * 1000 for r in records]
         frame, rejections = self._decoders[kind].decode(values, range(len(records)), times, "")
         topic, send = self.kafka.keyed_topic(kind), self._outbox.send
-        frame = depersonalised(self.plan, frame)
+        frame = depersonalised(self.plan.joining, frame)
         if frame["id"].has_nulls():
             # Claims wait together, until the clock has reached the latest.
             claims = frame.filter(pl.col("id").is_null())

@@ -23,6 +23,7 @@ from bidloop_contract.profiles.reading import (
 from bidloop_contract.profiles.record import to_seconds
 from state.profiles import ProfileStore
 from streams.activity import Activity
+from streams.features import column_of
 
 _ROWS_AT_ONCE = 1 << 14
 _SWEPT_AT_ONCE = 1 << 14
@@ -73,7 +74,7 @@ class Enricher:
         coming = self._coming[: int(self._coming.due.searchsorted(received[-1]))]
         records = self._profiler.as_of(pseudonyms_of(frame, self._pseudonyms), bid_at - lag, coming)
         reading = Reading(self._settings, records, to_seconds(bid_at))
-        tags = tags_of(frame, "campaign"), tags_of(frame, self._plan.vertical_column)
+        tags = tags_of(frame, "campaign"), tags_of(frame, column_of(self._plan.joining.vertical))
         found = {
             PREFIX + name: pl.Series(values, nan_to_null=True)
             for name, values in reading.features(*tags).items()

@@ -26,6 +26,7 @@ from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from streams.ahead import ahead
 from streams.examples import Parcel
+from streams.features import CAMPAIGN
 from streams.frames import Logs, LogSlice
 from streams.logs import Timeline
 
@@ -56,7 +57,9 @@ def run_backtest(
         Store(out / "state" / "joiner", journaled=False) as store,
         closing(Tables(out, plan.timed)) as tables,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
-        ahead(join_logs(prepared, joiner := Joiner(plan, store, keep_ids=True), store)) as joined,
+        ahead(
+            join_logs(prepared, joiner := Joiner(plan.joining, store, keep_ids=True), store)
+        ) as joined,
     ):
         rejected = RejectedRows(file)
         for piece, parcel in joined:
@@ -68,7 +71,7 @@ def run_backtest(
             learner.push(parcel)
             for step in learner.advance():
                 if step.work:
-                    tables.add(step.work, learner.funnel.table.names)
+                    tables.add(step.work, learner.funnel.table.names[CAMPAIGN])
                 if step.cut and versions:
                     versions.consider(step.cut, learner.clock)
             if progress:
@@ -106,7 +109,7 @@ def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSli
 def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
     """The oracle's first pass: which clicks will convert."""
     with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder, journaled=False) as store:
-        pieces = join_logs(logs, Joiner(plan, store), store)
+        pieces = join_logs(logs, Joiner(plan.joining, store), store)
         return converters_of(parcel for _, parcel in pieces)
 
 

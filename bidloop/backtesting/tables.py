@@ -157,16 +157,16 @@ class Tables:
             )
         if len(shown := work.impressions.positions):
             closed = _closed(self._impressions, work, work.impressions, names)
-            self._impressions.add(closed | {"clicked": rows.outcome[shown] == 1})
+            self._impressions.add(closed | {"clicked": rows.clicked[shown]})
         if len(closing := work.buckets.positions):
-            bucket, converted_in = rows.bucket[closing], rows.outcome[closing]
+            bucket, converted_in = rows.bucket[closing], rows.converted_in[closing]
             by_now = work.buckets.entries["hazards"].cumsum(axis=1)[np.arange(len(closing)), bucket]
             labels = {
                 "bucket": bucket,
                 "converted_in": np.where(converted_in <= bucket, converted_in, -1),
                 "p_by_now": -np.expm1(-by_now),
-                "first_value": rows.amounts[closing, 0],
-                "revenue": rows.amounts[closing, 1],
+                "first_value": rows.first_value[closing],
+                "revenue": rows.revenue[closing],
             }
             self._buckets.add(_closed(self._buckets, work, work.buckets, names) | labels)
 

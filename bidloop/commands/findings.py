@@ -37,7 +37,9 @@ def command(config_path: Path, as_json: bool) -> None:
             Store(Path(scratch, "joiner"), journaled=False) as store,
             progress_bar("Joining") as progress,
         ):
-            for piece, parcel in join_logs(UserLogs(config, logs), Joiner(plan, store), store):
+            for piece, parcel in join_logs(
+                UserLogs(config, logs), Joiner(plan.joining, store), store
+            ):
                 watcher.add(piece, parcel.examples)
                 progress(piece.progress)
     for warning in logs.warnings:

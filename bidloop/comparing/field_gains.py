@@ -22,8 +22,9 @@ from bidloop.history.logs import UserLogs
 from bidloop_contract.arrays import Array
 from bidloop_contract.errors import InputError
 from bidloop_contract.store import Store
-from online_models.layout import CAMPAIGN, Layout, Source
+from online_models.layout import Source
 from streams.examples import Examples
+from streams.features import CAMPAIGN
 from streams.frames import Logs
 from streams.logs import Timeline
 
@@ -33,7 +34,6 @@ NEGLIGIBLE = 0.0005
 """A field is kept if it may lower a head's log loss by this share."""
 _MOST_BLOCKS = 40
 _FEWEST_POSITIVES = 30
-_NO_NUMBER = np.float32("nan").view(np.uint32)
 
 Json = dict[str, Any]
 
@@ -136,8 +136,8 @@ class _Trial:
         rows, shown, closing = work.rows, work.impressions, work.buckets
         self.scored += len(work.scored.positions)
         predicted = shown.entries["predictions"][:, 0].astype(np.float64)
-        self.losses["click"].add(predicted, rows.outcome[shown.positions] == 1)
-        bucket, converted_in = rows.bucket[closing.positions], rows.outcome[closing.positions]
+        self.losses["click"].add(predicted, rows.clicked[shown.positions])
+        bucket, converted_in = rows.bucket[closing.positions], rows.converted_in[closing.positions]
         if (at_risk := np.flatnonzero(converted_in >= bucket)).size:
             hazards = closing.entries["hazards"][at_risk, bucket[at_risk]].astype(np.float64)
             # A bucket that had never closed has no prediction yet, in any trial.
@@ -158,12 +158,12 @@ def _run(
         tempfile.TemporaryDirectory(prefix="bidloop-") as folder,
         Store(folder, journaled=False) as store,
     ):
-        joiner = Joiner(plan, store)
+        joiner = Joiner(plan.joining, store)
         for piece in logs:
             parcel = joiner.take(piece)
             store.commit()
             for trial in trials:
-                rows = _blanked(parcel.examples, plan.layout, trial.without)
+                rows = _without(parcel.examples, trial.without)
                 trial.learner.push(replace(parcel, examples=rows))
                 for work in _works(trial.learner):
                     trial.note(work)
@@ -177,15 +177,11 @@ def _works(learner: Learner) -> Iterator[Work]:
     return (step.work for step in learner.advance() if step.work)
 
 
-def _blanked(rows: Examples, layout: Layout, names: Sequence[str]) -> Examples:
+def _without(rows: Examples, names: Sequence[str]) -> Examples:
     """As if these fields were always missing. So they also leave the crosses that they are in."""
-    codes, texts = rows.codes.copy(), rows.names.copy()
-    inputs = len(layout.categorical) + len(layout.numeric)
-    for column, field in enumerate(layout.columns[:inputs]):
-        if field.name in names:
-            codes[:, column] = _NO_NUMBER if field.source is Source.NUMBER else 0
-            if field.source is Source.EXACT:
-                place = layout.exact.index(field.name)
-                codes[:, inputs + place], texts[:, place] = 0, b""
+    features = rows.features.copy()
+    for group, missing in (("hash", 0), ("number", np.nan)):
+        for name in set(names).intersection(features[group].dtype.names or ()):
+            features[group][name] = missing
     time = np.zeros_like(rows.time) if CALENDAR in names else rows.time
-    return replace(rows, codes=codes, names=texts, time=time)
+    return replace(rows, features=features, time=time)

@@ -11,10 +11,9 @@ from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.durations import DAY, to_datetime
-from bidloop_contract.events.kinds import feature_column
 from online_models.hashing import murmur3
-from online_models.layout import CAMPAIGN
 from streams.examples import Examples, Fact
+from streams.features import CAMPAIGN, column_of
 from streams.frames import LogSlice
 
 MAX_CELLS = 1_000_000
@@ -35,13 +34,12 @@ class Tally:
         self.start: int | None = None
         self.end = 0
         self._fields = {"campaign": CAMPAIGN, **fields}
-        self._columns = plan.layout.categorical
         self._kept_days = days + plan.join.closes[-1] // DAY + 2
         self._zones: dict[str, list[str]] = {}
         for campaign in campaigns:
             self._zones.setdefault(campaign.timezone, []).append(campaign.name)
         self._zones.pop("UTC", None)
-        nothing = Examples.none(plan.layout.code_width, len(plan.layout.exact))
+        nothing = plan.joining.no_examples
         self._shown, self._closed = [self._shown_of(nothing)], [self._closed_of(nothing)]
         self._unmerged = 0
 
@@ -49,7 +47,7 @@ class Tally:
         """One slice of the logs, and what the joiner made of it."""
         for frame in logs.frames.values():
             for name in filter(None, self._fields.values()):
-                column = name if name == CAMPAIGN else feature_column(name)
+                column = column_of(name)
                 if column in frame and len(self.names) < MAX_CELLS:
                     texts = frame[column].unique().drop_nulls().cast(pl.String).to_list()
                     self.names.update(zip(murmur3(texts).tolist(), texts, strict=True))
@@ -80,7 +78,7 @@ class Tally:
 
     def _shown_of(self, rows: Examples) -> pl.DataFrame:
         at = np.flatnonzero(rows.fact <= Fact.CLICK)
-        fact, price = rows.fact[at], rows.logged[at, 0].astype(np.float64)
+        fact, price = rows.fact[at], rows.price[at].astype(np.float64)
         sums = {
             "impressions": fact == Fact.IMPRESSION,
             "clicks": fact != Fact.IMPRESSION,
@@ -92,8 +90,11 @@ class Tally:
 
     def _closed_of(self, rows: Examples) -> pl.DataFrame:
         at = np.flatnonzero(rows.fact == Fact.BUCKET)
-        bucket, (first, net) = rows.bucket[at], rows.amounts[at].astype(np.float64).T
-        converted = rows.outcome[at] == bucket
+        first, net = (
+            amounts[at].astype(np.float64) for amounts in (rows.first_value, rows.revenue)
+        )
+        bucket = rows.bucket[at]
+        converted = rows.converted_in[at] == bucket
         value, settled = np.nan_to_num(first) * converted, ~np.isnan(net)
         sums = {
             "closed": np.ones(len(at)),
@@ -111,7 +112,7 @@ class Tally:
     ) -> pl.DataFrame:
         for part in parts:
             name = self._fields[part]
-            codes = rows.codes[at, self._columns.index(name)] if name else np.zeros(len(at))
+            codes = rows.features["hash"][name][at] if name else np.zeros(len(at))
             keys[part] = codes.astype(np.uint32)
         times = rows.time[at]
         for zone, names in self._zones.items() if len(at) else ():

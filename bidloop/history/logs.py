@@ -10,16 +10,15 @@ import numpy as np
 import polars as pl
 
 from agents.joining.joiner import Joiner
+from agents.joining.plan import JoinPlan
 from agents.joining.privacy import pseudonyms_of
-from agents.plan import Plan
 from agents.profiling.attribution import Attributor
 from agents.profiling.enrichment import Enricher
 from bidloop.config import Config
 from bidloop.history.forgotten import read_forgotten
 from bidloop.history.labels import read_labels
-from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.errors import InputError
-from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.pseudonyms import Pseudonyms
 from bidloop_contract.store import Store
 from state.profiles import ProfileStore
@@ -137,13 +136,11 @@ class UserLogs:
 
 
 class _Watch:
-    """Tells each slice's activity, by a joiner that knows no feature but the vertical."""
+    """Tells each slice's activity, by a joiner that keeps no features."""
 
     def __init__(self, config: Config, kinds: tuple[Kind, ...], store: Store) -> None:
-        history = config.plan().history
-        vertical = history.vertical if history else None
-        names = FeatureNames((vertical,) if vertical and vertical != "campaign" else ())
-        plan = Plan.of(kinds, names, join=config.join, history=HistorySettings(vertical=vertical))
+        vertical = config.plan().joining.vertical
+        plan = JoinPlan(kinds, config.join, pseudonyms=Pseudonyms.or_throwaway(), vertical=vertical)
         self._joiner, self._store = Joiner(plan, store), store
 
     def __call__(self, piece: LogSlice) -> Activity:

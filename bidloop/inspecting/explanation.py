@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop_contract.arrays import Array
 from bidloop_contract.models.manifest import Manifest
 from online_models.export.model import ModelFile
-from online_models.layout import CAMPAIGN, NO_SLOT, Array, Field, Source
+from online_models.layout import NO_SLOT, Field, Source
 from online_models.net.contributions import output_contributions
+from streams.features import CAMPAIGN
 
 _EVENT_KEYS = {"id", "time", "received", "campaign", "user", "price", "observable", "features"}
 

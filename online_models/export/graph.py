@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 
 IR_VERSION = 9
 OPSETS = {"": 20, "ai.onnx.ml": 3, "com.microsoft": 1}

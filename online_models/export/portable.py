@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.export.front import SLOTS
 from online_models.export.graph import Graph
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import Signature
 from online_models.export.tail import FOUND
-from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Array, Source
+from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Source
 
 RECIPE_FORMAT = 1
 

@@ -7,7 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from online_models.layout import CAMPAIGN, CROSS_MODULUS, CROSS_MULTIPLIER, Array, Layout, Source
+from bidloop_contract.arrays import Array
+from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Layout, Source
+from streams.features import CAMPAIGN
 
 Vocabulary = Mapping[str, Mapping[str, int]]
 

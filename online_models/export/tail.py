@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import TensorProto
 
+from bidloop_contract.arrays import Array
 from online_models.export.front import SLOTS
 from online_models.export.graph import Graph
-from online_models.layout import Array
 from online_models.net.calibration import KNOTS
 from online_models.net.losses import SCORE_LIMIT
 from online_models.net.network import field_of_column

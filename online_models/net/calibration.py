@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 from online_models.net.losses import curvature, loss, score_of, slope
 from online_models.snapshot import Link
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 from online_models.net.network import forward, pool
 from online_models.net.student import Student
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from online_models.layout import Array, Layout
+from bidloop_contract.arrays import Array
+from online_models.layout import Layout
 from online_models.net.adamw import AdamW
 from online_models.net.calibration import KNOTS, Calibrator
 from online_models.net.lessons import Lesson

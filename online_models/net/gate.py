@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from online_models.layout import NO_SLOT, Array
+from bidloop_contract.arrays import Array
+from online_models.layout import NO_SLOT
 from online_models.net.lessons import Examples, Scored, hazard_shares
 from online_models.net.losses import divergence, score_of
 from online_models.snapshot import HEADS, Link, Snapshot

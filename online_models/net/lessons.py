@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 from online_models.snapshot import HEADS, Link, Snapshot
 
 _LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}

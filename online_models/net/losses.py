@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 from online_models.snapshot import Link
 
 SCORE_LIMIT = 40.0

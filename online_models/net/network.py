@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.random import Generator
 
-from online_models.layout import Array, Layout
+from bidloop_contract.arrays import Array
+from online_models.layout import Layout
 
 Parameters = dict[str, Array]
 """`embeddings` [E, width], whose row 0 stays zero, then `w0`, `b0`, `w1`, `b1` and so on."""

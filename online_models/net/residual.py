@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.random import Generator
 
-from online_models.layout import NO_SLOT, Array, Layout
+from bidloop_contract.arrays import Array
+from online_models.layout import NO_SLOT, Layout
 from online_models.net import network
 from online_models.net.adamw import AdamW
 from online_models.net.lessons import Lesson

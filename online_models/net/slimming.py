@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from online_models.layout import Array, Source
+from bidloop_contract.arrays import Array
+from online_models.layout import Source
 from online_models.net.losses import divergence
 from online_models.net.network import field_of_column
 from online_models.net.student import Student

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from online_models.layout import Array
+from bidloop_contract.arrays import Array
 
 _GOLDEN = np.uint32(2_654_435_761)
 

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from online_models.layout import Array, Layout
+from bidloop_contract.arrays import Array
+from online_models.layout import Layout
 from online_models.net.calibration import calibrated
 from online_models.net.losses import SCORE_LIMIT
 from online_models.net.network import Layers, field_of_column, forward, pool

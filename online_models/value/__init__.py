@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.estimators import GammaRegressor
 from online_models.heads import Batch, KalmanHead, Scores, segment_count
 from online_models.kalman import WEIGHT
-from online_models.layout import Array, Layout
+from online_models.layout import Layout
 from online_models.settings import ModelSettings
 from online_models.snapshot import Link
 from online_models.value.payers import Payers
@@ -28,7 +29,7 @@ class ValueModel:
 
     def __init__(self, layout: Layout, settings: ModelSettings, buckets: int) -> None:
         self.head = KalmanHead(
-            layout, settings, Link.LOG, buckets, GammaRegressor(0, settings.drift)
+            layout, settings, Link.LOG, buckets, GammaRegressor(drift=settings.drift)
         )
         self.head.priors = self.head.priors._replace(bucket_variance=0.05)
         self.head.priors.drift[0] /= 10  # baskets change more slowly than rates do

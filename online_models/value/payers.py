@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.delay import Feedback
-from online_models.layout import Array
 
 _PRIOR_PAYERS, _PRIOR_CONVERSIONS = 5.0, 100.0
 _REMEMBERED_PAYERS = 1000.0

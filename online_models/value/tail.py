@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from online_models.compiled import compiled
-from online_models.layout import Array
 
 BODY = 10.0
 """The regression counts an order as at most so many times its prediction. The rest is tail."""

@@ -160,7 +160,7 @@ def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
     guarded = drive(plan, frames).learner
     assert [alarm["end"] for alarm in guarded.summary()["outages"]] == [None]
     learner = Learner.from_bytes(plan.tuned({"outage": {"detect": False}}), guarded.to_bytes())
-    blank = Examples.none(1, 1).arrays()
+    blank = plan.joining.no_examples.arrays()
     row = Examples(**{name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in blank.items()})
     row.due[:] = guarded.clock + 1  # the learner's grid moves on only with events
     learner.repartition(1)

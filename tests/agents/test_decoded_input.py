@@ -75,7 +75,11 @@ def test_the_joiner_adds_up_only_the_orders_in_one_currency():
     ]
     examples, counts = join(at("0s", impression("a")), at("9s", click("a")), *orders, until="9d")
     settled = examples[examples.fact == Fact.BUCKET]
-    assert (counts["conversion"]["used"], settled.amounts[-1].tolist()) == (2, [1000, 1000])
+    assert (counts["conversion"]["used"], settled.first_value[-1], settled.revenue[-1]) == (
+        2,
+        1000,
+        1000,
+    )
     assert settled.currency[-1].tobytes() == b"JPY\0"
 
 
@@ -85,5 +89,5 @@ def test_packed_slots_in_place_of_an_exact_field_do_not_stop_the_joiner():
     reduced = bare.with_columns(pl.lit(7, pl.UInt32).alias("slots.site"))
     frame = decoded(list(packed(reduced)), kind=Kind.CLICK)
     assert frame["slots.site"].to_list() == [7]
-    found, missing = (encode(plan, Kind.CLICK, f, keep_ids=False) for f in (frame, bare))
-    assert found.codes.tolist() == missing.codes.tolist()
+    found, missing = (encode(plan.joining, Kind.CLICK, f, keep_ids=False) for f in (frame, bare))
+    assert found.features.tobytes() == missing.features.tobytes()

@@ -59,18 +59,19 @@ def random_plan(rng):
 
 def keys_of(ids):
     frame = pl.DataFrame([impression(id) | {"time": 0, "received": 0} for id in ids], schema=SCHEMA)
-    return encode(plan_of(), Kind.IMPRESSION, frame, keep_ids=False).key
+    return encode(plan_of().joining, Kind.IMPRESSION, frame, keep_ids=False).key
 
 
 def readable(examples):
     ids = dict(zip(keys_of(IDS).tolist(), IDS, strict=True))
     for i, (due, fact) in enumerate(zip(examples.due.tolist(), examples.fact, strict=True)):
-        bucket, outcome = int(examples.bucket[i]), int(examples.outcome[i])
+        bucket, outcome = int(examples.bucket[i]), int(examples.converted_in[i])
         amounts = [
-            None if math.isnan(amount) else amount for amount in examples.amounts[i].tolist()
+            None if math.isnan(amount) else amount
+            for amount in (float(examples.first_value[i]), float(examples.revenue[i]))
         ]
         said = {
-            Fact.CLICK_LABEL: [outcome],
+            Fact.CLICK_LABEL: [int(examples.clicked[i])],
             Fact.CONVERSION: [bucket],
             Fact.BUCKET: [bucket, None if outcome == NOT_CONVERTED else outcome, *amounts],
         }
@@ -82,7 +83,7 @@ def in_pieces(plan, events, folder, rng):
     logs = {kind: [event for event in events if event["kind"] == kind] for kind in Kind}
     committed, parcels = dict.fromkeys(Kind, 0), []
     with Store(folder) as store:
-        joiner = Joiner(plan, store)
+        joiner = Joiner(plan.joining, store)
         while behind := [kind for kind in Kind if committed[kind] < len(logs[kind])]:
             kind, count = rng.choice(behind), rng.choice([1, 3, 12])
             push(joiner, logs[kind][committed[kind] :][:count])
@@ -94,14 +95,14 @@ def in_pieces(plan, events, folder, rng):
                 committed[kind] += count
                 parcels.append(parcel)
             if crashed or rng.random() < 0.2:
-                joiner = Joiner(plan, store)
+                joiner = Joiner(plan.joining, store)
         tick(joiner, END)
         return [*parcels, joiner.advance()], joiner.counts
 
 
 def at_once(plan, events, folder, until=END):
     with Store(folder) as store:
-        joiner = Joiner(plan, store)
+        joiner = Joiner(plan.joining, store)
         push(joiner, events)
         tick(joiner, until)
         examples = joiner.advance().examples
@@ -141,9 +142,9 @@ def test_partitions_that_adopt_one_joiners_state_go_on_as_it_would_have(seed, tm
     parts, counts = [first], []
     for partition in range(3):
         with Store(tmp_path / "first") as source, Store(tmp_path / str(partition)) as store:
-            Joiner(plan, store, partition).adopt(source, 3)
+            Joiner(plan.joining, store, partition).adopt(source, 3)
             store.commit()
-            joiner = Joiner(plan, store, partition)
+            joiner = Joiner(plan.joining, store, partition)
             push(joiner, [e for e in events if e["received"] > 70 and home[e["id"]] == partition])
             tick(joiner, END)
             parts.append(joiner.advance().examples)

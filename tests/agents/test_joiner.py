@@ -32,7 +32,7 @@ def buckets(examples):
     rows, edges = examples[examples.fact == Fact.BUCKET], plan_of().join.edges
     return {
         format_duration(edges[bucket]): int(outcome == bucket)
-        for bucket, outcome in zip(rows.bucket, rows.outcome, strict=True)
+        for bucket, outcome in zip(rows.bucket, rows.converted_in, strict=True)
         if outcome >= bucket
     }
 
@@ -40,7 +40,7 @@ def buckets(examples):
 def click_labels(examples):
     rows = examples[examples.fact == Fact.CLICK_LABEL]
     return [
-        (format_duration(due - ORIGIN), y) for due, y in zip(rows.due, rows.outcome, strict=True)
+        (format_duration(due - ORIGIN), y) for due, y in zip(rows.due, rows.clicked, strict=True)
     ]
 
 
@@ -51,7 +51,8 @@ def fates(counts):
 
 def settled(examples):
     """The first order's value and the net revenue, as the last bucket gives them."""
-    return examples[examples.fact == Fact.BUCKET].amounts[-1].tolist()
+    closed = examples[examples.fact == Fact.BUCKET]
+    return [float(closed.first_value[-1]), float(closed.revenue[-1])]
 
 
 def test_a_click_is_a_negative_in_each_bucket_until_the_one_it_converts_in():
@@ -116,7 +117,7 @@ def test_a_click_with_features_stands_alone_and_trains_no_click_model():
 
 def test_a_click_that_finds_its_impression_takes_the_impressions_features():
     examples, _ = join(at("0s", impression("a")), at("1s", click("a", site="shop")), until="1h")
-    assert set(examples.codes[:, 1]) == set(murmur3(["news"]))
+    assert set(examples.features["hash"]["site"]) == set(murmur3(["news"]))
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,7 @@ def test_browsing_converts_only_where_it_is_the_goal(goal, converted):
 
 def test_the_clock_is_the_slowest_input_less_reorder(tmp_path):
     with Store(tmp_path) as store:
-        joiner = Joiner(plan_of(), store)
+        joiner = Joiner(plan_of().joining, store)
         push(joiner, [at("1h", impression("a")), at("2h", click("b")), at("30m", conversion("c"))])
         assert joiner.advance().clock == moment("29m") - 1
         assert joiner.buffered == 3
@@ -235,7 +236,7 @@ def test_the_clock_is_the_slowest_input_less_reorder(tmp_path):
 
 def test_nothing_is_left_on_disk_once_every_window_has_closed(tmp_path):
     with Store(tmp_path) as store:
-        joiner = Joiner(plan_of(), store)
+        joiner = Joiner(plan_of().joining, store)
         push(joiner, [*CLICKED, at("1h", conversion("a"))])
         for until in ("0s", "2h", "9d"):
             tick(joiner, moment(until))
@@ -247,5 +248,5 @@ def test_nothing_is_left_on_disk_once_every_window_has_closed(tmp_path):
 def test_a_keys_lower_half_is_the_hash_that_kafka_partitions_by():
     ids = ["a", "ab", "abc", "abcd", "auction-17", "é漢字"]
     frame = pl.DataFrame([at("0s", impression(id)) for id in ids], schema=SCHEMA)
-    keys = encode(plan_of(), Kind.IMPRESSION, frame, keep_ids=False).key
+    keys = encode(plan_of().joining, Kind.IMPRESSION, frame, keep_ids=False).key
     assert (keys & 0xFFFFFFFF).tolist() == [murmur2(id.encode()) for id in ids]

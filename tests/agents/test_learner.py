@@ -14,7 +14,7 @@ from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from online_models.snapshot import HEADS
-from streams.examples import Examples, Parcel
+from streams.examples import Parcel
 from tests.support.stages import drive, read_logs, variant
 
 WORLD = replace(
@@ -140,9 +140,8 @@ def test_a_skipped_range_teaches_nothing(logs):
 
 
 def test_a_gap_in_a_joiners_rows_stops_the_learner(logs):
-    layout = logs[0].layout
     with pytest.raises(GapError, match="joiner 1 continues at its row 5"):
-        Learner(logs[0], 2).push(Parcel(1, 5, 0, Examples.none(layout.code_width, 4)))
+        Learner(logs[0], 2).push(Parcel(1, 5, 0, logs[0].joining.no_examples))
 
 
 def test_a_stock_models_pickle_is_read_only_from_the_workers_own_directory(config):

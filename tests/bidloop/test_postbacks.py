@@ -51,7 +51,9 @@ def taken(route, config, *queries):
 def test_a_retry_is_the_same_order_even_to_another_collector(queries, orders):
     config = config_of()
     frames = [taken(Intake(config, Kind.CONVERSION), config, query) for query in queries]
-    events = [encode(config.plan(), Kind.CONVERSION, frame, keep_ids=False) for frame in frames]
+    events = [
+        encode(config.plan().joining, Kind.CONVERSION, frame, keep_ids=False) for frame in frames
+    ]
     assert len({int(event.order[0]) for event in events}) == orders
 
 

@@ -59,7 +59,7 @@ def test_a_bidder_that_is_a_lag_behind_has_the_backtests_features_and_scores(log
         Store(tmp_path / "profiles") as store,
         Profiles() as held,
     ):
-        joiner, parts = Joiner(plan, windows), []
+        joiner, parts = Joiner(plan.joining, windows), []
         for piece in open_logs(config, tmp_path):
             joiner.take(piece)
             parts.append(joiner.activity)

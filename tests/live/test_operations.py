@@ -11,7 +11,7 @@ from agents.live.observing.metrics import METRICS
 from bidloop.simulator import START
 from bidloop_contract.durations import DAY, HOUR, format_time
 from bidloop_contract.kafka.cluster import Cluster, client_options
-from state.migrations import read_parcel
+from state.migrations.examples import read_parcel
 from tests.support.kafka import wait_for
 from tests.support.live import Loop, outcome
 from tests.support.needs import need

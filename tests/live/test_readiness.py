@@ -64,7 +64,7 @@ def test_a_busy_learner_reports_without_hashing_and_one_at_rest_hashes_once(lear
     monkeypatch.setattr(learning, "_AT_REST_S", 1000)
     wait_for(lambda: worker.wanted(set(partitions), 1), "the desk to open")
     for at in range(20):
-        parcel = Parcel(0, 0, at, Examples.none(layout.code_width, len(layout.exact)))
+        parcel = Parcel(0, 0, at, Examples.none(layout.record, layout.exact))
         worker.step({partitions[0]: Slice(at, at + 1, [SimpleNamespace(value=parcel.to_bytes())])})
     assert hashed[1:] == [0] and worker.reports[0].clock == 19
     assert worker.reports[0].weights_are_older

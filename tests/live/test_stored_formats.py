@@ -7,15 +7,22 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 
+from agents.joining.joiner import Joiner
+from agents.joining.text_hashes import keys_of, murmur3
+from agents.learning.learner import Learner
 from bidloop.bidder import Model, Pacer, Profiles, Shader, SharedShader, SqliteLedger
+from bidloop.config import load_config
 from bidloop.report import write_report
 from bidloop.simulator import START
 from bidloop_contract.durations import DAY
 from bidloop_contract.kafka.topics import ensure_topics
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
+from bidloop_contract.store import Store
+from streams.examples import Fact
 from tests.support.history import KEY
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome
@@ -119,6 +126,32 @@ def test_a_stored_backtest_still_gives_its_report_and_versions(tmp_path):
     assert pl.read_parquet(out / "predictions.parquet").height == shown
     for version in (out / "models").iterdir():
         assert Model.load(version).version == int(version.name)
+
+
+@pytest.mark.slow
+def test_stored_windows_and_weights_are_found_under_the_names_of_their_features(tmp_path):
+    plan = load_config(FIXTURE / "bidloop.toml").plan()
+    learner = Learner.from_bytes(plan, (FIXTURE / "backtest/state/learner.bin").read_bytes())
+    shutil.copytree(FIXTURE / "backtest/state/joiner", tmp_path / "joiner")
+    with Store(tmp_path / "joiner") as store:
+        joiner = Joiner(plan.joining, store)
+        for kind in plan.kinds:
+            joiner.tick(kind, START + 30 * DAY)
+        rows = joiner.advance().examples
+    closed = rows[(rows.fact == Fact.BUCKET) & (rows.bucket == len(plan.join.edges) - 1)]
+    summary = json.loads((FIXTURE / "backtest" / "summary.json").read_text())
+    assert len(closed) == summary["events"]["click"]["used"]
+
+    table = learner.funnel.table
+    found = table.look_up(closed.features, closed.time, np.zeros(len(closed), bool), closed.texts)
+    assert not np.isin(table.slot_of[found], [f.rare_slot for f in plan.layout.fields]).any()
+    shown = pl.read_parquet(FIXTURE / "logs" / "impressions.parquet")
+    places = {key: at for at, key in enumerate(keys_of(shown["id"]).tolist())}
+    shown = shown[[places[key] for key in closed.key.tolist()]]
+    for name in plan.layout.exact:
+        own = found[:, plan.layout.column_of(name)].tolist()
+        assert [table.names[name][row] for row in own] == shown[name].cast(str).to_list()
+    assert (closed.features["hash"]["device"] == murmur3(shown["device"].cast(str))).all()
 
 
 def test_a_stored_version_reproduces_its_example_rows_and_scores():

@@ -53,10 +53,13 @@ def test_the_graph_gives_the_learners_slots(rows, sighted, campaigns):
         | {feature_column(name): values for name, values in features.items()}
         | {feature_column("tags"): pl.Series(tags, dtype=pl.List(pl.String))}
     )
-    events, table = encode(plan, Kind.IMPRESSION, frame, keep_ids=False), SlotTable(plan.layout)
+    events, table = (
+        encode(plan.joining, Kind.IMPRESSION, frame, keep_ids=False),
+        SlotTable(plan.layout),
+    )
     seen = events[:sighted]
-    table.look_up(seen.codes, seen.time, np.ones(len(seen), bool), seen.names)
-    learners = table.look_up(events.codes, events.time, np.zeros(len(rows), bool), events.names)
+    table.look_up(seen.features, seen.time, np.ones(len(seen), bool), seen.texts)
+    learners = table.look_up(events.features, events.time, np.zeros(len(rows), bool), events.texts)
     learners, vocabulary = table.slot_of[learners], table.vocabulary()
 
     signature, graph = Signature.of(plan.layout, vocabulary), Graph()

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 from online_models import GammaRegressor, KalmanFM, KalmanLR
@@ -55,3 +56,30 @@ def test_a_huge_number_is_learned_or_refused_and_never_spoils_the_model(kind, si
 def test_a_bad_weight_is_refused(weight):
     with pytest.raises(ValueError, match="w is a weight"):
         KalmanLR(256).learn_one({"site": "news"}, True, weight)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize("kind", [KalmanLR, KalmanFM, GammaRegressor])
+def test_a_frame_teaches_what_its_rows_do_one_by_one(kind, library):
+    rng = np.random.default_rng(0)
+    choices = {"site": ["a", "b", "é", None], "os": list("xyz"), "floor": [0.5, 2.0, None]}
+    rows = [{n: own[rng.integers(len(own))] for n, own in choices.items()} for _ in range(300)]
+    labels, weights = (rng.random(300) < 0.3).tolist(), rng.uniform(0.5, 2, 300)
+    one, many = kind(size=8), kind(size=8)  # so small that names share rows
+    for row, label, weight in zip(rows, labels, weights, strict=True):
+        one.learn_one(row, label, weight)
+    many.learn_many(frame := library.DataFrame(rows), library.Series(labels), weights)
+    np.testing.assert_allclose(many.weights.table, one.weights.table, atol=1e-5)
+    assert list(many.predict_many(frame)) == pytest.approx([*map(one.predict_one, rows)], rel=1e-4)
+
+
+def test_a_frame_with_one_bad_label_or_number_teaches_nothing():
+    model = taught(KalmanFM(256))
+    before, frame = model.weights.table.copy(), pd.DataFrame({"age": [1.0, 2.0]}, index=[7, 9])
+    for X, y in ((frame, [1, 2]), (frame, [1]), (frame.replace(2.0, np.inf), [1, 0])):
+        with pytest.raises(ValueError):
+            model.learn_many(X, pd.Series(y))
+    assert np.array_equal(model.weights.table, before)
+    assert model.predict_proba_many(frame)[True].to_dict() == {
+        at: model.predict_proba_one({"age": age})[True] for at, age in frame["age"].items()
+    }

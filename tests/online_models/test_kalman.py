@@ -8,9 +8,8 @@ from river import checks, datasets, evaluate, metrics, preprocessing
 from sklearn.utils import murmurhash3_32
 
 from online_models import GammaRegressor, KalmanFM, KalmanLR
-from online_models.estimators import steps_of
 from online_models.hashing import murmur3
-from online_models.kalman import MAX_STEP, Loss
+from online_models.kalman import MAX_STEP, Loss, steps_of
 from online_models.snapshot import Link
 
 
@@ -55,7 +54,15 @@ def twin(weights, priors, loss, rows, values, steps):
                 (fx.sum(0) - fx) * x[:, None],
                 priors.factor_drift,
             ),
-            *((pair[:1], pair[1:2], 1.0, priors.shared_drift) for pair in extras),
+            *(
+                (
+                    pair[:1],
+                    pair[1:2],
+                    1.0,
+                    (priors.shared_drift if len(pair) == 3 else priors.offset_drift),
+                )
+                for pair in extras
+            ),
         ]
         spread = sum((v * slope**2).sum() for _, v, slope, _ in groups)
         move = np.clip(g / (1 + h * spread), -limit / spread, limit / spread)
@@ -82,7 +89,8 @@ def twin(weights, priors, loss, rows, values, steps):
 def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
     rng, count = np.random.default_rng(factors), 400
     model = KalmanFM(factors=factors, drift=1e-4)
-    model.lay_out(rows=26, buckets=3, segments=4)
+    model.lay_out(buckets=3, segments=4)
+    model.reserve(26)
     for array in model.weights:
         array[:] = rng.uniform(0.01, 0.1, array.shape)
     model.weights.table[0] = 0
@@ -99,7 +107,9 @@ def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
 
     ones = np.ones(rows.shape)
     scores, weights = twin(model.weights, priors, loss, rows, values if scaled else ones, steps)
-    np.testing.assert_allclose(model.run(rows, steps, priors, loss, values), scores, atol=5e-3)
+    np.testing.assert_allclose(
+        model.test_then_train(rows, steps, priors, loss, values=values), scores, atol=5e-3
+    )
     for actual, expected in zip(model.weights, weights, strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-3)
 
@@ -107,7 +117,10 @@ def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
 def learn(model, rows, labels):
     steps, loss = steps_of(np.arange(len(rows)), labels), Loss(int(Link.LOGISTIC), 1.0, False)
     width = rows.shape[1]
-    return Link.LOGISTIC.predict(model.run(rows, steps, model.priors(width, width), loss)[:, 0])
+    model.reserve(model.size + 1)
+    return Link.LOGISTIC.predict(
+        model.test_then_train(rows, steps, model.priors(width, width), loss)[:, 0]
+    )
 
 
 def traffic(rng, count):

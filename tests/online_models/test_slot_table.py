@@ -28,9 +28,9 @@ class Table:
         frame = pl.DataFrame(columns, schema_overrides=dict(EVENT_SCHEMA) | feature_schema(NAMES))
         zero = pl.lit(0, pl.Int64)
         frame = frame.with_columns(id=pl.lit("a"), received=zero, time=pl.coalesce("^time$", zero))
-        events = encode(self.plan, Kind.IMPRESSION, frame, keep_ids=False)
+        events = encode(self.plan.joining, Kind.IMPRESSION, frame, keep_ids=False)
         rows = self.table.look_up(
-            events.codes, events.time, np.full(len(events), sighted), events.names
+            events.features, events.time, np.full(len(events), sighted), events.texts
         )
         field, column = self.fields[name], self.plan.layout.column_of(name)
         slots = self.table.slot_of[rows[:, column : column + field.width]]

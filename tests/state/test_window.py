@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from bidloop_contract.arrays import unpack
 from bidloop_contract.store import Store
 from state import blocks
 from state.window import Window
@@ -70,7 +71,7 @@ def test_thin_traffic_shares_blocks_and_keeps_nothing_that_has_expired(tmp_path)
             window.open(records_at(np.array([clock])))
             window.expire(clock)
             store.commit()
-        stored = [np.frombuffer(value, RECORD) for _, value in store.scan(b"w/")]
+        stored = [unpack(value)[0]["records"] for _, value in store.scan(b"w/")]
         kept = records_at(np.arange(1000, 4000))
         assert len(stored) < 100 and (np.concatenate(stored) == kept).all()
         for opened in (window, window_of(store)):

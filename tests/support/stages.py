@@ -66,7 +66,7 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stores = [stack.enter_context(Store(folder / str(p))) for p in range(partitions)]
-        joiners = [Joiner(plan, store, p) for p, store in enumerate(stores)]
+        joiners = [Joiner(plan.joining, store, p) for p, store in enumerate(stores)]
         shares = [
             {kind: f.filter(partition_of(f["id"], partitions) == p) for kind, f in frames.items()}
             for p in range(partitions)
@@ -92,7 +92,7 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
 
 def _look_ahead(plan, frames, last):
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        joiner = Joiner(plan, store)
+        joiner = Joiner(plan.joining, store)
         for kind, frame in frames.items():
             joiner.push(kind, frame)
             joiner.tick(kind, last)

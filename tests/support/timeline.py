@@ -2,6 +2,7 @@
 
 import tempfile
 
+import numpy as np
 import polars as pl
 
 from agents.joining.joiner import Joiner
@@ -57,7 +58,7 @@ def tick(joiner, until):
 def join(*events, until, **settings):
     """The examples and the counts, once the clock has reached `until`."""
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        joiner = Joiner(plan_of(**settings), store, keep_ids=True)
+        joiner = Joiner(plan_of(**settings).joining, store, keep_ids=True)
         push(joiner, events)
         tick(joiner, moment(until))
         return joiner.advance().examples, joiner.counts.to_json()
@@ -66,7 +67,6 @@ def join(*events, until, **settings):
 def as_rows(parts):
     """Examples as comparable tuples, without the columns that only a backtest keeps."""
     examples = Examples.concat(parts)
-    columns = examples.arrays() | {"amounts": examples.amounts.astype(str)}
-    columns["logged"] = examples.logged.astype(str)
+    columns = {name: np.array([*map(str, a.tolist())]) for name, a in examples.arrays().items()}
     del columns["id"]
     return list(zip(*(column.tolist() for column in columns.values()), strict=True))

@@ -118,7 +118,9 @@ class Guard:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._rulings.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
-        self._held = [[Examples(**columns)] for columns in state["held"]]
+        self._held = [
+            [Examples(**columns).like(self._plan.joining.no_examples)] for columns in state["held"]
+        ]
         if self.active and state["roster"]:
             self._roster.restore(state["roster"])
             self._first, self._closed, self._opened = state["times"]
@@ -156,10 +158,10 @@ class Guard:
     def _hear(self, rows: Examples, table_rows: Array, at: Array) -> Heard:
         due, fact = rows.due[at], rows.fact[at]
         happened, arrivals = due.copy(), np.flatnonzero(fact == Fact.CONVERSION)
-        happened[arrivals] -= (rows.amounts[at[arrivals], 0].clip(0, 1e9) * SECOND).astype(np.int64)
+        happened[arrivals] -= (rows.lag[at[arrivals]].clip(0, 1e9) * SECOND).astype(np.int64)
         chances = np.full((2, len(at)), np.nan)
         owners = self._roster.owners(table_rows, rows.due).take(at, axis=0)
-        known = rows.opened[at], rows.bucket[at], rows.outcome[at], happened
+        known = rows.opened[at], rows.bucket[at], rows.clicked[at], rows.converted_in[at], happened
         return Heard(due, fact, *known, chances[0], chances[1], owners)
 
     def _recall(self, heard: Heard, rows: Examples, at: Array, ledger: Ledger) -> None:
@@ -188,7 +190,7 @@ class Guard:
         if not len(held):
             return held
         unsighted = np.zeros(len(held), np.bool_)
-        table_rows = self._funnel.table.look_up(held.codes, held.time, unsighted, held.names)
+        table_rows = self._funnel.table.look_up(held.features, held.time, unsighted, held.texts)
         heard = self._hear(held, table_rows, np.arange(len(held)))
         verdicts = np.empty(len(held), np.int8)
         screening.judge(self._roster.watches, self._accidents, self._windows, heard, verdicts)

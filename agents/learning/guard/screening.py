@@ -31,7 +31,8 @@ class Heard(NamedTuple):
     fact: Array
     opened: Array
     bucket: Array
-    outcome: Array
+    clicked: Array
+    converted_in: Array
     happened: Array
     """When a conversion did."""
     chance: Array
@@ -74,7 +75,7 @@ def listen(
             if column and owner == EVERYONE:
                 continue
             watch = watches[owner, feed]
-            if fact == Fact.BUCKET and rows.outcome[i] > bucket and rows.chance_next[i] > 0:
+            if fact == Fact.BUCKET and rows.converted_in[i] > bucket and rows.chance_next[i] > 0:
                 for speed in range(len(_SPANS)):
                     pools[owner, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
                     pools[owner, bucket + 1, _ALL, speed] += rows.chance_next[i]
@@ -91,7 +92,7 @@ def listen(
                     watch.backlog = max(watch.backlog - 1, 0)
                     observe(watch, 1.0, 0.0, 0.0, due, overdue)
             elif sound and rows.chance[i] >= 0:
-                came = rows.outcome[i] == (1 if feed == CLICKS else 0)
+                came = rows.clicked[i] if feed == CLICKS else rows.converted_in[i] == 0
                 observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i], False)
         verdicts[i] = _verdict(watches, accidents, windows, rows, i)
 

@@ -36,7 +36,7 @@ class JoinerDesk(StoredDesk[Progress]):
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat, "joiner", Progress)
         first_plan, progress = self.plan.tuned(self.service.charter.tuning), self.progress
-        self._joiner = Joiner(first_plan, self.store, self.number)
+        self._joiner = Joiner(first_plan.joining, self.store, self.number)
         if self.is_new and (backtest := self.service.backtest()):
             with self.copy_of(backtest / "state" / "joiner") as other:
                 self._joiner.adopt(other, self.kafka.partitions)

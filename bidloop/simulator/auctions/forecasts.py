@@ -76,7 +76,7 @@ class Loop(Forecast):
             crosses=tuple(("campaign", name) for name in CONTEXT if crosses),
         )
         plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join, features=features, **tables)
-        self._store, self._joiner = store, Joiner(plan, store)
+        self._store, self._joiner = store, Joiner(plan.joining, store)
         self._learner, self._publisher = Learner(plan, 1), Publisher(plan)
         self._coming: list[tuple[int, Version]] = []
         self._unread: list[LogSlice] = []

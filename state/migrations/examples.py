@@ -1,0 +1,53 @@
+"""Events and examples of format 1, some of whose columns were matrices with several meanings."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bidloop_contract.arrays import Array, unpack
+from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
+from streams.named_columns import Dtype
+
+
+def read_parcel(data: bytes, record: Dtype) -> Parcel:
+    """A record of the examples topic."""
+    # Writable, since a numba kernel would be compiled a second time for read-only arrays.
+    arrays, (partition, first, clock) = unpack(bytearray(data))
+    columns = upgrade_examples(arrays, record) if "codes" in arrays else arrays
+    return Parcel(partition, first, clock, Examples(**columns))
+
+
+def upgrade_examples(old: Mapping[str, Array], record: Dtype) -> dict[str, Array]:
+    fact, outcome, (first, second) = old["fact"], old["outcome"], old["amounts"].T
+    scored, closes, converts = fact <= Fact.LONE_CLICK, fact == Fact.BUCKET, fact == Fact.CONVERSION
+    converted_in = np.where(closes, outcome, np.int8(NOT_CONVERTED))
+    return {
+        **{name: old[name] for name in ("due", "fact", "key", "opened", "time", "bucket", "id")},
+        **named_columns(old, record),
+        "observable": (fact <= Fact.CLICK) & (outcome == 1),
+        "incumbent_p_click": np.where(scored, first, np.nan),
+        "incumbent_p_conversion": np.where(scored, second, np.nan),
+        "clicked": (fact == Fact.CLICK) | ((fact == Fact.CLICK_LABEL) & (outcome == 1)),
+        "converted_in": converted_in,
+        "paid_in": np.where(first > 0, converted_in, np.int8(NOT_CONVERTED)),
+        "first_value": np.where(closes, first, np.where(converts, second, np.nan)),
+        "revenue": np.where(closes, second, np.nan),
+        "lag": np.where(converts, first, np.nan),
+    }
+
+
+def named_columns(old: Mapping[str, Array], record: Dtype) -> dict[str, Array]:
+    """Those that events and examples share."""
+    count, has_features = len(old["key"]), old["codes"].shape[1] > 0
+    exact = (record["check"].names or ()) if has_features else ()
+    features = old["codes"].view(record)[:, 0] if has_features else np.empty(count, [])
+    texts = np.empty(count, [(name, old["names"].dtype) for name in exact])
+    for name, values in zip(exact, old["names"].T, strict=True):
+        texts[name] = values
+    return {
+        "features": features,
+        "texts": texts,
+        "price": old["logged"][:, 0].copy(),
+        "canary": old["logged"][:, 1].astype(np.int32),
+        "currency": np.zeros(count, np.uint32),
+    }
