@@ -10,6 +10,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models.compiled import compiled
+from online_models.lanes import prefetch
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Source
 
 MAX_PROBES = 64
@@ -70,39 +71,52 @@ class Events(NamedTuple):
     """[n, W] int32, to be filled."""
 
 
-@compiled(cache=True)
+@compiled(cache=True, allocates=True)
 def find_known(index: Index, ages: Array, events: Events) -> None:
-    """Fill `events.rows`, with −1 where `admit` has to decide."""
+    """Fill `events.rows`, with −1 where `admit` has to decide.
+
+    A tile's cells are all asked for before the first is read, so that the waits overlap.
+    """
     cells, rows, sighted = index.cells, events.rows, events.sighted
+    words = cells.view(np.int32).reshape(-1, 4)
+    values, owners = np.empty(_TILE, np.uint64), np.empty(_TILE, np.int32)
     for first in range(0, len(rows), _TILE):
+        count = min(_TILE, len(rows) - first)
         for j in range(len(index.columns)):
             column, seen, collided = index.columns[j], 0, 0
-            for i in range(_index(first), _index(min(first + _TILE, len(rows)))):
-                value, owner = _value(column, index.edges, events, i)
-                if value == column.size:
-                    rows[i, j] = column.missing_row
-                    continue
-                cell = cells[_place(cells, column.key ^ value)]
-                if cell.row > 0:
-                    rows[i, j], ages[_index(cell.row)] = cell.row, 0
-                    seen += sighted[i]
-                    collided += sighted[i] & (cell.owner != owner)
-                else:
-                    rows[i, j] = _UNKNOWN
+            field, missing = column.key, np.uint64(column.size)
+            _read_values(column, index.edges, events, first, values[:count], owners)
+            for at in range(count):
+                prefetch(words, _home(cells, field ^ values[at]), 0)
+            for at in range(count):
+                i, cell = _index(first + at), cells[_place(cells, field ^ values[at])]
+                row, known = cell.row, cell.row > 0
+                rows[i, j] = (
+                    row if known else column.missing_row if values[at] == missing else _UNKNOWN
+                )
+                seen += known & sighted[i]
+                collided += known & sighted[i] & (cell.owner != owners[at])
+                if known and ages[_index(row)]:
+                    ages[_index(row)] = 0
             column.seen += seen
             column.collided += collided
 
 
-@compiled(cache=True)
+@compiled(cache=True, allocates=True)
 def admit(
-    index: Index, known: Rows, free: Array, room: int, events: Events, start: int, indexes: Array
+    index: Index, known: Rows, free: Array, room: int, events: Events, start: int
 ) -> tuple[int, int, int]:
-    """Complete `events.rows` from `start` on. `indexes` [W] is scratch.
+    """Complete `events.rows` from `start` on.
 
     New rows come from the end of `free`, and `room` is how many more cells may be filled. Returns
     where it stopped, which is early if either ran short, and what is left of both.
     """
     rows, width, spare = events.rows, len(index.columns), len(free)
+    indexes, values, owners = (
+        np.empty(width, np.int64),
+        np.empty(1, np.uint64),
+        np.empty(1, np.int32),
+    )
     for i in range(start, len(rows)):
         if min(spare, room) < width:
             return i, spare, room
@@ -117,7 +131,8 @@ def admit(
                 missing = rows[i, j] == column.missing_row
                 indexes[j] = column.size if missing else known.slots[rows[i, j]] - column.offset
                 continue
-            value, owner = _value(column, index.edges, events, i)
+            _read_values(column, index.edges, events, i, values, owners)
+            value, owner = values[0], owners[0]
             if column.source == Source.CROSS:
                 value, owner = _crossed(column, index.parts, indexes)
             cell, indexes[j] = index.cells[_place(index.cells, column.key ^ value)], value
@@ -153,31 +168,46 @@ def insert(cells: Array, entries: Array) -> None:
 @compiled(forceinline=True)
 def _place(cells: Array, key: np.uint64) -> np.uint64:
     """The cell that has the key, or else the empty one where it belongs."""
-    mask = np.uint64(len(cells) - 1)
-    at: np.uint64 = (key * _ODD >> np.uint64(32)) & mask
-    while cells[at].key != key and cells[at].row != 0:
-        at = (at + np.uint64(1)) & mask
+    at = _home(cells, key)
+    while (cells[at].key != key) & (cells[at].row != 0):
+        at = (at + np.uint64(1)) & np.uint64(len(cells) - 1)
     return at
 
 
 @compiled(forceinline=True)
-def _value(column: Any, edges: Array, events: Events, i: Any) -> tuple[np.uint64, np.int32]:
-    """Its part of the key, which is `size` for a missing value, and its owner."""
-    word, size = events.words[i, _index(column.word)], np.uint64(column.size)
-    if column.source == Source.HASHED:
-        return _modulo(word, size) if word else size, np.int32(word)
-    if column.source == Source.EXACT:
-        check = np.uint64(events.words[i, _index(column.check)])
-        return check << np.uint64(32) | np.uint64(word) if word else size, np.int32(0)
-    if column.source == Source.NUMBER:
-        number = np.uint32(word).view(np.float32)
-        below = np.searchsorted(edges[column.first : column.last], number, side="right")
-        return size if np.isnan(number) else np.uint64(below), np.int32(0)
-    if column.source == Source.HOUR:
-        return np.uint64(events.times[i] // _HOUR % 24), np.int32(0)
-    if column.source == Source.WEEKDAY:
-        return np.uint64((events.times[i] // (24 * _HOUR) + _THURSDAY) % 7), np.int32(0)
-    return size + np.uint64(1), np.int32(0)  # a cross waits for its parts, and no cell has this
+def _home(cells: Array, key: np.uint64) -> np.uint64:
+    home: np.uint64 = (key * _ODD >> np.uint64(32)) & np.uint64(len(cells) - 1)
+    return home
+
+
+@compiled(forceinline=True)
+def _read_values(
+    column: Any, edges: Array, events: Events, first: int, values: Array, owners: Array
+) -> None:
+    """From the `first` event on: each one's part of the key, or `size` for none, and its owner."""
+    size, source = np.uint64(column.size), column.source
+    words, times = events.words[first:, column.word], events.times[first:]
+    owners[:] = 0
+    if source == Source.HASHED:
+        for at in range(len(values)):
+            values[at], owners[at] = _modulo(words[at], size) if words[at] else size, words[at]
+    elif source == Source.EXACT:
+        for at in range(len(values)):
+            check = np.uint64(events.words[first + at, column.check]) << np.uint64(32)
+            values[at] = check | np.uint64(words[at]) if words[at] else size
+    elif source == Source.NUMBER:
+        own = edges[column.first : column.last]
+        for at in range(len(values)):
+            number = np.uint32(words[at]).view(np.float32)
+            values[at] = column.size if np.isnan(number) else np.searchsorted(own, number, "right")
+    elif source == Source.HOUR:
+        for at in range(len(values)):
+            values[at] = times[at] // _HOUR % 24
+    elif source == Source.WEEKDAY:
+        for at in range(len(values)):
+            values[at] = (times[at] // (24 * _HOUR) + _THURSDAY) % 7
+    else:  # a cross waits for its parts, and no cell has this
+        values[:] = column.size + 1
 
 
 @compiled()

@@ -43,7 +43,7 @@ class SlotTable:
         words = conform(features, record).view(np.uint32).reshape(-1, record.itemsize // 4)
         events = Events(words, times, sighted, np.empty((len(features), width), np.int32))
         slot_lookup.find_known(self._index, self._ages, events)
-        done, scratch = 0, np.empty(width, np.int64)
+        done = 0
         while done < len(features):
             if len(self._free) < width:
                 self._grow()
@@ -51,7 +51,7 @@ class SlotTable:
                 self._rebuild(self._entries())
             known = Rows(self.slot_of, self.key_of, self._ages)
             done, spare, self._room = slot_lookup.admit(
-                self._index, known, self._free, self._room, events, done, scratch
+                self._index, known, self._free, self._room, events, done
             )
             self._free = self._free[:spare]
         self._name(events.rows, sighted, texts)
