@@ -151,6 +151,16 @@ def test_silence_frees_a_view_only_once_a_later_notice_has_come():
     assert ask(bidder, 4, "ann", at=NOON + 400)
 
 
+def test_an_earlier_bids_late_notice_frees_no_view():
+    bidder = bidder_of(campaign(frequency_cap=1))
+    for n in range(300):  # the route is known to be prompt
+        bidder.won(ask(bidder, f"prompt-{n}", f"user-{n}", at=NOON + n / 100).id)
+    early = ask(bidder, "early", "bob", at=NOON + 50)
+    assert ask(bidder, 1, "ann", at=NOON + 100) and not ask(bidder, 2, "ann", at=NOON + 300)
+    bidder.won(early.id)
+    assert not ask(bidder, 3, "ann", at=NOON + 400)
+
+
 def test_one_unaffordable_request_takes_no_money_from_the_other_bidders():
     ledger = MemoryLedger()
     bidder, other = (bidder_of(campaign(daily_budget=500), ledger=ledger) for _ in range(2))

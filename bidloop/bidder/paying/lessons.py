@@ -95,12 +95,12 @@ class Lessons:
             return waiting.popleft() if waiting and waiting[0].fate is not Fate.OPEN else None
 
     def _free_views(self, now: float) -> None:
-        """Only a later notice shows that silence meant a loss. In an outage, views stay taken."""
+        """Only a later bid's notice shows that silence meant a loss. In an outage, views stay."""
         lapsed = []
         for (route, _), views in self._views.items():
             feed = self._notices.feed(route)
             usual_s = feed.usual_s
-            while views and views[0].at <= feed.heard_at and views[0].is_overdue(usual_s, now):
+            while views and views[0].at <= feed.reached and views[0].is_overdue(usual_s, now):
                 if not feed.spoils((lesson := views.popleft()).at):
                     lapsed.append(lesson.key)
         self._ledger.advance(lapsed, Fate.LAPSED)
