@@ -51,9 +51,25 @@ def backtest(
 ) -> Backtest:
     """Run the whole loop, as `bidloop backtest` does.
 
-    `config` is the path of a config, or its tables as a dict. Without one it is guessed, as by
-    `bidloop init`. Each log is a pandas or polars frame, or paths, and takes the place of its
-    table's `files`. Raises `bidloop.InputError` if the logs or the config cannot be used.
+    Raises `bidloop.InputError` if the logs or the config cannot be used.
+
+    Parameters
+    ----------
+    config
+        The path of a config, or its tables as a dict. By default it is guessed, as by `bidloop
+        init`.
+    impressions, clicks, conversions
+        Each is a pandas or polars frame, or paths, and takes the place of its table's `files`.
+    out
+        The folder for the results. By default a temporary one, which goes with the result.
+
+    Examples
+    --------
+    >>> shown = pl.DataFrame({"site": ["news", "games"] * 100, "clicked": [True, False] * 100})
+    >>> config = {"impressions": {"features": ["site"], "clicked": "clicked"}}
+    >>> result = backtest(config, impressions=shown)
+    >>> result.summary["events"]["click"]["used"], len(result.predictions)
+    (100, 200)
     """
     given = dict(zip(Kind, (impressions, clicks, conversions), strict=True))
     logs = {kind: _as_log(kind, log) for kind, log in given.items() if log is not None}

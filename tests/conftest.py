@@ -4,9 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.kafka import broker  # noqa: F401
 from tests.support.needs import need
-from tests.support.valkey import valkey  # noqa: F401
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

@@ -44,7 +44,51 @@ class Bidder:
     """Decides on requests, and is told how each bid went. Thread-safe.
 
     Within `with`, threads keep the budgets and the index up. Otherwise `decide` does what it must.
-    docs/bidding.md describes each option.
+
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that scores like one, such as a `FirstGuess`.
+    campaigns
+        Each needs a `daily_budget`, and `target_cpa` or `target_roas`.
+    ledger
+        Where all bidders of these campaigns keep what they have spent.
+    shader
+        A `Shader` or a `SharedShader`. By default, one of its own.
+    context
+        The features that prices depend on. The route is added.
+    profiles
+        `Profiles`, for history features and audiences.
+    click_floor
+        No ad is shown whose `p_click` is lower.
+    advertiser_share
+        No advertiser gets more than this share of any 1,000 bids in a row.
+    explore
+        How long it goes on trying creatives. With 0 it always shows the best estimate.
+    sample
+        Typical requests, by which a large catalogue is indexed. By default it gathers some.
+    shortlist
+        How many ads of a large catalogue are scored for one request.
+    cell, budget_share
+        A name and a part of each budget, for an account of its own.
+    lease_share
+        The share of a budget that it takes from the ledger at a time.
+    hold_s
+        How long a bid without a notice holds its full price.
+    sync_s
+        The seconds between two reports to the ledger.
+    whole
+        For `CellBidder` alone.
+
+    Examples
+    --------
+    >>> from bidloop.bidder import Campaign, MemoryLedger, Model, Request
+    >>> shoes = Campaign(name="shoes", target_cpa=20, daily_budget=500)
+    >>> with Bidder(Model.load("out"), [shoes], MemoryLedger()) as bidder:
+    ...     decision = bidder.decide(Request("a1", {"site": "news"}))
+    ...     won = bidder.won("a1", price=decision.bid)
+    >>> won.campaign, won.bid > 0
+    ('shoes', True)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Bidding under an experiment and a canary: a `Bidder` for each cell, behind one front."""
+"""Bidding under an experiment and a canary: a `Bidder` for each cell."""
 
 import logging
 import threading
@@ -60,10 +60,27 @@ class _Account(NamedTuple):
 
 
 class CellBidder:
-    """Takes what `Bidder` does. `policies` holds, by name, the options that a policy changes.
+    """A `Bidder` for each cell of the experiment that the model topic announces, and its canary.
 
     Each cell paces its own share of a budget. The whole is capped too, so that an experiment which
     starts or changes at noon does not get the day's money again.
+
+    Parameters
+    ----------
+    model, campaigns, ledger, options
+        As for a `Bidder`.
+    policies
+        By the name that a cell gives as its `policy`, the options that it changes.
+
+    Examples
+    --------
+    >>> from bidloop.bidder import Campaign, MemoryLedger, Model, Request
+    >>> shoes = Campaign(name="shoes", target_cpa=20, daily_budget=500)
+    >>> policies = {"cautious": {"explore": 0}}
+    >>> with CellBidder(Model.load("out"), [shoes], MemoryLedger(), policies=policies) as bidder:
+    ...     placement = bidder.decide(Request("a1", {"site": "news"}, user="u7"))
+    >>> placement.cell, placement.decision.campaign  # no experiment is running
+    (None, 'shoes')
     """
 
     def __init__(

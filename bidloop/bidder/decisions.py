@@ -12,7 +12,13 @@ from bidloop_contract.limits import LONGEST_WAIT_S
 
 @dataclass(frozen=True)
 class Route:
-    """One way to buy an impression, such as an exchange or a reseller."""
+    """One way to buy an impression, such as an exchange or a reseller.
+
+    Examples
+    --------
+    >>> Route("adx", fee=0.1, floor=0.0004).first_price
+    True
+    """
 
     name: str | None = None
     fee: float = 0.0
@@ -43,7 +49,14 @@ class Route:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a seller asks of an ad."""
+    """What a seller asks of an ad.
+
+    Examples
+    --------
+    >>> banners = Terms(blocked_categories=["IAB7"], fits=lambda ad: ad.media == "banner")
+    >>> banners.fits(Format(media="video"))
+    False
+    """
 
     blocked_categories: Collection[str] = ()
     allowed_categories: Collection[str] = ()
@@ -56,7 +69,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Request:
-    """One impression that is for sale."""
+    """One impression that is for sale.
+
+    Examples
+    --------
+    >>> request = Request("a1", {"site": "news"}, user="u7", routes=[Route("adx")], consent=False)
+    >>> request.user is None
+    True
+    """
 
     id: str
     """The auction's id, which its impression, click and conversions will carry."""

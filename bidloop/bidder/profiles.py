@@ -1,23 +1,20 @@
 """The profiles that a bidder holds: its share of the topic, on its own disk."""
 
-import logging
 import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
+from bidloop.bidder.following import Following, servers_of
 from bidloop.bidder.profile import Profile
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.errors import InputError
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms, share_of
 from bidloop_contract.profiles.record import decode, record_type
 from bidloop_contract.profiles.topic import ABOUT_KEY, FORMAT, About
-
-_RETRY_S = 1.0
-
-_log = logging.getLogger("bidloop.bidder")
 
 
 class WrongShardError(LookupError):
@@ -32,10 +29,25 @@ def shard_of(user: str | int, shards: int, key: str | None = None) -> int:
 
 
 class Profiles:
-    """Make one with `follow`. Any number of threads may share it.
+    """Users' profiles, on the bidder's own disk. Make one with `follow`. Threads may share it.
 
     It reads the topic anew at each start, into a folder that `close` removes. So nobody who was
     forgotten in the meantime stays behind.
+
+    Parameters
+    ----------
+    shard, shards
+        It holds the users that `shard_of` gives to this one of so many servers.
+    folder
+        Where it keeps them. By default, the temporary folder.
+    key
+        The secret of the pseudonyms. By default, BIDLOOP_USER_KEY.
+
+    Examples
+    --------
+    >>> with Profiles.follow("127.0.0.1:9092", key="the service's secret", wait_s=0) as profiles:
+    ...     profiles.get("user-1").has("loyal")
+    False
     """
 
     def __init__(
@@ -51,16 +63,14 @@ class Profiles:
             raise ValueError(f"shard must be from 0 to shards − 1, and not {shard} of {shards}")
         self.shard, self.shards, self._pseudonyms = shard, shards, _pseudonyms(key)
         self.settings: HistorySettings | None = None
-        self.problem: str | None = "the profiles are being read"
-        """Why the profiles may be missing or stale, or None if all is well."""
         self.failing = False
         """The last attempt to read the topic failed."""
         self.clocks: dict[int, int | None] = {}
         """By partition, the time up to which its profiles hold all activity, in microseconds."""
         self._folder = tempfile.TemporaryDirectory(prefix="bidloop-profiles-", dir=folder)
         self._store = Store(self._folder.name, random_reads=True)
-        self._ready, self._stopping = threading.Event(), threading.Event()
-        self._thread: threading.Thread | None = None
+        self._ready, self._is_current = threading.Event(), False
+        self._following: Following | None = None
         self._history: object = None
 
     @classmethod
@@ -81,12 +91,10 @@ class Profiles:
         It waits `wait_s` to catch up and then raises `TimeoutError`. With 0 it returns at once.
         `folder` is where it keeps them, by default the temporary one. `client` is as for `Model`.
         """
-        servers = brokers.replace(",", " ").split() if isinstance(brokers, str) else list(brokers)
-        profiles = cls(shard, shards, folder, key)
-        given = f"{prefix}.profiles", {**(client or {}), "bootstrap_servers": servers}
-        profiles._thread = threading.Thread(None, profiles._run, "bidloop-profiles", given)
-        profiles._thread.daemon = True
-        profiles._thread.start()
+        profiles, topic = cls(shard, shards, folder, key), f"{prefix}.profiles"
+        options = {**(client or {}), "bootstrap_servers": servers_of(brokers)}
+        profiles._following = Following(topic, partial(profiles._read, topic, options, {}))
+        profiles._following.start()
         if wait_s and not profiles.wait(wait_s):
             profiles.close()
             raise TimeoutError(f"The profiles did not come in {wait_s:g} s: {profiles.problem}")
@@ -96,6 +104,12 @@ class Profiles:
     def ready(self) -> bool:
         """Whether it has caught up once. Until then, users look newer than they are."""
         return self._ready.is_set()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the profiles may be missing or stale, or None if all is well."""
+        outage = self._following.outage if self._following else None
+        return outage or (None if self._is_current else "the profiles are being read")
 
     def wait(self, seconds: float | None = None) -> bool:
         """Wait until `ready`, and return it."""
@@ -130,9 +144,8 @@ class Profiles:
         self._store.commit()
 
     def close(self) -> None:
-        self._stopping.set()
-        if self._thread:
-            self._thread.join()
+        if self._following:
+            self._following.stop()
         self._store.close()
         self._folder.cleanup()
 
@@ -151,25 +164,22 @@ class Profiles:
             self.settings, self._history = HistorySettings(**about.history), about.history
         self.clocks[partition] = about.clock
 
-    def _run(self, topic: str, client: Mapping[str, Any]) -> None:
+    def _read(self, topic: str, client: Mapping[str, Any], offsets: dict[int, int]) -> None:
         from bidloop_contract.profiles.reader import ProfileReader
 
-        offsets: dict[int, int] = {}
-        while not self._stopping.is_set():
-            try:
-                with ProfileReader(topic, client, self.shard, self.shards, offsets) as reader:
-                    while not self._stopping.is_set():
-                        self.take(reader.poll())
-                        offsets, self.failing = reader.offsets(), False
-                        if self.settings and reader.has_caught_up(offsets):
-                            self.problem = None
-                            self._ready.set()
-            except Exception as error:  # a dead thread would leave the bidder stale for ever
-                problem = f"{topic} cannot be followed: {str(error) or repr(error)}"
-                if problem != self.problem:
-                    _log.warning("%s", problem)
-                self.problem, self.failing = problem, True
-                self._stopping.wait(_RETRY_S)
+        assert self._following
+        try:
+            with ProfileReader(topic, client, self.shard, self.shards, offsets) as reader:
+                while not self._following.stopping.is_set():
+                    self.take(reader.poll())
+                    offsets |= reader.offsets()
+                    self.failing, self._following.outage = False, None
+                    if self.settings and reader.has_caught_up(offsets):
+                        self._is_current = True
+                        self._ready.set()
+        except Exception:
+            self.failing, self._is_current = True, False
+            raise
 
 
 def _pseudonyms(key: str | None) -> Pseudonyms:

@@ -29,6 +29,13 @@ class Producer:
         The service's config, or the path of its file. It names the brokers and the features.
     packed
         Let events wait up to 0.2 s to share a record, which saves the agents work.
+
+    Examples
+    --------
+    >>> with Producer("bidloop.toml") as producer:
+    ...     producer.impression("a1", {"site": "news"}, campaign="spring")
+    ...     producer.click("a1")
+    ...     producer.conversion("a1", event_id="order-7", value=12.5)
     """
 
     def __init__(

@@ -16,7 +16,13 @@ DelayShape = Literal["retail", "installs", "slow", "overnight"]
 
 @dataclass(frozen=True)
 class Outage:
-    """Postbacks that are due in this stretch all arrive at its end."""
+    """Postbacks that are due in this stretch all arrive at its end.
+
+    Examples
+    --------
+    >>> World(outage=Outage(start="9d", length="6h")).outage.length
+    '6h'
+    """
 
     start: str
     """Time since the log began, such as "3d"."""
@@ -27,7 +33,14 @@ class Outage:
 
 @dataclass(frozen=True)
 class World:
-    """A market. An effect's strength is its standard deviation in the log-odds of a click."""
+    """A market. An effect's strength is its standard deviation in the log-odds of a click.
+
+    Examples
+    --------
+    >>> from bidloop.simulator import simulate
+    >>> simulate(World(click_rate=0.1, delay="installs"), "market", impressions=2000, days=1).name
+    'bidloop.toml'
+    """
 
     click_rate: float = 0.05
     conversion_rate: float = 0.10

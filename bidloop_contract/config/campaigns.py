@@ -16,7 +16,13 @@ _Values = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class Format(Section):
-    """What kind of ad a creative is, in the terms of OpenRTB. What is left out is not checked."""
+    """What kind of ad a creative is, in the terms of OpenRTB. What is left out is not checked.
+
+    Examples
+    --------
+    >>> Format(media="banner", size="300x250").size
+    '300x250'
+    """
 
     media: Literal["banner", "video", "audio", "native"]
     """The kind of slot that shows it."""

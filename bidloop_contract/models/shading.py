@@ -60,15 +60,20 @@ class Quote(NamedTuple):
 class Shader:
     """Learns from won and lost bids what to bid. It takes any currency unit. Thread-safe.
 
+    Parameters
+    ----------
+    max_blocks
+        The most blocks of 2.7 kB that it keeps, about two for each value in a context. It forgets
+        the one that has gone longest without an auction.
+
+    Examples
+    --------
     >>> shader, context = Shader(), {"exchange": "a"}
     >>> for _ in range(2000):
     ...     bid = shader.bid(context, value=10.0)
     ...     shader.learn(context, bid, won=bid >= 2.0)
     >>> 2.0 <= shader.bid(context, value=10.0, auction="a1") < 2.5
     True
-
-    It keeps at most `max_blocks` blocks of 2.7 kB, about two for each value in a context, and
-    forgets the one that has gone longest without an auction.
     """
 
     def __init__(self, max_blocks: int = 20_000) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bidloop.bidder import Model, NoVersionError
+from bidloop.bidder import Model, NoVersionError, following
 from bidloop.bidder.scoring import follower
 from bidloop.bidder.scoring.last_good import LastGood
 from streams.kafka.model_writer import ModelWriter
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.kafka
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(follower, "_POLL_S", 0.1)
-    monkeypatch.setattr(follower, "_RETRY_S", 0.1)
+    monkeypatch.setattr(following, "_RETRY_S", 0.1)
 
 
 @pytest.fixture

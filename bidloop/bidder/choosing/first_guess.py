@@ -14,6 +14,15 @@ from bidloop.bidder.scoring.scorer import Scores
 class FirstGuess:
     """Scores with a model, and fills in each output that it cannot predict yet.
 
+    Parameters
+    ----------
+    model
+        A `Model`, which may have no version yet.
+    p_click, p_conversion, value
+        What to predict for every row meanwhile.
+
+    Examples
+    --------
     >>> from bidloop.bidder import Model
     >>> scores = FirstGuess(Model(), p_click=0.5, p_conversion=0.25, value=40).score([{}])
     >>> scores.version, scores.expected_value.tolist()

@@ -48,12 +48,36 @@ class Ranking:
 class AdIndex:
     """A catalogue of ads, embedded by the version in service. Thread-safe.
 
-    Building it scores every ad for each of `requests`: give some 32 that are typical. Rankings
-    always come from the version in service, so an index can outlive a swap, but it shortlists by
-    the version that built it. Build a new one in the background when `version` falls behind.
-    `by_conversions` marks the ads to rank by expected conversions in place of expected value.
-    `groups` cuts the ads into runs of these lengths, such as each campaign's. Ads of a run must be
-    alike, since whole runs are ruled out first, which is several times as fast.
+    Rankings always come from the version in service, so an index can outlive a swap. But it
+    shortlists by the version that built it: build a new one when `version` falls behind.
+
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that scores like one.
+    ads
+        Each ad's features.
+    requests
+        Some 32 typical requests. Building it scores every ad for each.
+    shortlist
+        How many ads are scored for one request.
+    click_floor
+        No ad is ranked whose `p_click` is lower.
+    advertiser_share
+        The most that one advertiser may get. Each ad then needs the key `advertiser`.
+    by_conversions
+        Marks the ads to rank by expected conversions in place of expected value.
+    groups
+        Cuts the ads into runs of these lengths, such as each campaign's. Ads of a run must be
+        alike, since whole runs are ruled out first, which is several times as fast.
+
+    Examples
+    --------
+    >>> from bidloop.bidder import Model
+    >>> ads = [{"campaign": f"campaign-{n}"} for n in range(500)]
+    >>> index = AdIndex(Model.load("out"), ads, [{"site": "news"}, {"site": "games"}])
+    >>> len(index.rank({"site": "news"}, top=3).ads)
+    3
     """
 
     @unwatched()

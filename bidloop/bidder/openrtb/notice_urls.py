@@ -12,6 +12,8 @@ _SHORTEST_SECRET = 16
 
 
 class Notice(NamedTuple):
+    """What an exchange has told of one bid, for `Bidder.won` or `Bidder.lost`."""
+
     auction: str
     won: bool
     price: float | None
@@ -22,7 +24,19 @@ class Notice(NamedTuple):
 class NoticeUrls:
     """Each URL reports one outcome of one auction, and expires.
 
-    `address` is where exchanges reach any bidder of the fleet, and all of those share `secret`.
+    Parameters
+    ----------
+    address
+        Where exchanges reach any bidder of the fleet.
+    secret
+        At least 16 characters, which all of those bidders share.
+
+    Examples
+    --------
+    >>> urls = NoticeUrls("https://bid.example/notice", "a secret of some length")
+    >>> urls.read({"notice": "made up", "price": "2.5"})
+    Traceback (most recent call last):
+    PermissionError: the notice is missing, or was not made with this secret
     """
 
     def __init__(self, address: str, secret: str) -> None:

@@ -14,8 +14,8 @@ from bidloop.bidder.paying.ledgers.base import Account, FleetLedger
 from bidloop.bidder.paying.notices import Feed
 from bidloop.bidder.scoring.rows import Array
 from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.durations import HOUR_S
 
-_HOUR_S = 3600
 _IDLE_SYNC_S = 60
 _STARVING_AFTER = 20  # requests
 _EVEN_SHARE = 0.1  # of the plan, since today is never quite like yesterday
@@ -64,7 +64,7 @@ class Budgets:
         return self._leases.get(campaign)
 
     def count_request(self, now: float) -> None:
-        self._requests[int(now // _HOUR_S)] += 1
+        self._requests[int(now // HOUR_S)] += 1
         self._asked += 1
 
     def starving(self) -> Array:
@@ -158,7 +158,7 @@ class Budgets:
         self.pacers[at], self.priorities[at] = None, 0
         if not campaign.runs_at(now):
             return
-        name, first = campaign.name + self._suffix, int(start // _HOUR_S) - 24
+        name, first = campaign.name + self._suffix, int(start // HOUR_S) - 24
         hours = [traffic.get(str(first + hour), 0) for hour in range(24)]
         even = _EVEN_SHARE * sum(hours) / 24
         lease = self._retired.pop(account_key(name, start), None) or Lease(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from bidloop.bidder.paying.backlog import Backlog, add_to, take_until
 from bidloop.bidder.paying.notices import Feed
+from bidloop_contract.durations import HOUR_S
 
-_HOUR_S = 3600
 _PRIOR_WINS = 5  # a route's own win rate weighs as much as so many of the campaign's wins
 _MARGIN = 2  # bids creep up while their wins are untold, and so win more than earlier ones
 
@@ -66,7 +66,7 @@ class Exposure:
 
     def charge(self, cost: float, into_s: float, *, of_outage: bool) -> float:
         """Returns the part of the cost that no report has held already."""
-        hour = int(into_s // _HOUR_S)
+        hour = int(into_s // HOUR_S)
         self.hours[hour] = self.hours.get(hour, 0.0) + cost
         self.latest = max(self.latest, into_s)
         known = min(cost, max(self.untold, 0)) if into_s < self.reported else 0.0
@@ -80,8 +80,8 @@ class Exposure:
             return 0.0
         heard = surely_heard = 0.0
         for hour, cost in self.hours.items():
-            start = hour * _HOUR_S
-            end = min(start + _HOUR_S, self.latest)
+            start = hour * HOUR_S
+            end = min(start + HOUR_S, self.latest)
             surely_heard += cost * (into_s >= end)
             heard += cost * (1 if into_s >= end else max(into_s - start, 0) / max(end - start, 1))
         # Part of an hour is a guess, on which no money is handed back.
@@ -123,7 +123,7 @@ class Exposure:
         """What to set aside: the cost that is still to be told, and more to be safe."""
         rate, late = self._win_rate(feed, mean_cost), feed.lateness(hold_s)[0]
         silent, due = sum(self.silent.values()), now - feed.wait_s
-        margin = _MARGIN + feed.wait_s / _HOUR_S
+        margin = _MARGIN + feed.wait_s / HOUR_S
         wary = min(margin * rate, 1) if feed.known else 1
         # The chance of a win, given that none was told within the hold.
         waiting = self.waiting * rate * late / (1 - rate * (1 - late)) if late else 0.0

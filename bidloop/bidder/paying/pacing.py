@@ -23,9 +23,23 @@ class Pacer(Lease):
     """One bidder's hold on one budget for one period. Thread-safe. Times are epoch seconds.
 
     Only `sync` and `close` touch the ledger. Call `sync` every few seconds, off the bidding path.
-    Of the options, `traffic` weighs equal parts of the period, such as its 24 hours. `multiplier`
-    is where the period's first bidder starts. `lease_share` and `hold_s` are as for a `Bidder`.
 
+    Parameters
+    ----------
+    ledger
+        Where all bidders of this budget keep what they have spent.
+    campaign
+        The budget's name there.
+    budget
+        The most that all of them may spend.
+    start, end
+        The period.
+    options
+        `traffic` weighs equal parts of the period, such as its 24 hours. `multiplier` is where the
+        period's first bidder starts. `lease_share` and `hold_s` are as for a `Bidder`.
+
+    Examples
+    --------
     >>> from bidloop.bidder import MemoryLedger
     >>> pacer = Pacer(MemoryLedger(), "shoes", budget=500.0, start=0, end=86_400)
     >>> pacer.sync(now=0)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import msgspec
 
 from bidloop.bidder.decisions import Decision, Route
+from bidloop_contract.durations import DAY_S
 from bidloop_contract.events.json_values import to_json
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from bidloop_contract.sealing import Seal
 
-_DAY_S = 86_400
 _WINDOW = -10  # 1 kB, without a header
 
 
@@ -34,7 +34,7 @@ class Viewers:
         self._secret = hashlib.sha256(key.encode(errors="replace")).digest()
 
     def of(self, user: str, now: float) -> bytes:
-        text = f"{int(now // _DAY_S)}:{user}".encode(errors="replace")
+        text = f"{int(now // DAY_S)}:{user}".encode(errors="replace")
         return hashlib.blake2b(text, digest_size=16, key=self._secret).digest()
 
 

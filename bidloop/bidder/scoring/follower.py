@@ -1,13 +1,13 @@
 """The thread that keeps a bidder on the model topic's current version, canary and experiment."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from bidloop.bidder.following import Following
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.bidder.scoring.last_good import LastGood
 from bidloop.bidder.scoring.scorer import Scorer
@@ -15,14 +15,13 @@ from bidloop_contract.kafka.model_topic import Catalog, ModelReader
 from bidloop_contract.models.manifest import VersionError
 
 _TIMEOUT_S = 5.0
-_RETRY_S = 1.0
 _POLL_S = 1.0
 _PROBE_EVERY_S = 10.0
 
 _log = logging.getLogger("bidloop.bidder")
 
 
-class Follower(threading.Thread):
+class Follower(Following):
     """Hands each checked deployment to `swap`. Whatever fails, it notes why and tries again."""
 
     def __init__(
@@ -32,32 +31,25 @@ class Follower(threading.Thread):
         last_good: LastGood | None,
         swap: Callable[[Deployment], None],
     ) -> None:
-        super().__init__(name="bidloop-model", daemon=True)
-        self.outage: str | None = "Kafka has not answered yet"
+        super().__init__(topic, self._read, self._fall_back)
         self.refusal: str | None = None
         self.trial_refusal: str | None = None
-        self.stopping = threading.Event()
         self._topic, self._client, self._last_good, self._swap = topic, client, last_good, swap
         self._deployed: Deployment | None = None
         self._previous: Scorer | None = None  # kept loaded, so that a rollback takes no download
         self._handled = self._trials_handled = object()
         self._disk_tried = False
 
-    def run(self) -> None:
-        while not self.stopping.is_set():
-            try:
-                with ModelReader(self._topic, self._client, _TIMEOUT_S) as reader:
-                    self._follow(reader)
-            except Exception as error:  # a dead thread would leave the bidder stale for ever
-                outage = f"{self._topic} cannot be followed: {str(error) or repr(error)}"
-                if outage != self.outage:
-                    _log.warning("%s", outage)
-                self._change(canary=None)  # its rollback could not reach us
-                self.outage, self._trials_handled = outage, object()
-                self._start_from_disk()
-                self.stopping.wait(_RETRY_S)
+    def _read(self) -> None:
+        with ModelReader(self._topic, self._client, _TIMEOUT_S) as reader:
+            self._keep_up(reader)
 
-    def _follow(self, reader: ModelReader) -> None:
+    def _fall_back(self) -> None:
+        self._change(canary=None)  # its rollback could not reach us
+        self._trials_handled = object()
+        self._start_from_disk()
+
+    def _keep_up(self, reader: ModelReader) -> None:
         probe_at, catalog = 0.0, reader.catalog
         while not self.stopping.is_set():
             if time.monotonic() >= probe_at:

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from bidloop.bidder.following import servers_of
 from bidloop.bidder.scoring.deployment import Assignment, Deployment
 from bidloop.bidder.scoring.last_good import LastGood, default_folder
 from bidloop.bidder.scoring.rows import Row
@@ -27,6 +28,13 @@ class Model:
     """Scores rows with the version in service. Make one with `load` or `follow`.
 
     Any number of threads may share it. A call never waits for a swap, and never mixes versions.
+
+    Examples
+    --------
+    >>> model = Model.load("out")  # a backtest's folder. Live, Model.follow("127.0.0.1:9092")
+    >>> scores = model.score([{"campaign": "shoes"}, {"campaign": "hats"}], shared={"site": "news"})
+    >>> scores.p_click.shape, model.version
+    ((2,), 1)
     """
 
     def __init__(self) -> None:
@@ -70,7 +78,7 @@ class Model:
         """
         from bidloop.bidder.scoring.follower import Follower  # `load` needs no Kafka client
 
-        servers = brokers.replace(",", " ").split() if isinstance(brokers, str) else list(brokers)
+        servers = servers_of(brokers)
         topic, last_good = f"{prefix}.models", None
         if cache is not False:
             last_good = LastGood(default_folder(servers) if cache is True else Path(cache), topic)
@@ -148,8 +156,7 @@ class Model:
     def close(self) -> None:
         """Stop following. The version in service can still score."""
         if self._follower:
-            self._follower.stopping.set()
-            self._follower.join()
+            self._follower.stop()
 
     def __enter__(self) -> Self:
         return self

@@ -32,7 +32,13 @@ _CAMPAIGN_DAYS, _MEMORY_HOURS, _SHOCKS_A_DAY = 14, 96, 0.02
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that goes wrong for the campaigns of one budget, from `day` on."""
+    """Something that goes wrong for the campaigns of one budget, from `day` on.
+
+    Examples
+    --------
+    >>> MarketSettings(faults=(Fault("off_goal", slot=0, day=3),)).faults[0].day
+    3
+    """
 
     kind: Literal["off_goal", "under_delivering", "worn_out_creative", "wasteful_publisher"]
     slot: int
@@ -43,7 +49,36 @@ class Fault:
 
 @dataclass(frozen=True)
 class MarketSettings:
-    """docs/simulator.md describes each."""
+    """The size and the nature of an auction market.
+
+    Parameters
+    ----------
+    days, visits_a_day, users
+        How long it runs, how much traffic it has, and from how many people.
+    lot
+        The page views of one visit, which one auction sells together.
+    slots
+        How many campaigns run at a time. Each slot has one budget.
+    budget, target_cpa
+        All budgets, as a share of all page views at a typical price, and the goal.
+    click_rate, conversion_rate
+        The averages.
+    conversion_days
+        The conversion window.
+    two_way, drift
+        The strength of effects between two fields, and of the change in a campaign's rates.
+    turnover
+        Whether campaigns end and new ones take their slots.
+    anyway
+        For each segment of users, the share of its conversions that would have come without ads.
+    faults
+        What goes wrong, for findings to find.
+
+    Examples
+    --------
+    >>> MarketSettings(days=2, slots=3).lot
+    240
+    """
 
     days: int = 8
     visits_a_day: int = 2000
@@ -74,7 +109,21 @@ class MarketSettings:
 
 
 class Market:
-    """Ads are numbered by campaign and creative, and contexts as `contexts` lists them."""
+    """Campaigns, contexts and their true rates. Ads are numbered by campaign and creative.
+
+    Parameters
+    ----------
+    settings
+        Its size and nature.
+    seed
+        The same seed gives the same market, visits and luck.
+
+    Examples
+    --------
+    >>> market = Market(MarketSettings(slots=2, turnover=False), seed=1)
+    >>> len(market.campaigns), len(market.ads)
+    (2, 6)
+    """
 
     def __init__(self, settings: MarketSettings, seed: int) -> None:
         self.settings, self.seed = settings, seed

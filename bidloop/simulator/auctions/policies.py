@@ -21,6 +21,26 @@ _LESSONS, _SYNC_S = 600, 900
 
 @dataclass(frozen=True)
 class Policy:
+    """A way of bidding, for `run_policy`.
+
+    Parameters
+    ----------
+    forecast
+        What predicts the rates.
+    kind, delay, crosses, every
+        Of bidloop's own loop: its model, how it learns late conversions, whether the campaign is
+        crossed with each field, and the time between versions.
+    shading, pacing, exploring, learning, routing, capping
+        Each switches one part of the `Bidder` on or off.
+    max_bid_ratio
+        As for a `Campaign`.
+
+    Examples
+    --------
+    >>> Policy(forecast="oracle", shading=False).pacing
+    True
+    """
+
     forecast: Literal["bidloop", "click rate", "daily LR", "oracle"] = "bidloop"
     kind: Literal["fm", "lr"] = "fm"
     delay: Literal["buckets", "naive"] = "buckets"

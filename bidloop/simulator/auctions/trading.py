@@ -31,6 +31,20 @@ class Trading:
 
     A bid is for one page view and buys a visit's `lot`, so give a `Bidder` 1 / `lot` of each
     budget.
+
+    Parameters
+    ----------
+    market
+        Whose visits are auctioned.
+    trader
+        What bids on them.
+
+    Examples
+    --------
+    >>> from bidloop.simulator.auctions import MarketSettings, Policy, run_policy
+    >>> market = Market(MarketSettings(days=1, visits_a_day=200), seed=1)
+    >>> bool(run_policy(market, Policy("oracle")).spend.sum() > 0)
+    True
     """
 
     def __init__(self, market: Market, trader: Trader) -> None:

@@ -30,6 +30,12 @@ class MemoryLedger(FleetLedger):
     """For simulations and tests. A restart forgets what was spent.
 
     It keeps the latest million bids, and the views of the latest 500,000 users.
+
+    Examples
+    --------
+    >>> ledger = MemoryLedger()
+    >>> ledger.update("shoes", lambda account: {"spent": account.get("spent", 0) + 2.5})
+    {'spent': 2.5}
     """
 
     def __init__(self) -> None:

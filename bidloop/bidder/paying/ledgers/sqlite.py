@@ -36,7 +36,19 @@ _PATIENCE_S = 5
 
 
 class SqliteLedger(FleetLedger):
-    """A ledger in a file, for the bidders of one machine. Not for a network file system."""
+    """A ledger in a file, for the bidders of one machine. Not for a network file system.
+
+    Parameters
+    ----------
+    path
+        The file, which is made if it is not there.
+
+    Examples
+    --------
+    >>> ledger = SqliteLedger("budgets.db")
+    >>> ledger.update("shoes", lambda account: {"spent": account.get("spent", 0) + 2.5})
+    {'spent': 2.5}
+    """
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self._path, self._local = path, threading.local()

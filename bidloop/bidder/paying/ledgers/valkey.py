@@ -62,10 +62,24 @@ _TRIES = 100
 
 
 class ValkeyLedger(FleetLedger):
-    """A ledger on a Valkey or Redis server. It needs the extra `bidloop[valkey]`.
+    """A ledger on a Valkey or Redis server. It needs the extra `valkey`.
 
-    `url` is like "valkey://:password@host:6379/0", with "valkeys" for TLS. All keys start with
-    `prefix`. A call fails after `timeout_s`. `client` holds more options for valkey-py.
+    Parameters
+    ----------
+    url
+        Like "valkey://:password@host:6379/0", with "valkeys" for TLS.
+    prefix
+        What all keys start with.
+    timeout_s
+        A call fails after so long.
+    client
+        More options for valkey-py.
+
+    Examples
+    --------
+    >>> ledger = ValkeyLedger("valkey://127.0.0.1:6379")
+    >>> ledger.update("shoes", lambda account: {"spent": account.get("spent", 0) + 2.5})
+    {'spent': 2.5}
     """
 
     def __init__(
@@ -79,7 +93,9 @@ class ValkeyLedger(FleetLedger):
         try:
             import valkey
         except ImportError:
-            raise ImportError("ValkeyLedger needs the extra bidloop[valkey]") from None
+            raise ImportError(
+                "ValkeyLedger needs the extra [valkey] of bidloop or bidloop-client"
+            ) from None
 
         patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), timeout_s)
         self._server: Any = valkey.Valkey.from_url(url, **patience | dict(client or {}))
