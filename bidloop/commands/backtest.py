@@ -18,10 +18,8 @@ def command(config_path: Path, out: Path) -> None:
     from bidloop.backtesting import run_backtest
     from bidloop.console import progress_bar, warn
     from bidloop.report import print_closing
-    from bidloop.tuning import tune_process
     from streams.logs import open_logs
 
-    tune_process()
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = open_logs(config, Path(scratch))
         with progress_bar("Backtest") as progress:

@@ -57,10 +57,8 @@ def command(
     from agents.live.service import join_service
     from agents.live.worker import run_worker
     from bidloop.config import load_config
-    from bidloop.tuning import tune_process
     from streams.kafka.cluster import explained
 
-    tune_process()
     config = load_config(config_path)
     if config.model.delay == "oracle":
         raise InputError('[model] delay = "oracle" looks ahead, so only a backtest can use it.')
