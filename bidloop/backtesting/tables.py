@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -12,7 +13,6 @@ from agents.learning.ledger import PREDICTIONS
 from agents.learning.steps import Entries, Work
 from online_models.snapshot import HEADS
 from streams.columns import Array
-from streams.kernels import kernel
 from streams.reordering import order_of
 
 _ROW_GROUP = 1 << 17
@@ -82,45 +82,17 @@ class _Table:
 
 
 def _array(column: Array, kind: pa.DataType, campaigns: Iterable[str] = ()) -> pa.Array:
+    """By way of polars, since `pyarrow.array` imports pandas, which takes a second."""
     if kind == _CAMPAIGN:
-        names = _texts(np.array([name.encode() for name in campaigns], np.bytes_))
+        names = pl.Series(list(campaigns), dtype=pl.String).to_arrow().cast(pa.string())
         return pa.DictionaryArray.from_arrays(_array(column, pa.int32()), names)
     if kind == pa.string():
-        return _texts(column)
-    if kind == pa.bool_():
-        return _from_buffers(kind, len(column), None, np.packbits(column, bitorder="little"))
-    known = None
-    if kind == pa.float32():
-        known = np.packbits(column == column, bitorder="little")
-    elif kind in (pa.int8(), pa.int32()):
-        known = np.packbits(column >= 0, bitorder="little")
-        column = column.astype(f"i{kind.byte_width}")
-    return _from_buffers(kind, len(column), known, column)
-
-
-def _texts(padded: Array) -> pa.Array:
-    letters = padded.view(np.uint8).reshape(len(padded), padded.itemsize)
-    offsets, data = np.zeros(len(padded) + 1, np.int32), np.empty(padded.nbytes, np.uint8)
-    _unpad(letters, offsets, data)
-    return _from_buffers(pa.string(), len(padded), None, offsets, data)
-
-
-@kernel
-def _unpad(letters: Array, offsets: Array, data: Array) -> None:
-    for row in range(len(letters)):
-        size, start = letters.shape[1], np.uint64(offsets[row])
-        for at in range(np.uint64(size)):
-            data[start + at] = letters[row, at]
-        while size and not letters[row, size - 1]:
-            size -= 1
-        offsets[row + 1] = offsets[row] + size
-
-
-def _from_buffers(kind: pa.DataType, count: int, *buffers: Array | None) -> pa.Array:
-    """`pyarrow.array` would import pandas where that is installed, which takes a second."""
-    return pa.Array.from_buffers(
-        kind, count, [b if b is None else pa.py_buffer(b) for b in buffers]
-    )
+        values = pl.Series(column.tolist(), dtype=pl.Binary)
+    else:
+        values = pl.Series(column, nan_to_null=True)
+    if kind in (pa.int8(), pa.int32()):
+        values = values.set(values < 0, None)
+    return values.to_arrow().cast(kind)
 
 
 class Tables:
