@@ -21,9 +21,9 @@ from pydantic import (
     field_validator,
 )
 
-from streams.decoding import cells
-from streams.decoding.cells import NumberStyle
+from streams.decoding import scalars
 from streams.decoding.json_values import FORMAT
+from streams.decoding.scalars import NumberStyle
 from streams.decoding.time_styles import TimeStyle, parse_time
 from streams.durations import DAY, SECOND, to_datetime
 from streams.feature_text import LIST_ITEM, NO_ID, text_of
@@ -52,16 +52,16 @@ def _label(value: Any) -> str | None:
 
 def _currency(value: Any) -> str | None:
     code = (_label(value) or "").strip()
-    return None if code.lower() in cells.NO_VALUE else code.upper()
+    return None if code.lower() in scalars.NO_VALUE else code.upper()
 
 
 def _optional_id(value: Any) -> str | None:
     text = _label(value)
     if text is None or re.fullmatch(NO_ID, text):
         return None
-    if re.fullmatch(cells.ROUNDED_ID, text):
-        raise ValueError(cells.ROUNDED)
-    return found[1] if (found := re.fullmatch(cells.FLOAT_ID, text)) else text
+    if re.fullmatch(scalars.ROUNDED_ID, text):
+        raise ValueError(scalars.ROUNDED)
+    return found[1] if (found := re.fullmatch(scalars.FLOAT_ID, text)) else text
 
 
 def _present(value: Any) -> Any:
@@ -76,7 +76,7 @@ def _time(value: Any, day_end: bool = False) -> int | None:
             raise ValueError("is a datetime without a time zone")
         value = value.isoformat()
     text = _text(value)
-    if text is None or cells.is_never(text):
+    if text is None or scalars.is_never(text):
         return None
     return parse_time(text, TimeStyle(day_end=day_end))
 
@@ -89,7 +89,8 @@ def _conversion_time(value: Any) -> int | None:
 
 def _number(value: Any) -> float | None:
     if not isinstance(value, float | int | Decimal):
-        value = None if (text := _text(value)) is None else cells.parse_number(text, NumberStyle())
+        text = _text(value)
+        value = None if text is None else scalars.parse_number(text, NumberStyle())
     if value is None or value != value:
         return None
     if abs(value) > LARGEST_NUMBER:
@@ -98,7 +99,7 @@ def _number(value: Any) -> float | None:
 
 
 def _flag(value: Any) -> bool | None:
-    return None if (text := _text(value)) is None else cells.parse_flag(text)
+    return None if (text := _text(value)) is None else scalars.parse_flag(text)
 
 
 def _consent(value: Any) -> bool | None:

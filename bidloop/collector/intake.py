@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from bidloop.collector.bodies import Refused
-from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.json_values import follow
 from streams.decoding.layout import Layout
+from streams.decoding.scalars import NO_VALUE
 from streams.durations import format_time
 from streams.events import stand_in_id
 from streams.frames import Kind

@@ -5,8 +5,8 @@ from typing import Any
 
 from bidloop.collector.intake import Intake, Records
 from bidloop.config import Config
-from streams.decoding.cells import NO_VALUE
 from streams.decoding.json_values import follow
+from streams.decoding.scalars import NO_VALUE
 from streams.frames import Kind
 from streams.logs.headers import plain
 from streams.source_tables import Conversions

@@ -10,6 +10,7 @@ from bidloop.guessing.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset
 from bidloop.guessing.samples import Column, Sample
 from streams.decoding import cells
 from streams.decoding.layout import Layout
+from streams.decoding.scalars import NO_VALUE, NumberStyle
 from streams.frames import Kind
 from streams.sources import Sources
 
@@ -184,7 +185,7 @@ def _labels(guess: Guess, later: dict[Kind, Column | None]) -> list[pl.Series]:
         if name in ("clicked", "converted"):
             labels.append(cells.read_flag(column.text).values)
         elif name in ("clicked_at", "converted_at"):
-            labels.append(~column.text.str.to_lowercase().is_in([*cells.NO_VALUE, "0", "-1"]))
+            labels.append(~column.text.str.to_lowercase().is_in([*NO_VALUE, "0", "-1"]))
     if own := guess.used.get("id"):
         labels += [own.text.is_in(ids.values.implode()) for ids in later.values() if ids]
     return [label.fill_null(False) for label in labels]
@@ -230,7 +231,7 @@ def _why_not(column: Column, key: str, labels: list[pl.Series]) -> str | None:
         return "it is empty"
     values = column.text
     if key == "numeric":
-        values = cells.read_number(values, cells.NumberStyle()).values
+        values = cells.read_number(values, NumberStyle()).values
     if any(foresight(values, label) > TOO_WELL for label in labels):
         return "it predicts the outcome almost perfectly, so it seems to leak it"
     if enough and key == "features" and column.uniqueness > 0.9:

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from streams.decoding import cells
-from streams.decoding.cells import NumberStyle
 from streams.decoding.layout import Layout
+from streams.decoding.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyle
 from streams.decoding.time_styles import TimeStyle
 from streams.decoding.times import NO_TIME, read_times
 from streams.durations import DAY
@@ -44,7 +44,7 @@ class Column:
 
     @cached_property
     def values(self) -> pl.Series:
-        return self.text.filter(~self.text.str.to_lowercase().is_in(list(cells.NO_VALUE)))
+        return self.text.filter(~self.text.str.to_lowercase().is_in(list(NO_VALUE)))
 
     @cached_property
     def distinct(self) -> int:
@@ -69,7 +69,7 @@ class Column:
     @cached_property
     def numbers(self) -> pl.Series | None:
         for mark in ".,":
-            signs = self.probe.str.extract(f"[{cells.CURRENCY_SIGNS}]", 0).drop_nulls()
+            signs = self.probe.str.extract(f"[{CURRENCY_SIGNS}]", 0).drop_nulls()
             style = NumberStyle(mark, signs[0] if len(signs) else "")
             numbers, problems = cells.read_number(self.probe, style)
             if len(self.probe) and len(problems) <= len(self.probe) * (1 - _NEARLY_ALL):

@@ -3,55 +3,32 @@
 Each reader takes the common spelling a column at a time, and looks at the other values one by one.
 """
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from streams.decoding.scalars import (
+    FLAGS,
+    FLOAT_ID,
+    NO_VALUE,
+    ROUNDED,
+    ROUNDED_ID,
+    NumberStyle,
+    parse_flag,
+    parse_number,
+)
 from streams.feature_text import LIST_ITEM, NO_ID, text_of
 from streams.frames import MAX_ID_BYTES
 
-NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
-"""How exports spell an absent time, number or flag. Not so in text, where "NA" is Namibia."""
-CURRENCY_SIGNS = "$€£¥₹₽₩"
-ROUNDED_ID = r"^-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+$"
-ROUNDED = "is an id that a spreadsheet has rounded (export it again, as text)"
-OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
-
-_TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
-_FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
-_FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
-FLOAT_ID = r"^(-?[0-9]+)\.0+$"
 _ODD_ID = f"^(?:{NO_ID[1:-1]}|{FLOAT_ID[1:-1]}|{ROUNDED_ID[1:-1]})$"
-_TELLING, _DOUBTFUL = 1, 2
-_ID_BYTES = np.zeros(256, np.uint8)
-"""An id with a telling byte and no doubtful one is never odd, which is quicker to find out."""
-_ID_BYTES[list(b"123456789")], _ID_BYTES[list(b".+{")] = _TELLING, _DOUBTFUL
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{marks} '’]\d{{2,3}})*[{marks} '’]\d{{3}}(?:[{decimal}]\d*)?"
 
 
 class Cells(NamedTuple):
     values: pl.Series
     problems: dict[int, str]
     """What is wrong, by row. The value there is null."""
-
-
-@dataclass(frozen=True)
-class NumberStyle:
-    """What has to be known, beyond a value itself, to read it as a number."""
-
-    decimal: str | None = None
-    sign: str = ""
-    """The one currency sign that amounts may carry."""
-
-
-def is_never(text: str) -> bool:
-    """Whether this is one of the ways in which exports leave out a time."""
-    return text.strip().lower() in NO_VALUE or text in ("0", "-1") or text.startswith("0000-00-00")
 
 
 def read_text(cells: pl.Series) -> Cells:
@@ -69,12 +46,8 @@ def read_text(cells: pl.Series) -> Cells:
 
 def read_label(cells: pl.Series) -> Cells:
     """Text that is kept, such as a campaign, and so is limited in length."""
-    from streams.decoding.text_views import (
-        sizes_of,  # reading a config needs this module, but no numba
-    )
-
     text, problems = read_text(cells)
-    lengths = sizes_of(text)
+    lengths = text.str.len_bytes().fill_null(0).to_numpy()
     too_long = np.flatnonzero(lengths > MAX_ID_BYTES).tolist()
     problems |= dict.fromkeys(too_long, f"is longer than {MAX_ID_BYTES} bytes")
     if len(empty := np.flatnonzero(lengths == 0)) > text.null_count():
@@ -91,11 +64,8 @@ def read_currency(cells: pl.Series) -> Cells:
 
 def read_id(cells: pl.Series) -> Cells:
     """An id. What many rows would share by accident, such as "null" or a macro, is none."""
-    from streams.decoding.text_views import classes_of
-
     text, problems = read_label(cells)
-    doubtful = (classes_of(text.drop_nulls(), _ID_BYTES) != _TELLING).any()
-    if doubtful and text.str.contains(_ODD_ID).any():
+    if text.str.contains(_ODD_ID).any():
         rounded = text.str.contains(ROUNDED_ID).arg_true().to_list()
         problems |= dict.fromkeys(rounded, ROUNDED)
         text = text.clone().scatter(text.str.contains(NO_ID).arg_true(), None)
@@ -120,15 +90,8 @@ def read_flag(cells: pl.Series) -> Cells:
     if cells.dtype == pl.Boolean:
         return Cells(cells, {})
     text, problems = read_text(cells)
-    flags = text.replace_strict(_FLAGS, default=None, return_dtype=pl.Boolean)
+    flags = text.replace_strict(FLAGS, default=None, return_dtype=pl.Boolean)
     return _patched(Cells(flags, problems), text, parse_flag)
-
-
-def parse_flag(text: str) -> bool | None:
-    try:
-        return _FLAGS[text.strip().lower()]
-    except KeyError:
-        raise ValueError("is neither true (1, yes) nor false (0, no)") from None
 
 
 def read_number(cells: pl.Series, style: NumberStyle) -> Cells:
@@ -146,40 +109,6 @@ def read_number(cells: pl.Series, style: NumberStyle) -> Cells:
         problems |= dict.fromkeys(np.flatnonzero(np.isinf(array)).tolist(), "is infinite")
         numbers = numbers.clone().scatter(odd, None)
     return Cells(numbers, problems)
-
-
-def parse_number(text: str, style: NumberStyle) -> float | None:
-    """A number as people write it.
-
-    >>> parse_number("1.234,5", NumberStyle()), parse_number("($3)", NumberStyle(sign="$"))
-    (1234.5, -3.0)
-    """
-    text = " ".join(text.split()).replace("−", "-")
-    if text.lower() in NO_VALUE:
-        return None
-    if style.sign:
-        text = re.sub(f" ?{re.escape(style.sign)} ?", "", text, count=1)
-    if text.startswith("(") and text.endswith(")"):
-        text = "-" + text[1:-1]
-    readings = {_with_decimal(text, mark) for mark in style.decimal or ".,"} - {None}
-    if _PLAIN.fullmatch(text) and (style.decimal != "," or "e" in text.lower()):
-        return float(text)
-    if len(readings) == 1:
-        return readings.pop()
-    if readings:
-        raise ValueError(OPEN_NUMBER)
-    if any(sign in text for sign in CURRENCY_SIGNS):
-        raise ValueError("has a currency sign (give the currency a column of its own)")
-    mark = f' with the decimal mark "{style.decimal}"' if style.decimal else ""
-    raise ValueError(f"is not a number{mark}")
-
-
-def _with_decimal(text: str, decimal: str) -> float | None:
-    grouping = "," if decimal == "." else "."
-    if re.fullmatch(_GROUPED.format(marks=grouping, decimal=decimal), text, re.ASCII):
-        text = re.sub(f"[{grouping} '’]", "", text)
-    plain = text.replace(decimal, ".")
-    return float(plain) if grouping not in text and _PLAIN.fullmatch(plain) else None
 
 
 def one_by_one(cells: pl.Series, parse: Callable[[Any], Any], dtype: pl.DataType) -> Cells:

@@ -10,9 +10,10 @@ import polars as pl
 
 from streams.columns import Array
 from streams.decoding import cells
-from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.cells import Cells
 from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
 from streams.decoding.presets import preset_of
+from streams.decoding.scalars import NumberStyle
 from streams.decoding.times import NO_TIME, read_times
 from streams.durations import DAY
 from streams.frames import MAX_ID_BYTES, Kind, feature_column

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from streams.decoding.cells import NumberStyle
 from streams.decoding.presets import preset_of
+from streams.decoding.scalars import NumberStyle
 from streams.decoding.time_styles import TimeStyle
 from streams.frames import FeatureNames, Kind
 from streams.source_tables import FeatureSource, Source

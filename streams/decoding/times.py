@@ -1,37 +1,33 @@
-"""Whole columns of times, read with numpy. The result is that of `time_styles.parse_time`."""
+"""Whole columns of times, read by polars. The result is that of `time_styles.parse_time`."""
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding.cells import is_never, read_text
-from streams.decoding.text_views import numbers_within, sizes_of, whole_numbers
+from streams.decoding.cells import read_text
+from streams.decoding.scalars import is_never
+from streams.decoding.time_formats import format_of
 from streams.decoding.time_styles import (
-    COMPACT_BY_DIGITS,
     LATEST,
     NOT_A_TIME,
-    UNIT_BY_DIGITS,
-    UNITS,
     TimeStyle,
-    match_date,
     read_time,
     to_utc,
+    zone_named,
 )
-from streams.durations import DAY, HOUR, MINUTE, SECOND
+from streams.durations import DAY
 
 NO_TIME = np.iinfo(np.int64).min
 """Stands where a cell is empty or wrong."""
 
-_MOST_LAYOUTS = 24
-_WORTH_A_LAYOUT = 8
-_DIRECTIVES = {
-    "Y": r"(?P<Y>\d{4})",
-    "y": r"(?P<Y>[0-5]\d)",
-    "f": r"(?P<f>\d{1,6})",
-} | {name: rf"(?P<{name}>\d\d)" for name in "mdHMS"}
+_MOST_FORMATS = 12
+_WORTH_A_FORMAT = 8
+_YEAR_2100 = 47_482 * DAY
+"""From here on polars knows of no daylight saving."""
 
 
 @dataclass
@@ -70,7 +66,7 @@ def read_times(cells: pl.Series, style: TimeStyle) -> Times:
         times.date_only &= times.micros > 0  # 0 is how some databases spell "never"
         times.micros[times.date_only] += DAY - 1
     if style.zone:
-        _apply_zone(times, style)
+        _apply_zone(times, style, style.zone)
     wild = (times.micros != NO_TIME) & ((times.micros < 0) | (times.micros > LATEST))
     times.fail(np.flatnonzero(wild), NOT_A_TIME)
     return times
@@ -81,30 +77,17 @@ def _positional(number: float) -> str:
 
 
 def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
-    """Nearly every value is laid out like the first: take those together, then the next layout."""
-    if len(text) and (micros := _as_counts(text, style)) is not None and micros.min() >= 0:
-        times.micros = micros
-        return
-    lengths = sizes_of(text)
-    left = np.flatnonzero(lengths > 0)
-    odd = []
-    for _ in range(_MOST_LAYOUTS):
-        if len(left) < _WORTH_A_LAYOUT:
+    """Nearly every value is written like the first: take those together, then the next format."""
+    left = np.flatnonzero(text.is_not_null().to_numpy())
+    for attempt in range(_MOST_FORMATS):
+        if len(left) < _WORTH_A_FORMAT:
             break
-        alike = lengths[left] == lengths[left[0]]
-        rows = left[alike]
-        done = _read_alike(
-            text if len(rows) == len(text) else text.gather(rows), rows, style, times
+        read = _read_alike(
+            text if attempt == 0 and not text.has_nulls() else text[left], left, style, times
         )
-        if not done[0]:
-            odd.append(left[0])
-            done[0] = True
-        alike[alike] = done
-        left = left[~alike]
-    rest = np.array([*odd, *left], np.int64)
-    for row, cell in zip(
-        rest.tolist(), text.gather(rest).to_list() if len(rest) else (), strict=True
-    ):
+        # An odd value goes to the back, with those that are spelled the same, such as "NULL".
+        left = left[~read] if read[0] else _odd_last(text, left)
+    for row, cell in zip(left.tolist(), text[left].to_list(), strict=True):
         try:
             times.micros[row], times.local[row], times.date_only[row] = read_time(cell, style)
         except ValueError as error:
@@ -112,133 +95,50 @@ def _read_text(text: pl.Series, style: TimeStyle, times: Times) -> None:
                 times.problems[row] = str(error)
 
 
-def _as_counts(text: pl.Series, style: TimeStyle) -> Array | None:
-    """The commonest layout, by a shorter way: whole units since 1970, in as many digits as the
-    first value has. Other values give −1, and a first value of another layout None."""
-    first = text[0] or ""
-    unit = int(UNITS.get(style.format or UNIT_BY_DIGITS.get(len(first), ""), 0))
-    if unit < 1 or not first.isdigit() or len(first) >= 19:
-        return None
-    counts = whole_numbers(text, len(first))
-    return np.where(
-        (counts >= 10 ** (len(first) - 1)) & (counts <= LATEST // unit), counts * unit, -1
-    )
+def _odd_last(text: pl.Series, rows: Array) -> Array:
+    odd = (text[rows] == text[int(rows[0])]).to_numpy()
+    return np.concatenate([rows[~odd], rows[odd]])
 
 
 def _read_alike(text: pl.Series, rows: Array, style: TimeStyle, times: Times) -> Array:
-    """Read the values, all of one length, that differ from the first only in their digits."""
-    first = text[0]
+    """Read the values that have the format of the first, and return which those are."""
+    nothing = np.zeros(len(rows), np.bool_)
     try:
-        reading = read_time(first, style)
+        reading = read_time(text[0], style)
     except ValueError:
-        return np.zeros(len(rows), np.bool_)
-    if (counts := _as_counts(text, style)) is not None:
-        whole: Array = counts >= 0
-        times.micros[rows[whole]] = counts[whole]
-        return whole
-    spans = _spans(first, style) if first.isascii() else {}
-    if "f" in spans and spans["f"][1] > (finest := spans["f"][0] + 6):
-        spans |= {"f": (spans["f"][0], finest), "beyond": (finest, spans["f"][1])}
-    *numbers, alike = numbers_within(text, first.encode(), list(spans.values())).T
-    parts = dict(zip(spans, numbers, strict=True))
-    fits: Array = alike.astype(np.bool_)
-    micros = np.zeros(len(rows), np.int64)
-    if "count" in parts:
-        unit = UNITS[style.format or UNIT_BY_DIGITS[spans["count"][1]]]
-        micros = parts["count"] * max(int(unit), 1)
-        fits &= (parts["count"] >= 10 ** (spans["count"][1] - 1)) | bool(style.format)
-    elif parts:
-        micros = _from_calendar(parts, spans["Y"][1] - spans["Y"][0], fits)
-    if "f" in parts:
-        start, end = spans["f"]
-        micros = micros + parts["f"] * 10 ** (6 - (end - start))
-    if not fits[0]:
-        return np.zeros(len(rows), np.bool_)
-    micros += reading.micros - micros[0]  # the offset, which all of them share
-    fits &= (micros >= -DAY) & (micros <= LATEST)
-    times.micros[rows[fits]] = micros[fits]
-    times.local[rows[fits]], times.date_only[rows[fits]] = reading.local, reading.date_only
-    return fits
+        return nothing
+    if not (found := format_of(text[0], style)):
+        return nothing
+    written, read = found.read(text)
+    if not read[0]:
+        return nothing
+    micros = written + (reading.micros - written[0])  # the offset, which all of them share
+    read &= (micros >= -DAY) & (micros <= LATEST)
+    rows = rows[read]
+    times.micros[rows] = micros[read]
+    times.local[rows], times.date_only[rows] = reading.local, reading.date_only
+    return read
 
 
-def _spans(text: str, style: TimeStyle) -> dict[str, tuple[int, int]]:
-    """Where the digits of each part stand, or nothing if this layout needs reading one by one."""
-    pattern = style.format
-    if found := re.fullmatch(r"(\d+)(?:\.(\d+))?", text):
-        digits = len(found[1])
-        pattern = pattern or UNIT_BY_DIGITS.get(digits) or COMPACT_BY_DIGITS[digits]
-        if pattern in UNITS:
-            if pattern == "nanoseconds":
-                return {"count": (0, 16), "beyond": (16, 19)} if len(text) == digits == 19 else {}
-            if 10**digits * UNITS[pattern] > 10 * LATEST or (found[2] and pattern != "seconds"):
-                return {}
-            return {"count": (0, digits)} | ({"f": found.span(2)} if found[2] else {})
-    if pattern:
-        if not re.fullmatch(r"([^%]|%[YymdHMSf])+", pattern):
-            return {}
-        layout = re.sub("%(.)", lambda directive: _DIRECTIVES[directive[1]], re.escape(pattern))
-        found = re.fullmatch(layout, text)
-    else:
-        found = match_date(text)
-    if not found:
-        return {}
-    order = {"first": "d", "second": "m"} if style.day_first else {"first": "m", "second": "d"}
-    named = {order.get(k, k): found.span(k) for k, part in found.groupdict().items() if part}
-    if "half" in named or not {"Y", "m", "d"} <= named.keys():
-        return {}
-    if pattern and not style.format:  # a compact time is only known as one if it starts with 20
-        named["Y"] = (2, 4)
-    return {name: span for name, span in named.items() if name in _DIRECTIVES}
-
-
-def _from_calendar(parts: dict[str, Array], year_digits: int, fits: Array) -> Array:
-    """Microseconds of calendar times. Clears `fits` where there is no such time."""
-    year = parts["Y"] + (2000 if year_digits == 2 else 0)
-    month, day = parts["m"], parts["d"]
-    fits &= (
-        (year >= 1970)
-        & (month >= 1)
-        & (month <= 12)
-        & (year < (2060 if year_digits == 2 else 9999))
-    )
-    months = np.where(fits, (year - 1970) * 12 + month - 1, 0)
-    starts = np.arange(months.max() + 2).astype("M8[M]").astype("M8[D]").astype(np.int64)
-    days = starts[months] + day - 1
-    fits &= (day >= 1) & (days < starts[months + 1])
-    micros: Array = days * DAY
-    for name, limit, unit in (("H", 24, HOUR), ("M", 60, MINUTE), ("S", 60, SECOND)):
-        if name in parts:
-            fits &= parts[name] < limit
-            micros += parts[name] * unit
-    return micros
-
-
-def _apply_zone(times: Times, style: TimeStyle) -> None:
-    """Offsets change on whole minutes, so one look-up serves a minute, and mostly a day."""
+def _apply_zone(times: Times, style: TimeStyle, zone: str) -> None:
     rows = np.flatnonzero(times.local)
-    wall = times.micros[rows]
-    days, day_of = np.unique(wall // DAY, return_inverse=True)
-    shifts = np.array([_shift_all_day(day * DAY, style) for day in days.tolist()], np.int64)
-    changing = shifts[day_of] == NO_TIME
-    times.micros[rows] = wall + np.where(changing, 0, shifts[day_of])
-    rows, minutes = rows[changing], wall[changing] // MINUTE * MINUTE
-    for minute in np.unique(minutes).tolist():
-        within = rows[minutes == minute]
+    walls = times.micros[rows]
+    times.micros[rows] = instants = _instants(walls, zone)
+    odd = (instants == NO_TIME) | (walls >= _YEAR_2100)
+    for row, wall in zip(rows[odd].tolist(), walls[odd].tolist(), strict=True):
         try:
-            instant, repeated = to_utc(minute, style)
+            times.micros[row], repeated = to_utc(wall, style)
+            times.in_repeated_hour += repeated
         except ValueError as error:
-            times.fail(within, str(error))
-        else:
-            times.micros[within] += instant - minute
-            times.in_repeated_hour += len(within) * repeated
+            times.problems[row] = str(error)
 
 
-def _shift_all_day(start: int, style: TimeStyle) -> int:
-    try:
-        shifts = {
-            (to_utc(at, style)[0] - at, to_utc(at, style)[1]) for at in (start, start + DAY - 1)
-        }
-    except ValueError:
-        return NO_TIME
-    (shift, repeated), *others = shifts
-    return NO_TIME if others or repeated else shift
+def _instants(walls: Array, zone: str) -> Array:
+    """NO_TIME where the clocks skip or repeat a time."""
+    if (offset := zone_named(zone).utcoffset(None)) is not None:
+        return walls - offset // timedelta(microseconds=1)
+    with suppress(pl.exceptions.ComputeError):  # a zone that is newer than polars
+        moments = pl.Series(walls).cast(pl.Datetime("us"))
+        zoned = moments.dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
+        return zoned.dt.epoch().fill_null(NO_TIME).to_numpy()
+    return np.full(len(walls), NO_TIME)

@@ -10,9 +10,10 @@ import polars as pl
 from pydantic import ValidationError
 
 from streams.decoding import cells
-from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.cells import Cells
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
+from streams.decoding.scalars import NumberStyle
 from streams.errors import InputError
 from streams.frames import FeatureNames, Kind
 from streams.limits import LARGEST_NUMBER

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from streams.decoding.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
+from streams.decoding.cells import read_text
 from streams.decoding.fields import Rows
 from streams.decoding.layout import TIME_FIELDS, Layout
+from streams.decoding.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyle
 from streams.decoding.time_styles import TimeStyle, read_time
 from streams.decoding.times import read_times
 from streams.durations import DAY
@@ -84,7 +85,7 @@ def _number_format(numbers: list[str], file: str, layout: Layout) -> str | None:
         return sum(map(fits, numbers)) > len(numbers) * 0.95
 
     def spelled(pattern: str) -> bool:
-        return most(lambda cell: _reads(cell, pattern) and ("%y" in pattern or cell[:2] == "20"))
+        return most(lambda cell: ("%y" in pattern or cell[:2] == "20") and _reads(cell, pattern))
 
     def whole(cell: str) -> int:
         return int(re.split("[.,]", cell)[0])

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from streams.decoding.cells import ROUNDED_ID
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
 from streams.decoding.presets import preset_of
+from streams.decoding.scalars import ROUNDED_ID
 from streams.logs.headers import plain
 
 _ROWS = 4000

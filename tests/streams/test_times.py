@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streams.decoding.cells import is_never
+from streams.decoding.scalars import is_never
 from streams.decoding.time_styles import TimeStyle, check_time_format, parse_time
 from streams.decoding.times import NO_TIME, read_times
 from tests.support.logs import micros, read
@@ -94,6 +94,13 @@ def test_the_repeated_hour_names_its_setting(tmp_path):
 
 SPELLINGS = ["%Y-%m-%dT%H:%M:%S.%fZ", "%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M:%S%z", "%d/%m/%y %H:%M"]
 SPELLINGS += ["%d.%m.%Y %I:%M:%S %p", "%Y%m%d%H%M%S", "%y%m%d%H", "%s", "%s.%f", "%s%f", "%s%f123"]
+SPELLINGS += [
+    "%Y-%m-%d",
+    "%Y%m%d",
+    "%Y%m%d%H%M%S%f",
+    "%-m/%-d/%Y %-H:%M",
+    "%Y-%m-%d %H:%M:%S,%f123",
+]
 STYLES = st.builds(
     TimeStyle,
     format=st.sampled_from([None, None, None, "seconds", "nanoseconds", "excel", *SPELLINGS[:7]]),

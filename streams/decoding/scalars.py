@@ -1,0 +1,73 @@
+"""The spellings of numbers, flags and ids, one value at a time. `cells` reads whole columns."""
+
+import re
+from dataclasses import dataclass
+
+NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
+"""How exports spell an absent time, number or flag. Not so in text, where "NA" is Namibia."""
+CURRENCY_SIGNS = "$€£¥₹₽₩"
+FLOAT_ID = r"^(-?[0-9]+)\.0+$"
+ROUNDED_ID = r"^-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+$"
+ROUNDED = "is an id that a spreadsheet has rounded (export it again, as text)"
+OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
+
+_TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
+_FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
+FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{marks} '’]\d{{2,3}})*[{marks} '’]\d{{3}}(?:[{decimal}]\d*)?"
+
+
+@dataclass(frozen=True)
+class NumberStyle:
+    """What has to be known, beyond a value itself, to read it as a number."""
+
+    decimal: str | None = None
+    sign: str = ""
+    """The one currency sign that amounts may carry."""
+
+
+def is_never(text: str) -> bool:
+    """Whether this is one of the ways in which exports leave out a time."""
+    return text.strip().lower() in NO_VALUE or text in ("0", "-1") or text.startswith("0000-00-00")
+
+
+def parse_flag(text: str) -> bool | None:
+    try:
+        return FLAGS[text.strip().lower()]
+    except KeyError:
+        raise ValueError("is neither true (1, yes) nor false (0, no)") from None
+
+
+def parse_number(text: str, style: NumberStyle) -> float | None:
+    """A number as people write it.
+
+    >>> parse_number("1.234,5", NumberStyle()), parse_number("($3)", NumberStyle(sign="$"))
+    (1234.5, -3.0)
+    """
+    text = " ".join(text.split()).replace("−", "-")
+    if text.lower() in NO_VALUE:
+        return None
+    if style.sign:
+        text = re.sub(f" ?{re.escape(style.sign)} ?", "", text, count=1)
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    readings = {_with_decimal(text, mark) for mark in style.decimal or ".,"} - {None}
+    if _PLAIN.fullmatch(text) and (style.decimal != "," or "e" in text.lower()):
+        return float(text)
+    if len(readings) == 1:
+        return readings.pop()
+    if readings:
+        raise ValueError(OPEN_NUMBER)
+    if any(sign in text for sign in CURRENCY_SIGNS):
+        raise ValueError("has a currency sign (give the currency a column of its own)")
+    mark = f' with the decimal mark "{style.decimal}"' if style.decimal else ""
+    raise ValueError(f"is not a number{mark}")
+
+
+def _with_decimal(text: str, decimal: str) -> float | None:
+    grouping = "," if decimal == "." else "."
+    if re.fullmatch(_GROUPED.format(marks=grouping, decimal=decimal), text, re.ASCII):
+        text = re.sub(f"[{grouping} '’]", "", text)
+    plain = text.replace(decimal, ".")
+    return float(plain) if grouping not in text and _PLAIN.fullmatch(plain) else None
