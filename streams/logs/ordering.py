@@ -1,19 +1,16 @@
 """Puts events in order of arrival, in memory where they are nearly so and on disk where not."""
 
 import heapq
-import io
 import itertools
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import polars as pl
 
 from streams.columns import Array
+from streams.logs.disk_sort import sort_on_disk
 
 END = int(np.iinfo(np.int64).max)
 """The floor of a stream that has nothing more to give."""
@@ -21,8 +18,6 @@ MOST_HELD = 400_000
 """Rows of one table that wait in memory for their turn."""
 
 _STEP = 70_000
-_PIECE = 4096
-_FAN_IN = 64
 _MARKS = 16
 
 Step = tuple[pl.DataFrame | None, int]
@@ -93,24 +88,14 @@ def in_order(runs: Sequence[Run], scratch: Path) -> Iterator[Step]:
     if _most_held(runs) <= MOST_HELD:
         yield from _merge(runs)
         return
-    scratch.mkdir(parents=True, exist_ok=True)
     floor = min(span.marks[0] for run in runs for span in run.spans)
-    with ExitStack() as files:
-        spill = files.enter_context(tempfile.TemporaryFile(dir=scratch))
-        stored, waiting, rows = [], Waiting(), 0
-        for frame in (frame for run in runs for frame in run.read()):
+    waiting = Waiting()
+    for frame in sort_on_disk((frame for run in runs for frame in run.read()), scratch, _STEP):
+        if frame is not None:
             waiting.add(frame)
-            if (rows := rows + len(frame)) >= MOST_HELD // 2:
-                stored.append(_store([waiting.take(END)], spill))
-                rows = 0
-            yield None, floor
-        stored.append(_store([waiting.take(END)], spill))
-        while len(stored) > _FAN_IN:
-            merged, spill = spill, files.enter_context(tempfile.TemporaryFile(dir=scratch))
-            groups = [stored[at : at + _FAN_IN] for at in range(0, len(stored), _FAN_IN)]
-            stored = [_store((frame for frame, _ in _merge(group)), spill) for group in groups]
-            merged.close()
-        yield from _merge(stored)
+            floor = frame["received"][-1]  # the next frame may have more of that instant
+        yield waiting.take(floor - 1), floor
+    yield waiting.take(END), END
 
 
 def _schedule(runs: Sequence[Run]) -> Iterator[tuple[int, int, int]]:
@@ -156,23 +141,6 @@ def _merge(runs: Sequence[Run]) -> Iterator[Step]:
         if fresh >= _STEP or floor == END:
             yield waiting.take(floor - 1), floor
             fresh = 0
-
-
-def _store(frames: Iterable[pl.DataFrame | None], spill: IO[bytes]) -> Run:
-    """Append sorted frames to the file, in pieces small enough to hold one of every run."""
-    spans, places = [], []
-    for frame in frames:
-        for piece in frame.iter_slices(_PIECE) if frame is not None else ():
-            data = piece.write_ipc(None, compression="lz4").getvalue()
-            places.append((spill.seek(0, io.SEEK_END), spill.write(data)))
-            spans.append(Span(len(piece), (piece["received"][0],)))
-
-    def read() -> Iterator[pl.DataFrame]:
-        for offset, size in places:
-            spill.seek(offset)
-            yield pl.read_ipc(spill.read(size))
-
-    return Run(spans, read)
 
 
 def _in_order(frame: pl.DataFrame) -> pl.DataFrame:

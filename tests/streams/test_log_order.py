@@ -18,19 +18,17 @@ CLICKS = '[clicks]\nfiles = "c*"\ntime_format = "seconds"\nconverted_at = "at"\n
 
 @pytest.fixture
 def spills(monkeypatch):
-    """Shrinks every batch and limit, and lists the files that sorting opens."""
+    """Shrinks every batch and limit, and lists the folders that sorting opens."""
     for module, name, small in [
         (text, "BLOCK_LINES", 40),
         (ordering, "MOST_HELD", 150),
         (ordering, "_STEP", 30),
-        (ordering, "_PIECE", 25),
-        (ordering, "_FAN_IN", 3),
         (timeline, "SLICE_ROWS", 35),
     ]:
         monkeypatch.setattr(module, name, small)
-    opened, original = [], tempfile.TemporaryFile
+    opened, original = [], tempfile.TemporaryDirectory
     monkeypatch.setattr(
-        tempfile, "TemporaryFile", lambda **kw: opened.append(original(**kw)) or opened[-1]
+        tempfile, "TemporaryDirectory", lambda **kw: opened.append(original(**kw)) or opened[-1]
     )
     return opened
 
@@ -61,8 +59,21 @@ def test_any_disorder_gives_a_stable_sort(tmp_path, spills, disorder, files, on_
     assert found.column("conversion", "id") == [id for *_, id in orders]
     assert found.column("conversion", "received") == [at * SECOND for at, *_ in orders]
     assert bool(spills) == on_disk
-    assert all(file.closed for file in spills)
+    assert not list(tmp_path.glob("scratch/*"))
     assert max(len(frame) for piece in found.slices for frame in piece.frames.values()) < 50
+
+
+def test_sorting_on_disk_keeps_every_column_as_it_was(tmp_path, spills, monkeypatch):
+    config = CLICKS + 'features = ["site", "Site"]\nnumeric = ["x"]\nmulti_valued = ["tags"]'
+    rows = [f"{n * 7 % 200 + 1},,s{n},S{n},{n / 3},{'a|b' * (n % 2)}" for n in range(200)]
+    files = {
+        "c1": "time,at,site,Site,x,tags\n" + "\n".join(rows),
+        "c2": "time,at,site,Site,x,tags,user\n" + ",u\n".join([*rows, ""]),
+    }
+    on_disk = read(tmp_path, config, files)
+    monkeypatch.setattr(ordering, "MOST_HELD", 1000)
+    assert read(tmp_path, config).events() == on_disk.events()
+    assert len(spills) == 1
 
 
 def test_outcomes_on_an_impressions_row(tmp_path):
