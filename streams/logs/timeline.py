@@ -97,8 +97,8 @@ class Timeline:
             yield frame.with_columns(time=number, received=number) if len(frame) else None, count
 
     def _account(self, reading: Reading, steps: list[Iterator[Step]], greatest: int) -> None:
-        for rest in steps:
-            next(rest, None)  # lets it remove what it has spilled
+        for _ in itertools.chain(*steps):
+            pass  # the last batches may hold only bad rows, and a sort has its files to remove
         rows: dict[str, int] = {}
         claimed: Counter[str] = Counter()
         for table in self.tables:
