@@ -1,44 +1,33 @@
-"""CSV, TSV and their kin. Blocks with odd quotes or quoted line breaks go to the csv module."""
+"""CSV, TSV and their kin. The first lines tell the separator and the header, and polars parses."""
 
 import csv
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 
 import numpy as np
 import polars as pl
 
-from streams.ahead import ahead
 from streams.columns import Array
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
 from streams.errors import InputError
-from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LONG
+from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from streams.logs import headers
-from streams.logs.cell_scan import PADDING, Lines, split
-from streams.logs.text import UNDECODABLE, Block, TextFile
+from streams.logs.irregular import Mended, Shape, mend
+from streams.logs.text import Block, TextFile, blame_garbled
+from streams.source_tables import Source
 
 SEPARATORS = ",\t;|\x01 "
 
+_PADDING = " \t\n\xa0"
+"""What is stripped from around a cell."""
 _CELLS_AT_ONCE = 4_000_000
 _HEAD_LINES = 1000
-_LINES_IN_A_CELL = 100
-_BAD_QUOTE = "the row has a quote that is not closed properly"
-
-
-@dataclass
-class _Cells:
-    """The chosen columns of a block, and what is known of each row's shape."""
-
-    columns: list[pl.Series]
-    lines: Array
-    widths: Array
-    """0 for a blank row."""
-    broken: dict[int, str] = field(default_factory=dict)
-    """By row."""
+_CUT_OFF = "the row is cut off by the end of the file"
 
 
 class DelimitedFile:
-    def __init__(self, text: TextFile, head: bytes, layout: Layout) -> None:
+    def __init__(self, text: TextFile, head: str, layout: Layout) -> None:
         self.name, self._text = text.name, text
         source = layout.source
         self.separator, rows, last_lines = _best_split(head, layout, self.name)
@@ -52,140 +41,114 @@ class DelimitedFile:
             rows = rows[at + 1 :]
         self.first_rows = rows[:20]
         self._places = headers.locate(layout, self.header, self.name)
-        self._width = self._named = len(self.header)
-        while not source.columns and self._named > 1 and not self.header[self._named - 1]:
-            self._named -= 1
-        usual = headers.usual_width(rows)
-        if usual > self._width and not any(any(r[self._width :]) for r in rows if len(r) == usual):
-            self._width = min(usual, MAX_COLUMNS)  # every row ends with a separator
-        elif source.columns and usual and not usual <= self._width <= max(map(len, rows)):
-            raise InputError(
-                f"{self.name}: its rows have {usual} cells, but columns under {source.table} "
-                f"names {self._width}. Name every column, and set separator if it is unusual."
-            )
+        self._shape = self._shape_of(rows, source)
 
     def has(self, column: str) -> bool:
         return column in self._places
 
     def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
-        columns = [column for column in columns if self.has(column)]
-        places = sorted({self._places[column] for column in columns}) or [0]
-        step = max(_CELLS_AT_ONCE // self._width, 1)
-        unclosed: list[str] = []
-        line = 0
-        # In the first pass, reading is half of the work and the other core is idle.
-        for whole in self._blocks_read_ahead() if rough else self._text.blocks():
-            for start in range(max(self._skipped + 1 - whole.first_line, 0), len(whole.ends), step):
-                block = whole.part(start, start + step)
-                line = block.first_line + len(block.ends)
-                cells = None if unclosed else self._regular(block, places, rough)
-                if cells is None:
-                    lines = unclosed + block.data.decode().split("\n")[:-1]
-                    cells, unclosed = self._irregular(lines, line, places, more=True)
-                yield self._rows(cells, places, columns, block, rough)
-        if unclosed:
-            cells, _ = self._irregular(unclosed, line, places, more=False)
-            yield self._rows(cells, places, columns, None, rough)
+        places = {column: self._places[column] for column in columns if self.has(column)}
+        rest = None
+        for block in self._text.blocks(_CELLS_AT_ONCE // self._shape.width, self._skipped):
+            rows, rest = self._read(block.after(rest) if rest else block, places, rough)
+            yield rows
+        if rest:
+            yield self._read(rest, places, rough, last=True)[0]
 
-    def _blocks_read_ahead(self) -> Iterator[Block]:
-        with ahead(self._text.blocks(), depth=1) as blocks:
-            yield from blocks
+    def _shape_of(self, rows: list[list[str]], source: Source) -> Shape:
+        width = named = len(self.header)
+        while not source.columns and named > 1 and not self.header[named - 1]:
+            named -= 1
+        usual = headers.usual_width(rows)
+        if usual > width and not any(any(row[width:]) for row in rows if len(row) == usual):
+            width = min(usual, MAX_COLUMNS)  # every row ends with a separator
+        elif source.columns and usual and not usual <= width <= max(map(len, rows)):
+            raise InputError(
+                f"{self.name}: its rows have {usual} cells, but columns under {source.table} "
+                f"names {width}. Name every column, and set separator if it is unusual."
+            )
+        return Shape(self.separator, width, named)
 
-    def _regular(self, block: Block, places: list[int], rough: bool) -> _Cells | None:
-        """A block in which each line is a row."""
-        if np.diff(block.ends, prepend=-1).max() > MAX_RECORD_BYTES + 1:
-            return None
-        found = split(block.data, Lines(block.ends, block.plain), self.separator, places, rough)
-        lines = np.arange(len(block.ends)) + block.first_line
-        return found and _Cells(found.columns, lines, found.widths)
-
-    def _irregular(
-        self, lines: list[str], next_line: int, places: list[int], more: bool
-    ) -> tuple[_Cells, list[str]]:
-        """Row by row. Also returns the lines of a last row that the next block may finish."""
-        rows: list[list[str]] = []
-        numbers, broken, at = [], {}, 0
-        while at < len(lines):
-            row, taken = self._next_row(lines, at)
-            if row is None and more and at + taken == len(lines) and taken < _LINES_IN_A_CELL:
-                break
-            if sum(map(len, lines[at : at + (taken if row else 1)])) > MAX_RECORD_BYTES:
-                broken[len(rows)], row = TOO_LONG, None
-            elif row is None and self.separator == "\t":  # where quotes are often plain text
-                row, taken = lines[at].split("\t"), 1
-            elif row is None:
-                broken[len(rows)] = _BAD_QUOTE
-            rows.append([cell.strip(PADDING) for cell in row or ["?"]])
-            numbers.append(next_line - len(lines) + at)
-            at += 1 if row is None else taken
-        columns = [
-            pl.Series([(row[p] or None) if p < len(row) else None for row in rows], dtype=pl.String)
-            for p in places
-        ]
-        widths = np.array([len(row) * any(row) for row in rows], np.int64)
-        return _Cells(columns, np.array(numbers, np.int64), widths, broken), lines[at:]
-
-    def _next_row(self, lines: list[str], at: int) -> tuple[list[str] | None, int]:
-        """The row that starts at a line, or None, and how many lines were looked at."""
-        if '"' not in lines[at] or len(lines[at]) > MAX_RECORD_BYTES:
-            return lines[at].split(self.separator, self._width + 1), 1
-        following = (lines[n] + "\n" for n in range(at, min(at + _LINES_IN_A_CELL, len(lines))))
-        reader = csv.reader(
-            following, delimiter=self.separator, strict=True, skipinitialspace=self.separator != " "
-        )
-        try:
-            row = next(reader)
-        except csv.Error:
-            return None, reader.line_num
-        spanned = lines[at : at + reader.line_num]
-        # Two stray quotes can make one row of many, each of which is whole by itself.
-        if len(spanned) > 1 and all(n.count(self.separator) >= self._named - 1 for n in spanned):
-            return None, 0
-        return row, reader.line_num
-
-    def _rows(
-        self, cells: _Cells, places: list[int], columns: list[str], block: Block | None, rough: bool
-    ) -> Rows:
-        found = dict(zip(places, cells.columns, strict=True))
-        if rough:
-            return Rows({column: found[self._places[column]] for column in columns}, cells.lines)
-        keep, broken = (cells.widths > 0) & ~self._headers_again(cells, places), cells.broken
-        for row in np.flatnonzero(keep & (cells.widths > self._width)).tolist():
-            broken.setdefault(row, f"the row has more than {self._width} cells (check its quotes)")
-        keep[list(broken)] = False
-        short = np.flatnonzero(keep & (cells.widths < self._named))
-        if block and block.unfinished and short.tolist() == [len(keep) - 1]:
-            broken[int(short[0])] = "the row is cut off by the end of the file"
+    def _read(
+        self, block: Block, places: dict[str, int], rough: bool, last: bool = False
+    ) -> tuple[Rows, Block | None]:
+        """Also returns the lines of a last row that the next block may finish."""
+        if rough and b'"' not in block.data:
+            cells = self._parse(block.data, only=sorted(set(places.values())) or [0])
+            return Rows(self._stripped(cells, places, block.data), block.numbers()), None
+        cells, mended = self._parse_strictly(block, more=not (last or block.unfinished))
+        columns = self._stripped(cells, places, block.data)
+        keep = ~_blank(cells, columns) & ~self._headers_again(columns, len(cells))
+        if block.unfinished and mended.short and mended.short[-1] == block.numbers()[-1]:
+            mended.broken.append((mended.short.pop(), _CUT_OFF))
             keep[-1] = False
-        elif len(short):
+        if mended.short:
             self._text.warn(
-                f"{self.name} has rows with fewer cells than its {self._named} columns. "
+                f"{self.name} has rows with fewer cells than its {self._shape.named} columns. "
                 "The last columns are read as empty there."
             )
         if not keep.all():
-            mask = pl.Series(keep)
-            found = {place: column.filter(mask) for place, column in found.items()}
-        rows = Rows({column: found[self._places[column]] for column in columns}, cells.lines[keep])
-        rows.broken = [(int(cells.lines[row]), problem) for row, problem in broken.items()]
-        if not block or block.is_garbled():
-            for name, column in rows.columns.items():
-                garbled = column.str.contains(UNDECODABLE, literal=True).arg_true().to_list()
-                rows.problems[name] = dict.fromkeys(garbled, "is garbled (set encoding)")
-        return rows
+            columns = {name: column.filter(pl.Series(keep)) for name, column in columns.items()}
+        rows = Rows(columns, mended.lines[keep], mended.broken)
+        return blame_garbled(rows, block.data), mended.rest
 
-    def _headers_again(self, cells: _Cells, places: list[int]) -> Array:
+    def _parse_strictly(self, block: Block, more: bool) -> tuple[pl.DataFrame, Mended]:
+        if self._seems_regular(block):
+            with suppress(pl.exceptions.ComputeError):  # a row is too wide, and another too short
+                return self._parse(block.data), Mended(block.data, block.numbers())
+        mended = mend(block, self._shape, more)
+        return self._parse(mended.data), mended
+
+    def _seems_regular(self, block: Block) -> bool:
+        """Whether it has no quote, no overlong line, and as many cells as its lines should have."""
+        separators = np.count_nonzero(np.frombuffer(block.data, np.uint8) == ord(self.separator))
+        return bool(
+            b'"' not in block.data
+            and separators == len(block.ends) * (self._shape.width - 1)
+            and np.diff(block.ends, prepend=-1).max() <= MAX_RECORD_BYTES + 1
+        )
+
+    def _parse(self, data: bytes, only: list[int] | None = None) -> pl.DataFrame:
+        """Columns of text, named by their places. With `only`, a row may have any width."""
+        header = self.separator.join(map(str, range(self._shape.width)))
+        return pl.read_csv(
+            f"{header}\n".encode() + data,
+            columns=only,
+            separator=self.separator,
+            quote_char='"' if b'"' in data else None,
+            infer_schema=False,
+            truncate_ragged_lines=only is not None,
+        )
+
+    def _stripped(
+        self, cells: pl.DataFrame, places: dict[str, int], data: bytes
+    ) -> dict[str, pl.Series]:
+        # Most logs have no padding, and only within quotes can a cell have a line feed.
+        if any(mark in data for mark in b' \t\xa0"' if mark != ord(self.separator)):
+            chosen = pl.col(sorted(map(str, set(places.values()))))
+            cells = cells.select(chosen.str.strip_chars(_PADDING).replace("", None))
+        return {column: cells[str(place)] for column, place in places.items()}
+
+    def _headers_again(self, columns: dict[str, pl.Series], count: int) -> Array:
         """Files that were joined end to end repeat their header."""
-        same = np.ones(len(cells.lines), np.bool_)
-        for place, column in zip(places, cells.columns, strict=True):
+        same = np.full(count, bool(columns))
+        for name, column in columns.items():
             if same.any():
-                name = self.header[place] if place < len(self.header) else ""
-                same &= (column == name).fill_null(False).to_numpy()
+                same &= (column == self.header[self._places[name]]).fill_null(False).to_numpy()
         return same
 
 
-def split_head(head: bytes, separator: str) -> tuple[list[list[str]], list[int]]:
+def _blank(cells: pl.DataFrame, stripped: dict[str, pl.Series]) -> Array:
+    """The rows that hold only padding, also in the columns that are not read."""
+    if not all(column.has_nulls() for column in stripped.values()):
+        return np.zeros(len(cells), np.bool_)
+    empty = pl.all().fill_null("").str.strip_chars(_PADDING) == ""
+    return cells.select(pl.all_horizontal(empty)).to_series().to_numpy()
+
+
+def split_head(head: str, separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows that are not blank, and the line that each ends on."""
-    lines = head.decode().split("\n", _HEAD_LINES)[:-1]
+    lines = head.split("\n", _HEAD_LINES)[:_HEAD_LINES]
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=separator != " "
     )
@@ -204,9 +167,9 @@ def split_head(head: bytes, separator: str) -> tuple[list[list[str]], list[int]]
     return rows, last_lines
 
 
-def _best_split(head: bytes, layout: Layout, name: str) -> tuple[str, list[list[str]], list[int]]:
+def _best_split(head: str, layout: Layout, name: str) -> tuple[str, list[list[str]], list[int]]:
     source = layout.source
-    present = [mark for mark in SEPARATORS if mark.encode() in head] or [","]
+    present = [mark for mark in SEPARATORS if mark in head] or [","]
     splits = {mark: split_head(head, mark) for mark in source.separator or present}
 
     def fit(separator: str) -> tuple[float, ...]:

@@ -2,15 +2,19 @@
 
 import difflib
 import glob
+import io
 import re
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
-from streams.decoding.cells import NumberStyle
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
+from streams.decoding.scalars import NumberStyle
 from streams.errors import InputError
 from streams.logs.delimited import DelimitedFile
 from streams.logs.json_file import JsonFile
@@ -21,7 +25,7 @@ from streams.logs.workbook import Workbook, is_workbook
 
 _NOT_A_LOG = re.compile(r"[._]|~\$|(?i:readme)|.*\.(?i:toml|md|crc|md5|sha256)$")
 _JSON = re.compile(
-    rb'(\xef\xbb\xbf)?((//|#|```)[^\n]*\n)?\s*(\[\s*[\[{\]]|\{\s*["}])|.*[\r\n]\{"[^"\n]*" ?:',
+    r'((//|#|```)[^\n]*\n)?\s*(\[\s*[\[{\]]|\{\s*["}])|.*\n\{"[^"\n]*" ?:',
     re.DOTALL,
 )
 
@@ -106,18 +110,36 @@ def open_file(path: Path, name: str, layout: Layout, warn: Callable[[str], None]
         raise InputError(f"{name}: the file cannot be read: {error.strerror}.") from None
     if magic.startswith(b"PAR1"):
         return TypedFile(path, name, layout)
-    if magic.startswith(b"PK\x03\x04") and is_workbook(path):
+    zipped = magic.startswith(b"PK\x03\x04")
+    if zipped and is_workbook(path):
         return Workbook(path, name, layout, warn)
-    text = TextFile(path, name, layout.source.encoding, warn)
-    start = next(text.chunks(1 << 16))
-    if start[:4096].count(0) > 2 or start.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")):
+    opener = partial(_only_member, path, name) if zipped else partial(_nameless, path)
+    text = TextFile(opener, name, layout.source.encoding, warn)
+    head = text.head()
+    if head[:4096].count("\0") > 2 or head.startswith("PAR1"):
         raise InputError(
             f"{name}: this is none of the formats that can be read: delimited text, JSON Lines, "
             "Parquet or xlsx. If it is text, set encoding."
         )
-    if _JSON.match(start[:4096]) and not layout.source.separator:
-        return JsonFile(text, layout)
-    head = text.head()
+    if _JSON.match(head[:4096]) and not layout.source.separator:
+        return JsonFile(text, head, layout)
     if not head.strip() and not any(block.data.strip() for block in text.blocks()):
         return None
     return DelimitedFile(text, head, layout)
+
+
+def _nameless(path: Path) -> IO[bytes]:
+    """Names are often wrong, and only without one does xopen go by the content."""
+    file = io.FileIO(path)
+    file.name = ""
+    return io.BufferedReader(file)
+
+
+@contextmanager
+def _only_member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        members = [n for n in archive.namelist() if not re.search(r"^__MACOSX|/$", n)]
+        if len(members) != 1:
+            raise InputError(f"{name}: the archive holds {len(members)} files. Unpack it.")
+        with archive.open(members[0]) as member:
+            yield member

@@ -15,7 +15,7 @@ from streams.decoding.presets import preset_of
 from streams.errors import InputError
 from streams.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.logs import headers
-from streams.logs.text import BLOCK_BYTES, TextFile
+from streams.logs.text import TextFile, blame_garbled
 
 _SAMPLE = 1000
 _BATCH = 16_384
@@ -24,10 +24,10 @@ _BATCH = 16_384
 class JsonFile:
     """A position is a line, or in a document the record's number."""
 
-    def __init__(self, text: TextFile, layout: Layout) -> None:
+    def __init__(self, text: TextFile, head: str, layout: Layout) -> None:
         self.name, self._text, self._layout = text.name, text, layout
         self._reshape = preset_of(layout.source.preset).reshape
-        self._is_document = _is_document(text)
+        self._is_document = _is_document(head)
         records = next(self._records(), ([], None))[0][:_SAMPLE]
         seen = list(
             dict.fromkeys(path for found in self._decoded(records) for path in _paths(found))
@@ -55,7 +55,7 @@ class JsonFile:
     def batches(self, columns: Sequence[str], rough: bool = False) -> Iterator[Rows]:
         reader = JsonRows({c: self._paths[c] for c in columns}, self._layout, self._reshape)
         for records, positions in self._records():
-            yield reader.read(records, positions)
+            yield blame_garbled(reader.read(records, positions), b"".join(records))
 
     def _decoded(self, records: list[bytes]) -> Iterator[dict[str, Any]]:
         problems = []
@@ -74,24 +74,22 @@ class JsonFile:
                 batch = [bytes(record) for record in records[start : start + _BATCH]]
                 yield batch, np.arange(len(batch)) + start + 1
             return
-        for whole in self._text.blocks():
-            for start in range(0, len(whole.ends), _BATCH):
-                block = whole.part(start, start + _BATCH)
-                lines = block.lines()
-                filled = [at for at, line in enumerate(lines) if line and not line.isspace()]
-                if filled:
-                    yield [lines[at] for at in filled], np.array(filled) + block.first_line
+        for block in self._text.blocks(_BATCH):
+            lines = block.lines()
+            filled = [at for at, line in enumerate(lines) if line and not line.isspace()]
+            if filled:
+                yield [lines[at] for at in filled], np.array(filled) + block.first_line
 
     def _document(self) -> Sequence[msgspec.Raw | bytes]:
         data = bytearray()
-        for chunk in self._text.chunks(BLOCK_BYTES):
-            data += chunk
+        for chunk in self._text.chunks():
+            data += chunk.encode()
             if len(data) > MAX_DOCUMENT_BYTES:
                 raise InputError(
                     f"{self.name}: a JSON document may have {MAX_DOCUMENT_BYTES >> 20} MiB. "
                     "Write JSON Lines, one event to a line."
                 )
-        document = bytes(data).removeprefix(b"\xef\xbb\xbf")
+        document = bytes(data)
         try:
             whole = msgspec.json.decode(document, type=msgspec.Raw)
             if bytes(memoryview(whole)[:1]) != b"[":
@@ -106,13 +104,13 @@ class JsonFile:
             raise InputError(f"{self.name}{f', line {line}' if line else ''}: {problem}.") from None
 
 
-def _is_document(text: TextFile) -> bool:
+def _is_document(head: str) -> bool:
     """In JSON Lines, lines start and end with the braces of their record."""
-    head = next(text.chunks(1 << 16)).removeprefix(b"\xef\xbb\xbf").strip()
-    lines = [line.rstrip() for line in head.splitlines() if line.strip()]
-    if len(lines) > 1 and not head.startswith(b"["):
-        return not any(line.startswith(b"{") and line.endswith(b"}") for line in lines)
-    return head.startswith(b"[")
+    head = head.strip()
+    lines = [line.rstrip() for line in head.split("\n") if line.strip()]
+    if len(lines) > 1 and not head.startswith("["):
+        return not any(line.startswith("{") and line.endswith("}") for line in lines)
+    return head.startswith("[")
 
 
 def _paths(record: dict[str, Any], above: JsonPath = ()) -> Iterator[JsonPath]:

@@ -1,39 +1,38 @@
 """A text file as blocks of UTF-8 lines, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import re
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import IO
 
+import chardet
 import numpy as np
+import polars as pl
+from xopen import xopen
 
 from streams.columns import Array
+from streams.decoding.fields import Rows
 from streams.errors import InputError
 from streams.limits import MAX_RECORD_BYTES
-from streams.logs.cell_scan import Lines, find_lines
 
 BLOCK_BYTES = 8 << 20
 BLOCK_LINES = 1 << 16
-UNDECODABLE = "\ufffd"
-"""Stands for bytes that the file's encoding does not have."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_LINE_GUESS = 4096
-_ZSTD_STEP = 1024  # of input, which can grow 32,000-fold
+_UNDECODABLE = "\ufffd"
+"""Stands for bytes that the file's encoding does not have."""
+_GARBLED = "is garbled (set encoding)"
+_SAMPLE_BYTES = 1 << 20
+_PIECE = 1 << 18
+_LONGEST_LINE = 8 * MAX_RECORD_BYTES
+"""Up to here a line that is too long costs only itself."""
+_MARK = "\ufeff"
+"""Files that were joined end to end have a byte-order mark in the middle."""
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]
+_ENCODINGS += ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,21 @@ class Block:
     """Where each line feed is."""
     unfinished: bool = False
     """The file ends here, with no line end of its own."""
-    plain: bool = False
-    """It is known to be ASCII."""
+
+    @classmethod
+    def of(cls, data: bytes, first_line: int, unfinished: bool = False) -> "Block":
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+        return cls(data, first_line, ends, unfinished)
 
     def lines(self) -> list[bytes]:
         return self.data.split(b"\n")[:-1]
 
-    def is_garbled(self) -> bool:
-        mark = UNDECODABLE.encode()
-        return not self.plain and mark in self.data
+    def numbers(self) -> Array:
+        return np.arange(len(self.ends)) + self.first_line
+
+    def after(self, earlier: "Block") -> "Block":
+        """With the lines that come just before it."""
+        return Block.of(earlier.data + self.data, earlier.first_line, self.unfinished)
 
     def part(self, start: int, stop: int) -> "Block":
         """These lines of the block, counted from 0."""
@@ -63,166 +68,97 @@ class Block:
         first = self.ends[start - 1] + 1 if start and len(ends) else 0
         data = self.data[first : ends[-1] + 1] if len(ends) else b""
         last = self.unfinished and stop >= len(self.ends)
-        return Block(data, self.first_line + start, ends - first, last, self.plain)
+        return Block(data, self.first_line + start, ends - first, last)
 
 
-@dataclass(frozen=True)
 class TextFile:
-    path: Path
-    name: str
-    encoding: str | None
-    warn: Callable[[str], None]
+    def __init__(
+        self, open_binary: Opener, name: str, encoding: str | None, warn: Callable[[str], None]
+    ) -> None:
+        """`open_binary` gives a seekable file, anew for each reading. If that has a `name` which
+        ends like a compressed file's, xopen believes it."""
+        self.name, self.warn, self._open_binary = name, warn, open_binary
+        # "utf-16" leaves the byte order open.
+        self._encoding = encoding if encoding and encoding != "utf-16" else self._detected()
 
-    def head(self) -> bytes:
+    def chunks(self) -> Iterator[str]:
+        """The whole text, cut anywhere."""
+        with self._decoded() as text:
+            while chunk := text.read(BLOCK_BYTES):
+                yield chunk.replace(_MARK, "")
+
+    def head(self) -> str:
         """The first lines."""
-        block = next(self.blocks(MAX_RECORD_BYTES // 4), None)
-        return block.data if block else b""
+        with self._decoded() as text:
+            return (text.read(_PIECE) + text.readline(MAX_RECORD_BYTES)).replace(_MARK, "")
 
-    def blocks(self, size: int | None = None) -> Iterator[Block]:
-        line = 1
-        for data, (ends, plain), unfinished in self._whole_lines(size or BLOCK_BYTES):
-            block = Block(data, line, ends, unfinished, plain)
-            for start in range(0, len(ends), BLOCK_LINES):
-                yield block.part(start, start + BLOCK_LINES)
-            line += len(ends)
+    def blocks(self, most_lines: int = BLOCK_LINES, skipped: int = 0) -> Iterator[Block]:
+        """All lines but the first `skipped`."""
+        line, most_lines = 1, min(most_lines, BLOCK_LINES)
+        with self._decoded() as text:
+            while data := b"".join(self._pieces(text)):
+                unfinished = not data.endswith(b"\n")
+                block = Block.of(data + b"\n" * unfinished, line, unfinished)
+                for start in range(max(skipped + 1 - line, 0), len(block.ends), most_lines):
+                    yield block.part(start, start + most_lines)
+                line += len(block.ends)
 
-    def _whole_lines(self, size: int) -> Iterator[tuple[bytes, Lines, bool]]:
-        rest, known_utf8 = b"", bool(self.encoding)
-        for chunk in self.chunks(size):
-            data = rest + chunk
-            if data.endswith(b"\n") and (lines := find_lines(data)).plain:  # nothing to change
-                rest = b""
-                yield data, lines, False
-                continue
-            held = b"\r" if data.endswith(b"\r") else b""  # its line feed may come next
-            if b"\r" in data:
-                data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if not chunk and (data or held) and not (data.endswith(b"\n") and not held):
-                data += b"\n"
-            cut = data.rfind(b"\n") + 1
-            unfinished = not chunk and not held
-            data, rest = data[:cut], data[cut:] + held
-            if len(rest) > max(BLOCK_BYTES, MAX_RECORD_BYTES):
+    def _pieces(self, text: IO[str]) -> Iterator[bytes]:
+        """Of the next block. Small ones are decoded twice as fast, since they stay in the cache."""
+        size = 0
+        while size < BLOCK_BYTES and (start := text.read(min(_PIECE, BLOCK_BYTES))):
+            rest = text.readline(_LONGEST_LINE)
+            if len(rest) == _LONGEST_LINE:
                 raise InputError(
                     f"{self.name}: a line goes on far past the limit of "
                     f"{MAX_RECORD_BYTES >> 20} MiB. Write one event to a line."
                 )
-            if np.frombuffer(data, np.uint8).max(initial=0) > 127:
-                data, known_utf8 = self._as_utf8(data, known_utf8)
-            if data:
-                yield data, find_lines(data), unfinished
+            yield (piece := (start + rest).replace(_MARK, "").encode())
+            size += len(piece)
 
-    def _as_utf8(self, data: bytes, known_utf8: bool) -> tuple[bytes, bool]:
-        text = data.decode(errors="replace")
-        if UNDECODABLE not in text:
-            return data.replace(codecs.BOM_UTF8, b""), True
-        if known_utf8 or len(re.findall("[^\0-\x7f\ufffd]", text)) >= text.count(UNDECODABLE):
-            return text.replace("\ufeff", "").encode(), True
-        self.warn(
-            f"{self.name} is not UTF-8, and is read as Windows-1252. "
-            'Set encoding to confirm "cp1252" or to name another, such as "cp1251" or "gb18030".'
-        )
-        return data.decode("cp1252", errors="replace").encode(), False
+    def _detected(self) -> str:
+        with self._decompressed() as file:
+            sample = file.read(_SAMPLE_BYTES)
+        found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)
+        encoding = codecs.lookup(found["encoding"] or "ascii").name
+        if encoding == "cp1252":
+            self.warn(
+                f"{self.name} is not UTF-8, and is read as Windows-1252. Set encoding to confirm "
+                '"cp1252" or to name another, such as "cp1251" or "gb18030". With "utf-8", only '
+                "the rows that are not UTF-8 are rejected."
+            )
+        return "utf-8" if encoding == "ascii" else encoding  # the rest may hold more than ASCII
 
-    def chunks(self, size: int) -> Iterator[bytes]:
-        """The content, recoded unless it may be UTF-8. Only the last chunk is empty."""
-        decoder = None
+    @contextmanager
+    def _decoded(self) -> Iterator[IO[str]]:
+        with self._decompressed() as file:
+            yield io.TextIOWrapper(file, self._encoding, errors="replace")
+
+    @contextmanager
+    def _decompressed(self) -> Iterator[IO[bytes]]:
         try:
-            with _decompressed(self.path, self.name) as file:
-                first = True
-                while chunk := _read_lines(file, max(size, 4)):
-                    if first and (encoding := _encoding(chunk, self.encoding)) != "utf-8":
-                        decoder = codecs.getincrementaldecoder(encoding)("replace")
-                    first = False
-                    if (
-                        recoded := decoder.decode(chunk).encode(errors="replace")
-                        if decoder
-                        else chunk
-                    ):
-                        yield recoded
-        except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, gzip.BadGzipFile):
+            with self._open_binary() as file, xopen(file, "rb", threads=0) as unpacked:
+                yield unpacked
+        except (InputError, MemoryError):
+            raise
+        except (UnicodeError, RuntimeError) as error:  # such as a zip file with a password
+            raise InputError(f"{self.name}: the file cannot be read: {error}.") from None
+        except Exception as error:  # each of xopen's back ends has errors of its own
+            if cause := getattr(error, "strerror", None):
+                raise InputError(f"{self.name}: the file cannot be read: {cause}.") from None
             raise InputError(
                 f"{self.name}: the compressed file is damaged or cut off. Copy it again."
-            ) from None
-        except (OSError, UnicodeError, NotImplementedError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{self.name}: the file cannot be read: {cause}.") from None
-        yield b""
+            ) from error
 
 
-def _read_lines(file: io.BufferedIOBase, size: int) -> bytes:
-    """About this much. From a plain file it ends with a line, which saves copying it twice."""
-    if type(file) is io.BufferedReader and isinstance(file.raw, io.FileIO):
-        start = file.tell()
-        file.seek(start + size)
-        size += file.read(_LINE_GUESS).find(b"\n") + 1
-        file.seek(start)
-    return file.read(size)
-
-
-def _encoding(head: bytes, configured: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if configured and configured != "utf-16":
-        return configured
-    if len(head) >= 4 and head[0:4:2].count(0) + head[1:4:2].count(0) == 2:
-        if head[1] == head[3] == 0:
-            return "utf-16-le"
-        if head[0] == head[2] == 0:
-            return "utf-16-be"
-    return "utf-8"
-
-
-@contextmanager
-def _decompressed(path: Path, name: str) -> Iterator[io.BufferedIOBase]:
-    """Known by its first bytes, since names are often wrong."""
-    with path.open("rb") as file:
-        magic = file.peek(10)
-        if magic.startswith(b"\x1f\x8b"):
-            yield gzip.GzipFile(fileobj=file)
-        elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-            yield _Zstd(file)
-        elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", magic):
-            yield bz2.BZ2File(file)
-        elif magic.startswith(b"\xfd7zXZ\0"):
-            with lzma.LZMAFile(file) as unpacked:
-                yield unpacked
-        elif magic.startswith(b"PK\x03\x04"):
-            archive = zipfile.ZipFile(file)
-            members = [n for n in archive.namelist() if not re.search(r"^__MACOSX|/$", n)]
-            if len(members) != 1:
-                raise InputError(f"{name}: the archive holds {len(members)} files. Unpack it.")
-            yield io.BufferedReader(archive.open(members[0]))  # type: ignore[type-var]
-        else:
-            yield file
-
-
-class _Zstd(io.BufferedIOBase):
-    """zstandard's own reader takes a file that is cut off for a whole one."""
-
-    def __init__(self, file: io.BufferedIOBase) -> None:
-        import zstandard
-
-        self._file, self._error = file, zstandard.ZstdError
-        self._new_frame = zstandard.ZstdDecompressor().decompressobj
-        self._frame = self._new_frame()
-        self._ready = bytearray()
-
-    def read(self, size: int | None = -1) -> bytes:
-        assert size and size > 0
-        while len(self._ready) < size:
-            data = self._frame.unused_data or self._file.read(_ZSTD_STEP)
-            if not data:
-                if not self._frame.eof:
-                    raise EOFError
-                break
-            if self._frame.eof:
-                self._frame = self._new_frame()
-            try:
-                self._ready += self._frame.decompress(data)
-            except self._error:
-                raise EOFError from None
-        chunk = bytes(self._ready[:size])
-        del self._ready[:size]
-        return chunk
+def blame_garbled(rows: Rows, data: bytes) -> Rows:
+    """Note the cells with undecodable bytes as problems. `data` is what the rows were read from."""
+    if data.isascii() or _UNDECODABLE.encode() not in data:
+        return rows
+    for name, column in rows.columns.items():
+        text = column.list.join("") if column.dtype == pl.List(pl.String) else column
+        if text.dtype != pl.String:
+            continue
+        garbled = text.str.contains(_UNDECODABLE, literal=True).arg_true().to_list()
+        rows.problems.setdefault(name, {}).update(dict.fromkeys(garbled, _GARBLED))
+    return rows

@@ -1,12 +1,15 @@
 """Bad rows are noted and passed over. What cannot be read safely stops, and names the cause."""
 
+import bz2
 import gzip
+import lzma
 
 import pytest
 import zstandard
 from pydantic import ValidationError
 
 from streams.errors import InputError
+from tests.support.formats import zipped
 from tests.support.logs import micros, read, sources_of
 
 CLICKS = '[clicks]\nfiles = ["c*.csv"]\nconverted_at = "at"\nfeatures = ["site"]\n'
@@ -75,11 +78,58 @@ def test_short_rows_are_read_but_a_row_that_is_cut_off_is_not(tmp_path):
     assert cut.problems() == [(5, "the row is cut off by the end of the file")]
 
 
-def test_a_stray_byte_in_utf8_costs_only_its_row(tmp_path):
-    text = f"{HEADER}a,{T},,café\n{GOOD}".encode() + f"b,{T},,caf\xe9\n".encode("latin-1")
-    found = read(tmp_path, CLICKS, {"c.csv": text})
-    assert found.column("click", "features.site")[0] == "café"
-    assert found.problems() == [(6, 'column "site" is garbled (set encoding)')]
+@pytest.mark.parametrize("last", ['"news', '"news\n', '"news\n\n'])
+def test_an_open_quote_at_the_end_of_the_file_is_noted(tmp_path, last):
+    found = read(tmp_path, CLICKS, {"c.csv": f"{HEADER}{GOOD}a,{T},,{last}"})
+    assert found.problems() == [(5, "the row has a quote that is not closed properly")]
+
+
+def test_bad_rows_are_noted_however_many_batches_they_fill(tmp_path, monkeypatch):
+    monkeypatch.setattr("streams.logs.text.BLOCK_LINES", 1)
+    found = read(tmp_path, CLICKS, {"c.csv": HEADER + GOOD + "a,soon,,x\n" * 3})
+    assert [r.position for r in found.rejections] == [5, 6, 7]
+
+
+def test_a_wide_row_is_noted_beside_a_short_one(tmp_path):
+    found = read(tmp_path, CLICKS, {"c.csv": f"{HEADER}a,{T},,x,\nb,{T},\n{GOOD}"})
+    assert found.problems() == [(2, "the row has more than 4 cells (check its quotes)")]
+    assert found.column("click", "id") == ["b", "g0", "g1", "g2"]
+
+
+def test_quotes_after_a_space_or_within_a_cell(tmp_path):
+    found = read(tmp_path, CLICKS, {"c.csv": f'{HEADER}a,{T},, "x, ""y"""\nb,{T},,32" tv\n'})
+    assert found.column("click", "features.site") == ['x, "y"', '32" tv']
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [(HEADER, f"a,{T},,%s\n"), ("\n", f'{{"id": "a", "time": "{T}", "at": null, "site": "%s"}}\n')],
+)
+def test_a_stray_byte_in_utf8_names_the_encoding_and_then_costs_only_its_row(tmp_path, header, row):
+    files = {"c.csv": (header + row % "café").encode() + (row % "café").encode("latin-1")}
+    assert 'With "utf-8", only the rows' in read(tmp_path, CLICKS, files).warnings[0]
+    found = read(tmp_path, CLICKS + 'encoding = "utf-8"', files)
+    assert found.column("click", "features.site") == ["café"]
+    assert found.problems() == [(3, 'column "site" is garbled (set encoding)')]
+
+
+def test_a_file_that_starts_as_ascii_goes_on_as_utf8(tmp_path):
+    last = f"a,{T},,café\n"
+    content = (HEADER + GOOD * 12_000 + last).encode() + last.encode("cp1252")
+    found = read(tmp_path, CLICKS, {"c.csv": content})
+    assert found.column("click", "features.site")[-1] == "café"
+    assert found.problems() == [(36_003, 'column "site" is garbled (set encoding)')]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_the_encoding_of_a_single_row_is_found(tmp_path, encoding):
+    found = read(tmp_path, CLICKS, {"c.csv": f"{HEADER}a,{T},,café".encode(encoding)})
+    assert found.column("click", "features.site") == ["café"]
+
+
+def test_a_plain_file_with_the_name_of_a_compressed_one(tmp_path):
+    found = read(tmp_path, CLICKS.replace(".csv", ".gz"), {"c.gz": HEADER + GOOD})
+    assert found.column("click", "id") == ["g0", "g1", "g2"]
 
 
 def test_a_named_encoding(tmp_path):
@@ -105,6 +155,9 @@ def test_a_named_encoding(tmp_path):
         ({"c.csv": HEADER + "a,20110112,,x"}, "a day or an hour.*time_format"),
         ({"c.csv": gzip.compress((HEADER + GOOD).encode())[:-9]}, "damaged or cut off"),
         ({"c.csv": zstandard.compress((HEADER + GOOD).encode())[:-3]}, "damaged or cut off"),
+        ({"c.csv": bz2.compress((HEADER + GOOD).encode())[:-3]}, "damaged or cut off"),
+        ({"c.csv": lzma.compress((HEADER + GOOD).encode())[:-3]}, "damaged or cut off"),
+        ({"c.csv": zipped(HEADER + GOOD)[:-30]}, "damaged or cut off"),
         ({"c.csv": b"PAR1 and then nothing"}, "damaged or cut off"),
         ({"c.csv": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"}, "none of the formats"),
         ({"c.csv": '{"id": "a", "time": 1,}'}, "not valid JSON: trailing comma"),
