@@ -13,9 +13,9 @@ from bidloop_contract.config.sources import Sources
 from bidloop_contract.durations import format_time
 from bidloop_contract.events.json_values import follow
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.scalars import NO_VALUE
 from bidloop_contract.events.schemas import stand_in_id
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
-from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.layout import Layout
 from streams.logs.headers import plain

@@ -8,7 +8,7 @@ from bidloop.config import Config
 from bidloop_contract.config.source_tables import Conversions
 from bidloop_contract.events.json_values import follow
 from bidloop_contract.events.kinds import Kind
-from streams.decoding.cells import NO_VALUE
+from bidloop_contract.events.scalars import NO_VALUE
 from streams.logs.headers import plain
 
 _FIELDS = {

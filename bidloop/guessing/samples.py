@@ -13,9 +13,9 @@ from bidloop_contract.config.source_tables import Clicks
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyle
 from bidloop_contract.events.time_styles import TimeStyle
 from streams.decoding import cells
-from streams.decoding.cells import NumberStyle
 from streams.decoding.layout import Layout
 from streams.decoding.times import NO_TIME, read_times
 from streams.logs.delimited import DelimitedFile
@@ -44,7 +44,7 @@ class Column:
 
     @cached_property
     def values(self) -> pl.Series:
-        return self.text.filter(~self.text.str.to_lowercase().is_in(list(cells.NO_VALUE)))
+        return self.text.filter(~self.text.str.to_lowercase().is_in(list(NO_VALUE)))
 
     @cached_property
     def distinct(self) -> int:
@@ -69,7 +69,7 @@ class Column:
     @cached_property
     def numbers(self) -> pl.Series | None:
         for mark in ".,":
-            signs = self.probe.str.extract(f"[{cells.CURRENCY_SIGNS}]", 0).drop_nulls()
+            signs = self.probe.str.extract(f"[{CURRENCY_SIGNS}]", 0).drop_nulls()
             style = NumberStyle(mark, signs[0] if len(signs) else "")
             numbers, problems = cells.read_number(self.probe, style)
             if len(self.probe) and len(problems) <= len(self.probe) * (1 - _NEARLY_ALL):

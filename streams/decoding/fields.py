@@ -12,9 +12,10 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.config.presets import preset_of
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind, feature_column
+from bidloop_contract.events.scalars import NumberStyle
 from bidloop_contract.limits import LARGEST_NUMBER, MAX_ID_BYTES
 from streams.decoding import cells
-from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.cells import Cells
 from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
 from streams.decoding.times import NO_TIME, read_times
 

@@ -13,9 +13,10 @@ from bidloop_contract.config.source_tables import Clicks
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.events.scalars import NumberStyle
 from bidloop_contract.limits import LARGEST_NUMBER
 from streams.decoding import cells
-from streams.decoding.cells import Cells, NumberStyle
+from streams.decoding.cells import Cells
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
 from streams.logs.files import LogFile, no_column, number_style, open_file

@@ -9,8 +9,9 @@ import polars as pl
 
 from bidloop_contract.durations import DAY
 from bidloop_contract.errors import InputError
+from bidloop_contract.events.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyle
 from bidloop_contract.events.time_styles import TimeStyle, read_time
-from streams.decoding.cells import CURRENCY_SIGNS, NO_VALUE, NumberStyle, read_text
+from streams.decoding.cells import read_text
 from streams.decoding.fields import Rows
 from streams.decoding.layout import TIME_FIELDS, Layout
 from streams.decoding.times import read_times
@@ -84,7 +85,7 @@ def _number_format(numbers: list[str], file: str, layout: Layout) -> str | None:
         return sum(map(fits, numbers)) > len(numbers) * 0.95
 
     def spelled(pattern: str) -> bool:
-        return most(lambda cell: _reads(cell, pattern) and ("%y" in pattern or cell[:2] == "20"))
+        return most(lambda cell: ("%y" in pattern or cell[:2] == "20") and _reads(cell, pattern))
 
     def whole(cell: str) -> int:
         return int(re.split("[.,]", cell)[0])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from bidloop_contract.config.presets import preset_of
-from streams.decoding.cells import ROUNDED_ID
+from bidloop_contract.events.scalars import ROUNDED_ID
 from streams.decoding.fields import Rows
 from streams.decoding.layout import Layout
 from streams.logs.headers import plain
