@@ -71,7 +71,7 @@ class RekeyerDesk(Desk):
         for partition, piece in slices.items():
             source = f"{partition[0]}[{partition[1]}]"
             self._waiting[partition].extend(
-                _Record(min(r.timestamp or 0, wall_ms), source, r.offset, r.value)
+                _Record(min(max(r.timestamp or 0, 0), wall_ms), source, r.offset, r.value)
                 for r in piece.records
             )
             self.offsets[partition] = piece.end

@@ -26,7 +26,6 @@ from streams.frames import (
     feature_column,
     slot_column,
 )
-from streams.kafka.records import Values
 from streams.sources import Sources
 
 __all__ = ["MARK", "Decoder", "encode"]
@@ -74,8 +73,8 @@ class Decoder:
         Records that the table's `only` or `skip` leave out are in neither.
         """
         positions, now = np.asarray(offsets, np.int64), np.asarray(record_times_us, np.int64)
-        records = Values.of(values)
-        sizes = np.cumsum(records.sizes) // _BATCH_BYTES
+        records = [value or b"" for value in values]
+        sizes = np.fromiter(map(len, records), np.int64).cumsum() // _BATCH_BYTES
         cuts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(records)]
         parts = [
             part
@@ -89,14 +88,14 @@ class Decoder:
         rejected = sorted(rejection for part in parts for rejection in part.rejected)
         return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
 
-    def _map(self, records: Values, positions: Array, now: Array) -> Iterator[Mapped]:
+    def _map(self, records: list[bytes], positions: Array, now: Array) -> Iterator[Mapped]:
         def read(reader: JsonRows, chosen: Array) -> tuple[Rows, Array]:
-            rows = reader.read(records[chosen], positions[chosen])
+            rows = reader.read(_chosen(records, chosen), positions[chosen])
             return rows, np.searchsorted(positions, rows.positions)
 
-        own, is_packed = records.start_with(MARK), records.start_with(packing.MARK)
+        own, is_packed = _start_with(records, MARK), _start_with(records, packing.MARK)
         if is_packed.any():
-            yield self._unpack(records[is_packed], positions[is_packed], now[is_packed])
+            yield self._unpack(_chosen(records, is_packed), positions[is_packed], now[is_packed])
         if not (own | is_packed).all():
             rows, at = read(self._mapped_rows, ~own & ~is_packed)
             if (plain := self._use_own_names(rows)).any():
@@ -107,7 +106,7 @@ class Decoder:
             rows, at = read(self._own_rows, own)
             yield map_rows(rows, self._own, now[at])
 
-    def _unpack(self, records: Values, positions: Array, now: Array) -> Mapped:
+    def _unpack(self, records: list[bytes], positions: Array, now: Array) -> Mapped:
         """Packed events pass the checks of any others. They share their record's position."""
         frames, problems = unpacked_together(records, self._packed_types)
         rejected = [
@@ -141,6 +140,14 @@ class Decoder:
         for column in self._renamed & rows.columns.keys():
             plain &= rows.columns[column].is_null()
         return plain.to_numpy()
+
+
+def _start_with(records: list[bytes], mark: bytes) -> Array:
+    return np.fromiter(map(bytes.startswith, records, itertools.repeat(mark)), np.bool_)
+
+
+def _chosen(records: list[bytes], mask: Array) -> list[bytes]:
+    return list(itertools.compress(records, mask.tolist()))
 
 
 def _own_paths(layout: Layout) -> dict[str, list[JsonPath]]:

@@ -1,7 +1,7 @@
 """Single JSON records: decoding one within the limits, and saying why one cannot be."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -21,10 +21,8 @@ _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 def decode_object(record: bytes) -> dict[str, Any]:
     """The record, or a ValueError that quotes none of it."""
-    if len(record) > MAX_RECORD_BYTES:
-        raise ValueError(TOO_LONG)
-    if record.count(b"{") + record.count(b"[") > MAX_NESTING and _nesting(record) > MAX_NESTING:
-        raise ValueError(TOO_DEEP)
+    if problem := _beyond_limit(record):
+        raise ValueError(problem)
     try:
         decoded = msgspec.json.decode(record)
     except (UnicodeError, msgspec.DecodeError) as error:
@@ -33,6 +31,15 @@ def decode_object(record: bytes) -> dict[str, Any]:
     if not isinstance(decoded, dict):
         raise ValueError("the record is not a JSON object")
     return decoded
+
+
+def beyond_limits(records: Sequence[bytes]) -> dict[int, str]:
+    """The records that are too long or too deep to be decoded, by their place."""
+    sizes = np.fromiter(map(len, records), np.int64, len(records))
+    opens = np.frombuffer(b"".join(records), np.uint8) | 0x20 == ord("{")  # or [
+    brackets = np.diff(np.flatnonzero(opens).searchsorted(sizes.cumsum()), prepend=0)
+    suspects = np.flatnonzero((sizes > MAX_RECORD_BYTES) | (brackets > MAX_NESTING)).tolist()
+    return {at: problem for at in suspects if (problem := _beyond_limit(records[at]))}
 
 
 def to_json(value: Any) -> bytes:
@@ -75,6 +82,14 @@ def follow(value: Any, path: str) -> Any:
         else:
             return None
     return value
+
+
+def _beyond_limit(record: bytes) -> str | None:
+    if len(record) > MAX_RECORD_BYTES:
+        return TOO_LONG
+    if record.count(b"{") + record.count(b"[") > MAX_NESTING and _nesting(record) > MAX_NESTING:
+        return TOO_DEEP
+    return None
 
 
 def _nesting(record: bytes) -> int:

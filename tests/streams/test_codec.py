@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import polars as pl
@@ -7,9 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from streams.decoding.cells import read_id
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.json_values import decode_object
 from streams.events import SCHEMAS
+from streams.feature_text import NO_ID
 from streams.frames import Kind
 from tests.support.logs import FUNNEL, filled, micros, read, sources_of, write_funnel
 
@@ -202,7 +205,7 @@ def test_the_decoder_agrees_with_the_schemas(records, kind, marked):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_scanner_accepts_exactly_what_is_json(seed):
+def test_the_decoder_accepts_exactly_what_is_json(seed):
     draw = np.random.default_rng(seed)
     whole = b'{"id":"a","time":1710928800,"x":[1.5e+3,-0.2,{"k":[true,false,null]},'
     whole += b'"\\n\\u00e9",[],{}] }'
@@ -245,3 +248,11 @@ def test_a_record_is_taken_exactly_if_it_is_utf8(letters):
         assert frame["campaign"].to_list() == [text.decode()] * 2
     else:
         assert [rejection.problem for rejection in rejections] == ["the record is not UTF-8"] * 2
+
+
+def test_an_odd_id_is_noticed_among_plain_ones():
+    for odd in ("null", " ", "{{click_1}}", "${id_2}", "00000000-0000-0000-0000-000000000000"):
+        assert re.match(NO_ID, odd)
+        assert read_id(pl.Series(["a17", odd])).values.to_list() == ["a17", None]
+    assert read_id(pl.Series(["a17", "18.0"])).values.to_list() == ["a17", "18"]
+    assert list(read_id(pl.Series(["a17", "1E+19"])).problems) == [1]

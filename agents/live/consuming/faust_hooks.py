@@ -9,7 +9,7 @@ rebalance drops such a message: the role names the same offsets again.
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Any
 
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.consumer import fetcher
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 from aiokafka.errors import KafkaConnectionError, NoOffsetForPartitionError, OffsetOutOfRangeError
@@ -26,9 +25,7 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
 
 from agents.live.consuming.fetches import Slice, Slices
-from agents.live.consuming.record_batches import Fetched
 from streams.kafka.cluster import Partition
-from streams.kafka.records import Record, Records
 from streams.kafka.settings import KafkaSettings
 
 _FETCH_BYTES = 4 << 20
@@ -36,49 +33,6 @@ _FETCH_RECORDS = 60_000
 _WAIT_MS = 100
 _SMALL_FETCH_BYTES = 256 << 10
 
-
-class _Answer:
-    """Stands in for aiokafka's `MemoryRecords`, to keep the bytes."""
-
-    def __init__(self, data: bytes | None) -> None:
-        self.data = data or b""
-
-    def has_next(self) -> bool:
-        return Fetched(self.data, 0, ()).has_more()
-
-    def size_in_bytes(self) -> int:
-        return len(self.data)
-
-
-class _PartitionRecords(Fetched):
-    def __init__(self, tp: Any, answer: _Answer, aborted: Any, position: int, *_: Any) -> None:
-        super().__init__(answer.data, position, aborted or ())
-
-    @property
-    def next_fetch_offset(self) -> int:
-        return self.position
-
-
-class _FetchResult(fetcher.FetchResult):  # type: ignore[misc]
-    _partition_records: _PartitionRecords | None
-
-    def getall(self, max_records: int) -> Sequence[Record]:
-        fetched, records = self._partition_records, Records.of(())
-        if fetched and self.check_assignment(self._topic_partition):
-            try:
-                while fetched.has_more() and not records:
-                    records = fetched.take(max_records)
-            except BaseException:
-                self._partition_records = None  # it is fetched again from the same position
-                raise
-            self._update_position()
-            self._partition_records = fetched if fetched.has_more() else None
-        return records
-
-
-# Every aiokafka consumer of a worker is ours, and gets a partition's records as one `Records`.
-fetcher.MemoryRecords, fetcher.PartitionRecords = _Answer, _PartitionRecords
-fetcher.FetchResult = _FetchResult
 
 Wanted = Callable[[set[Partition], int], Awaitable[Mapping[Partition, int]]]
 """Takes the assigned partitions and the group's generation, and says where to read which."""
@@ -272,9 +226,13 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return {}
         slices, self._delivered = {}, tuple(found)
         for tp, state in states.items():
-            records, end = Records.of(found.get(tp, ())), state.position
+            records, end = found.get(tp, ()), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
             slices[tp.topic, tp.partition] = Slice(offsets[tp], end, records, lag)
-            if records.values.sizes.sum() > _SMALL_FETCH_BYTES or (records and lag):
+            if records and (lag or _bytes_in(records) > _SMALL_FETCH_BYTES):
                 self._next_fetch = 0.0
         return slices
+
+
+def _bytes_in(records: Iterable[Any]) -> int:
+    return sum(record.serialized_value_size for record in records)

@@ -16,7 +16,6 @@ from streams.decoding.packing import homes_of
 from streams.errors import InputError
 from streams.frames import Kind, Reason, Rejection
 from streams.kafka.marks import MARK_KEY, BadRow, Tick, parse_mark
-from streams.kafka.records import Records
 from streams.kafka.reports import now
 
 _RECENT_EVENTS = 2000
@@ -57,22 +56,22 @@ class Intake:
         self._source = f"{self.topic}[{number}]"
         self._decoder = Decoder(service.sources, kind)
 
-    def take(self, taken: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
+    def take(self, records: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
         """Push events and ticks in their order. Returns what was rejected, with its offset.
 
         Records below the offset `sent` are being read again.
         """
-        records, rejected, ticks = Records.of(taken), [], []
-        is_event = np.ones(len(records), np.bool_)
-        for at in records.keyed(MARK_KEY):
-            if mark := parse_mark(records[at].value):  # anything else is the decoder's to reject
-                is_event[at] = False
-                if isinstance(mark, Tick):
-                    ticks.append((records[at].offset, mark.until))
-                    self.state.ticked, self.state.newest = not mark.last, None
-                else:
-                    rejected.append((records[at].offset, self._rejection_of(mark)))
-        rejected += self._take_events(records[is_event], ticks, sent)
+        events, rejected, ticks = [], [], []
+        for record in records:
+            mark = parse_mark(record.value) if record.key == MARK_KEY else None
+            if mark is None:  # one that only looks like a mark is the decoder's to reject
+                events.append(record)
+            elif isinstance(mark, Tick):
+                ticks.append((record.offset, mark.until))
+                self.state.ticked, self.state.newest = not mark.last, None
+            else:
+                rejected.append((record.offset, self._rejection_of(mark)))
+        rejected += self._take_events(events, ticks, sent)
         rejected.sort(key=lambda pair: pair[0])
         for _, rejection in rejected:
             self._joiner.reject(self.kind, rejection.reason, 1)
@@ -92,15 +91,17 @@ class Intake:
             )
 
     def _take_events(
-        self, records: Records, ticks: list[tuple[int, int]], sent: int
+        self, records: Sequence[Any], ticks: list[tuple[int, int]], sent: int
     ) -> list[tuple[int, Rejection]]:
         """Decoding has a fixed cost, so the events between all `ticks` are decoded together."""
         if not records:
             for _, until in ticks:
                 self._joiner.tick(self.kind, until)
             return []
-        offsets, times = records.offsets, records.times_us
-        frame, rejections = self._decoder.decode(records.values, offsets, times, self._source)
+        offsets = np.array([record.offset for record in records])
+        times = np.array([record.timestamp or 0 for record in records]).clip(0) * 1000
+        values = [record.value for record in records]
+        frame, rejections = self._decoder.decode(values, offsets, times, self._source)
         frame, strays = self._without_strays(frame)
         # Events that come with ticks are a log's, whose times hold as they do in a backtest.
         live_from = offsets[-1] + 1 if self.state.ticked else ticks[-1][0] if ticks else 0
