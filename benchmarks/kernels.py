@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from river import facto
 
-from agents.joining.text_hashes import murmur3, side_by_side
+from agents.joining.text_hashes import murmur3
 from benchmarks.backtests import (
     NOT_FEATURES,
     joined_rows,
@@ -68,7 +68,7 @@ def vowpal_wabbit(text, count, bits):
 def measure(folder, count):
     config = logs_in(folder, count, days=2)
     rows = joined_rows(config).collect()
-    codes = side_by_side([murmur3(column) for column in rows.select(pl.exclude(NOT_FEATURES))])
+    codes = np.column_stack([murmur3(column) for column in rows.select(pl.exclude(NOT_FEATURES))])
     labels, lines = rows["clicked"].to_numpy(), []
     for model in (KalmanLR(0), KalmanFM(0)):  # compiles
         ours(model, codes[:100], labels[:100], 20)

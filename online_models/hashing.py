@@ -27,7 +27,8 @@ def hash_texts(offsets: Array, data: Array, seed: int) -> Array:
     """The hash of each `data[offsets[i]:offsets[i + 1]]`."""
     hashes = np.empty(len(offsets) - 1, np.uint32)
     for i in range(len(hashes)):
-        at, end = np.uint64(offsets[i]), np.uint64(offsets[i + 1])
+        end = min(np.uint64(offsets[i + 1]), np.uint64(len(data)))  # numba checks no bounds
+        at = min(np.uint64(offsets[i]), end)
         length, h = _u32(end - at), _u32(seed)
         while at + _u32(4) <= end:
             h = _rotate(_u32(h ^ _scramble(_word(data, at, np.uint64(4)))), 13)

@@ -71,6 +71,23 @@ def unpack_tree(data: bytes) -> Any:
     )
 
 
+def order_of(times: Array, *tie_breakers: Array) -> Array:
+    """The stable order by time, then by each of the others.
+
+    Rows come nearly in order of time, which is quick to sort. So only ties are sorted by the rest.
+
+    >>> order_of(np.array([5, 5, 5, 2]), np.array([1, 0, 0, 9]), np.array([b"a", b"c", b"b", b"d"]))
+    array([3, 2, 1, 0])
+    """
+    order = np.argsort(times, kind="stable")
+    tied = np.zeros(len(order), np.bool_)
+    tied[1:] = np.diff(times[order]) == 0
+    tied[:-1] |= tied[1:]
+    rows = order[tied]
+    order[tied] = rows[np.lexsort([key[rows] for key in (*tie_breakers[::-1], times)])]
+    return order
+
+
 @dataclass(frozen=True)
 class Columns:
     """Base of a dataclass whose fields are all arrays with one row per item."""

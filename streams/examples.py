@@ -7,8 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from streams.columns import Array, Columns, pack
-from streams.reordering import interleave, order_of
+from streams.columns import Array, Columns, order_of, pack
 
 NEVER = -(2**62)
 """A clock before it has started."""
@@ -99,8 +98,7 @@ class Examples(Columns):
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """The rows of all parts, sorted."""
-        keys = ([vars(part)[name] for part in parts] for name in ("due", "fact", "key"))
-        return interleave(parts, order_of(*map(np.concatenate, keys)))
+        return cls.concat(parts).sorted()
 
     def sorted(self) -> Self:
         return self[order_of(self.due, self.fact, self.key)]

@@ -8,7 +8,7 @@ import polars as pl
 
 from agents.joining.goals import converts, is_browsing, is_refund
 from agents.joining.privacy import depersonalised
-from agents.joining.text_hashes import keys_of, murmur3, padded, side_by_side
+from agents.joining.text_hashes import keys_of, murmur3, padded
 from agents.joining.witness import persons_of
 from agents.plan import Plan
 from online_models.layout import CAMPAIGN, Layout, Source
@@ -166,7 +166,7 @@ def _encode_features(layout: Layout, frame: pl.DataFrame | None, count: int) -> 
         codes.append(
             _column(frame, feature_column(name), np.nan).astype(np.float32).view(np.uint32)
         )
-    return side_by_side(codes + second_hashes), np.stack(names, axis=1)
+    return np.stack(codes + second_hashes).T.copy(), np.stack(names, axis=1)
 
 
 def _hash_lists(lists: pl.Series | None, count: int, width: int) -> Array:

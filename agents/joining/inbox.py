@@ -6,9 +6,9 @@ import numpy as np
 
 from agents.joining.encoding import Events
 from state.store import Store
+from streams.columns import order_of
 from streams.durations import MINUTE
 from streams.examples import NEVER
-from streams.reordering import order_of
 
 _NEIGHBOURS, _LEAP = 3, 2 * MINUTE
 """No event moves the watermark further than the leap beyond any of the so many before it."""

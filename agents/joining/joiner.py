@@ -19,12 +19,11 @@ from agents.plan import Plan
 from state.migrations import STATE_FORMAT, upgrade_joiner
 from state.store import Store
 from streams.activity import Act, Activity, Credit
-from streams.columns import Array
+from streams.columns import Array, order_of
 from streams.durations import SECOND
 from streams.examples import NEVER, Examples, Fact, Parcel
 from streams.frames import Kind, LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
-from streams.reordering import order_of
 
 _PROGRESS = b"joiner/progress"
 

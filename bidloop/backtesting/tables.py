@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 from agents.learning.ledger import PREDICTIONS
 from agents.learning.steps import Entries, Work
 from online_models.snapshot import HEADS
-from streams.columns import Array
+from streams.columns import Array, order_of
 from streams.kernels import kernel
-from streams.reordering import order_of
 
 _ROW_GROUP = 1 << 17
 _UNORDERED = "id", "key"

@@ -4,9 +4,8 @@ import numpy as np
 import polars as pl
 
 from streams.columns import Array
-from streams.decoding.text_views import fill_from, text_at
-from streams.kernels import kernel
-from streams.raw_bytes import four_at
+from streams.frames import text_buffers
+from streams.kernels import kernel, step
 
 _u32 = np.uint32
 
@@ -29,19 +28,29 @@ def partition_of_hashes(hashes: Array, partitions: int) -> Array:
 
 def murmur2(ids: pl.Series) -> Array:
     """The hash of Kafka's default partitioner."""
-    return fill_from(ids, _murmur2, np.empty(len(ids), np.uint32))
+    hashes = np.empty(len(ids), np.uint32)
+    _murmur2(*text_buffers(ids), hashes)
+    return hashes
 
 
 @kernel
-def _murmur2(views: Array, buffers: Array, hashes: Array) -> None:
+def _murmur2(offsets: Array, data: Array, hashes: Array) -> None:
     m = _u32(0x5BD1E995)
     for row in range(len(hashes)):
-        at, size = text_at(views, buffers, row)
-        h, end = _u32(0x9747B28C ^ size), at + size
-        while at + 4 <= end:
-            word = _u32(_u32(four_at(at)) * m)
-            h, at = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m)), at + 4
-        if at < end:  # before a short text lies its length, so this read is safe
-            h = _u32((h ^ _u32(four_at(end - 4) >> 8 * (4 - (end - at)))) * m)
+        text = data[offsets[row] : offsets[row + 1]]  # a slice never reaches beyond the data
+        h, whole = _u32(0x9747B28C ^ len(text)), len(text) & ~3
+        for at in range(0, whole, 4):
+            word = _u32(_word(text, at, 4) * m)
+            h = _u32(_u32(h * m) ^ _u32((word ^ (word >> _u32(24))) * m))
+        if whole < len(text):
+            h = _u32((h ^ _word(text, whole, len(text) - whole)) * m)
         h = _u32((h ^ (h >> _u32(13))) * m)
         hashes[row] = h ^ (h >> _u32(15))
+
+
+@step
+def _word(text: Array, at: int, count: int) -> np.uint32:
+    word = _u32(0)
+    for byte in range(count):
+        word = _u32(word | (_u32(text[np.uint64(at + byte)]) << _u32(8 * byte)))
+    return word
