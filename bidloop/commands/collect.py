@@ -32,7 +32,7 @@ def command(config_path: Path, host: str, port: int, timeout: float, token_for: 
     """
     import asyncio
 
-    from bidloop.collector import TOKEN_VARIABLE, collector, listen, route_token
+    from bidloop.http.collecting import TOKEN_VARIABLE, collector, listen, route_token
     from bidloop.config import load_config
 
     secret = os.environ.get(TOKEN_VARIABLE, "")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from bidloop.server.settings import TOKEN_VARIABLE, ServerSettings
+from bidloop.http.scoring.settings import TOKEN_VARIABLE, ServerSettings
 from streams.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def command(source: Path, cache: Path | None, shard: str, **options: Any) -> Non
     settings = ServerSettings(token=os.environ.get(TOKEN_VARIABLE, "").strip() or None, **options)
 
     from bidloop.bidder import Model
-    from bidloop.server.workers import listen, serve
+    from bidloop.http.scoring.workers import listen, serve
     from streams.manifest import find_version
     from streams.pseudonyms import Pseudonyms
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request
-from bidloop.server.metrics import Metrics, shared_cells
+from bidloop.http.scoring.metrics import Metrics, shared_cells
 from tests.support.stages import backtest
 
 CONFIG = """

@@ -25,7 +25,7 @@ from click.testing import CliRunner
 
 import bidloop
 from bidloop.cli import cli
-from bidloop.collector import route_token
+from bidloop.http.collecting import route_token
 from bidloop.config import load_config
 from streams import openrtb
 from streams.decoding.codec import Decoder

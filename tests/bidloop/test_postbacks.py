@@ -8,9 +8,9 @@ from urllib.parse import parse_qsl
 import pytest
 
 from agents.joining.encoding import encode
-from bidloop.collector.bodies import Refused
-from bidloop.collector.intake import Intake
-from bidloop.collector.postbacks import Postbacks
+from bidloop.http.collecting.bodies import Refused
+from bidloop.http.collecting.intake import Intake
+from bidloop.http.collecting.postbacks import Postbacks
 from bidloop.config import parse_config
 from streams.decoding.codec import Decoder
 from streams.frames import Kind

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from bidloop.server import connection
+from bidloop.http.scoring import connection
 from tests.support.server import ThreadedServer
 
 BODY = b'{"rows": [{}]}'

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from bidloop.server.metrics import Metrics, shared_cells
-from bidloop.server.settings import ServerSettings
-from bidloop.server.workers import answer_until, listen
+from bidloop.http.scoring.metrics import Metrics, shared_cells
+from bidloop.http.scoring.settings import ServerSettings
+from bidloop.http.scoring.workers import answer_until, listen
 
 
 class Client:

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from bidloop.collector.routes import METRICS
+from bidloop.http.collecting.routes import METRICS
 
 MAX_CONNECTIONS = 2048
 _FILES_EACH = 4

@@ -10,10 +10,10 @@ from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.profiles import Profiles
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer
-from bidloop.server.batcher import Batcher, Job
-from bidloop.server.history import history_of_rows
-from bidloop.server.inference_protocol import MODEL_NAME, describe, read_inference
-from bidloop.server.messages import (
+from bidloop.http.scoring.batcher import Batcher, Job
+from bidloop.http.scoring.history import history_of_rows
+from bidloop.http.scoring.inference_protocol import MODEL_NAME, describe, read_inference
+from bidloop.http.scoring.messages import (
     Outputs,
     Refusal,
     Reply,
@@ -22,8 +22,8 @@ from bidloop.server.messages import (
     json_response,
     read_object,
 )
-from bidloop.server.metrics import Metrics
-from bidloop.server.settings import SHARED_BODIES, ServerSettings
+from bidloop.http.scoring.metrics import Metrics
+from bidloop.http.scoring.settings import SHARED_BODIES, ServerSettings
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 _PROMETHEUS = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"

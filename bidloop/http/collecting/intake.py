@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from bidloop.collector.bodies import Refused
+from bidloop.http.collecting.bodies import Refused
 from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.json_values import follow

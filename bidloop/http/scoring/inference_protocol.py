@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Array, Tensors
-from bidloop.server.messages import Outputs, Refusal, Request, Response, read_object
+from bidloop.http.scoring.messages import Outputs, Refusal, Request, Response, read_object
 from streams.manifest import Manifest
 
 MODEL_NAME = "bidloop"

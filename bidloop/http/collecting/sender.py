@@ -9,8 +9,8 @@ import kafka.errors
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
-from bidloop.collector.bodies import Refused
-from bidloop.collector.intake import Records
+from bidloop.http.collecting.bodies import Refused
+from bidloop.http.collecting.intake import Records
 from streams.errors import InputError
 from streams.frames import Kind
 from streams.kafka.settings import KafkaSettings

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from bidloop.collector.bodies import Refused
+from bidloop.http.collecting.bodies import Refused
 from streams.errors import InputError
 from streams.openrtb.billing import BILLING, open_notice
 from streams.sealing import Seal

@@ -13,8 +13,8 @@ from typing import cast
 
 import httptools
 
-from bidloop.server.messages import Refusal, Reply, Request, Response
-from bidloop.server.settings import ServerSettings
+from bidloop.http.scoring.messages import Refusal, Reply, Request, Response
+from bidloop.http.scoring.settings import ServerSettings
 
 MAX_HEAD_BYTES = 16 * 1024
 REQUEST_TIMEOUT_S = 10.0

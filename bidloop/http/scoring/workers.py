@@ -15,10 +15,10 @@ import uvloop
 
 from bidloop.bidder import Model
 from bidloop.bidder.profiles import Profiles
-from bidloop.server.connection import Connection
-from bidloop.server.metrics import Metrics, shared_cells
-from bidloop.server.routes import Routes
-from bidloop.server.settings import ServerSettings
+from bidloop.http.scoring.connection import Connection
+from bidloop.http.scoring.metrics import Metrics, shared_cells
+from bidloop.http.scoring.routes import Routes
+from bidloop.http.scoring.settings import ServerSettings
 from streams.errors import InputError
 
 _BACKLOG = 1024

@@ -8,12 +8,12 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from bidloop.collector.access import check_secret, check_token, read_billing
-from bidloop.collector.bodies import Refused, read_records
-from bidloop.collector.intake import Intake
-from bidloop.collector.metrics import Metrics
-from bidloop.collector.postbacks import Postbacks
-from bidloop.collector.sender import Sender
+from bidloop.http.collecting.access import check_secret, check_token, read_billing
+from bidloop.http.collecting.bodies import Refused, read_records
+from bidloop.http.collecting.intake import Intake
+from bidloop.http.collecting.metrics import Metrics
+from bidloop.http.collecting.postbacks import Postbacks
+from bidloop.http.collecting.sender import Sender
 from bidloop.config import Config
 from streams.decoding.presets import PRESETS
 from streams.frames import Kind

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from bidloop.collector.intake import Intake, Records
+from bidloop.http.collecting.intake import Intake, Records
 from bidloop.config import Config
 from streams.decoding.cells import NO_VALUE
 from streams.decoding.json_values import follow

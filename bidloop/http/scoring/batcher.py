@@ -16,9 +16,9 @@ import numpy as np
 
 from bidloop.bidder.scoring.rows import Row, RowError, Tensors
 from bidloop.bidder.scoring.scorer import Scorer
-from bidloop.server.messages import Outputs, Refusal, Reply, Response
-from bidloop.server.metrics import Metrics
-from bidloop.server.settings import ServerSettings
+from bidloop.http.scoring.messages import Outputs, Refusal, Reply, Response
+from bidloop.http.scoring.metrics import Metrics
+from bidloop.http.scoring.settings import ServerSettings
 
 # Larger batches are no cheaper by the row, and would keep the sockets unread for longer.
 ROWS_PER_TURN = 256
