@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import partial
 from pathlib import Path
 
 import click
@@ -32,8 +31,9 @@ def command(config_path: Path, host: str, port: int, timeout: float, token_for: 
     """
     import asyncio
 
-    from bidloop.http.collecting import TOKEN_VARIABLE, collector, listen, route_token
     from bidloop.config import load_config
+    from bidloop.http.collecting import TOKEN_VARIABLE, collect, collector, route_token
+    from bidloop.http.listening import listen
 
     secret = os.environ.get(TOKEN_VARIABLE, "")
     if token_for:
@@ -41,8 +41,9 @@ def command(config_path: Path, host: str, port: int, timeout: float, token_for: 
         return
     app = collector(load_config(config_path), secret, timeout)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    # These would repeat each failure to connect, or quote a malformed request with its token.
+    # These would repeat each failure to connect, or quote a request with its token.
     for name in ("aiokafka", "kafka", "aiohttp.server"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    started = partial(click.echo, f"Collecting on http://{host}:{port}", err=True)
-    asyncio.run(listen(app, host, port, timeout + 1, started))
+    with listen(host, port) as listener:
+        click.echo(f"Collecting on http://{host}:{port}", err=True)
+        asyncio.run(collect(app, listener, timeout + 1))

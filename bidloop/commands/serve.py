@@ -46,7 +46,8 @@ def command(source: Path, cache: Path | None, shard: str, **options: Any) -> Non
     settings = ServerSettings(token=os.environ.get(TOKEN_VARIABLE, "").strip() or None, **options)
 
     from bidloop.bidder import Model
-    from bidloop.http.scoring.workers import listen, serve
+    from bidloop.http.listening import listen
+    from bidloop.http.scoring.workers import serve
     from streams.manifest import find_version
     from streams.pseudonyms import Pseudonyms
 
@@ -68,7 +69,7 @@ def command(source: Path, cache: Path | None, shard: str, **options: Any) -> Non
             open_profiles = partial(_follow_profiles, kafka, int(share[1]), int(share[2]))
     if int(share[2]) > 1 and not open_profiles:
         raise InputError("--shard needs a config with a [history] table.")
-    with listen(settings) as listener:
+    with listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         click.echo(f"Listening on http://{host}:{listener.getsockname()[1]}", err=True)
         serve(open_model, settings, listener, open_profiles)

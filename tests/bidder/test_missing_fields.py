@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request
-from bidloop.http.scoring.metrics import Metrics, shared_cells
+from bidloop.http.scoring.metrics import Metrics
 from tests.support.stages import backtest
 
 CONFIG = """
@@ -47,7 +47,7 @@ def test_lacking_and_misspelt_fields_are_counted_and_named_once(folder, caplog):
     assert model.missing_fields == {"site": 2, "floor": 2, "deal": 2}
     assert len(caplog.records) == 3
     assert 'lacks "site"' in caplog.text and "'Deals' and not \"deal\"" in caplog.text
-    metrics = Metrics(shared_cells(1), 0)
+    metrics = Metrics()
     metrics.note_model(model)
     assert b"bidloop_serve_missing_fields_total 6.0" in metrics.render()
 

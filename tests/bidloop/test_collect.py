@@ -25,8 +25,8 @@ from click.testing import CliRunner
 
 import bidloop
 from bidloop.cli import cli
-from bidloop.http.collecting import route_token
 from bidloop.config import load_config
+from bidloop.http.collecting import route_token
 from streams import openrtb
 from streams.decoding.codec import Decoder
 from streams.errors import InputError

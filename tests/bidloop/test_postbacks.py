@@ -8,10 +8,10 @@ from urllib.parse import parse_qsl
 import pytest
 
 from agents.joining.encoding import encode
-from bidloop.http.collecting.bodies import Refused
+from bidloop.config import parse_config
+from bidloop.http.answers import Refusal
 from bidloop.http.collecting.intake import Intake
 from bidloop.http.collecting.postbacks import Postbacks
-from bidloop.config import parse_config
 from streams.decoding.codec import Decoder
 from streams.frames import Kind
 from tests.support.logs import filled, micros
@@ -98,7 +98,7 @@ def test_a_vendors_route_follows_the_table_where_it_fits(preset, table, query, e
 
 def test_a_postback_without_an_id_is_told_the_configs_column():
     config = config_of(f'preset = "adjust"\n{CENTS}')
-    with pytest.raises(Refused, match='"sub" holds no id'):
+    with pytest.raises(Refusal, match='"sub" holds no id'):
         taken(Postbacks(config, "adjust", pytest.fail), config, ADJUST)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import bidloop.http.scoring
+import bidloop.http
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.http.scoring.settings import ServerSettings
@@ -71,7 +71,10 @@ def test_a_shared_value_is_limited_by_the_rows_that_it_is_copied_to(model):
 
 
 def test_every_status_that_the_server_gives_is_counted(server):
-    source = "".join(path.read_text() for path in Path(bidloop.http.scoring.__file__).parent.glob("*.py"))
+    folder = Path(bidloop.http.__file__).parent
+    source = "".join(
+        path.read_text() for path in [*folder.glob("*.py"), *folder.glob("scoring/*.py")]
+    )
     given = set(re.findall(r"Refusal\(\s*(\d+)", source))
     assert "421" in given
     assert {f"responses_total {status}" for status in given} <= server.metrics().keys()

@@ -12,9 +12,10 @@ from contextlib import contextmanager
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from bidloop.http.scoring.metrics import Metrics, shared_cells
+from bidloop.http.listening import listen
+from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import ServerSettings
-from bidloop.http.scoring.workers import answer_until, listen
+from bidloop.http.scoring.workers import answer_until
 
 
 class Client:
@@ -57,10 +58,10 @@ def read_answer(connection):
 class ThreadedServer(Client):
     def __init__(self, model, **settings):
         settings = ServerSettings(**{"port": 0, "deadline_ms": 60_000, **settings})
-        listener, self._stopping = listen(settings), asyncio.Event()
+        listener, self._stopping = listen(settings.host, settings.port), asyncio.Event()
         super().__init__(listener.getsockname()[1])
         self._loop = uvloop.new_event_loop()
-        work = answer_until(self._stopping, model, settings, listener, Metrics(shared_cells(1), 0))
+        work = answer_until(self._stopping, model, settings, listener, Metrics())
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=(work,))
 
     @contextmanager
@@ -74,12 +75,15 @@ class ThreadedServer(Client):
         finally:
             released.set()
 
+    def stop(self):
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
     def __enter__(self):
         self._thread.start()
         return self
 
     def __exit__(self, *_):
-        self._loop.call_soon_threadsafe(self._stopping.set)
+        self.stop()
         self._thread.join()
         self._loop.close()
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from aiohttp import web
 
-from bidloop.http.collecting.bodies import Refused
+from bidloop.http.limits import SHORTEST_TOKEN
+from bidloop.http.tokens import bearer_token, is_same, unauthorized
 from streams.errors import InputError
 from streams.openrtb.billing import BILLING, open_notice
 from streams.sealing import Seal
 
 TOKEN_VARIABLE = "BIDLOOP_COLLECT_TOKEN"
-SHORTEST_TOKEN = 16
 
 
 def check_secret(secret: str) -> None:
@@ -30,14 +30,13 @@ def route_token(secret: str, route: str) -> str:
 
 
 def check_token(request: web.Request, secret: str) -> None:
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    in_header = scheme.lower() == "bearer"
-    shown = bearer.strip() if in_header else request.query.get("token", "")
-    is_secret = _same(shown, secret)
-    if is_secret and not in_header:
-        raise Refused(401, "a URL takes the route's own token, from bidloop collect --token-for")
-    if not (is_secret or _same(shown, route_token(secret, request.path))):
-        raise Refused(401, "the token is missing or wrong")
+    bearer = bearer_token(request)
+    shown = request.query.get("token", "") if bearer is None else bearer
+    is_secret = is_same(shown, secret)
+    if is_secret and bearer is None:
+        raise unauthorized("a URL takes the route's own token, from bidloop collect --token-for")
+    if not (is_secret or is_same(shown, route_token(secret, request.path))):
+        raise unauthorized("the token is missing or wrong")
 
 
 def read_billing(request: web.Request, secret: str) -> dict[str, Any]:
@@ -45,12 +44,8 @@ def read_billing(request: web.Request, secret: str) -> dict[str, Any]:
     try:
         notice = open_notice(Seal(secret, BILLING), request.query.get("notice", ""))
     except PermissionError as error:
-        raise Refused(401, str(error)) from None
+        raise unauthorized(str(error)) from None
     record = notice["event"] | {key: request.query.get(key) for key in ("price", "currency")}
     with suppress(TypeError, ValueError):
         record["price"] = float(record["price"]) * notice["quantity"]
     return {**record, "price": "AUDIT"} if notice["test"] else record
-
-
-def _same(one: str, other: str) -> bool:
-    return hmac.compare_digest(one.encode(errors="replace"), other.encode(errors="replace"))

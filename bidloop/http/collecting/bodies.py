@@ -6,16 +6,12 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
+from bidloop.http.answers import Refusal
+from bidloop.http.bodies import read_body, too_large
 from streams.decoding.json_values import decode_object
 from streams.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 
 MAX_RECORDS = 1000
-
-
-class Refused(Exception):
-    def __init__(self, status: int, problem: str) -> None:
-        super().__init__(problem)
-        self.status = status
 
 
 async def read_records(request: web.Request) -> list[dict[str, Any]]:
@@ -30,35 +26,31 @@ async def read_records(request: web.Request) -> list[dict[str, Any]]:
             return [shared | _form(text.decode())]
         records = _json(text)
     except UnicodeError:
-        raise Refused(400, "the request is not UTF-8") from None
+        raise Refusal(400, "the request is not UTF-8") from None
     except ValueError as error:
-        raise Refused(400, str(error)) from None
+        raise Refusal(400, str(error)) from None
     return [shared | record for record in records]
 
 
 async def _body(request: web.Request) -> bytes:
-    too_large = Refused(413, f"the body is larger than {MAX_RECORD_BYTES >> 20} MiB")
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
-        raise Refused(415, "the body may be gzipped, or not encoded at all")
-    if (request.content_length or 0) > MAX_RECORD_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.content.iter_any():
-        body += chunk
-        if len(body) > MAX_RECORD_BYTES:
-            raise too_large
-    if encoding == "identity":
-        return bytes(body)
+        raise Refusal(415, "the body may be gzipped, or not encoded at all")
+    body = await read_body(request)
+    return _unzipped(body) if encoding == "gzip" else body
+
+
+def _unzipped(body: bytes) -> bytes:
+    """The limit holds before the memory is taken."""
     unzip = zlib.decompressobj(zlib.MAX_WBITS | 16)
     try:
         plain = unzip.decompress(body, MAX_RECORD_BYTES + 1)
     except zlib.error:
         plain = b""
     if len(plain) > MAX_RECORD_BYTES:
-        raise too_large
+        raise too_large(MAX_RECORD_BYTES)
     if not unzip.eof or unzip.unused_data:
-        raise Refused(400, "the body is not one whole gzip stream")
+        raise Refusal(400, "the body is not one whole gzip stream")
     return plain
 
 
@@ -74,7 +66,7 @@ def _form(text: str) -> dict[str, Any]:
 
 
 def _json(text: bytes) -> list[dict[str, Any]]:
-    too_many = Refused(413, f"a request may hold {MAX_RECORDS:,} records")
+    too_many = Refusal(413, f"a request may hold {MAX_RECORDS:,} records")
     lines = text.splitlines()
     if text.startswith(b"["):
         records: list[Any] = decode_object(b'{"":%b}' % text)[""]

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from bidloop.http.collecting.bodies import Refused
+from bidloop.http.answers import Refusal
 from streams.decoding.cells import NO_VALUE
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.json_values import follow
@@ -62,7 +62,7 @@ class Intake:
             return record.get(column) is None and follow(record, column) is None
 
         for needed in filter(lacks, () if "bidloop" in record else layout.source.only):
-            raise Refused(400, f'"{needed}" is missing, which tells what the record is')
+            raise Refusal(400, f'"{needed}" is missing, which tells what the record is')
         column = layout.columns.get("time", "time")
         renamed = {*layout.id, column} - {"id", "time"}
         if "bidloop" in record or (not lacks("id") and all(map(lacks, renamed))):
@@ -104,7 +104,7 @@ class Intake:
         outcomes: list[Records | Exception] = list(taken)
         for position, problem in sorted(problems, reverse=True):
             request, number = owners[position]
-            outcomes[request] = Refused(400, f"record {number + 1}: {problem}")
+            outcomes[request] = Refusal(400, f"record {number + 1}: {problem}")
         return outcomes
 
 

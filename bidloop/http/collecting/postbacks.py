@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from bidloop.http.collecting.intake import Intake, Records
 from bidloop.config import Config
+from bidloop.http.collecting.intake import Intake, Records
 from streams.decoding.cells import NO_VALUE
 from streams.decoding.json_values import follow
 from streams.frames import Kind

@@ -8,20 +8,23 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from bidloop.config import Config
+from bidloop.http.answers import Refusal, json_response
 from bidloop.http.collecting.access import check_secret, check_token, read_billing
-from bidloop.http.collecting.bodies import Refused, read_records
+from bidloop.http.collecting.bodies import read_records
 from bidloop.http.collecting.intake import Intake
 from bidloop.http.collecting.metrics import Metrics
 from bidloop.http.collecting.postbacks import Postbacks
 from bidloop.http.collecting.sender import Sender
-from bidloop.config import Config
 from streams.decoding.presets import PRESETS
 from streams.frames import Kind
+from streams.limits import MAX_RECORD_BYTES
 from streams.source_tables import Impressions
 
 MAX_REQUESTS = 256
 """Requests in progress at once."""
-BODY_SECONDS = 10
+UNKNOWN_ROUTE = "another path"  # a stranger's path is never quoted
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _BILLING = "/openrtb/billing"
 METRICS = web.AppKey("metrics", Metrics)
 
@@ -39,15 +42,12 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
             check_token(request, token)
             records = []
         if places.locked():
-            raise Refused(503, "too many requests are in progress. Send it again")
+            raise Refusal(503, "too many requests are in progress. Send it again")
         async with places:
-            try:
-                records = records or await asyncio.wait_for(read_records(request), BODY_SECONDS)
-            except TimeoutError:
-                raise Refused(408, f"the body took over {BODY_SECONDS} seconds") from None
+            records = records or await read_records(request)
             if events := await intake.take(records):
                 await sender.send(intake.kind, events)
-        return _answer(200, written=len(events), skipped=len(records) - len(events))
+        return json_response({"written": len(events), "skipped": len(records) - len(events)})
 
     async def counts(request: web.Request) -> web.Response:
         check_token(request, token)
@@ -55,7 +55,7 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
 
     async def health(_: web.Request) -> web.Response:
         ready = await sender.is_ready()
-        return _answer(200 if ready else 503, kafka=ready)
+        return json_response({"kafka": ready}, 200 if ready else 503)
 
     async def connection(_: web.Application) -> AsyncIterator[None]:
         connecting = asyncio.create_task(sender.connect())
@@ -65,8 +65,7 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
             await connecting
         await sender.close()
 
-    # Bodies are unzipped by hand, so that the limit holds before the memory is taken.
-    app = web.Application(middlewares=[_counted], handler_args={"auto_decompress": False})
+    app = web.Application(middlewares=[_counted], client_max_size=MAX_RECORD_BYTES)
     app[METRICS] = metrics
     for path, intake in _intakes(config, metrics):
         for method in ("GET", "POST"):
@@ -80,20 +79,24 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
 @web.middleware
 async def _counted(request: web.Request, handler: Handler) -> web.StreamResponse:
     known = request.match_info.route.resource
-    route = known.canonical if known else "another path"  # a stranger's path is never quoted
+    route = known.canonical if known else UNKNOWN_ROUTE
     count = partial(request.app[METRICS].count_response, route)
     try:
         response = await handler(request)
-    except Refused as refusal:
+    except Refusal as refusal:
         count(refusal.status, str(refusal))
-        return _answer(refusal.status, error=str(refusal))
+        response = refusal.response()
     except web.HTTPException as error:
         count(error.status, error.reason)
         raise
     except Exception as error:  # its text could quote the request
         count(500, type(error).__name__)
         raise
-    count(response.status)
+    else:
+        count(response.status)
+    response.headers.update(_HEADERS)
+    if response.status == 503:
+        response.headers["Retry-After"] = "5"
     return response
 
 
@@ -115,9 +118,3 @@ def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, Intake | P
     for name, preset in PRESETS.items():
         if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
             yield f"/{name}", Postbacks(config, name, partial(metrics.count_lost_value, f"/{name}"))
-
-
-def _answer(status: int, **content: object) -> web.Response:
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    headers |= {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(status, {})
-    return web.json_response(content, status=status, headers=headers)

@@ -9,7 +9,7 @@ import kafka.errors
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
-from bidloop.http.collecting.bodies import Refused
+from bidloop.http.answers import Refusal
 from bidloop.http.collecting.intake import Records
 from streams.errors import InputError
 from streams.frames import Kind
@@ -61,7 +61,7 @@ class Sender:
                 # Shielded, since other requests may wait for the same batch.
                 await asyncio.shield(asyncio.gather(*sent))
         except (KafkaError, TimeoutError):
-            raise Refused(503, "Kafka has not confirmed the write. Send it again") from None
+            raise Refusal(503, "Kafka has not confirmed the write. Send it again") from None
 
     async def is_ready(self) -> bool:
         with suppress(KafkaError, TimeoutError):

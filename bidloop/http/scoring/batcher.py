@@ -7,24 +7,26 @@ request goes at once, and batches grow only as fast as requests pile up.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from aiohttp import web
 
 from bidloop.bidder.scoring.rows import Row, RowError, Tensors
 from bidloop.bidder.scoring.scorer import Scorer
-from bidloop.http.scoring.messages import Outputs, Refusal, Reply, Response
+from bidloop.http.answers import Refusal
+from bidloop.http.scoring.messages import Outputs
 from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import ServerSettings
 
 # Larger batches are no cheaper by the row, and would keep the sockets unread for longer.
 ROWS_PER_TURN = 256
 
-_TOO_LATE = Refusal(504, "the deadline passed before the request could be scored").response
-_FAILED = Refusal(500, "scoring failed. The server's log says why").response
+_TOO_LATE = Refusal(504, "the deadline passed before the request could be scored")
+_FAILED = Refusal(500, "scoring failed. The server's log says why")
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +39,12 @@ class Job:
     """Rows are cheaper to encode together, so that is left until their batch is known."""
     rows: int
     deadline: float
-    render: Callable[[int, Outputs], Response]
-    reply: Reply
+    render: Callable[[int, Outputs], web.Response]
+    answer: asyncio.Future[web.Response] = field(default_factory=asyncio.Future)
+
+    def reply(self, response: web.Response) -> None:
+        if not self.answer.cancelled():  # as it is when the server stops before its turn
+            self.answer.set_result(response)
 
 
 class Batcher:
@@ -52,10 +58,11 @@ class Batcher:
     def full(self) -> bool:
         return self._rows >= self._settings.queue_rows
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job) -> Awaitable[web.Response]:
         self._jobs.append(job)
         self._rows += job.rows or 1
         self._schedule()
+        return job.answer
 
     def _schedule(self) -> None:
         if self._jobs and not self._scheduled:
@@ -70,7 +77,7 @@ class Batcher:
             job = self._jobs.popleft()
             self._rows -= job.rows or 1
             if job.deadline < now:
-                job.reply(_TOO_LATE)
+                job.reply(_TOO_LATE.response())
             else:
                 batch.append(job)
                 rows += job.rows or 1
@@ -93,14 +100,14 @@ class Batcher:
                 self._answer(jobs[: len(jobs) // 2])
                 self._answer(jobs[len(jobs) // 2 :])
                 return
-            responses = [Refusal(400, str(error)).response]
+            responses = [Refusal(400, str(error)).response()]
         except Exception:  # every request must get an answer
             _log.exception("Version %d failed to score", jobs[0].scorer.manifest.version)
-            responses = [_FAILED] * len(jobs)
+            responses = [_FAILED.response() for _ in jobs]
         for job, response in zip(jobs, responses, strict=True):
             job.reply(response)
 
-    def _score(self, jobs: list[Job]) -> list[Response]:
+    def _score(self, jobs: list[Job]) -> list[web.Response]:
         """The jobs hold either all rows or all tensors."""
         scorer, parts = jobs[0].scorer, list[Any](job.inputs for job in jobs)
         if isinstance(parts[0], list):

@@ -6,7 +6,7 @@ from typing import Any
 from bidloop.bidder.profile import Profile
 from bidloop.bidder.profiles import Profiles, WrongShardError
 from bidloop.bidder.scoring.rows import Row, seconds_of, text_for
-from bidloop.http.scoring.messages import Refusal
+from bidloop.http.answers import Refusal
 
 
 def history_of_rows(profiles: Profiles, rows: list[Any], shared: Row) -> list[dict[str, Any]]:

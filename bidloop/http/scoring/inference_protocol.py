@@ -1,19 +1,22 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with its binary tensor extension."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from aiohttp import web
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Array, Tensors
-from bidloop.http.scoring.messages import Outputs, Refusal, Request, Response, read_object
+from bidloop.http.answers import Refusal
+from bidloop.http.scoring.messages import Outputs, read_object
 from streams.manifest import Manifest
 
 MODEL_NAME = "bidloop"
 
-_JSON_LENGTH = b"inference-header-content-length"
+_JSON_LENGTH = "Inference-Header-Content-Length"
 _DATATYPES = {"categorical": "BYTES", "numeric": "FP32", "time": "INT64"}
 _DTYPES = {"BYTES": "O", "FP32": "<f4", "INT64": "<i8"}
 _CELLS: dict[str, Any] = {"BYTES": list[str], "FP32": list[float | None], "INT64": list[int]}
@@ -60,7 +63,7 @@ class Inference:
     as_binary: dict[str, bool]
     """For each output that is wanted."""
 
-    def render(self, version: int, scores: Outputs) -> Response:
+    def render(self, version: int, scores: Outputs) -> web.Response:
         outputs, tail = [], []
         for name, as_binary in self.as_binary.items():
             output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": [self.rows]}
@@ -74,9 +77,9 @@ class Inference:
         named = {} if self.id is None else {"id": self.id}
         head = msgspec.json.encode({**answer, **named, "outputs": outputs})
         if not tail:
-            return Response(200, head)
-        headers = b"content-type: application/octet-stream\r\n%b: %d\r\n"
-        return Response(200, b"".join([head, *tail]), headers % (_JSON_LENGTH, len(head)))
+            return web.Response(body=head, content_type="application/json")
+        headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(head))}
+        return web.Response(body=b"".join([head, *tail]), headers=headers)
 
 
 def describe(manifest: Manifest) -> dict[str, Any]:
@@ -95,16 +98,16 @@ def describe(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def read_inference(request: Request, manifest: Manifest) -> Inference:
-    length = request.headers.get(_JSON_LENGTH, b"%d" % len(request.body)).strip()
-    if not (length.isdigit() and len(length) < 20 and int(length) <= len(request.body)):
-        raise Refusal(400, "Inference-Header-Content-Length does not fit the body")
+def read_inference(data: bytes, headers: Mapping[str, str], manifest: Manifest) -> Inference:
+    length = headers.get(_JSON_LENGTH, str(len(data))).strip()
+    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(data)):
+        raise Refusal(400, f"{_JSON_LENGTH} does not fit the body")
     try:
-        body = msgspec.convert(read_object(request.body[: int(length)]), _Body)
+        body = msgspec.convert(read_object(data[: int(length)]), _Body)
         (body.id or "").encode()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(400, f"this is not an inference request: {error}") from None
-    tensors, rows = _read_inputs(body.inputs, request.body[int(length) :], manifest)
+    tensors, rows = _read_inputs(body.inputs, data[int(length) :], manifest)
     parameters = body.parameters or _Parameters()
     as_binary = {}
     for output in body.outputs or map(_Output, manifest.outputs):

@@ -1,34 +1,31 @@
 """What the server answers, path by path."""
 
-import hmac
 import logging
 import re
 from functools import partial
 from importlib.metadata import version
+from time import monotonic
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.profiles import Profiles
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop.http.answers import Refusal, json_response
+from bidloop.http.bodies import read_body
+from bidloop.http.connections import connection_of
 from bidloop.http.scoring.batcher import Batcher, Job
 from bidloop.http.scoring.history import history_of_rows
 from bidloop.http.scoring.inference_protocol import MODEL_NAME, describe, read_inference
-from bidloop.http.scoring.messages import (
-    Outputs,
-    Refusal,
-    Reply,
-    Request,
-    Response,
-    json_response,
-    read_object,
-)
+from bidloop.http.scoring.messages import Outputs, read_object
 from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import SHARED_BODIES, ServerSettings
+from bidloop.http.tokens import bearer_token, is_same, unauthorized
 
-_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
-_PROMETHEUS = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
-_OVERLOADED = Refusal(429, "the queue is full. Bid without the model, or try again").response
-_FAILED = Refusal(500, "the request failed. The server's log says why").response
+_LIVE, _READY = "/v2/health/live", "/v2/health/ready"
+_PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 _log = logging.getLogger(__name__)
 
@@ -44,126 +41,149 @@ class Routes:
         self._profiles = profiles
         self._model, self._settings, self._metrics = model, settings, metrics
         self._batcher = Batcher(settings, metrics)
-        self._token = settings.token.encode() if settings.token else None
 
-    def handle(self, request: Request, reply: Reply) -> None:
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._answer], client_max_size=self._settings.max_bytes)
+        app.router.add_post("/score", self._score)
+        for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            app.router.add_post(f"{path}/infer", self._infer)
+            app.router.add_get(f"{path}/ready", self._model_ready)
+            app.router.add_get(path, self._describe_model)
+        for path in ("/v2", "/v2/"):
+            app.router.add_get(path, _describe_server)
+        app.router.add_route("*", _LIVE, _live)
+        app.router.add_route("*", _READY, self._ready)
+        app.router.add_get("/manifest", self._manifest)
+        app.router.add_get("/metrics", self._report)
+        return app
+
+    @web.middleware
+    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            outcome = self._route(request, reply)
-        except Refusal as refusal:
-            outcome = refusal.response
-        except RowError as error:
-            outcome = Refusal(400, str(error)).response
-        except NoVersionError as error:
-            outcome = Refusal(503, str(error)).response
-        except Exception:  # every request must get an answer
-            _log.exception("A request failed")
-            outcome = _FAILED
-        if isinstance(outcome, Job):
-            self._batcher.submit(outcome)
-        else:
-            reply(outcome)
+            self._check_token(request)
+            response = await handler(request)
+        except Exception as error:  # every request must get an answer
+            response = _refusal_for(error).response()
+        self._metrics.count_response(response.status)
+        if response.status == 200:
+            self._metrics.note_delay(monotonic() - connection_of(request).received_at)
+        return response
 
-    def _route(self, request: Request, reply: Reply) -> Response | Job:
-        path = request.path.partition(b"?")[0].decode("latin-1")
-        if path == "/v2/health/live":
-            return json_response({"live": True})
-        if path == "/v2/health/ready":
-            self._metrics.note_model(self._model)
-            ready = self._metrics.all_ready() and (not self._profiles or self._profiles.ready)
-            return json_response({"ready": ready}, 200 if ready else 503)
-        self._check_token(request)
-        if path == "/score":
-            return self._turn_away(request) or self._read_plain(request, reply)
-        if found := _MODEL_PATH.fullmatch(path):
-            scorer = self._scorer_named(found[1], found[2])
-            if found[3] == "/infer":
-                return self._turn_away(request) or self._read_tensors(request, reply, scorer)
-            readiness = {"name": MODEL_NAME, "ready": True}
-            return _got(
-                request, json_response(readiness if found[3] else describe(scorer.manifest))
-            )
-        if path in ("/v2", "/v2/"):
-            about = {"name": "bidloop", "version": version("bidloop")}
-            return _got(request, json_response({**about, "extensions": ["binary_tensor_data"]}))
-        if path == "/manifest":
-            return _got(request, Response(200, self._model.manifest.model_dump_json().encode()))
-        if path == "/metrics":
-            self._metrics.note_model(self._model)
-            return _got(request, Response(200, self._metrics.render(), _PROMETHEUS))
-        raise Refusal(404, f"no such path. POST to /score or /v2/models/{MODEL_NAME}/infer")
+    def _check_token(self, request: web.Request) -> None:
+        token = self._settings.token
+        if not token or request.path in (_LIVE, _READY):
+            return
+        if not is_same(bearer_token(request) or "", token):
+            raise unauthorized('send the token as "Authorization: Bearer TOKEN"')
 
-    def _check_token(self, request: Request) -> None:
-        if self._token:
-            scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
-            if not (
-                hmac.compare_digest(token.strip(), self._token) and scheme.lower() == b"bearer"
-            ):
-                challenge = b"www-authenticate: Bearer\r\n"
-                raise Refusal(401, 'send the token as "Authorization: Bearer TOKEN"', challenge)
-
-    def _scorer_named(self, name: str, number: str | None) -> Scorer:
-        if name != MODEL_NAME:
-            raise Refusal(404, f'the only model is "{MODEL_NAME}"')
-        scorer = self._model.scorer
-        if number not in (None, str(scorer.manifest.version)):
-            raise Refusal(404, f"the version in service is {scorer.manifest.version}")
-        return scorer
-
-    def _turn_away(self, request: Request) -> Response | None:
-        """Before the body is decoded, so that a refusal costs far less than an answer."""
-        if request.method != b"POST":
-            raise Refusal(405, "use POST", b"allow: POST\r\n")
-        if request.headers.get(b"content-encoding", b"identity") != b"identity":
-            raise Refusal(415, "send the body uncompressed")
-        return _OVERLOADED if self._batcher.full else None
-
-    def _read_plain(self, request: Request, reply: Reply) -> Job:
-        scorer, body = self._model.scorer, read_object(request.body)
-        rows, shared = body.pop("rows", None), body.pop("shared", {})
-        if body or not isinstance(rows, list) or not isinstance(shared, dict):
+    async def _score(self, request: web.Request) -> web.Response:
+        body = await self._admit(request)
+        scorer, content = self._model.scorer, read_object(body)
+        rows, shared = content.pop("rows", None), content.pop("shared", {})
+        if content or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
-        self._check_shared(request, shared, len(rows))
+        self._check_shared(body, shared, len(rows))
         render = _render_plain
         if self._profiles:
             history = history_of_rows(self._profiles, rows, shared)
             rows = [own | row for own, row in zip(history, rows, strict=True)]
             render = partial(_render_plain, history=history)
         inputs = scorer.encoder.encode(rows, shared) if shared else rows
-        return Job(scorer, inputs, len(rows), self._deadline(request), render, reply)
+        job = Job(scorer, inputs, len(rows), self._deadline(request), render)
+        return await self._batcher.submit(job)
 
-    def _read_tensors(self, request: Request, reply: Reply, scorer: Scorer) -> Job:
-        asked = read_inference(request, scorer.manifest)
+    async def _infer(self, request: web.Request) -> web.Response:
+        body, scorer = await self._admit(request), self._scorer_named(request)
+        asked = read_inference(body, request.headers, scorer.manifest)
         self._check_rows(asked.rows)
         deadline = self._deadline(request, asked.timeout_ms)
-        return Job(scorer, asked.tensors, asked.rows, deadline, asked.render, reply)
+        job = Job(scorer, asked.tensors, asked.rows, deadline, asked.render)
+        return await self._batcher.submit(job)
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        self._metrics.note_model(self._model)
+        ready = self._metrics.all_ready() and (not self._profiles or self._profiles.ready)
+        return json_response({"ready": ready}, 200 if ready else 503)
+
+    async def _model_ready(self, request: web.Request) -> web.Response:
+        self._scorer_named(request)
+        return json_response({"name": MODEL_NAME, "ready": True})
+
+    async def _describe_model(self, request: web.Request) -> web.Response:
+        return json_response(describe(self._scorer_named(request).manifest))
+
+    async def _manifest(self, _: web.Request) -> web.Response:
+        body = self._model.manifest.model_dump_json().encode()
+        return web.Response(body=body, content_type="application/json")
+
+    async def _report(self, _: web.Request) -> web.Response:
+        self._metrics.note_model(self._model)
+        return web.Response(body=self._metrics.render(), headers=_PROMETHEUS)
+
+    def _scorer_named(self, request: web.Request) -> Scorer:
+        if request.match_info["name"] != MODEL_NAME:
+            raise Refusal(404, f'the only model is "{MODEL_NAME}"')
+        scorer = self._model.scorer
+        if request.match_info.get("version") not in (None, str(scorer.manifest.version)):
+            raise Refusal(404, f"the version in service is {scorer.manifest.version}")
+        return scorer
+
+    async def _admit(self, request: web.Request) -> bytes:
+        """The body, not yet decoded, so that a refusal costs far less than an answer."""
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise Refusal(415, "send the body uncompressed")
+        body = await read_body(request)
+        if self._batcher.full:
+            raise Refusal(429, "the queue is full. Bid without the model, or try again")
+        return body
 
     def _check_rows(self, rows: int) -> None:
         if rows > self._settings.max_rows:
             raise Refusal(413, f"a request may have {self._settings.max_rows} rows, not {rows}")
 
-    def _check_shared(self, request: Request, shared: Row, rows: int) -> None:
+    def _check_shared(self, body: bytes, shared: Row, rows: int) -> None:
         """The model gets a copy for each row."""
         most = SHARED_BODIES * self._settings.max_bytes
-        if len(request.body) * rows > most and len(str(shared)) * rows > most:
+        if len(body) * rows > most and len(str(shared)) * rows > most:
             raise Refusal(
                 413, f'"shared", once for each row, may come to {most} bytes. Send fewer rows'
             )
 
-    def _deadline(self, request: Request, timeout_ms: float | None = None) -> float:
-        if (header := request.headers.get(b"deadline-ms")) is not None:
-            if not re.fullmatch(rb"\d{1,9}(\.\d+)?\s*", header):
+    def _deadline(self, request: web.Request, timeout_ms: float | None = None) -> float:
+        if (header := request.headers.get("Deadline-Ms")) is not None:
+            if not re.fullmatch(r"\d{1,9}(\.\d+)?\s*", header, re.ASCII):
                 raise Refusal(400, "Deadline-Ms takes a number of milliseconds")
             timeout_ms = float(header)
         limit_ms = self._settings.deadline_ms if timeout_ms is None else timeout_ms
-        return request.arrived + limit_ms / 1000
+        return connection_of(request).received_at + limit_ms / 1000
 
 
-def _got(request: Request, response: Response) -> Response:
-    if request.method not in (b"GET", b"HEAD"):
-        raise Refusal(405, "use GET", b"allow: GET, HEAD\r\n")
-    return response
+async def _live(_: web.Request) -> web.Response:
+    return json_response({"live": True})
 
 
-def _render_plain(number: int, outputs: Outputs, **more: object) -> Response:
+async def _describe_server(_: web.Request) -> web.Response:
+    about = {"name": "bidloop", "version": version("bidloop")}
+    return json_response({**about, "extensions": ["binary_tensor_data"]})
+
+
+def _render_plain(number: int, outputs: Outputs, **more: object) -> web.Response:
     return json_response({"version": number, **outputs, **more})
+
+
+def _refusal_for(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case RowError():
+            return Refusal(400, str(error))
+        case NoVersionError():
+            return Refusal(503, str(error))
+        case web.HTTPNotFound():
+            return Refusal(404, f"no such path. POST to /score or /v2/models/{MODEL_NAME}/infer")
+        case web.HTTPMethodNotAllowed():
+            allowed = sorted(error.allowed_methods)
+            return Refusal(405, f"use {allowed[0]}", {"Allow": ", ".join(allowed)})
+    _log.error("A request failed", exc_info=error)
+    return Refusal(500, "the request failed. The server's log says why")

@@ -3,10 +3,10 @@
 import ipaddress
 from dataclasses import dataclass, field
 
+from bidloop.http.limits import SHORTEST_TOKEN
 from streams.errors import InputError
 
 TOKEN_VARIABLE = "BIDLOOP_SERVE_TOKEN"
-SHORTEST_TOKEN = 16
 SHARED_BODIES = 16
 """The size of `shared` times the rows may be so many times `max_bytes`."""
 

@@ -5,37 +5,24 @@ import logging
 import multiprocessing
 import signal
 import socket
-import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
-from typing import Any
 
 import uvloop
 
 from bidloop.bidder import Model
 from bidloop.bidder.profiles import Profiles
-from bidloop.http.scoring.connection import Connection
-from bidloop.http.scoring.metrics import Metrics, shared_cells
+from bidloop.http.connections import ConnectionRules
+from bidloop.http.listening import serve_until, stop_signal
+from bidloop.http.scoring.metrics import Metrics, shared_by_workers
 from bidloop.http.scoring.routes import Routes
 from bidloop.http.scoring.settings import ServerSettings
-from streams.errors import InputError
 
-_BACKLOG = 1024
-_SWEEP_S = 0.25
-_GRACE_S = 5.0
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-def listen(settings: ServerSettings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise InputError(
-            f"Port {settings.port} of {settings.host} cannot be used: {error.strerror}. "
-            "Choose another with --host or --port."
-        ) from None
+HEADER_SECONDS = 10
+_IDLE_SECONDS = 300
+_GRACE_SECONDS = 5
+_NOTE_SECONDS = 0.25
 
 
 def serve(
@@ -45,13 +32,22 @@ def serve(
     open_profiles: Callable[[], Profiles] | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. If a worker dies, the others stop and this raises."""
-    cells = shared_cells(settings.workers)
     if settings.workers == 1:
-        _work(open_model, settings, listener, cells, 0, open_profiles)
-        return
+        _work(open_model, settings, listener, 0, open_profiles)
+    else:
+        with shared_by_workers():
+            _supervise(open_model, settings, listener, open_profiles)
+
+
+def _supervise(
+    open_model: Callable[[], Model],
+    settings: ServerSettings,
+    listener: socket.socket,
+    open_profiles: Callable[[], Profiles] | None,
+) -> None:
     spawn = multiprocessing.get_context("spawn").Process
     workers = [
-        spawn(target=_work, args=(open_model, settings, listener, cells, number, open_profiles))
+        spawn(target=_work, args=(open_model, settings, listener, number, open_profiles))
         for number in range(settings.workers)
     ]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -75,15 +71,15 @@ def _work(
     open_model: Callable[[], Model],
     settings: ServerSettings,
     listener: socket.socket,
-    cells: Any,
     number: int,
     open_profiles: Callable[[], Profiles] | None,
 ) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("bidloop").setLevel(logging.INFO)
     logging.getLogger("kafka").setLevel(logging.CRITICAL)  # the follower says it in one line
+    metrics = Metrics(number, settings.workers)
     with open_model() as model, open_profiles() if open_profiles else nullcontext() as profiles:
-        uvloop.run(_until_signal(model, settings, listener, Metrics(cells, number), profiles))
+        uvloop.run(_until_signal(model, settings, listener, metrics, profiles))
 
 
 async def _until_signal(
@@ -93,9 +89,7 @@ async def _until_signal(
     metrics: Metrics,
     profiles: Profiles | None,
 ) -> None:
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stopping.set)
+    loop, stopping = asyncio.get_running_loop(), stop_signal()
     if parent := multiprocessing.parent_process():
         loop.add_reader(parent.sentinel, stopping.set)  # an orphan must not keep the port
     await answer_until(stopping, model, settings, listener, metrics, profiles)
@@ -110,22 +104,20 @@ async def answer_until(
     profiles: Profiles | None = None,
 ) -> None:
     """One worker's work. At the end it answers the requests that it has read."""
-    routes, connections = Routes(model, settings, metrics, profiles), set[Connection]()
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(routes.handle, metrics.count_response, settings, connections),
-        sock=listener,
-        backlog=_BACKLOG,
+    app = Routes(model, settings, metrics, profiles).application()
+    rules = ConnectionRules(
+        most=settings.max_connections,
+        header_seconds=HEADER_SECONDS,
+        idle_seconds=_IDLE_SECONDS,
+        on_refusal=lambda refusal: metrics.count_response(refusal.status),
     )
-    while not stopping.is_set():
+    noting = asyncio.create_task(_keep_noting(model, metrics))
+    await serve_until(stopping, app, listener, rules, backlog=1024, grace_seconds=_GRACE_SECONDS)
+    noting.cancel()
+
+
+async def _keep_noting(model: Model, metrics: Metrics) -> None:
+    """Another worker may be the one that is asked about this one's version."""
+    while True:
         metrics.note_model(model)
-        now = time.monotonic()
-        for connection in list(connections):
-            connection.expire(now)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stopping.wait(), _SWEEP_S)
-    server.close()
-    for connection in list(connections):
-        connection.finish()
-    deadline = time.monotonic() + _GRACE_S
-    while connections and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(_NOTE_SECONDS)

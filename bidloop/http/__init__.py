@@ -1,0 +1,1 @@
+"""The scoring server and the collector, and what they share. Both run on aiohttp."""
