@@ -1,17 +1,19 @@
 """What aiohttp leaves to us of connections: how many may be open, and for how long."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 from typing import cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
-from aiohttp.typedefs import Handler
 
 from bidloop.http.answers import Refusal
 from bidloop.http.limits import BODY_SECONDS, MAX_HEADER_BYTES
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _LARGE_HEADERS = f"the headers are larger than {MAX_HEADER_BYTES} bytes"
 _MALFORMED = "this is not an HTTP/1.1 request with a Host header and at most 128 headers"
@@ -59,10 +61,10 @@ class Connection(web.RequestHandler):
         if now > self._expires and not self._is_busy:
             self._drop()
 
-    async def answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def answer(self, request: web.BaseRequest, handler: Handler) -> web.StreamResponse:
         self._is_busy = self._has_spoken = True
         try:
-            if sum(len(k) + len(v) for k, v in request.raw_headers) > MAX_HEADER_BYTES:
+            if sum(map(len, chain(*request.raw_headers))) > MAX_HEADER_BYTES:
                 return self._refuse(Refusal(431, _LARGE_HEADERS))
             response = await handler(request)
             if self._is_half_closed or not request.content.is_eof():
@@ -131,5 +133,5 @@ class Connection(web.RequestHandler):
             self.transport.abort()
 
 
-def connection_of(request: web.Request) -> Connection:
+def connection_of(request: web.BaseRequest) -> Connection:
     return cast(Connection, request.protocol)

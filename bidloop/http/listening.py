@@ -9,9 +9,8 @@ from functools import partial
 from time import monotonic
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from bidloop.http.connections import Connection, ConnectionRules, connection_of
+from bidloop.http.connections import Connection, ConnectionRules, Handler, connection_of
 from streams.errors import InputError
 
 _SWEEP_SECONDS = 0.25
@@ -38,19 +37,16 @@ def stop_signal() -> asyncio.Event:
 
 async def serve_until(
     stopping: asyncio.Event,
-    app: web.Application,
+    runner: web.BaseRunner,
     listener: socket.socket,
     rules: ConnectionRules,
-    *,
     backlog: int,
-    grace_seconds: float,
 ) -> None:
-    """At the end, requests in progress have `grace_seconds` to finish."""
-    app.middlewares.insert(0, _through_connection)
-    runner = web.AppRunner(app, shutdown_timeout=grace_seconds)
+    """At the end, requests in progress have the runner's `shutdown_timeout` to finish."""
     await runner.setup()
     try:
         assert runner.server
+        runner.server.request_handler = partial(_through_connection, runner.server.request_handler)
         connections: dict[Connection, None] = {}
         accept = partial(Connection, runner.server, rules, connections)
         loop = asyncio.get_running_loop()
@@ -66,6 +62,7 @@ async def serve_until(
         await runner.cleanup()
 
 
-@web.middleware
-def _through_connection(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
+def _through_connection(
+    handler: Handler, request: web.BaseRequest
+) -> Awaitable[web.StreamResponse]:
     return connection_of(request).answer(request, handler)

@@ -36,7 +36,7 @@ async def _body(request: web.Request) -> bytes:
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
         raise Refusal(415, "the body may be gzipped, or not encoded at all")
-    body = await read_body(request)
+    body = await read_body(request, MAX_RECORD_BYTES)
     return _unzipped(body) if encoding == "gzip" else body
 
 

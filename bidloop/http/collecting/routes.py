@@ -18,7 +18,6 @@ from bidloop.http.collecting.postbacks import Postbacks
 from bidloop.http.collecting.sender import Sender
 from streams.decoding.presets import PRESETS
 from streams.frames import Kind
-from streams.limits import MAX_RECORD_BYTES
 from streams.source_tables import Impressions
 
 MAX_REQUESTS = 256
@@ -65,7 +64,7 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
             await connecting
         await sender.close()
 
-    app = web.Application(middlewares=[_counted], client_max_size=MAX_RECORD_BYTES)
+    app = web.Application(middlewares=[_counted])
     app[METRICS] = metrics
     for path, intake in _intakes(config, metrics):
         for method in ("GET", "POST"):

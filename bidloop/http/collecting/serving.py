@@ -26,9 +26,8 @@ async def collect(app: web.Application, listener: socket.socket, grace_seconds: 
         on_refusal=lambda why: metrics.count_response(UNKNOWN_ROUTE, why.status, str(why)),
         on_eviction=metrics.count_eviction,
     )
-    await serve_until(
-        stop_signal(), app, listener, rules, backlog=_BACKLOG, grace_seconds=grace_seconds
-    )
+    runner = web.AppRunner(app, shutdown_timeout=grace_seconds)
+    await serve_until(stop_signal(), runner, listener, rules, _BACKLOG)
 
 
 def _room() -> int:

@@ -1,6 +1,6 @@
 """The queue in front of the model.
 
-There is no timer. What arrived during one turn of the event loop is scored at its end, so a lone
+There is no timer. What arrived during one turn of the event loop is scored in the next, so a lone
 request goes at once, and batches grow only as fast as requests pile up.
 """
 

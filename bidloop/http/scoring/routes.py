@@ -1,4 +1,8 @@
-"""What the server answers, path by path."""
+"""What the server answers, path by path.
+
+This is a handler for aiohttp's low-level server. Its router and middlewares would add a fifth to
+the cost of a one-row request.
+"""
 
 import logging
 import re
@@ -7,7 +11,6 @@ from importlib.metadata import version
 from time import monotonic
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from bidloop.bidder import Model, NoVersionError, RowError
 from bidloop.bidder.profiles import Profiles
@@ -24,7 +27,7 @@ from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import SHARED_BODIES, ServerSettings
 from bidloop.http.tokens import bearer_token, is_same, unauthorized
 
-_LIVE, _READY = "/v2/health/live", "/v2/health/ready"
+_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 _PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 _log = logging.getLogger(__name__)
@@ -42,26 +45,9 @@ class Routes:
         self._model, self._settings, self._metrics = model, settings, metrics
         self._batcher = Batcher(settings, metrics)
 
-    def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._answer], client_max_size=self._settings.max_bytes)
-        app.router.add_post("/score", self._score)
-        for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-            app.router.add_post(f"{path}/infer", self._infer)
-            app.router.add_get(f"{path}/ready", self._model_ready)
-            app.router.add_get(path, self._describe_model)
-        for path in ("/v2", "/v2/"):
-            app.router.add_get(path, _describe_server)
-        app.router.add_route("*", _LIVE, _live)
-        app.router.add_route("*", _READY, self._ready)
-        app.router.add_get("/manifest", self._manifest)
-        app.router.add_get("/metrics", self._report)
-        return app
-
-    @web.middleware
-    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def answer(self, request: web.BaseRequest) -> web.Response:
         try:
-            self._check_token(request)
-            response = await handler(request)
+            response = await self._route(request)
         except Exception as error:  # every request must get an answer
             response = _refusal_for(error).response()
         self._metrics.count_response(response.status)
@@ -69,15 +55,45 @@ class Routes:
             self._metrics.note_delay(monotonic() - connection_of(request).received_at)
         return response
 
-    def _check_token(self, request: web.Request) -> None:
-        token = self._settings.token
-        if not token or request.path in (_LIVE, _READY):
-            return
-        if not is_same(bearer_token(request) or "", token):
+    async def _route(self, request: web.BaseRequest) -> web.Response:
+        path, token = request.path, self._settings.token
+        if path == "/v2/health/live":
+            return json_response({"live": True})
+        if path == "/v2/health/ready":
+            return self._readiness()
+        if token and not is_same(bearer_token(request) or "", token):
             raise unauthorized('send the token as "Authorization: Bearer TOKEN"')
+        if path == "/score":
+            return await self._batcher.submit(self._read_plain(request, await self._admit(request)))
+        if (found := _MODEL_PATH.fullmatch(path)) and found[3] == "/infer":
+            body, scorer = await self._admit(request), self._scorer_named(found[1], found[2])
+            return await self._batcher.submit(self._read_tensors(request, body, scorer))
+        response = self._look_up(path)
+        if request.method not in ("GET", "HEAD"):
+            raise Refusal(405, "use GET", {"Allow": "GET, HEAD"})
+        return response
 
-    async def _score(self, request: web.Request) -> web.Response:
-        body = await self._admit(request)
+    def _readiness(self) -> web.Response:
+        self._metrics.note_model(self._model)
+        ready = self._metrics.all_ready() and (not self._profiles or self._profiles.ready)
+        return json_response({"ready": ready}, 200 if ready else 503)
+
+    def _look_up(self, path: str) -> web.Response:
+        if found := _MODEL_PATH.fullmatch(path):
+            manifest = self._scorer_named(found[1], found[2]).manifest
+            readiness = {"name": MODEL_NAME, "ready": True}
+            return json_response(readiness if found[3] else describe(manifest))
+        if path in ("/v2", "/v2/"):
+            about = {"name": "bidloop", "version": version("bidloop")}
+            return json_response({**about, "extensions": ["binary_tensor_data"]})
+        if path == "/manifest":
+            return json_response(self._model.manifest.model_dump(mode="json"))
+        if path == "/metrics":
+            self._metrics.note_model(self._model)
+            return web.Response(body=self._metrics.render(), headers=_PROMETHEUS)
+        raise Refusal(404, f"no such path. POST to /score or /v2/models/{MODEL_NAME}/infer")
+
+    def _read_plain(self, request: web.BaseRequest, body: bytes) -> Job:
         scorer, content = self._model.scorer, read_object(body)
         rows, shared = content.pop("rows", None), content.pop("shared", {})
         if content or not isinstance(rows, list) or not isinstance(shared, dict):
@@ -90,50 +106,31 @@ class Routes:
             rows = [own | row for own, row in zip(history, rows, strict=True)]
             render = partial(_render_plain, history=history)
         inputs = scorer.encoder.encode(rows, shared) if shared else rows
-        job = Job(scorer, inputs, len(rows), self._deadline(request), render)
-        return await self._batcher.submit(job)
+        return Job(scorer, inputs, len(rows), self._deadline(request), render)
 
-    async def _infer(self, request: web.Request) -> web.Response:
-        body, scorer = await self._admit(request), self._scorer_named(request)
+    def _read_tensors(self, request: web.BaseRequest, body: bytes, scorer: Scorer) -> Job:
         asked = read_inference(body, request.headers, scorer.manifest)
         self._check_rows(asked.rows)
         deadline = self._deadline(request, asked.timeout_ms)
-        job = Job(scorer, asked.tensors, asked.rows, deadline, asked.render)
-        return await self._batcher.submit(job)
+        return Job(scorer, asked.tensors, asked.rows, deadline, asked.render)
 
-    async def _ready(self, _: web.Request) -> web.Response:
-        self._metrics.note_model(self._model)
-        ready = self._metrics.all_ready() and (not self._profiles or self._profiles.ready)
-        return json_response({"ready": ready}, 200 if ready else 503)
-
-    async def _model_ready(self, request: web.Request) -> web.Response:
-        self._scorer_named(request)
-        return json_response({"name": MODEL_NAME, "ready": True})
-
-    async def _describe_model(self, request: web.Request) -> web.Response:
-        return json_response(describe(self._scorer_named(request).manifest))
-
-    async def _manifest(self, _: web.Request) -> web.Response:
-        body = self._model.manifest.model_dump_json().encode()
-        return web.Response(body=body, content_type="application/json")
-
-    async def _report(self, _: web.Request) -> web.Response:
-        self._metrics.note_model(self._model)
-        return web.Response(body=self._metrics.render(), headers=_PROMETHEUS)
-
-    def _scorer_named(self, request: web.Request) -> Scorer:
-        if request.match_info["name"] != MODEL_NAME:
+    def _scorer_named(self, name: str, number: str | None) -> Scorer:
+        if name != MODEL_NAME:
             raise Refusal(404, f'the only model is "{MODEL_NAME}"')
         scorer = self._model.scorer
-        if request.match_info.get("version") not in (None, str(scorer.manifest.version)):
+        if number not in (None, str(scorer.manifest.version)):
             raise Refusal(404, f"the version in service is {scorer.manifest.version}")
         return scorer
 
-    async def _admit(self, request: web.Request) -> bytes:
+    async def _admit(self, request: web.BaseRequest) -> bytes:
         """The body, not yet decoded, so that a refusal costs far less than an answer."""
+        if request.method != "POST":
+            raise Refusal(405, "use POST", {"Allow": "POST"})
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise Refusal(415, "send the body uncompressed")
-        body = await read_body(request)
+        if "Expect" in request.headers:  # only aiohttp's router would send this by itself
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = await read_body(request, self._settings.max_bytes)
         if self._batcher.full:
             raise Refusal(429, "the queue is full. Bid without the model, or try again")
         return body
@@ -150,22 +147,13 @@ class Routes:
                 413, f'"shared", once for each row, may come to {most} bytes. Send fewer rows'
             )
 
-    def _deadline(self, request: web.Request, timeout_ms: float | None = None) -> float:
+    def _deadline(self, request: web.BaseRequest, timeout_ms: float | None = None) -> float:
         if (header := request.headers.get("Deadline-Ms")) is not None:
             if not re.fullmatch(r"\d{1,9}(\.\d+)?\s*", header, re.ASCII):
                 raise Refusal(400, "Deadline-Ms takes a number of milliseconds")
             timeout_ms = float(header)
         limit_ms = self._settings.deadline_ms if timeout_ms is None else timeout_ms
         return connection_of(request).received_at + limit_ms / 1000
-
-
-async def _live(_: web.Request) -> web.Response:
-    return json_response({"live": True})
-
-
-async def _describe_server(_: web.Request) -> web.Response:
-    about = {"name": "bidloop", "version": version("bidloop")}
-    return json_response({**about, "extensions": ["binary_tensor_data"]})
 
 
 def _render_plain(number: int, outputs: Outputs, **more: object) -> web.Response:
@@ -180,10 +168,5 @@ def _refusal_for(error: Exception) -> Refusal:
             return Refusal(400, str(error))
         case NoVersionError():
             return Refusal(503, str(error))
-        case web.HTTPNotFound():
-            return Refusal(404, f"no such path. POST to /score or /v2/models/{MODEL_NAME}/infer")
-        case web.HTTPMethodNotAllowed():
-            allowed = sorted(error.allowed_methods)
-            return Refusal(405, f"use {allowed[0]}", {"Allow": ", ".join(allowed)})
     _log.error("A request failed", exc_info=error)
     return Refusal(500, "the request failed. The server's log says why")

@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 
 import uvloop
+from aiohttp import web
 
 from bidloop.bidder import Model
 from bidloop.bidder.profiles import Profiles
@@ -104,7 +105,8 @@ async def answer_until(
     profiles: Profiles | None = None,
 ) -> None:
     """One worker's work. At the end it answers the requests that it has read."""
-    app = Routes(model, settings, metrics, profiles).application()
+    server = web.Server(Routes(model, settings, metrics, profiles).answer)
+    runner = web.ServerRunner(server, shutdown_timeout=_GRACE_SECONDS)
     rules = ConnectionRules(
         most=settings.max_connections,
         header_seconds=HEADER_SECONDS,
@@ -112,7 +114,7 @@ async def answer_until(
         on_refusal=lambda refusal: metrics.count_response(refusal.status),
     )
     noting = asyncio.create_task(_keep_noting(model, metrics))
-    await serve_until(stopping, app, listener, rules, backlog=1024, grace_seconds=_GRACE_SECONDS)
+    await serve_until(stopping, runner, listener, rules, backlog=1024)
     noting.cancel()
 
 
