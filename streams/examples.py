@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 
 from bidloop_contract.arrays import Array, pack
-from streams.columns import Columns
-from streams.reordering import interleave, order_of
+from streams.columns import Columns, order_of
 
 NEVER = -(2**62)
 """A clock before it has started."""
@@ -100,8 +99,7 @@ class Examples(Columns):
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """The rows of all parts, sorted."""
-        keys = ([vars(part)[name] for part in parts] for name in ("due", "fact", "key"))
-        return interleave(parts, order_of(*map(np.concatenate, keys)))
+        return cls.concat(parts).sorted()
 
     def sorted(self) -> Self:
         return self[order_of(self.due, self.fact, self.key)]

@@ -23,10 +23,10 @@ from bidloop_contract.profiles.acts import Act
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT, upgrade_joiner
 from streams.activity import Activity, Credit
+from streams.columns import order_of
 from streams.examples import NEVER, Examples, Fact, Parcel
 from streams.frames import LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
-from streams.reordering import order_of
 
 _PROGRESS = b"joiner/progress"
 

@@ -13,7 +13,7 @@ from agents.learning.ledger import PREDICTIONS
 from agents.learning.steps import Entries, Work
 from bidloop_contract.arrays import Array
 from online_models.snapshot import HEADS
-from streams.reordering import order_of
+from streams.columns import order_of
 
 _ROW_GROUP = 1 << 17
 _UNORDERED = "id", "key"

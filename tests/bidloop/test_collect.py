@@ -26,8 +26,8 @@ from click.testing import CliRunner
 import bidloop
 from bidloop.bidder import openrtb
 from bidloop.cli import cli
-from bidloop.collector import route_token
 from bidloop.config import load_config
+from bidloop.http.collecting import route_token
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.kafka.cluster import Cluster

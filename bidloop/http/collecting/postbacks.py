@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from bidloop.collector.intake import Intake, Records
 from bidloop.config import Config
+from bidloop.http.collecting.intake import Intake, Records
 from bidloop_contract.config.source_tables import Conversions
 from bidloop_contract.events.json_values import follow
 from bidloop_contract.events.kinds import Kind

@@ -9,8 +9,8 @@ import kafka.errors
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
-from bidloop.collector.bodies import Refused
-from bidloop.collector.intake import Records
+from bidloop.http.answers import Refusal
+from bidloop.http.collecting.intake import Records
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
@@ -61,7 +61,7 @@ class Sender:
                 # Shielded, since other requests may wait for the same batch.
                 await asyncio.shield(asyncio.gather(*sent))
         except (KafkaError, TimeoutError):
-            raise Refused(503, "Kafka has not confirmed the write. Send it again") from None
+            raise Refusal(503, "Kafka has not confirmed the write. Send it again") from None
 
     async def is_ready(self) -> bool:
         with suppress(KafkaError, TimeoutError):
