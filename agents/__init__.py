@@ -1,1 +1,1 @@
-"""The stages of the loop and, under `agents.live`, their Faust wiring."""
+"""The stages of the loop and, under `agents.runtime`, their Faust wiring."""

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agents.experiment_settings import CanarySettings, ExperimentSettings
-from agents.feature_settings import FeatureSettings
-from agents.settings import OutageSettings, PublishSettings
+from agents.settings.experiments import CanarySettings, ExperimentSettings
+from agents.settings.features import FeatureSettings
+from agents.settings.outage import OutageSettings
+from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
+from online_models.distillation.settings import NetSettings
 from online_models.layout import CAMPAIGN, Layout
-from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
 
 _TUNABLE = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from tests.support.examples import example_config
 from tests.support.stages import backtest
 from tests.support.traffic import SLOW, Result, Traffic

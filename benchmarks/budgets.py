@@ -5,7 +5,7 @@ import logging
 import tempfile
 from dataclasses import replace
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from tests.support.fleet import BROKEN, DEAR, HEALTHY, run_day
 from tests.support.valkey import Valkey
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.worlds import Joined, Logs, clicked_logs, conversions_ratio, log_loss, revenue_ratio
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop.simulator import HELD_OUT, TUNING, WORLDS
 
 DAYS, WINDOW_DAYS, CONVERSIONS = 28, 7.05, 20_000

@@ -10,8 +10,8 @@ import argparse
 import numpy as np
 import polars as pl
 
-from agents.experiment_settings import CanarySettings
-from agents.publishing.guardrails import rule
+from agents.publisher.guardrails import rule
+from agents.settings.experiments import CanarySettings
 from bidloop.experiments.findings import lift_of
 from bidloop.experiments.qini import qini, top_shares
 from bidloop.experiments.sequential import Cells, Moments

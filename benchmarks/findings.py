@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from agents.joining.joiner import Joiner
+from agents.joiner.stage import Joiner
 from agents.plan import Plan
 from bidloop.findings.watcher import Watcher
 from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop.simulator import START, simulate
 from bidloop_contract.durations import DAY
 from tests.support.examples import example_config

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from river import facto
 
-from agents.joining.text_hashes import murmur3
+from agents.joiner.text_hashes import murmur3
 from benchmarks.backtests import (
     NOT_FEATURES,
     joined_rows,
@@ -23,14 +23,14 @@ from benchmarks.backtests import (
     timed,
     vw_text,
 )
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from online_models import KalmanFM, KalmanLR
 from online_models.estimators import steps_of
 from online_models.kalman import Loss
 from online_models.layout import Field, Layout, Source
 from online_models.metrics import log_loss
 from online_models.slot_table import SlotTable
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 BATCH = 16_384
 ROUNDS = range(3)

@@ -16,7 +16,7 @@ from pathlib import Path
 from kafka import KafkaAdminClient
 
 from benchmarks.kafka_bench import kafka_bench
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop.simulator import START
 from bidloop_contract.durations import MINUTE
 from tests.support.live import Loop, events_read, simulated

@@ -16,18 +16,18 @@ from unittest.mock import patch
 import numpy as np
 import polars as pl
 
-from agents.learning.cuts import Cut
-from agents.publishing.publisher import Decision, Publisher
-from bidloop.backtesting import run_backtest
+from agents.learner.snapshots import Cut
+from agents.publisher.stage import Decision, Publisher
+from bidloop.backtests import run_backtest
+from bidloop.cli.console import print_table
 from bidloop.config import load_config
-from bidloop.console import print_table
 from bidloop.simulator import HELD_OUT, START, simulate
 from bidloop_contract.durations import DAY
+from online_models.distillation.distiller import Distiller
+from online_models.distillation.student import Student
 from online_models.layout import Array
-from online_models.net.distiller import Distiller
-from online_models.net.student import Student
-from online_models.snapshot import HEADS
-from streams.logs import open_logs
+from online_models.teacher import HEADS
+from streams.files import open_logs
 
 INTERACTIONS = ("additive", "two-way", "three-way")
 FULL_WINDOW = pl.col("time").dt.epoch("us") > START + 7.25 * DAY

@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from agents.learning.learner import Learner
-from agents.publishing.publisher import Publisher
+from agents.learner.stage import Learner
+from agents.publisher.stage import Publisher
 from bidloop.cli import main
 
 

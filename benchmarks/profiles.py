@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from agents.profiling.profiler import Profiler
+from agents.profiler.stage import Profiler
 from bidloop.bidder import Profiles
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.profiles.pseudonyms import Pseudonyms

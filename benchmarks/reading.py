@@ -18,13 +18,13 @@ from bidloop.config import load_config
 from bidloop.simulator import simulate
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder, encode
-from streams.logs import open_logs
+from streams.files import open_logs
 
 BATCH = 5000
 READ = """
-import sys, pathlib, bidloop.config, streams.logs
+import sys, pathlib, bidloop.config, streams.files
 path = pathlib.Path(sys.argv[1])
-for _ in streams.logs.open_logs(bidloop.config.load_config(path), path.parent): pass
+for _ in streams.files.open_logs(bidloop.config.load_config(path), path.parent): pass
 """
 
 

@@ -14,7 +14,7 @@ import polars as pl
 import vowpalwabbit
 from river import linear_model
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from online_models.metrics import log_loss
 from tests.support.examples import example_config
 from tests.support.stages import backtest

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from agents.feature_settings import FeatureSettings
-from agents.publishing.publisher import Publisher
+from agents.publisher.stage import Publisher
+from agents.settings.features import FeatureSettings
 from benchmarks.bidder import describe
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request, Route
 from bidloop_contract.events.kinds import FeatureNames

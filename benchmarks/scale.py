@@ -12,7 +12,7 @@ import json
 import polars as pl
 
 from benchmarks.backtests import backtest, logs_bench, logs_in, start_up
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 
 PER_DAY = 100_000_000
 

@@ -7,7 +7,7 @@ import re
 from river import facto, linear_model
 
 from benchmarks.backtests import backtest, logs_bench, logs_in, river_rate, start_up, timed, vw_text
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 
 
 def measure(folder, count, rounds):

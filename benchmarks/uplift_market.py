@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from agents.settings import PublishSettings
+from agents.settings.publishing import PublishSettings
 from bidloop.bidder import CellBidder, MemoryLedger, Model
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import load_config

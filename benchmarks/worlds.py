@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.joining.joiner import Joiner
-from agents.learning.feedback import converters_of
-from agents.learning.learner import Learner
-from bidloop.backtesting.run import join_logs
+from agents.joiner.stage import Joiner
+from agents.learner.feedback import converters_of
+from agents.learner.stage import Learner
+from bidloop.backtests.run import join_logs
 from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate
 from bidloop_contract.durations import DAY
 from bidloop_contract.store import Store
 from streams.examples import Parcel
-from streams.logs import open_logs
+from streams.files import open_logs
 
 
 @dataclass(frozen=True)

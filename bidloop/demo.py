@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
-from bidloop.backtesting import run_backtest
-from bidloop.backtesting.folder import prepare
+from bidloop.backtests import run_backtest
+from bidloop.backtests.folder import prepare
+from bidloop.cli.console import print_table, progress_bar
 from bidloop.config import load_config
-from bidloop.console import print_table, progress_bar
 from bidloop.report import print_closing, write_report
 from bidloop.simulator import START, TRUTH_FILE, WORLDS, simulate
 from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, run_policy
 from bidloop.simulator.truth import against_truth
-from streams.logs import open_logs
+from streams.files import open_logs
 
 # Busier than most markets, so that a minute's work holds enough conversions to judge by.
 _WORLD = replace(WORLDS["retail"], click_rate=0.12, conversion_rate=0.15)

@@ -13,13 +13,13 @@ from typing import Any
 
 import polars as pl
 
-from bidloop.backtesting import run_backtest
+from bidloop.backtests import run_backtest
 from bidloop.config import load_config, parse_config
-from bidloop.guessing import guess_config
+from bidloop.config.inference import guess_config
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.feature_text import text_of
 from bidloop_contract.events.kinds import Kind
-from streams.logs import open_logs
+from streams.files import open_logs
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-from agents.joining.privacy import depersonalised
+from agents.joiner.privacy import depersonalised
+from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
-from bidloop.history.logs import UserLogs
 from bidloop_contract.kafka.topics import ensure_topics
 from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from streams.files import Timeline
 from streams.kafka.replay import Replayed, replay
-from streams.logs import Timeline
 
 
 def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:

@@ -10,7 +10,7 @@ import numpy as np
 
 from online_models.heads import Batch, Head, Scores
 from online_models.layout import Array
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 
 @dataclass(frozen=True)

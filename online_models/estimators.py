@@ -12,7 +12,7 @@ from online_models import kalman
 from online_models.hashing import murmur3
 from online_models.kalman import FACTORS, SHOWN, VARIANCE, WEIGHT, Loss, Priors, Steps, Weights
 from online_models.layout import Array
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 _Features = Mapping[Hashable, Any]
 _LARGEST_FEATURE = 1e10

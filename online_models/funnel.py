@@ -14,8 +14,8 @@ from online_models.kalman import SHOWN, VARIANCE, WEIGHT
 from online_models.layout import CAMPAIGN, Array, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
-from online_models.snapshot import HEADS, Link, Scorer, Snapshot
 from online_models.stock import StockHead
+from online_models.teacher import HEADS, Link, Scorer, Snapshot
 from online_models.value import ValueModel
 
 _REMEMBERED_ORDERS = 10_000.0

@@ -11,7 +11,7 @@ from online_models.field_priors import FieldPriors
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss
 from online_models.layout import Array, Layout, Source
 from online_models.settings import ModelSettings
-from online_models.snapshot import Link, Scorer
+from online_models.teacher import Link, Scorer
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ import numpy as np
 from online_models.compiled import compiled
 from online_models.lanes import add_moments, item, load, prefetch, store, total, zeros
 from online_models.layout import Array
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 WEIGHT, VARIANCE, FACTORS = range(3)
 """A row holds a weight, its variance, k factors and their k variances. All zero until learned."""

@@ -14,7 +14,7 @@ from river import base
 from online_models.heads import Batch, Scores, sample_negatives
 from online_models.layout import Array
 from online_models.settings import ModelSettings
-from online_models.snapshot import Link, Scorer
+from online_models.teacher import Link, Scorer
 
 _LEAST = 1e-9
 

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bidloop.bidder.choosing.catalogue import Candidate, Catalogue
-from bidloop.bidder.choosing.hope import Hope, draw_hope, is_learning_turn
-from bidloop.bidder.choosing.lineup import Lineup
-from bidloop.bidder.choosing.retrieval import AdIndex, MissingOutputError, Scoring
+from bidloop.bidder.budgeting.budgets import Budgets
+from bidloop.bidder.budgeting.lease import LEASE_S, Lease
+from bidloop.bidder.budgeting.open_bids import OpenBids
 from bidloop.bidder.decisions import Decision, Profiles, Request
-from bidloop.bidder.paying.budgets import Budgets
-from bidloop.bidder.paying.lease import LEASE_S, Lease
-from bidloop.bidder.paying.ledgers.base import Ledger
-from bidloop.bidder.paying.ledgers.memory import with_bids
-from bidloop.bidder.paying.open_bids import OpenBids
-from bidloop.bidder.paying.pricing import Occasion, Pricing
-from bidloop.bidder.paying.supply_paths import Shading
+from bidloop.bidder.ledgers.base import Ledger
+from bidloop.bidder.ledgers.memory import with_bids
+from bidloop.bidder.pricing.bid_price import Occasion, Pricing
+from bidloop.bidder.pricing.supply_paths import Shading
 from bidloop.bidder.scoring.model import NoVersionError
 from bidloop.bidder.scoring.rows import Array, Row
+from bidloop.bidder.selection.catalogue import Candidate, Catalogue
+from bidloop.bidder.selection.exploration import Hope, draw_hope, is_learning_turn
+from bidloop.bidder.selection.lineup import Lineup
+from bidloop.bidder.selection.retrieval import AdIndex, MissingOutputError, Scoring
 from bidloop.bidder.upkeep import attempt, repeat
 from bidloop_contract.config.campaigns import Campaign, named_apart
 from bidloop_contract.models.shading import Shader

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from bidloop.bidder.bidder import Bidder, Whole
 from bidloop.bidder.decisions import Decision, Request
-from bidloop.bidder.paying.ledgers.base import Ledger
+from bidloop.bidder.ledgers.base import Ledger
 from bidloop.bidder.scoring.deployment import Assignment
 from bidloop.bidder.scoring.model import Model, NoVersionError
 from bidloop.bidder.upkeep import attempt, repeat

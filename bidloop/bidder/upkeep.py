@@ -4,8 +4,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from bidloop.bidder.choosing.retrieval import MissingOutputError
 from bidloop.bidder.scoring.model import NoVersionError
+from bidloop.bidder.selection.retrieval import MissingOutputError
 
 _log = logging.getLogger("bidloop.bidder")
 

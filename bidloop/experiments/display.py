@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop.experiments.findings import Findings, Json
 from bidloop.report import charts, figures
 from bidloop.report.tables import Table

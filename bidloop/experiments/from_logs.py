@@ -16,7 +16,7 @@ from bidloop_contract.events.kinds import feature_column
 from bidloop_contract.models.experiment import Cell
 from bidloop_contract.models.uplift import Uplift
 from online_models.uplift import UpliftLearner
-from streams.logs.files import listed
+from streams.files.files import listed
 
 
 def report_logs(people: Population, baseline: str | None = None, alpha: float = ALPHA) -> Findings:

@@ -15,8 +15,8 @@ from bidloop.experiments.sequential import ALPHA, Cells, Moments, split_warning
 from bidloop_contract.errors import InputError
 from bidloop_contract.models.experiment import MAX_CELLS
 from bidloop_contract.models.uplift import MAX_FIELDS
-from streams.logs.files import listed
-from streams.logs.plain_table import LINE, read_table
+from streams.files.files import listed
+from streams.files.plain_table import LINE, read_table
 
 
 @dataclass(frozen=True)

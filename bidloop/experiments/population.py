@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from agents.experiment_settings import ExperimentSettings
+from agents.settings.experiments import ExperimentSettings
 from bidloop.config import Config
 from bidloop.experiments.sequential import Moments, split_warning
 from bidloop.experiments.user_logs import Activity, UserLogs

@@ -8,17 +8,17 @@ from typing import Any
 
 import polars as pl
 
-from agents.experiment_settings import ExperimentSettings
-from agents.joining.encoding import read_orders
-from agents.joining.goals import count_names, unmet_goal
+from agents.joiner.encoding import read_orders
+from agents.joiner.goals import count_names, unmet_goal
+from agents.settings.experiments import ExperimentSettings
 from bidloop.config import Config
 from bidloop.experiments.pending import Pending
 from bidloop_contract.config.source_tables import FeatureSource
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind, feature_column
+from streams.files import Timeline, open_logs
 from streams.frames import EVENT_SCHEMA, feature_schema
-from streams.logs import Timeline, open_logs
 
 _READ = ("id", "time", "received", "user", "campaign", "price", "event_id", "event", "value")
 _NO_FEATURES = {"features": (), "numeric": (), "multi_valued": ()}

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bidloop.console import print_table
+from bidloop.cli.console import print_table
 from bidloop.report import figures, tables
 from bidloop.report.page import REPORT_FILE
 from bidloop.report.verdict import judge

@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from online_models.export.front import SLOTS, add_front, lookup_name
+from online_models.distillation.contributions import AverageRow
+from online_models.distillation.student import Student
 from online_models.export.graph import Graph, Session
+from online_models.export.model_graph import FOUND, add_tail
+from online_models.export.preprocessing_graph import SLOTS, add_front, lookup_name
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
-from online_models.export.tail import FOUND, add_tail
 from online_models.layout import Array, Field, Layout, Source
-from online_models.net.contributions import AverageRow
-from online_models.net.student import Student
-from online_models.snapshot import HEADS, Link
+from online_models.teacher import HEADS, Link
 
 GRAPH_FORMAT = 1
 _NOTES = "bidloop"

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from online_models.export.front import SLOTS
 from online_models.export.graph import Graph
 from online_models.export.model import ModelFile
+from online_models.export.model_graph import FOUND
+from online_models.export.preprocessing_graph import SLOTS
 from online_models.export.raw_rows import Signature
-from online_models.export.tail import FOUND
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Array, Source
 
 RECIPE_FORMAT = 1

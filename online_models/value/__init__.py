@@ -11,7 +11,7 @@ from online_models.heads import Batch, KalmanHead, Scores, segment_count
 from online_models.kalman import WEIGHT
 from online_models.layout import Array, Layout
 from online_models.settings import ModelSettings
-from online_models.snapshot import Link
+from online_models.teacher import Link
 from online_models.value.payers import Payers
 from online_models.value.tail import BODY, Tail
 

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.learning import guard
-from agents.learning.learner import Learner
+from agents.learner import guard
+from agents.learner.stage import Learner
 from agents.plan import Plan
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import HOUR

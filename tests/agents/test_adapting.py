@@ -4,9 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
-from agents.settings import OutageSettings, PublishSettings
+from agents.settings.features import FeatureSettings
+from agents.settings.outage import OutageSettings
+from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import DAY, HOUR, MINUTE
 from bidloop_contract.events.kinds import FeatureNames, Kind

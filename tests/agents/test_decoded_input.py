@@ -6,9 +6,9 @@ from functools import partial
 import polars as pl
 import pytest
 
-from agents.feature_settings import FeatureSettings
-from agents.joining.encoding import encode
+from agents.joiner.encoding import encode
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.schemas import Conversion, Impression
 from streams.decoding import codec

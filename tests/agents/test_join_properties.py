@@ -7,8 +7,8 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from agents.joining.encoding import encode
-from agents.joining.joiner import Joiner
+from agents.joiner.encoding import encode
+from agents.joiner.stage import Joiner
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
 from streams.examples import NOT_CONVERTED, Examples, Fact

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 from kafka.partitioner.default import murmur2
 
-from agents.joining.encoding import encode
-from agents.joining.joiner import Joiner
+from agents.joiner.encoding import encode
+from agents.joiner.stage import Joiner
 from bidloop_contract.durations import format_duration
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store

@@ -6,14 +6,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.learning.cuts import Cut
-from agents.learning.learner import Learner
-from agents.learning.merge import GapError
+from agents.learner.merge import GapError
+from agents.learner.snapshots import Cut
+from agents.learner.stage import Learner
 from bidloop.simulator import START, WORLDS, Outage, simulate
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
-from online_models.snapshot import HEADS
+from online_models.teacher import HEADS
 from streams.examples import Examples, Parcel
 from tests.support.stages import drive, read_logs, variant
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from agents.publishing import publisher as publishing
-from agents.publishing.publisher import Publisher
+from agents.publisher import stage as publishing
+from agents.publisher.stage import Publisher
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop_contract.arrays import pack, unpack
 from bidloop_contract.errors import InputError
-from online_models.net_settings import NetSettings
-from online_models.snapshot import HEADS
+from online_models.distillation.settings import NetSettings
+from online_models.teacher import HEADS
 from tests.support.cuts import Toy, spoiled
 
 

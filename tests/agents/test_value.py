@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from agents.plan import Plan
-from agents.settings import PublishSettings
+from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import HOUR, MINUTE
 from bidloop_contract.events.kinds import FeatureNames, Kind

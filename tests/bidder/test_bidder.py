@@ -13,8 +13,8 @@ from bidloop.bidder import (
     Route,
     SqliteLedger,
 )
-from bidloop.bidder.choosing.creatives import propensities
-from bidloop.bidder.paying.account import BudgetAccount
+from bidloop.bidder.budgeting.account import BudgetAccount
+from bidloop.bidder.selection.creatives import propensities
 from tests.support.bidding import DAY, NOON, Rates, ask, bidder_of, campaign
 from tests.support.kafka import wait_for
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bidloop.bidder import Model
-from bidloop.inspecting.verification import compare_answers, probe_rows
+from bidloop.versions.verification import compare_answers, probe_rows
 from streams.kafka.model_writer import ModelWriter
 from tests.support.kafka import wait_for
 from tests.support.needs import need

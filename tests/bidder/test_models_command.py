@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from bidloop.bidder import Model
-from bidloop.commands.models import command
+from bidloop.cli.commands.models import command
 from bidloop.config import load_config
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Cluster

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import MemoryLedger, Request, Route, Shader
-from bidloop.bidder.paying.backlog import add_to, take_until
+from bidloop.bidder.budgeting.backlog import add_to, take_until
 from tests.support.bidding import DAY, NOON, ask, bidder_of, campaign
 from tests.support.fleet import BROKEN, DEAR, HEALTHY, run_day
 

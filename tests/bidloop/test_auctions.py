@@ -9,7 +9,7 @@ from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy,
 from bidloop.simulator.auctions.events import write_logs
 from bidloop.simulator.auctions.visits import visits_by_hour
 from bidloop_contract.events.kinds import Kind
-from streams.logs import open_logs
+from streams.files import open_logs
 
 SMALL = MarketSettings(days=3, visits_a_day=400, lot=100, slots=2, conversion_days=1, target_cpa=8)
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-from bidloop.checking import survey
+from bidloop.checks import survey
 from bidloop.cli import cli
 from bidloop_contract.errors import InputError
 from tests.support.examples import example_config

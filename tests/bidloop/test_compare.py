@@ -6,15 +6,15 @@ from click.testing import CliRunner
 from scipy import stats
 from sklearn.metrics import log_loss
 
-from bidloop.backtesting import run_backtest
-from bidloop.commands.compare import command
-from bidloop.comparing import compare, entries, print_comparison
-from bidloop.comparing.entries import Contest, Labels
+from bidloop.backtests import run_backtest
+from bidloop.backtests.comparison import compare, entries, print_comparison
+from bidloop.backtests.comparison.entries import Contest, Labels
+from bidloop.cli.commands.compare import command
 from bidloop.config import load_config
 from bidloop.simulator import World, simulate
 from bidloop_contract.errors import InputError
 from online_models.metrics import log_losses
-from streams.logs import open_logs
+from streams.files import open_logs
 from tests.support.outcomes import auctions, write_outcomes
 
 ROWS = auctions(5000)

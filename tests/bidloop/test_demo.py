@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from bidloop import demo
-from bidloop.commands.demo import command
+from bidloop.cli.commands.demo import command
 from bidloop_contract.errors import InputError
 
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from onnx.reference import ReferenceEvaluator
 from sklearn.utils import murmurhash3_32
 
-from agents.publishing.publisher import Publisher
+from agents.publisher.stage import Publisher
 from bidloop.bidder import Model
 from bidloop.bidder.scoring.scorer import Scorer
 from bidloop.cli import cli

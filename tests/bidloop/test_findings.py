@@ -15,12 +15,12 @@ from benchmarks.findings import (
     planted,
     traded,
 )
-from bidloop.backtesting import run_backtest
-from bidloop.commands.findings import command
+from bidloop.backtests import run_backtest
+from bidloop.cli.commands.findings import command
 from bidloop.config import load_config
 from bidloop.findings import tally
 from bidloop_contract.errors import InputError
-from streams.logs import open_logs
+from streams.files import open_logs
 
 DAY, MIDNIGHT = 86_400, 1_736_121_600
 CONFIG = """

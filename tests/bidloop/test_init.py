@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from bidloop import backtest
 from bidloop.cli import cli
-from bidloop.guessing import guess_config
+from bidloop.config.inference import guess_config
 from bidloop.simulator import simulate
 from bidloop_contract.errors import InputError
 from tests.support.examples import example_config

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 import pytest
 
-from agents.joining.encoding import encode
+from agents.joiner.encoding import encode
 from bidloop.config import parse_config
 from bidloop.http.answers import Refusal
 from bidloop.http.collecting.intake import Intake

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-from bidloop.commands.simulate import command
+from bidloop.cli.commands.simulate import command
 from bidloop.simulator import HELD_OUT, START, TUNING, WORLDS, Outage, World, logs, simulate
 from bidloop.simulator.delivery import Delivery
 from bidloop.simulator.market import Market

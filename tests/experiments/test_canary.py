@@ -6,11 +6,11 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from agents.live import trials as trials_module
-from agents.live.trials import Trials
+from agents.publisher import trials as trials_module
+from agents.publisher.trials import Trials
 from bidloop.bidder import Model
 from bidloop.bidder.scoring import follower
-from bidloop.commands.models import command
+from bidloop.cli.commands.models import command
 from bidloop.config import load_config
 from bidloop_contract.durations import HOUR
 from bidloop_contract.kafka.cluster import Cluster, open_producer

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import Campaign, CellBidder, MemoryLedger, Model, Request, Route, Scores
-from bidloop.bidder.paying.account import BudgetAccount
+from bidloop.bidder.budgeting.account import BudgetAccount
 from bidloop.bidder.scoring.deployment import Deployment
 from bidloop.config import parse_config
 from bidloop_contract.errors import InputError

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from agents.experiment_settings import CanarySettings
-from agents.learning.canary_tally import SUMS, CanaryTally
-from agents.publishing.guardrails import rate_ratio, rule
+from agents.learner.canary_tally import SUMS, CanaryTally
+from agents.publisher.guardrails import rate_ratio, rule
+from agents.settings.experiments import CanarySettings
 from benchmarks.experiments import canary_endings
 from bidloop_contract.durations import HOUR, MINUTE
 from streams.columns import pack_tree, unpack_tree

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-from bidloop.commands.experiment import command
+from bidloop.cli.commands.experiment import command
 from bidloop.config import load_config
 from bidloop.experiments.pending import Pending
 from bidloop_contract.errors import InputError

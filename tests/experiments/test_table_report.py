@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-from bidloop.commands.experiment import command
+from bidloop.cli.commands.experiment import command
 from bidloop_contract.errors import InputError
 
 ASK = ("--cell", "arm", "--control", "off", "--outcome", "spend")

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.joining.joiner import Joiner
-from agents.profiling import enrichment
-from agents.profiling.profiler import Profiler
+from agents.joiner.stage import Joiner
+from agents.profiler import enrichment
+from agents.profiler.stage import Profiler
+from bidloop.backtests.user_logs import UserLogs
 from bidloop.bidder import Model, Profiles
 from bidloop.config import load_config
-from bidloop.history.logs import UserLogs
 from bidloop.simulator import START, WORLDS, simulate
 from bidloop_contract.durations import DAY, MINUTE
 from bidloop_contract.events.kinds import Kind
@@ -22,7 +22,7 @@ from bidloop_contract.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
 from bidloop_contract.store import Store
 from online_models.hashing import murmur3
 from state.profiles import ProfileStore
-from streams.logs import open_logs, timeline
+from streams.files import open_logs, timeline
 from tests.support.history import files_holding
 from tests.support.stages import backtest
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agents.profiling.profiler import Profiler
-from agents.profiling.updates import update
+from agents.profiler.stage import Profiler
+from agents.profiler.updates import update
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.durations import DAY, HOUR, SECOND
 from bidloop_contract.errors import InputError

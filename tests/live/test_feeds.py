@@ -3,11 +3,11 @@
 import polars as pl
 import pytest
 
-from agents.joining.counts import Counts
-from agents.live.joiner import ceiling
-from agents.live.joiner.ceiling import Ceiling
-from agents.live.observing.feeds import fates_of, feed_problems
-from agents.live.observing.recent import SEEN, Recent
+from agents.joiner.counts import Counts
+from agents.joiner.live import ceiling
+from agents.joiner.live.ceiling import Ceiling
+from agents.runtime.monitoring.feeds import fates_of, feed_problems
+from agents.runtime.monitoring.recent import SEEN, Recent
 from bidloop_contract.durations import DAY, HOUR, MINUTE
 from bidloop_contract.events.kinds import Kind
 from streams.kafka.reports import JoinerReport

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from bidloop import Producer
+from bidloop.audiences.population import population_of_logs
 from bidloop.bidder import Profiles, WrongShardError, shard_of
-from bidloop.history.population import population_of_logs
 from bidloop.simulator import START, WORLDS, simulate
 from bidloop_contract.durations import DAY
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms

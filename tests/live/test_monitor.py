@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from agents.live.observing.monitor import serve_monitor
+from agents.runtime.monitoring.monitor import serve_monitor
 from bidloop_contract.errors import InputError
 from tests.support.kafka import free_port
 from tests.support.server import Client

@@ -7,7 +7,7 @@ import pytest
 from kafka import KafkaAdminClient, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
-from agents.live.observing.metrics import METRICS
+from agents.runtime.monitoring.metrics import METRICS
 from bidloop.simulator import START
 from bidloop_contract.durations import DAY, HOUR, format_time
 from bidloop_contract.kafka.cluster import Cluster, client_options
@@ -31,7 +31,7 @@ def delete_all(loop, name):
 
 def learned_without(loop, start, end):
     """The weights of a learner that is told from the outset to skip a range."""
-    from agents.learning.learner import Learner
+    from agents.learner.stage import Learner
 
     learner = Learner(loop.config.plan(), loop.kafka.partitions)
     learner.skip(start, end)
@@ -195,7 +195,7 @@ def test_a_full_disk_stops_the_worker_and_it_resumes_whole(loop):
 
 
 def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_all_again(loop):
-    from agents.learning.learner import Learner
+    from agents.learner.stage import Learner
     from streams.kafka.control import read_control
 
     loop.configure(publish={"every": "never"}, state={"checkpoint_every": "1h"})

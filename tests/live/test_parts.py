@@ -16,10 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 
-from agents.live.consuming.faust_hooks import Assignor, SliceApp
-from agents.live.cut_topic import CutAssembler, CutName
-from agents.live.learning import thin_out
-from agents.live.observing.log_lines import log_to_stderr
+from agents.learner.agent import thin_out
+from agents.runtime.faust_hooks import Assignor, SliceApp
+from agents.runtime.monitoring.log_lines import log_to_stderr
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.durations import DAY, HOUR, MINUTE
 from bidloop_contract.events.kinds import Kind
@@ -27,6 +26,7 @@ from state.checkpoints import Checkpoint
 from streams.frames import LogSlice
 from streams.kafka.partitioning import partition_of
 from streams.kafka.replay import stretches
+from streams.kafka.snapshot_topic import CutAssembler, CutName
 from tests.support.needs import need
 
 

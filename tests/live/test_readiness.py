@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from agents.learning.learner import Learner
-from agents.live import learning, lookout, role
-from agents.live.consuming.fetches import Slice
-from agents.live.role import Duty, Role
-from agents.live.service import join_service
+from agents.learner import agent as learning
+from agents.learner.stage import Learner
+from agents.runtime import lookout
+from agents.runtime import task_manager as role
+from agents.runtime.fetches import Slice
+from agents.runtime.service import join_service
+from agents.runtime.task_manager import Duty, Role
 from streams.examples import Examples, Parcel
 from streams.kafka.reports import LearnerReport
 from tests.support.kafka import wait_for

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from agents.live.observing.metrics import METRICS
+from agents.runtime.monitoring.metrics import METRICS
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import BIDLOOP
 from tests.support.needs import need

@@ -5,9 +5,9 @@ import pytest
 
 from bidloop_contract.config.history import SEQUENCE
 from bidloop_contract.events.kinds import FeatureNames
+from online_models.distillation import network
+from online_models.distillation.adamw import AdamW
 from online_models.layout import Field, Layout, Source
-from online_models.net import network
-from online_models.net.adamw import AdamW
 from tests.support.cuts import FEATURES, Toy, busy_student, exported
 
 VERTICALS, LENGTH = 24, 6

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from online_models.net.calibration import Calibrator, calibrated
-from online_models.snapshot import Link
+from online_models.distillation.calibration import Calibrator, calibrated
+from online_models.teacher import Link
 
 GRID = np.linspace(-20, 10, 601)
 

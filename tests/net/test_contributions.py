@@ -3,7 +3,7 @@ from itertools import permutations
 
 import numpy as np
 
-from online_models.net.contributions import AverageRow, contributions, output_contributions
+from online_models.distillation.contributions import AverageRow, contributions, output_contributions
 from tests.support.cuts import Toy, busy_student
 
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from online_models.net.distiller import Distiller
-from online_models.net.losses import divergence
-from online_models.net.slimming import slim
-from online_models.snapshot import HEADS
+from online_models.distillation.distiller import Distiller
+from online_models.distillation.losses import divergence
+from online_models.distillation.slimming import slim
+from online_models.teacher import HEADS
 from tests.support.cuts import Toy, busy_student, distil
 
 

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agents.feature_settings import FeatureSettings
-from agents.joining.encoding import encode
+from agents.joiner.encoding import encode
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
-from online_models.export.front import SLOTS, add_front
 from online_models.export.graph import Graph, Session
 from online_models.export.model import GraphError, ModelFile
+from online_models.export.preprocessing_graph import SLOTS, add_front
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.slot_table import SlotTable
-from online_models.snapshot import HEADS
+from online_models.teacher import HEADS
 from tests.support.cuts import Toy, busy_student, exported
 
 NAMES = FeatureNames(categorical=("site", "seller"), multi_valued=("tags",), numeric=("age", "bid"))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from online_models.net.gate import judge
-from online_models.snapshot import HEADS
+from online_models.distillation.gate import judge
+from online_models.teacher import HEADS
 from tests.support.cuts import Toy
 
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from online_models.distillation import network
+from online_models.distillation.adamw import AdamW
+from online_models.distillation.losses import curvature, loss, score_of, slope
+from online_models.distillation.residual import loss_slopes
+from online_models.distillation.slot_index import SlotIndex
+from online_models.distillation.training_batches import Lesson
 from online_models.layout import Field, Layout, Source
-from online_models.net import network
-from online_models.net.adamw import AdamW
-from online_models.net.lessons import Lesson
-from online_models.net.losses import curvature, loss, score_of, slope
-from online_models.net.residual import loss_slopes
-from online_models.net.slot_index import SlotIndex
-from online_models.snapshot import HEADS, Link
+from online_models.teacher import HEADS, Link
 
 LAYOUT = Layout.of(
     [

@@ -11,7 +11,7 @@ from online_models import GammaRegressor, KalmanFM, KalmanLR
 from online_models.estimators import steps_of
 from online_models.hashing import murmur3
 from online_models.kalman import MAX_STEP, Loss
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 
 def slopes(loss, score, label):

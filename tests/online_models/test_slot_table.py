@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 from sklearn.utils import murmurhash3_32
 
-from agents.feature_settings import FeatureSettings
-from agents.joining.encoding import encode
+from agents.joiner.encoding import encode
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from online_models.layout import NO_SLOT

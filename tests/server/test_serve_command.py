@@ -6,7 +6,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from bidloop.commands.serve import command
+from bidloop.cli.commands.serve import command
 from bidloop_contract.errors import InputError
 from tests.support.kafka import wait_for
 from tests.support.server import serve_process

@@ -8,8 +8,8 @@ import pytest
 
 from bidloop_contract.errors import InputError
 from state.checkpoints import Checkpoints, DamagedCheckpointError
-from state.slots import claim_slot
-from state.stamp import Stamp
+from state.header import Stamp
+from state.worker_folders import claim_slot
 from tests.support.kafka import free_port
 
 

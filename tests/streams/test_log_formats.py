@@ -3,7 +3,7 @@
 import pytest
 
 from bidloop import backtest
-from streams.logs import text
+from streams.files import text
 from tests.support.formats import VARIANTS, as_json_lines, as_parquet
 from tests.support.logs import FUNNEL, as_csv, funnel_rows, micros, read, write_files
 

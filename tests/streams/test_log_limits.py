@@ -14,7 +14,7 @@ import psutil
 import pytest
 import zstandard
 
-from bidloop.guessing import guess_config
+from bidloop.config.inference import guess_config
 from bidloop_contract.errors import InputError
 from tests.support.formats import VARIANTS
 from tests.support.logs import as_csv, funnel_rows, read, write_files

@@ -8,7 +8,7 @@ import pytest
 
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.errors import InputError
-from streams.logs import open_logs, ordering, text, timeline
+from streams.files import open_logs, ordering, text, timeline
 from tests.support.examples import EXAMPLES, example_config
 from tests.support.logs import read, sources_of, write_files
 

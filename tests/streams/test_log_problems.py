@@ -85,7 +85,7 @@ def test_an_open_quote_at_the_end_of_the_file_is_noted(tmp_path, last):
 
 
 def test_bad_rows_are_noted_however_many_batches_they_fill(tmp_path, monkeypatch):
-    monkeypatch.setattr("streams.logs.text.BLOCK_LINES", 1)
+    monkeypatch.setattr("streams.files.text.BLOCK_LINES", 1)
     found = read(tmp_path, CLICKS, {"c.csv": HEADER + GOOD + "a,soon,,x\n" * 3})
     assert [r.position for r in found.rejections] == [5, 6, 7]
 

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from agents.feature_settings import FeatureSettings
-from agents.learning.cuts import Cut, Labelled, Traffic
+from agents.learner.snapshots import Cut, Labelled, Traffic
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.events.kinds import FeatureNames, Kind
+from online_models.distillation.calibration import KNOTS
+from online_models.distillation.contributions import AverageRow
+from online_models.distillation.distiller import Distiller
+from online_models.distillation.settings import NetSettings
+from online_models.distillation.slot_index import SlotIndex
+from online_models.distillation.training_batches import lessons_of
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
 from online_models.layout import NO_SLOT, Source
-from online_models.net.calibration import KNOTS
-from online_models.net.contributions import AverageRow
-from online_models.net.distiller import Distiller
-from online_models.net.lessons import lessons_of
-from online_models.net.slot_index import SlotIndex
-from online_models.net_settings import NetSettings
-from online_models.snapshot import HEADS, Link, Scorer, Snapshot
+from online_models.teacher import HEADS, Link, Scorer, Snapshot
 
 SHARES = np.array([0.5, 0.3, 0.2], np.float32)
 CAMPAIGNS = ["spring", "夏", "autumn", "winter"]

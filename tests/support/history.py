@@ -6,11 +6,11 @@ from pathlib import Path
 import polars as pl
 from click.testing import CliRunner
 
+from bidloop.backtests.user_logs import UserLogs
 from bidloop.cli import cli
 from bidloop.config import parse_config
-from bidloop.history.logs import UserLogs
 from bidloop_contract.events.kinds import Kind
-from streams.logs import open_logs
+from streams.files import open_logs
 from tests.support.timeline import moment
 
 KEY = "a made-up key for the tests"

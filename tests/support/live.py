@@ -17,7 +17,7 @@ import psutil
 from kafka.errors import KafkaError
 
 from bidloop.config import load_config
-from bidloop.live_status import read_status
+from bidloop.status import read_status
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Cluster, open_producer
 from streams.kafka.marks import MARK_KEY, Tick
@@ -153,8 +153,8 @@ class Loop:
         return done
 
     def backtest(self, name="backtest"):
-        from bidloop.backtesting import run_backtest
-        from streams.logs import open_logs
+        from bidloop.backtests import run_backtest
+        from streams.files import open_logs
 
         scratch = self.folder / f"{name}-scratch"
         scratch.mkdir()
@@ -163,7 +163,7 @@ class Loop:
 
     def replay(self, **options):
         from bidloop.replay import replay_logs
-        from streams.logs import open_logs
+        from streams.files import open_logs
 
         scratch = self.folder / f"replay-{uuid.uuid4().hex[:8]}"
         scratch.mkdir()

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 
 from bidloop_contract.config.sources import Sources
-from streams.logs import open_logs
+from streams.files import open_logs
 
 START = datetime(2024, 3, 20, tzinfo=UTC)
 

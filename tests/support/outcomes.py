@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from agents.joining.counts import Counts
+from agents.joiner.counts import Counts
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.events.kinds import Kind
 

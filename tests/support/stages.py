@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.joining.counts import Counts
-from agents.joining.joiner import Joiner
-from agents.learning.feedback import converters_of
-from agents.learning.learner import Learner
-from bidloop.backtesting import run_backtest
+from agents.joiner.counts import Counts
+from agents.joiner.stage import Joiner
+from agents.learner.feedback import converters_of
+from agents.learner.stage import Learner
+from bidloop.backtests import run_backtest
 from bidloop.config import load_config
 from bidloop_contract.store import Store
+from streams.files import open_logs
 from streams.kafka.partitioning import partition_of
-from streams.logs import open_logs
 
 
 def variant(config, extra, name="variant"):

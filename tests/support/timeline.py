@@ -4,7 +4,7 @@ import tempfile
 
 import polars as pl
 
-from agents.joining.joiner import Joiner
+from agents.joiner.stage import Joiner
 from agents.plan import Plan
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import DAY, parse_duration

@@ -52,7 +52,7 @@ def make_version(number=1, categorical=CATEGORICAL, numeric=NUMERIC, timed=True,
 
 def trained_version():
     """A version from the publisher itself."""
-    from agents.publishing.publisher import Publisher
+    from agents.publisher.stage import Publisher
     from tests.support.cuts import Toy
 
     toy = Toy()

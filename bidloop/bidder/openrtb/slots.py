@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bidloop.bidder.choosing.targeting import is_among, with_parent_domains, with_parents
+from bidloop.bidder.selection.targeting import is_among, with_parent_domains, with_parents
 from bidloop_contract.config.campaigns import Campaign, Format
 from bidloop_contract.openrtb.requests import MEDIA, items, number
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from agents.feature_settings import FeatureSettings
-from agents.joining.joiner import Joiner
-from agents.learning.learner import Learner
+from agents.joiner.stage import Joiner
+from agents.learner.stage import Learner
 from agents.plan import Plan
-from agents.publishing.publisher import Publisher
-from bidloop.backtesting.versions import SERVES_AFTER
+from agents.publisher.stage import Publisher
+from agents.settings.features import FeatureSettings
+from bidloop.backtests.versions import SERVES_AFTER
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
 from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, Market
@@ -23,7 +23,7 @@ from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.models.manifest import Version
 from bidloop_contract.store import Store
-from online_models.snapshot import HEADS
+from online_models.teacher import HEADS
 from streams.frames import LogSlice
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from agents.settings import PublishSettings
+from agents.settings.publishing import PublishSettings
 from bidloop.bidder import Bidder, Decision, MemoryLedger, Request, Shader
 from bidloop.simulator.auctions.daily_lr import DailyLr
 from bidloop.simulator.auctions.forecasts import ClickRate, Forecast, Loop, Oracle

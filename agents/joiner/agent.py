@@ -1,0 +1,193 @@
+"""The joiner of one partition, on Kafka.
+
+Each step sends its output and a journal entry in one transaction, and only then writes its state.
+So every stored state is a past of the one history that Kafka holds, wherever a crash falls.
+"""
+
+import json
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from agents.joiner.live.ceiling import Ceiling
+from agents.joiner.live.idleness import Idleness
+from agents.joiner.live.intake import InputState, Intake
+from agents.joiner.live.journal import Entry, Move, Sent, read_journal
+from agents.joiner.live.progress import Progress, check_rekeying
+from agents.joiner.stage import Joiner
+from agents.runtime.fetches import Slice, Slices
+from agents.runtime.monitoring.feeds import fates_of
+from agents.runtime.stored_task import StoredDesk
+from agents.runtime.task import Seat
+from bidloop_contract.durations import HOUR
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.limits import RECORD_BYTES
+from streams.examples import NEVER, Parcel
+from streams.frames import Rejection
+from streams.kafka.activity_topic import send_activity
+from streams.kafka.reports import JoinerReport, known_time, now
+
+_BUFFERED_EVENTS = 100_000
+
+
+class JoinerDesk(StoredDesk[Progress]):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat, "joiner", Progress)
+        first_plan, progress = self.plan.tuned(self.service.charter.tuning), self.progress
+        self._joiner = Joiner(first_plan, self.store, self.number)
+        if self.is_new and (backtest := self.service.backtest()):
+            with self.copy_of(backtest / "state" / "joiner") as other:
+                self._joiner.adopt(other, self.kafka.partitions)
+        self._journal = self.kafka.topic("journal"), self.number
+        ahead, self._journal_end = read_journal(
+            self.cluster, self._journal, progress.journal, progress.sent
+        )
+        self.offsets, self._intakes = {}, []
+        for kind in self.plan.kinds:
+            topic, _ = partition = self.kafka.keyed_topic(kind), self.number
+            self.offsets[partition] = progress.offsets.get(topic, self.service.origin(partition))
+            state = progress.inputs.setdefault(kind, InputState())
+            state.reorder = first_plan.join.reorder if state.reorder is None else state.reorder
+            self._joiner.set_reorder(kind, state.reorder)
+            ceiling = Ceiling(topic, self.offsets[partition], ahead.restamps)
+            intake = Intake(self.service, self._joiner, kind, self.number, state, ceiling)
+            self._intakes.append(intake)
+        progress.sent = ahead.sent
+        self._moves = [move for move in ahead.moves if (move.topic, self.number) in self.offsets]
+        check_rekeying(progress, self.service, self.number)
+        self._idleness = Idleness(self.service, self.cluster, self._intakes)
+        self._totals = self._count()
+        self._commit()
+
+    def wanted(self) -> dict[tuple[str, int], int]:
+        """When much is waiting for the clock, only the inputs that hold the clock back."""
+        if self._joiner.buffered < _BUFFERED_EVENTS:
+            return dict(self.offsets)
+        marks = self._joiner.watermarks
+        slowest = [i.partition for i in self._intakes if marks[i.kind] == min(marks.values())]
+        return {partition: self.offsets[partition] for partition in slowest}
+
+    def step(self, slices: Slices) -> None:
+        before = dict(self.offsets), len(self._moves)
+        moves = [self._make(move) for move in self._changes_of_reorder()]
+        rejections = [r for i in self._intakes for r in self._take(i, slices.get(i.partition))]
+        moves += map(
+            self._make, self._idleness.moves(slices, self.offsets, self._joiner.watermarks)
+        )
+        if moves or (self.offsets, len(self._moves)) != before:
+            self._send(self._joiner.advance(), rejections, moves)
+            self._note_recent()
+            self._commit()
+
+    def describe(self) -> JoinerReport:
+        report = JoinerReport(
+            events=self._joiner.counts.to_json(),
+            clock=known_time(self._joiner.clock),
+            watermarks={str(k): known_time(t) for k, t in self._joiner.watermarks.items()},
+            skew=self._idleness.skew,
+            recent={
+                str(kind): own.recent_fates.tally(now())
+                for kind, own in self.progress.inputs.items()
+            },
+            event_names=dict(self._joiner.event_names),
+        )
+        # With the topics that it used to read: a new rekeyer goes on from there.
+        report.offsets = {t: {self.number: at} for t, at in self.progress.offsets.items()}
+        return report
+
+    def _count(self) -> dict[Kind, Counter[str]]:
+        """Running totals, of which only the changes matter."""
+        counts = self._joiner.counts.to_json()
+        return {
+            i.kind: fates_of(
+                counts[i.kind],
+                i.ceiling.restamped,
+                self._joiner.event_names if i.kind is Kind.CONVERSION else {},
+            )
+            for i in self._intakes
+        }
+
+    def _note_recent(self) -> None:
+        before, self._totals = self._totals, self._count()
+        for kind, state in self.progress.inputs.items():
+            state.recent_fates.add(self._totals[kind] - before[kind], now())
+
+    def _changes_of_reorder(self) -> list[Move]:
+        """A new value holds from the first record whose output has yet to be sent."""
+        reorder, sent = self.plan.join.reorder, self.progress.sent.offsets
+        return [
+            Move(kind=intake.kind, topic=intake.topic, offset=offset, reorder=reorder)
+            for intake in self._intakes
+            if intake.state.reorder != reorder
+            and not self._moves
+            and (offset := self.offsets[intake.partition]) >= sent.get(intake.topic, 0)
+        ]
+
+    def _make(self, move: Move) -> Move:
+        self._joiner.tick(move.kind, move.until)
+        if move.reorder is not None:
+            self.progress.inputs[move.kind].reorder = move.reorder
+            self._joiner.set_reorder(move.kind, move.reorder)
+        return move
+
+    def _take(self, intake: Intake, piece: Slice | None) -> list[Rejection]:
+        """Push the records with the journal's moves between them. Returns new rejections."""
+        records, end = (piece.records, piece.end) if piece else ((), self.offsets[intake.partition])
+        rejected, start, noted = [], 0, self.progress.sent.offsets.get(intake.topic, 0)
+        for move in self._moves:
+            if move.topic == intake.topic and move.offset <= end:
+                stop = bisect_left(records, move.offset, start, key=lambda record: record.offset)
+                rejected += intake.take(records[start:stop], noted)
+                self._make(move)
+                start = stop
+        self._moves = [m for m in self._moves if m.topic != intake.topic or m.offset > end]
+        rejected += intake.take(records[start:], noted)
+        self.offsets[intake.partition] = end
+        if records and records[0].offset >= noted and not self.service.accept_loss:
+            intake.refuse_if_misplaced()
+        return [rejection for offset, rejection in rejected if offset >= noted]
+
+    def _send(self, parcel: Parcel, rejections: list[Rejection], moves: list[Move]) -> None:
+        was = self.progress.sent
+        reached = {t: max(at, was.offsets.get(t, 0)) for (t, _), at in self.offsets.items()}
+        sent = Sent(offsets=was.offsets | reached, rows=was.rows, clock=was.clock)
+        parcels = []
+        if known_time(parcel.clock) is not None and (was.clock is None or parcel.clock > was.clock):
+            rows = parcel.examples
+            if was.clock is not None:  # after a crash, the first of them have gone out before
+                rows = rows[int(np.searchsorted(rows.due, was.clock, "right")) :]
+            sent.rows, sent.clock = was.rows + len(rows), parcel.clock
+            row_bytes = sum(array[:1].nbytes for array in rows.arrays().values())
+            fresh = replace(parcel, first=was.rows, examples=rows)
+            parcels = fresh.split(max(RECORD_BYTES // max(row_bytes, 1), 1))
+        if sent == was and not moves:
+            return
+        send = self.outbox.send
+        with self.outbox.transaction():
+            for piece in parcels:
+                send(self.kafka.topic("examples"), piece.to_bytes(), partition=self.number)
+            if parcels and self.plan.history:
+                self._send_activity(NEVER if was.clock is None else was.clock)
+            for rejection in rejections:
+                send(self.kafka.topic("rejected"), json.dumps(vars(rejection)).encode())
+            restamps = [r for intake in self._intakes for r in intake.ceiling.take_unsent()]
+            entry = Entry(sent=sent, moves=moves, restamps=restamps).model_dump_json().encode()
+            written = send(self._journal[0], entry, partition=self.number)
+        self.progress.sent, self._journal_end = sent, written.value.offset + 1
+
+    def _send_activity(self, since: int) -> None:
+        """Claims wait for every joiner's clock. Expiry needs it only now and then."""
+        assert self.plan.history
+        activity, clock = self._joiner.activity, self._joiner.clock
+        grid = 1 if self.service.attributes else min(self.plan.history.expire_after // 100, HOUR)
+        told = (self.number, clock) if clock // grid > since // grid else None
+        send_activity(self.outbox, self.kafka, activity[activity.due > since], told)
+
+    def _commit(self) -> None:
+        progress = self.progress
+        progress.offsets |= {topic: offset for (topic, _), offset in self.offsets.items()}
+        if not self._moves and not any(intake.ceiling.pending for intake in self._intakes):
+            progress.journal = self._journal_end
+        self.commit()

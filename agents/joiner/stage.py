@@ -1,0 +1,295 @@
+"""The joiner: impressions, clicks and conversions in, facts with final labels out."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from agents.joiner.activity import Witness, inherited
+from agents.joiner.counts import LATE, USED, WAITING, Counts
+from agents.joiner.encoding import Events, encode, no_events
+from agents.joiner.goals import count_names
+from agents.joiner.reorder_buffer import Inbox
+from agents.joiner.rows import about, closed_buckets, closed_impressions, scored
+from agents.joiner.windows import JoinWindows, as_float32
+from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import SECOND
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.profiles.acts import Act
+from bidloop_contract.store import Store
+from state.migrations import STATE_FORMAT, upgrade_joiner
+from streams.activity import Activity, Credit
+from streams.columns import order_of
+from streams.examples import NEVER, Examples, Fact, Parcel
+from streams.frames import LogSlice, Reason
+from streams.kafka.partitioning import partition_of_hashes
+
+_PROGRESS = b"joiner/progress"
+
+
+class Joiner:
+    """One partition's join. Its output is a pure function of each input's events and ticks.
+
+    It takes up whatever the store holds. `advance` stages its changes there, for the caller to
+    commit together with the inputs' positions.
+    """
+
+    def __init__(
+        self, plan: Plan, store: Store, partition: int = 0, keep_ids: bool = False
+    ) -> None:
+        self._plan, self._store, self._partition, self._keep_ids = plan, store, partition, keep_ids
+        upgrade_joiner(store)
+        saved = json.loads(store.get(_PROGRESS) or "{}")
+        self.clock: int = saved.get("clock", NEVER)
+        self.counts = Counts.from_json(saved.get("counts", {}))
+        self.event_names: Counter[str] = Counter(saved.get("event_names", {}))
+        """The conversions that were pushed, by their `event`."""
+        self._witness = Witness(saved.get("currency", 0))
+        self.activity = Activity.none()
+        """What users did during the last `advance`, where the plan follows them."""
+        self._emitted: int = saved.get("emitted", 0)
+        self._windows = JoinWindows(plan, store, self.clock)
+        self._inboxes: dict[Kind, Inbox] = {}
+        self._waiting: dict[Kind, Events] = {}
+        for kind in plan.kinds:
+            empty = no_events(plan, kind)
+            self._inboxes[kind] = Inbox(store, f"inbox/{kind}/".encode(), plan.join.reorder, empty)
+            self._inboxes[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
+            waiting = store.get(f"waiting/{kind}".encode())
+            self._waiting[kind] = Events.from_bytes(waiting) if waiting else empty
+
+    @property
+    def watermarks(self) -> dict[Kind, int]:
+        return {kind: inbox.watermark for kind, inbox in self._inboxes.items()}
+
+    @property
+    def buffered(self) -> int:
+        """How many events are ahead of the clock. They are counted once it reaches them."""
+        return sum(map(len, self._inboxes.values()))
+
+    def push(self, kind: Kind, frame: pl.DataFrame, ticks: Sequence[tuple[int, int]] = ()) -> None:
+        """`ticks` lie among the events: how many of these come before each, and its time."""
+        events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
+        if kind is Kind.CONVERSION and events:
+            names = frame.get_column("event", default=pl.repeat("", frame.height, eager=True))
+            count_names(self.event_names, names, self._plan.join.goal)
+        start = 0
+        for end, until in [*ticks, (frame.height, NEVER)]:
+            if events and start < end:
+                self.counts.add(kind, LATE, self._inboxes[kind].push(events[start:end]))
+            self.tick(kind, until)
+            start = end
+
+    def tick(self, kind: Kind, until: int) -> None:
+        """Promise that this input has nothing more that arrives at or before `until`."""
+        self._inboxes[kind].watermark = max(self._inboxes[kind].watermark, int(until))
+
+    def set_reorder(self, kind: Kind, reorder: int) -> None:
+        self._inboxes[kind].reorder = reorder
+
+    def take(self, piece: LogSlice) -> Parcel:
+        """Push a slice of the logs, and advance to its end."""
+        for rejection in piece.rejections:
+            self.reject(rejection.kind, rejection.reason)
+        for kind in self._inboxes:
+            if kind in piece.frames:
+                self.push(kind, piece.frames[kind])
+            if piece.until is not None:
+                self.tick(kind, piece.until)
+        return self.advance()
+
+    def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
+        self.counts.add(kind, reason, count)
+
+    def advance(self) -> Parcel:
+        """Move the clock up to the slowest input, and return the facts that fell due."""
+        before, self.clock = self.clock, min(self.watermarks.values())
+        joins = {
+            Kind.IMPRESSION: self._open_impressions,
+            Kind.CLICK: self._join_clicks,
+            Kind.CONVERSION: self._join_conversions,
+        }
+        facts = [Examples.none(self._plan.layout.code_width, len(self._plan.layout.exact))]
+        for kind in sorted(self._inboxes, key=list(Kind).index):
+            events = Events.concat([self._waiting[kind], self._inboxes[kind].release(self.clock)])
+            if len(events) and self.clock > before:
+                facts += joins[kind](events)
+        for outcome, closed in (
+            (Kind.CLICK, closed_impressions),
+            (Kind.CONVERSION, closed_buckets),
+        ):
+            if outcome in self._plan.kinds:
+                facts.append(closed(self._plan, self._windows, before, self.clock))
+        self._windows.expire(self.clock)
+        examples = Examples.merged(facts)
+        parcel = Parcel(self._partition, self._emitted, self.clock, examples)
+        self._emitted += len(examples)
+        if self._plan.pseudonyms:
+            self.activity = self._witness.take()
+        self._save_progress()
+        return parcel
+
+    def adopt(self, other_store: Store, partitions: int) -> None:
+        """Start from this partition's share of a joiner that had all ids, such as a backtest's."""
+        other = Joiner(self._plan, other_store)
+        self.clock = other.clock
+        self._windows.adopt(other._windows, self.clock, self._partition, partitions)
+        if self._partition == 0:
+            self.counts = other.counts
+        for kind, inbox in self._inboxes.items():
+            held, waiting = other._inboxes[kind].held(), other._waiting[kind]
+            inbox.watermark = other.watermarks[kind]
+            inbox.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
+            self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
+            self._wait(
+                kind, waiting[partition_of_hashes(waiting.key, partitions) == self._partition]
+            )
+        self.advance()
+
+    def _open_impressions(self, events: Events) -> list[Examples]:
+        window = self._windows.impressions
+        records = np.zeros(len(events), window.record)
+        records["key"], records["opened"], records["time"] = events.key, events.arrival, events.time
+        records["codes"], records["observable"] = events.codes, events.observable
+        records["person"] = events.person
+        added = window.open(records)
+        used = events if added.all() else events[added]
+        self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
+        self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
+        return [scored(Fact.IMPRESSION, used)]
+
+    def _join_clicks(self, events: Events) -> list[Examples]:
+        impressions, clicks = self._windows.impressions, self._windows.clicks
+        grace = self._plan.join.grace
+        parents = impressions.find(events.key, events.arrival, grace * ~events.has_features)
+        orphans = events[(parents < 0) & ~events.has_features]
+        happened, outside = self._click_times(events, parents)
+        parents[outside] = -1
+        too_late = events[outside & ~events.has_features]
+
+        joined = events.arrival.copy()
+        found = np.flatnonzero(parents >= 0)
+        joined[found] = np.maximum(joined[found], impressions.index.opened[parents[found]])
+        ready = np.flatnonzero((parents >= 0) | events.has_features)
+        ready = ready[order_of(joined[ready], events.key[ready])]
+        events, parents = events[ready], parents[ready]
+        records = np.zeros(len(ready), clicks.record)
+        records["key"], records["opened"], records["shown"] = events.key, joined[ready], NEVER
+        records["time"], records["clicked_at"] = events.time, happened[ready]
+        records["codes"], records["observable"] = events.codes, events.observable
+        alone = parents < 0
+        shown = impressions.read(parents[~alone])
+        records["shown"][~alone], records["time"][~alone] = shown["opened"], shown["time"]
+        records["codes"][~alone] = shown["codes"]
+        records["observable"][~alone] &= shown["observable"]
+        records["person"] = events.person
+        records["person"][~alone] = inherited(events.person[~alone], shown["person"])
+        added = clicks.open(records, events.arrival)
+        used = records[added]
+        self._witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
+        with_parent = records[added & ~alone]
+        self._windows.note_clicks(with_parent)
+
+        repeats, again = (
+            clicks.index.find(rest.key, rest.arrival - clicks.kept, rest.arrival + patience) >= 0
+            for rest, patience in ((orphans, grace), (too_late, 0))
+        )
+        duplicates = (~added).sum() + repeats.sum() + again.sum()
+        self._count(Kind.CLICK, added.sum(), duplicate=duplicates, outside_window=(~again).sum())
+        self._wait(Kind.CLICK, orphans[~repeats])
+        due, opened, outcome = (with_parent[name] for name in ("opened", "shown", "observable"))
+        return [
+            scored(Fact.LONE_CLICK, events[added & alone]),
+            about(self._plan, with_parent, Fact.CLICK, due, opened=opened, outcome=outcome),
+        ]
+
+    def _click_times(self, clicks: Events, parents: Array) -> tuple[Array, Array]:
+        """When each click happened, and which did so after their impression's window.
+
+        Whatever its clock says, a click lies between its impression and its own arrival.
+        """
+        happened, outside = np.minimum(clicks.time, clicks.arrival), np.zeros(len(clicks), np.bool_)
+        found = np.flatnonzero(parents >= 0)
+        shown = self._windows.impressions.read(parents[found])
+        shown_at = np.minimum(shown["time"], shown["opened"])
+        happened[found] = np.maximum(happened[found], shown_at)
+        delay = np.minimum(happened[found] - shown_at, clicks.arrival[found] - shown["opened"])
+        outside[found] = delay > self._plan.join.click_window
+        happened[outside] = np.minimum(clicks.time, clicks.arrival)[outside]
+        return happened, outside
+
+    def _join_conversions(self, events: Events) -> list[Examples]:
+        windows, join = self._windows, self._plan.join
+        if events.credit.any():
+            self._take_without_click(events[events.credit != Credit.CLICK])
+            events = events[events.credit == Credit.CLICK]
+        parents = windows.clicks.find(events.key, events.arrival, join.grace)
+        self._wait(Kind.CONVERSION, events[parents < 0])
+        events, parents = events[parents >= 0], parents[parents >= 0]
+        clicks = windows.clicks.read(parents)
+        joined = np.maximum(events.arrival, clicks["opened"])
+        # One that names a click cannot have preceded it, so a delay below zero is a clock's error.
+        delay = np.minimum(events.time, events.arrival) - clicks["clicked_at"]
+        inside = np.flatnonzero(delay <= join.conversion_window)
+        inside = inside[order_of(joined[inside], events.key[inside])]
+
+        orders = np.zeros(len(inside), windows.orders.record)
+        orders["key"] = windows.order_keys(events.order[inside], parents[inside])
+        orders["opened"], orders["click"] = joined[inside], events.key[inside]
+        orders["value"], orders["is_goal"] = events.value[inside], events.is_goal[inside]
+        orders["currency"] = events.currency[inside]
+        added = windows.orders.open(orders)
+        used = inside[added]
+        buyers = inherited(events.person[used], clicks["person"][used])
+        self._witness.note_orders(buyers, orders[added], events.time[used])
+        outside = len(events) - len(inside)
+        self._count(
+            Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
+        )
+
+        first = used[windows.note_orders(orders[added], parents[used])]
+        first = first[clicks["observable"][first]]
+        lag = (joined[first] - events.time[first]) / SECOND
+        amounts = np.stack([lag, as_float32(events.value[first])], axis=1)
+        bucket = windows.clicks.index.notes["bucket"][parents[first]]
+        labels = {"bucket": bucket, "amounts": amounts, "currency": events.currency[first]}
+        return [about(self._plan, clicks[first], Fact.CONVERSION, joined[first], **labels)]
+
+    def _take_without_click(self, events: Events) -> None:
+        """Conversions that attribution found no click for. They reach profiles, and no model."""
+        orders = np.zeros(len(events), self._windows.orders.record)
+        orders["key"], orders["opened"], orders["click"] = events.order, events.arrival, events.key
+        orders["value"] = np.nan  # so that they add nothing to a later click of that auction
+        added = self._windows.orders.open(orders)
+        orders["value"], orders["is_goal"] = events.value, events.is_goal
+        orders["currency"] = events.currency
+        self._witness.note_orders(events.person[added], orders[added], events.time[added])
+        unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
+        self._count(
+            Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
+        )
+
+    def _wait(self, kind: Kind, orphans: Events) -> None:
+        """Of the events that have no parent, keep those whose grace has not run out."""
+        waiting = orphans[orphans.arrival + self._plan.join.grace > self.clock]
+        self.counts.add(kind, Reason.UNMATCHED, len(orphans) - len(waiting))
+        self.counts.add(kind, WAITING, len(waiting) - len(self._waiting[kind]))
+        if len(waiting) or len(self._waiting[kind]):
+            self._store.put(f"waiting/{kind}".encode(), waiting.to_bytes())
+        self._waiting[kind] = waiting
+
+    def _count(self, kind: Kind, used: Any, **dropped: Any) -> None:
+        self.counts.add(kind, USED, used)
+        for reason, count in dropped.items():
+            self.counts.add(kind, Reason(reason), count)
+
+    def _save_progress(self) -> None:
+        progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
+        progress |= {"event_names": self.event_names, "currency": self._witness.currency}
+        for kind, inbox in self._inboxes.items():
+            progress |= {kind.value: inbox.watermark, f"{kind}s": inbox.latest}
+        self._store.put(_PROGRESS, json.dumps(progress | {"format": STATE_FORMAT}).encode())

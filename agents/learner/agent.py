@@ -1,0 +1,267 @@
+"""The learner on Kafka.
+
+Its state is a pure function of the examples and of the rewinds and retunes on the control topic.
+So any checkpoint that lies before all later orders is a true past, whoever wrote it, and an order
+is no more than a restart.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from time import monotonic, thread_time
+from typing import Any
+
+from pydantic import BaseModel
+
+from agents.learner.snapshots import Cut
+from agents.learner.stage import Learner
+from agents.plan import Plan
+from agents.runtime.fetches import Slices
+from agents.runtime.task import Desk, Seat, StaleDeskError
+from bidloop_contract.errors import InputError
+from bidloop_contract.kafka.cluster import Partition
+from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
+from state.migrations import read_parcel
+from streams.examples import NEVER, Parcel
+from streams.kafka.control import Retune, control_partition, read_control, send_order
+from streams.kafka.outbox import Outbox
+from streams.kafka.reports import LearnerReport, known_time, read_report
+from streams.kafka.snapshot_topic import CutName, send_cut
+
+_FILE = "learner.bin"
+_WAITING_ROWS = 400_000
+_REWORK_S = 5.0
+_HASHING_SHARE = 0.005
+_AT_REST_S = 1.0
+_REWIND_POINTS = 24
+_END_OF_TIME = 2**62
+_ORDERS = ("generation", "retunes")
+
+_log = logging.getLogger(__name__)
+
+
+class Position(BaseModel):
+    """Where a learner stands in one partition of the examples."""
+
+    offset: int = 0
+    rows: int = 0
+    """How many it has taken."""
+    lost: int = 0
+    """How many it has passed over with --accept-loss."""
+    waiting: deque[tuple[int, int]] = deque()
+    """The clock and the rows of each parcel that waits for a slower joiner."""
+
+
+class Facts(BaseModel):
+    stamp: dict[str, Any]
+    generation: int
+    retunes: int = 0
+    clock: int
+    positions: list[Position]
+
+
+class LearnerDesk(Desk):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat, "learner")
+        self._outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
+        self._snapshots = Checkpoints(str(seat.folder), "snapshots")
+        self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
+        self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
+        self._learner, self._positions = self._restore() or self._begin()
+        self._learner.skips = self._control.skips()
+        self._record_changed_settings()
+        self.offsets = {p: at.offset for p, at in zip(self._examples, self._positions, strict=True)}
+        self.offsets[self._orders] = self._control.end
+        last = self.cluster.last([(self.kafka.topic("cuts"), 0)]).values()
+        self._last_cut = next((CutName(*map(int, r.key.split(b"/")[:2])) for r in last), None)
+        self._kept: list[Checkpoint] = []
+        self._unsaved_s, self._snapshot_s = 0.0, 0.0
+        self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
+        self._next_hash = self._learned_at = 0.0
+
+    def wanted(self) -> dict[Partition, int]:
+        """A joiner that is far ahead of the slowest is held back."""
+        most = _WAITING_ROWS // len(self._examples)
+        ahead = {
+            partition
+            for partition, at in zip(self._examples, self._positions, strict=True)
+            if sum(rows + 100 for clock, rows in at.waiting) > most  # a parcel weighs something too
+        }
+        return {p: offset for p, offset in self.offsets.items() if p not in ahead}
+
+    def step(self, slices: Slices) -> None:
+        started, known = monotonic(), (self._control.generation, len(self._control.retunes))
+        if orders := slices.get(self._orders):
+            self._control.apply(orders.records)
+            if (self._control.generation, len(self._control.retunes)) != known:
+                raise StaleDeskError
+        for partition, position in zip(self._examples, self._positions, strict=True):
+            for record in slices[partition].records if partition in slices else ():
+                self._push(read_parcel(record.value), position)
+        self.offsets |= {partition: piece.end for partition, piece in slices.items()}
+        if not any(piece.records for piece in slices.values()):
+            return
+        if newest := self._learn():
+            self._send(newest)
+        for position in self._positions:
+            while position.waiting and position.waiting[0][0] <= self._learner.clock:
+                position.waiting.popleft()
+        self._unsaved_s += monotonic() - started
+        if self._unsaved_s > max(_REWORK_S, 10 * self._snapshot_s):
+            self._snapshot()
+        self._learned_at = monotonic()
+
+    def rank(self) -> tuple[int, ...]:
+        read = sum(self.offsets[partition] for partition in self._examples)
+        return self._learner.clock, self._control.generation, read
+
+    def describe(self) -> LearnerReport:
+        self._hash_if_time_allows()
+        return LearnerReport(
+            clock=known_time(self._learner.clock),
+            generation=self._control.generation,
+            weights_sha256=self._sha256,
+            weights_are_older=self._hashed_clock != self._learner.clock,
+            summary=self._learner.summary(),
+            last_cut=self._last_cut,
+            rewind_points=[
+                (facts.clock, [position.offset for position in facts.positions])
+                for facts in (Facts.model_validate(kept.facts) for kept in self._kept)
+            ],
+        )
+
+    def prepare_checkpoint(self) -> Callable[[], None]:
+        data, rank, facts = self._learner.to_bytes(), self.rank(), self._facts()
+
+        def save() -> None:
+            self.checkpoints.save({_FILE: data}, rank, facts)
+            found = self.checkpoints.newest_first()
+            # An order that we have not heard of yet is not ours to judge.
+            ours = [c for c in found if all(c.facts.get(n, 0) <= facts[n] for n in _ORDERS)]
+            kept = thin_out([*filter(self._holds, ours)], self.service.state.keep_checkpoints)
+            self.checkpoints.remove(c for c in ours if c not in kept)
+            self._kept = kept
+
+        return save
+
+    def _hash_if_time_allows(self) -> None:
+        """Hashing a large model takes seconds, so it waits for a lull or gets a tiny share."""
+        due = min(self._next_hash, self._learned_at + _AT_REST_S)
+        if self._hashed_clock != self._learner.clock and monotonic() >= due:
+            started = thread_time()
+            self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
+            self._next_hash = monotonic() + (thread_time() - started) / _HASHING_SHARE
+
+    def _learn(self) -> Cut | None:
+        """Advance, under the settings of each stretch of time. Returns the newest cut."""
+        newest = None
+        while True:
+            change = self._control.tuning_after(self._learner.clock)[1]
+            for step in self._learner.advance(change):
+                newest = step.cut or newest
+            if change is None or self._learner.clock < change:
+                return newest
+            self._learner = self._opened(self._learner.to_bytes(), change, own=True)
+
+    def _opened(self, data: bytes, clock: int, *, own: bool) -> Learner:
+        return Learner.from_bytes(self._plan_after(clock), data, own=own)
+
+    def _plan_after(self, clock: int) -> Plan:
+        return self.plan.tuned(self._control.tuning_after(clock)[0])
+
+    def _record_changed_settings(self) -> None:
+        """They hold from where the learner had got to, so that catching up repeats the past."""
+        control, tuning = self._control, self.plan.tuning()
+        if tuning != control.tuning_after(_END_OF_TIME)[0]:
+            reported = read_report(self.cluster, LearnerReport) or LearnerReport()
+            reached = [self._learner.clock, *(retune.after for retune in control.retunes)]
+            if reported.generation == control.generation and reported.clock is not None:
+                reached.append(reported.clock)
+            send_order(self.kafka, Retune(after=max(reached), tuning=tuning))
+            _log.info("The learner has recorded changed settings on the control topic")
+            raise StaleDeskError
+
+    def _push(self, parcel: Parcel, position: Position) -> None:
+        missing = parcel.first - position.lost - position.rows
+        if missing > 0 and not self.service.accept_loss:
+            raise InputError(
+                f"{missing:,} examples of joiner-{parcel.partition} are missing from "
+                f'"{self._examples[0][0]}". To go on without them, start once with '
+                "`bidloop run --accept-loss`."
+            )
+        position.lost += max(missing, 0)
+        parcel = replace(parcel, first=parcel.first - position.lost)
+        self._learner.push(parcel)
+        position.rows = max(position.rows, parcel.first + len(parcel.examples))
+        position.waiting.append((parcel.clock, len(parcel.examples)))
+
+    def _send(self, cut: Cut) -> None:
+        """After a crash or a rewind, cuts that are older than the last stay back."""
+        name, last = CutName(self._control.generation, cut.time), self._last_cut
+        if last is None or (name > last and name.time >= last.time):
+            send_cut(self._outbox, self.kafka.topic("cuts"), name, cut.to_bytes())
+            self._last_cut = name
+
+    def _facts(self) -> dict[str, Any]:
+        for partition, position in zip(self._examples, self._positions, strict=True):
+            position.offset = self.offsets[partition]
+        facts = Facts(
+            stamp=self.service.stamp.model_dump(),
+            generation=self._control.generation,
+            retunes=len(self._control.retunes),
+            clock=self.rank()[0],
+            positions=self._positions,
+        )
+        return facts.model_dump(mode="json")
+
+    def _snapshot(self) -> None:
+        """To the worker's own disk, so that a restart has only seconds of work to do again."""
+        started = monotonic()
+        new = self._snapshots.save({_FILE: self._learner.to_bytes()}, self.rank(), self._facts())
+        self._snapshots.remove(c for c in self._snapshots.newest_first() if c.name != new.name)
+        self._unsaved_s, self._snapshot_s = 0.0, monotonic() - started
+
+    def _holds(self, checkpoint: Checkpoint) -> bool:
+        facts = checkpoint.facts
+        return self._control.holds(facts["generation"], facts["clock"], facts.get("retunes", 0))
+
+    def _restore(self) -> tuple[Learner, list[Position]] | None:
+        own = [*filter(self._holds, self.find_checkpoints(self._snapshots, can_do_without=False))]
+        shared = self.find_checkpoints(self.checkpoints, can_do_without=bool(own))
+        places = [(c, self._snapshots) for c in own]
+        places += [(c, self.checkpoints) for c in shared if self._holds(c)]
+        for checkpoint, store in sorted(places, key=lambda place: place[0].rank, reverse=True):
+            try:
+                data = store.read(checkpoint, _FILE)
+            except DamagedCheckpointError as error:
+                _log.warning("The learner tries an older state: %s", error)
+                store.remove([checkpoint])
+                continue
+            _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
+            facts, own_folder = (
+                Facts.model_validate(checkpoint.facts),
+                self.service.state.checkpoints is None,
+            )
+            return self._opened(data, facts.clock, own=own_folder), facts.positions
+        return None
+
+    def _begin(self) -> tuple[Learner, list[Position]]:
+        if backtest := self.service.backtest():
+            learner = self._opened((backtest / "state" / _FILE).read_bytes(), NEVER, own=False)
+            learner.repartition(self.kafka.partitions)
+        else:
+            learner = Learner(self._plan_after(NEVER), self.kafka.partitions)
+        return learner, [Position() for _ in self._examples]
+
+
+def thin_out(newest_first: list[Checkpoint], reach: int) -> list[Checkpoint]:
+    """The two newest, and the oldest of each 24th of `reach`, back to the first beyond it."""
+    if not newest_first:
+        return []
+    spacing, horizon = max(reach // _REWIND_POINTS, 1), newest_first[0].rank[0] - reach
+    points = list({c.rank[0] // spacing: c for c in newest_first}.values())
+    within = sum(c.rank[0] > horizon for c in points)
+    names = {c.name for c in (*newest_first[:2], *points[: within + 1])}
+    return [c for c in newest_first if c.name in names]

@@ -1,0 +1,215 @@
+"""The guard: it keeps labels that an accident upstream has spoiled away from the models.
+
+Labels from a suspicious stretch are held. They are learned if the stretch turns out normal or the
+change lasts, and skipped if it was an accident.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agents.joiner.encoding import mix
+from agents.learner.feedback import is_late_click
+from agents.learner.guard import screening, watches
+from agents.learner.guard.alarms import Alarm
+from agents.learner.guard.roster import Roster
+from agents.learner.guard.rulings import Rulings
+from agents.learner.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Windows
+from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE
+from agents.learner.prediction_log import Ledger
+from agents.learner.snapshot_schedule import on_grid
+from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE, SECOND
+from bidloop_contract.events.kinds import Kind
+from online_models.funnel import Funnel
+from online_models.teacher import HEADS
+from streams.examples import NEVER, Examples, Fact
+
+MAX_HELD = 250_000
+"""Labels of each feed. Of more, a random sample is held."""
+_LONG_SILENCE = 0.2
+"""As a habit, this is about six hours without a conversion."""
+
+
+class Guard:
+    def __init__(self, plan: Plan, funnel: Funnel, empty: Examples, cell: int) -> None:
+        self._plan, self._funnel, self._cell = plan, funnel, cell
+        self.active = plan.outage.detect and plan.timed
+        self.step = cell
+        """No stretch that the learner handles at once may pass a multiple of this, so that the
+        prediction for a label is on record by the time that the label is screened."""
+        if self.active and Kind.IMPRESSION in plan.kinds:
+            self.step = min(cell, max(plan.join.click_window, MINUTE))
+        starts, closes = np.array(plan.join.starts), np.array(plan.join.closes)
+        self._windows = Windows(plan.join.click_window, starts, closes, starts < 0)
+        self._roster = Roster(plan)
+        self._rulings = Rulings(
+            plan.outage, lambda owner: self._roster.name_of(owner, funnel.table.names)
+        )
+        self._held = [[empty], [empty]]
+        self._accidents = np.empty(0, ACCIDENT)
+        self._first = self._closed = self._opened = NEVER
+
+    def screen(self, rows: Examples, table_rows: Array, ledger: Ledger) -> Array:
+        """Which rows may be learned now. The others are held or skipped."""
+        if self._opened < rows.due[0]:
+            self._open_cell(on_grid(int(rows.due[0]), self._cell))
+        roster = self._roster
+        roster.enrol(rows, table_rows)
+        labels = (rows.fact == Fact.CLICK_LABEL) | is_late_click(rows, self._plan)
+        if self._plan.model.delay == "buckets":
+            labels |= (rows.fact == Fact.BUCKET) | (rows.fact == Fact.CONVERSION)
+        at = np.flatnonzero(labels)
+        heard, verdicts = self._hear(rows, table_rows, at), np.empty(len(at), np.int8)
+        self._recall(heard, rows, at, ledger)
+        screening.listen(
+            roster.watches, roster.pools, self._accidents, self._windows, heard, verdicts
+        )
+        if len(held := at[verdicts == HOLD]):
+            converts = rows.fact[held] == Fact.BUCKET
+            self._hold(CLICKS, rows[held[~converts]])
+            self._hold(CONVERSIONS, rows[held[converts]])
+        allowed = np.ones(len(rows), np.bool_)
+        allowed[at] = verdicts == LEARN
+        return allowed
+
+    def close_cell(self, clock: int) -> tuple[Examples, bool]:
+        """Returns the labels that are held no longer, and whether a change was believed."""
+        if not self.active:
+            return self._release(), False
+        roster = self._roster
+        suspects = np.empty(roster.watches.shape, np.bool_)
+        beliefs = []
+        if watches.find_suspects(roster.watches, clock, suspects) or self._rulings.open_alarms():
+            beliefs = self._rulings.rule(roster.watches, roster.kinds, suspects, clock)
+            self._list_accidents(clock)
+        watches.close_cell(roster.watches, suspects, clock, max(clock - self._closed, self._cell))
+        self._closed = clock
+        for owner, feed, change in beliefs:
+            row = None if owner == EVERYONE else roster.row_of(owner)
+            if change is not None:
+                self._funnel.expect_change(HEADS[feed], row, change)
+            elif owner == EVERYONE:  # a campaign's own delays move freely as it is
+                self._funnel.expect_other_delays()
+        if roster.watches[EVERYONE, CONVERSIONS]["usual"][0] > _LONG_SILENCE:
+            self._funnel.forget_weekdays()
+        return self._release(), any(belief.change for belief in beliefs)
+
+    def forget(self, table_rows: Array, clock: int) -> None:
+        numbers = self._roster.forget(table_rows)
+        for alarm in self._rulings.alarms:
+            alarm.owner = int(numbers[alarm.owner]) if alarm.owner >= 0 else -1
+            if alarm.owner < 0 and alarm.end is None:
+                alarm.end = clock
+        self._list_accidents(clock)
+
+    def alarms(self) -> list[dict[str, Any]]:
+        return [alarm.describe() for alarm in self._rulings.alarms]
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "roster": self._roster.state() if self.active else None,
+            "alarms": [vars(alarm) for alarm in self._rulings.alarms],
+            "held": [_sampled(parts).arrays() for parts in self._held],
+            "times": [self._first, self._closed, self._opened],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._rulings.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
+        self._held = [[Examples(**columns)] for columns in state["held"]]
+        if self.active and state["roster"]:
+            self._roster.restore(state["roster"])
+            self._first, self._closed, self._opened = state["times"]
+        else:  # it starts afresh, and lets go of what it held
+            for alarm in self._rulings.alarms:
+                alarm.owner = EVERYONE if alarm.owner == EVERYONE else -1
+            for alarm in self._rulings.open_alarms():
+                alarm.end, alarm.believed = alarm.until, True
+        self._list_accidents(self._closed)
+        self._trust_buckets()
+
+    def _open_cell(self, ends: int) -> None:
+        if self._first == NEVER:
+            self._first = ends
+        self._closed = ends - self._cell if self._closed == NEVER else self._closed
+        self._opened, roster = ends, self._roster
+        self._trust_buckets()
+        screening.drain(roster.watches, roster.pools, self._windows, self._closed, ends)
+        if self._rulings.open_alarms():
+            self._discount_alarmed()
+
+    def _trust_buckets(self) -> None:
+        """Predictions for a bucket are guesses until it has closed."""
+        _, starts, closes, trusted = self._windows
+        trusted[:] = (starts >= self.step) & (closes + starts <= self._opened - self._first)
+
+    def _discount_alarmed(self) -> None:
+        """Conversions under an alarm reach no other watch, so none may wait for them."""
+        watched, kinds = self._roster.watches[:, CONVERSIONS], self._roster.kinds
+        fewest, alarmed = watched["flow"][:, 0].copy(), watched["alarmed"]
+        for kind in np.unique(kinds[alarmed]).tolist():
+            share = fewest[alarmed & (kinds == kind)].sum() / max(fewest[EVERYONE], 1e-30)
+            watched["flow"][~alarmed & (kinds != kind), 0] *= max(1 - share, 0)
+
+    def _hear(self, rows: Examples, table_rows: Array, at: Array) -> Heard:
+        due, fact = rows.due[at], rows.fact[at]
+        happened, arrivals = due.copy(), np.flatnonzero(fact == Fact.CONVERSION)
+        happened[arrivals] -= (rows.amounts[at[arrivals], 0].clip(0, 1e9) * SECOND).astype(np.int64)
+        chances = np.full((2, len(at)), np.nan)
+        owners = self._roster.owners(table_rows, rows.due).take(at, axis=0)
+        known = rows.opened[at], rows.bucket[at], rows.outcome[at], happened
+        return Heard(due, fact, *known, chances[0], chances[1], owners)
+
+    def _recall(self, heard: Heard, rows: Examples, at: Array, ledger: Ledger) -> None:
+        """Fill in the predictions that were made in an earlier step."""
+        earlier = -(-heard.opened // self.step) * self.step < heard.due
+        shown = np.flatnonzero(earlier & (heard.fact == Fact.CLICK_LABEL))
+        heard.chance[shown] = ledger.of_impressions(rows, at[shown])["predictions"][:, 0]
+        closing = np.flatnonzero(earlier & (heard.fact == Fact.BUCKET))
+        if len(closing):
+            chances = -np.expm1(-ledger.of_clicks(rows, at[closing])["hazards"])
+            bucket, chances = heard.bucket[closing], np.pad(chances, ((0, 0), (0, 1)))
+            heard.chance[closing] = np.where(bucket == 0, chances[:, 0], np.nan)
+            heard.chance_next[closing] = chances[np.arange(len(closing)), bucket + 1]
+
+    def _hold(self, feed: int, rows: Examples) -> None:
+        self._held[feed].append(rows)
+        if sum(map(len, self._held[feed])) > 2 * MAX_HELD:
+            self._held[feed] = [_sampled(self._held[feed])]
+
+    def _release(self) -> Examples:
+        return Examples.concat([self._judge_held(feed) for feed in (CLICKS, CONVERSIONS)])
+
+    def _judge_held(self, feed: int) -> Examples:
+        held = _sampled(self._held[feed])
+        self._held[feed] = [held]
+        if not len(held):
+            return held
+        unsighted = np.zeros(len(held), np.bool_)
+        table_rows = self._funnel.table.look_up(held.codes, held.time, unsighted, held.names)
+        heard = self._hear(held, table_rows, np.arange(len(held)))
+        verdicts = np.empty(len(held), np.int8)
+        screening.judge(self._roster.watches, self._accidents, self._windows, heard, verdicts)
+        self._held[feed] = [held[verdicts == HOLD]]
+        return held[verdicts == LEARN]
+
+    def _list_accidents(self, clock: int) -> None:
+        """Those that are over, and that a label still to come can have touched."""
+        oldest = clock - int(self._windows.closes[-1]) - self._plan.join.memory
+        found = [
+            (alarm.owner, alarm.feed, alarm.start, alarm.end)
+            for alarm in self._rulings.alarms
+            if alarm.end is not None and alarm.end >= oldest and not alarm.believed
+        ]
+        self._accidents = np.array(found, ACCIDENT)
+
+
+def _sampled(parts: list[Examples]) -> Examples:
+    """The rows with the lowest hashes, which are the same however they came in."""
+    rows = Examples.concat(parts)
+    if len(rows) <= MAX_HELD:
+        return rows
+    draws = mix(rows.key, rows.due)
+    return rows[draws <= np.partition(draws, MAX_HELD - 1)[MAX_HELD - 1]]

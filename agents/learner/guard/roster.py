@@ -1,0 +1,143 @@
+"""Who is watched: everyone, and each advertiser and publisher from its first click."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agents.learner.feedback import is_scored
+from agents.learner.guard.rulings import ADVERTISER, PUBLISHER
+from agents.learner.guard.watches import EVERYONE, OPEN, WATCH
+from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from streams.examples import Examples, Fact
+
+_ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("named", "?"), ("since", "i8")], align=True)
+_INHERITED = "limits", "heard", "first_heard"
+_PRIOR_EVENTS = 4.0
+_MISSING = "(none)"
+
+
+class Roster:
+    """`watches` [n, 2] has one for each feed, and `pools` what each still expects by bucket."""
+
+    watches: Array
+    pools: Array
+    _entries: Array
+    _owner_of: Array
+    _room: list[Array]
+
+    def __init__(self, plan: Plan) -> None:
+        fields = {ADVERTISER: plan.watched, PUBLISHER: plan.publisher}
+        self._fields = {kind: name for kind, name in fields.items() if name}
+        if plan.publisher == plan.watched:
+            del self._fields[PUBLISHER]
+        self._columns = {kind: plan.layout.column_of(name) for kind, name in self._fields.items()}
+        self._publishers: dict[int, str] = {}
+        self._take(np.zeros(1, _ENTRY), _new_watches(1), np.zeros((1, len(plan.join.edges), 2, 2)))
+        self._entries["named"] = True
+
+    @property
+    def kinds(self) -> Array:
+        return self._entries["kind"]
+
+    def row_of(self, owner: int) -> int:
+        """Its value's row in the slot table."""
+        return int(self._entries["row"][owner])
+
+    def name_of(self, owner: int, exact: Mapping[int, str]) -> tuple[str | None, str | None]:
+        """Its field and value. `exact` has the slot table's names."""
+        if owner == EVERYONE:
+            return None, None
+        row, kind = self.row_of(owner), int(self.kinds[owner])
+        return self._fields[kind], exact.get(row) or self._publishers.get(row) or _MISSING
+
+    def enrol(self, rows: Examples, table_rows: Array) -> None:
+        """Give a watch to each value that is clicked for the first time."""
+        clicks = np.flatnonzero((rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK))
+        values = table_rows[clicks][:, list(self._columns.values())].ravel()
+        fresh = np.flatnonzero((values > 0) & (self._owners_of(values) == EVERYONE))
+        if len(fresh):
+            fresh = fresh[np.sort(np.unique(values[fresh], return_index=True)[1])]
+            click, column = np.divmod(fresh, len(self._columns))
+            entries = np.zeros(len(fresh), _ENTRY)
+            entries["row"], entries["since"] = values[fresh], rows.due[clicks[click]]
+            entries["kind"] = np.array(list(self._columns))[column]
+            self._add(entries)
+        if PUBLISHER in self._columns and not self._entries["named"].all():
+            self._name_publishers(rows, table_rows)
+
+    def owners(self, table_rows: Array, due: Array) -> Array:
+        """[n, 3]: the watches that these rows had when they fell due."""
+        owners = np.zeros((len(due), 3), np.int32)
+        for kind, column in self._columns.items():
+            found = self._owners_of(table_rows[:, column])
+            owners[:, kind] = found * (self._entries["since"].take(found) <= due)
+        return owners
+
+    def forget(self, table_rows: Array) -> Array:
+        """Drop these values' watches. Returns each old watch's new number, or −1."""
+        kept = ~np.isin(self._entries["row"], table_rows)
+        for row in self._entries["row"][~kept].tolist():
+            self._publishers.pop(row, None)
+        self._take(self._entries[kept], self.watches[kept], self.pools[kept])
+        return np.where(kept, kept.cumsum() - 1, -1)
+
+    def state(self) -> dict[str, Any]:
+        raw = {"entries": self._entries.view(np.uint8), "watches": self.watches.view(np.uint8)}
+        return {**raw, "pools": self.pools, "publishers": sorted(self._publishers.items())}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._take(state["entries"].view(_ENTRY), state["watches"].view(WATCH), state["pools"])
+        self._publishers = dict(state["publishers"])
+
+    def _owners_of(self, table_rows: Array) -> Array:
+        return self._owner_of.take(table_rows, mode="clip")
+
+    def _add(self, entries: Array) -> None:
+        watches, publishers = _new_watches(len(entries)), entries["kind"] == PUBLISHER
+        # A new site is judged at once, by everyone's habits. Of a new advertiser nothing is known.
+        for name in _INHERITED:
+            watches[name][publishers] = self.watches[name][EVERYONE]
+        watches["level"][publishers], watches["high"][publishers] = _PRIOR_EVENTS, 2.0
+        entries["named"] = ~publishers
+        before, count = len(self._entries), len(self._entries) + len(entries)
+        if count > len(self._room[0]):
+            self._room = [_lengthened(part[:before], 2 * count) for part in self._room]
+        self._use(count)
+        self._entries[before:], self.watches[before:] = entries, watches
+        if (needed := entries["row"].max() + 2) > len(self._owner_of):
+            self._owner_of = _lengthened(self._owner_of, 2 * needed)
+        self._owner_of[entries["row"]] = np.arange(before, count)
+
+    def _take(self, entries: Array, watches: Array, pools: Array) -> None:
+        self._room = [entries, watches, pools]
+        self._use(len(entries))
+        self._owner_of = np.zeros(entries["row"].max() + 2, np.int32)
+        self._owner_of[entries["row"]] = np.arange(len(entries))
+
+    def _use(self, count: int) -> None:
+        """The rest is room to grow, since most batches bring a new publisher."""
+        self._entries, self.watches, self.pools = (part[:count] for part in self._room)
+
+    def _name_publishers(self, rows: Examples, table_rows: Array) -> None:
+        """Only scored rows carry the name, and a hashed field keeps none."""
+        owners = self._owners_of(table_rows[:, self._columns[PUBLISHER]])
+        naming = np.flatnonzero(is_scored(rows) & ~self._entries["named"].take(owners))
+        naming = naming[self._entries["since"][owners[naming]] <= rows.due[naming]]
+        found, first = np.unique(owners[naming], return_index=True)
+        self._entries["named"][found] = True
+        for owner, name in zip(found.tolist(), rows.publisher[naming[first]].tolist(), strict=True):
+            self._publishers[self.row_of(owner)] = name.decode(errors="ignore")
+
+
+def _new_watches(count: int) -> Array:
+    watches = np.zeros((count, 2), WATCH)
+    watches["limits"], watches["doubted_since"], watches["high"] = np.inf, OPEN, 1.0
+    return watches
+
+
+def _lengthened(array: Array, length: int) -> Array:
+    longer = np.zeros((length, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer

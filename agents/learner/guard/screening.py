@@ -1,0 +1,149 @@
+"""Which labels may be learned, and what each row tells the watches."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE, OPEN, flow_until, observe
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import HOUR
+from streams.examples import Fact
+from streams.kernels import kernel, step
+
+LEARN, HOLD, SKIP = range(3)
+ACCIDENT = np.dtype([("owner", "i8"), ("feed", "i8"), ("start", "i8"), ("end", "i8")])
+_SURE, _ALL = range(2)
+_SPANS = (1 / 8, 1.0)
+"""A bucket's conversions come anywhere from early in it to evenly through it."""
+
+
+class Heard(NamedTuple):
+    """Rows as the guard sees them. Each array has an item per row."""
+
+    due: Array
+    fact: Array
+    opened: Array
+    bucket: Array
+    outcome: Array
+    happened: Array
+    """When a conversion did."""
+    chance: Array
+    """What was predicted for a click label or a first bucket. NaN if that is not known."""
+    chance_next: Array
+    """For a bucket, what was predicted for the next."""
+    owners: Array
+    """[n, 3]: its watches: EVERYONE, the advertiser's and the publisher's."""
+
+
+class Windows(NamedTuple):
+    click: int
+    starts: Array
+    closes: Array
+    trusted: Array
+    """The buckets for whose conversions there are predictions to go by."""
+
+
+@kernel
+def listen(
+    watches: Array, pools: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array
+) -> None:
+    """Judge rows in order, and feed each to its watches.
+
+    Clicks and first buckets are compared with their predictions as they close. That would be too
+    slow for later buckets, so their predictions enter `pools`, which drain as conversions fall due.
+    """
+    for i in range(len(rows.due)):
+        fact, bucket, due = rows.fact[i], rows.bucket[i], rows.due[i]
+        feed = CONVERSIONS if fact == Fact.BUCKET or fact == Fact.CONVERSION else CLICKS
+        sound = feed == CLICKS or _of_click(watches, accidents, windows, rows, i) == LEARN
+        # What an alarm already explains is kept from the other watches.
+        alarmed = -1
+        for column in range(3):
+            owner = rows.owners[i, column]
+            if (owner or not column) and watches[owner, feed].alarmed:
+                alarmed = owner
+        for column in range(3):
+            owner = rows.owners[i, column]
+            if column and owner == EVERYONE:
+                continue
+            watch = watches[owner, feed]
+            if fact == Fact.BUCKET and rows.outcome[i] > bucket and rows.chance_next[i] > 0:
+                for speed in range(len(_SPANS)):
+                    pools[owner, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
+                    pools[owner, bucket + 1, _ALL, speed] += rows.chance_next[i]
+            if alarmed >= 0 and owner != alarmed:
+                continue
+            flow_until(watch, due)
+            if fact == Fact.CLICK:
+                watch.late += 1
+                watch.stale += rows.opened[i] < watch.stale_before
+            elif fact == Fact.CONVERSION:
+                watch.stale += rows.happened[i] < watch.stale_before
+                if windows.trusted[bucket]:
+                    overdue = watch.backlog >= 1 or due - rows.happened[i] > HOUR
+                    watch.backlog = max(watch.backlog - 1, 0)
+                    observe(watch, 1.0, 0.0, 0.0, due, overdue)
+            elif sound and rows.chance[i] >= 0:
+                came = rows.outcome[i] == (1 if feed == CLICKS else 0)
+                observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i], False)
+        verdicts[i] = _verdict(watches, accidents, windows, rows, i)
+
+
+@kernel
+def judge(watches: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array) -> None:
+    """Judge rows that were held."""
+    for i in range(len(rows.due)):
+        verdicts[i] = _verdict(watches, accidents, windows, rows, i)
+
+
+@kernel
+def drain(watches: Array, pools: Array, windows: Windows, since: int, until: int) -> None:
+    """Set each watch's flow of conversions for the cell that ends at `until`."""
+    for owner in range(len(watches)):
+        watch = watches[owner, CONVERSIONS]
+        watch.flow[:], watch.flowed_until = 0, since
+    for bucket in range(1, len(windows.starts)):
+        length = windows.closes[bucket] - windows.starts[bucket]
+        fast = -np.expm1(-(until - since) / (_SPANS[0] * length))
+        slow = -np.expm1(-(until - since) / (_SPANS[1] * length))
+        per_microsecond = windows.trusted[bucket] / (until - since)
+        for owner in range(len(watches)):
+            pool, flow = pools[owner, bucket], watches[owner, CONVERSIONS].flow
+            flow[0] += min(pool[_SURE, 0] * fast, pool[_SURE, 1] * slow) * per_microsecond
+            flow[1] += max(pool[_ALL, 0] * fast, pool[_ALL, 1] * slow) * per_microsecond
+            for part in (_SURE, _ALL):
+                pool[part, 0] *= 1 - fast
+                pool[part, 1] *= 1 - slow
+
+
+@step
+def _verdict(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
+    if rows.fact[i] == Fact.CONVERSION:
+        return LEARN
+    if rows.fact[i] != Fact.BUCKET:
+        return _of_click(watches, accidents, windows, rows, i)
+    began = rows.opened[i] + windows.starts[rows.bucket[i]]
+    own = _of_span(watches, accidents, rows.owners[i], CONVERSIONS, began, rows.due[i])
+    return max(own, _of_click(watches, accidents, windows, rows, i))
+
+
+@step
+def _of_click(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
+    opened = rows.opened[i]
+    return _of_span(watches, accidents, rows.owners[i], CLICKS, opened, opened + windows.click)
+
+
+@step
+def _of_span(
+    watches: Array, accidents: Array, owners: Any, feed: int, began: int, ended: int
+) -> int:
+    """A label that an accident touches has too few events, or with its backlog too many."""
+    for accident in accidents:
+        if accident.feed == feed and began <= accident.end and ended >= accident.start:
+            for owner in owners:
+                if owner == accident.owner:
+                    return SKIP
+    doubted_since = OPEN
+    for owner in owners:
+        doubted_since = min(doubted_since, watches[owner, feed].doubted_since)
+    return HOLD if ended >= doubted_since else LEARN

@@ -1,0 +1,122 @@
+"""When cuts fall, and the examples that go with them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from agents.learner.snapshots import Cut, Labelled, Traffic
+from agents.plan import Plan
+from online_models.teacher import HEADS, Snapshot
+from streams.columns import Columns
+from streams.examples import NEVER
+
+_Rows = TypeVar("_Rows", bound=Columns)
+
+
+def on_grid(time: int, step: int) -> int:
+    """The first multiple of `step` at or after `time`."""
+    return -(-time // step) * step
+
+
+class Latest(Generic[_Rows]):
+    """The last `limit` rows that were added."""
+
+    def __init__(self, empty: _Rows, limit: int) -> None:
+        self._empty, self._limit = empty, limit
+        self.reset()
+
+    def add(self, rows: _Rows) -> None:
+        if len(rows):
+            self._parts.append(rows)
+            self._count += len(rows)
+        if self._count > 2 * self._limit or len(self._parts) > 1000:
+            self.rows()
+
+    def rows(self) -> _Rows:
+        rows = self._empty.concat(self._parts)[-self._limit :]
+        self.reset(rows)
+        return rows
+
+    def reset(self, rows: _Rows | None = None) -> None:
+        self._parts = [self._empty if rows is None else rows]
+        self._count = len(self._parts[0])
+
+
+class Cutter:
+    """A cut falls on each multiple of `every` that follows an event, and leaves once the gate's
+    examples have fallen due."""
+
+    def __init__(self, plan: Plan, freeze: Callable[[], tuple[Snapshot, int | None]]) -> None:
+        """`freeze` gives the models as they are, and the horizon."""
+        self._freeze = freeze
+        self._every = plan.publish.every if plan.timed else None
+        due, slots = np.empty(0, np.int64), np.empty((0, len(plan.layout.columns)), np.int32)
+        number = np.empty(0, np.float32)
+        self._none = Labelled(due, slots, number, number, number, np.empty(0, np.int8))
+        traffic = Traffic(due, slots, np.empty((0, len(HEADS)), np.float32))
+        self._samples: dict[str, Latest[Any]] = {"traffic": Latest(traffic, plan.net.sample)}
+        for name in ("clicks", "buckets", "values", "gate_clicks", "gate_buckets"):
+            self._samples[name] = Latest(self._none, plan.net.sample)
+        self._next: int | None = None
+        self._last = NEVER
+        self._waiting: Cut | None = None
+
+    def add(self, name: str, rows: Traffic | Labelled) -> None:
+        self._samples[name].add(rows)
+        if self._waiting and f"gate_{name}" in self._samples:
+            self._samples[f"gate_{name}"].add(rows)
+
+    def stops(self, next_due: int | None) -> list[int]:
+        """The times at which the learner must call `reach`."""
+        if self._every and self._next is None and next_due is not None:
+            self._next = on_grid(next_due, self._every)
+        stops = [] if self._next is None else [self._next]
+        return [*stops, self._gate_closes(self._waiting)] if self._waiting else stops
+
+    def reach(self, clock: int, *, drifted: bool) -> tuple[Cut | None, bool]:
+        """The cut whose gate closes now, if any, and whether a new one fell."""
+        ready = None
+        if self._waiting and clock >= self._gate_closes(self._waiting):
+            gate = {name: self._samples[name].rows() for name in ("gate_clicks", "gate_buckets")}
+            ready, self._waiting = replace(self._waiting, **gate), None
+        due = self._next is not None and clock >= self._next
+        if due:
+            self._next = None
+        if self._waiting or not (due or (drifted and self._has_room(clock))):
+            return ready, False
+        self._waiting, self._last = self.cut(clock, "schedule" if due else "drift"), clock
+        return ready, True
+
+    def cut(self, clock: int, cause: str) -> Cut:
+        self._samples["gate_clicks"].reset()
+        self._samples["gate_buckets"].reset()
+        snapshot, horizon = self._freeze()
+        samples = {name: sample.rows() for name, sample in self._samples.items()}
+        return Cut(clock, cause, horizon, snapshot, **samples)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "samples": {name: sample.rows().arrays() for name, sample in self._samples.items()},
+            "times": [self._every, self._next, self._last],
+            "waiting": self._waiting and np.frombuffer(self._waiting.to_bytes(), np.uint8),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, arrays in state["samples"].items():
+            self._samples[name].reset((Traffic if name == "traffic" else Labelled)(**arrays))
+        every, upcoming, self._last = state["times"]
+        self._next = upcoming if every == self._every else None
+        if state["waiting"] is not None and every == self._every:
+            self._waiting = Cut.from_bytes(state["waiting"].tobytes())
+
+    def _gate_closes(self, cut: Cut) -> int:
+        return cut.time + (self._every or 0) // 4
+
+    def _has_room(self, clock: int) -> bool:
+        """An early cut's gate must lie between those of the scheduled ones."""
+        if not self._every:
+            return False
+        gate = self._every // 4
+        return self._last + gate <= clock <= on_grid(clock, self._every) - gate

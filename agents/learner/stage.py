@@ -1,0 +1,265 @@
+"""The learner: scores each impression, learns each label and makes cuts, all in one order."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from agents.learner.canary_tally import CanaryTally
+from agents.learner.currencies import Currencies
+from agents.learner.drift import Surprises
+from agents.learner.feedback import (
+    draws_of,
+    feedback_of,
+    is_late_click,
+    is_scored,
+    outside,
+    sample_of,
+)
+from agents.learner.guard import Guard
+from agents.learner.merge import Merge
+from agents.learner.prediction_log import Ledger
+from agents.learner.snapshot_schedule import Cutter, on_grid
+from agents.learner.snapshots import Cut, Traffic
+from agents.learner.steps import Entries, Serve, Step, Work
+from agents.plan import Plan
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import MINUTE, format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from online_models.delay_curve import DelayCurve
+from online_models.funnel import Funnel, Outcome
+from online_models.heads import Batch
+from online_models.slot_table import SWEEPS_TO_FORGET
+from online_models.teacher import Snapshot
+from state.migrations import STATE_FORMAT, upgrade_learner
+from streams.columns import pack_tree, unpack_tree
+from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
+
+_UNTIMED_CELLS = 256, 8192
+"""The fewest and most rows between two upkeeps, in a log without time."""
+
+
+class Learner:
+    """Its weights are a pure function of the joiners' rows, however these were cut or merged."""
+
+    def __init__(self, plan: Plan, partitions: int) -> None:
+        self._plan = plan
+        self.clock = NEVER
+        self.skips: list[tuple[int, int]] = []
+        """Ranges of time that teach nothing."""
+        self.serve: Serve | None = None
+        self.converters: Array | None = None
+        """For the oracle: from `converters_of`."""
+        self._empty = Examples.none(plan.layout.code_width, len(plan.layout.exact))
+        self._merge = Merge(self._empty, partitions)
+        buckets = len(plan.join.edges) if Kind.CONVERSION in plan.kinds else 0
+        clicks = Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds
+        self.funnel = Funnel(
+            plan.layout, plan.model, plan.features.min_count, clicks=clicks, buckets=buckets
+        )
+        self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
+        self._ledger, self._cutter = Ledger(plan), Cutter(plan, self._freeze)
+        self._guard = Guard(plan, self.funnel, self._empty, self._cell)
+        self._publishes = plan.publish.every is not None
+        self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
+        self._canary, self._currencies = CanaryTally(plan), Currencies()
+        self._curve = DelayCurve(plan.join.closes)
+        self._cell_ends: int | None = None
+        self._last_upkeep = NEVER
+        self._closed_buckets = 0
+
+    @property
+    def buffered(self) -> int:
+        return self._merge.buffered
+
+    @property
+    def horizon(self) -> int | None:
+        """The longest bucket edge that has closed."""
+        return self._plan.join.edges[self._closed_buckets - 1] if self._closed_buckets else None
+
+    @property
+    def _is_new(self) -> bool:
+        return 0 < self._closed_buckets < len(self._plan.join.edges)
+
+    def push(self, parcel: Parcel) -> None:
+        self._merge.push(parcel)
+
+    def advance(self, until: int | None = None) -> Iterator[Step]:
+        """Work up to the slowest joiner's clock. The state is whole between any two steps."""
+        end = self._merge.clock if until is None else min(until, self._merge.clock)
+        while self.clock < end:
+            next_due = self._merge.next_due()
+            if self._cell_ends is None and next_due is not None:
+                self._cell_ends = on_grid(next_due, self._cell_at(next_due))
+            stops = [end, *self._cutter.stops(next_due)]
+            stops += [] if self._cell_ends is None else [self._cell_ends]
+            if self._guard.active and next_due is not None:
+                stops.append(on_grid(next_due, self._guard.step))
+            rows, self.clock = self._merge.pop(min(stops))
+            work = self._handle(rows) if len(rows) else None
+            drifted = self.clock == self._cell_ends and self._upkeep()
+            cut, fell = self._cutter.reach(self.clock, drifted=drifted)
+            if fell:
+                self._surprises.reset()
+            yield Step(work, cut)
+
+    def final_cut(self) -> Cut:
+        """The models as they stand at the end of a log."""
+        return self._cutter.cut(self.clock, "end")
+
+    def skip(self, start: int, end: int) -> None:
+        self.skips.append((start, end))
+
+    def repartition(self, partitions: int) -> None:
+        """Go on with new joiners, which number their rows from 0. Call it after `advance`."""
+        self._merge = Merge(self._empty, partitions, self.clock)
+
+    def weights_sha256(self) -> str:
+        return self.funnel.weights_sha256()
+
+    def summary(self) -> dict[str, Any]:
+        """`calibration` is predicted over observed on closed labels, with a half-life of a day."""
+        return {
+            "horizon": None if self.horizon is None else format_duration(self.horizon),
+            "calibration": self._surprises.summary(),
+            "outages": self._guard.alarms(),
+            "canary": self._canary.summary(),
+            "problems": self._currencies.problems(),
+        }
+
+    def to_bytes(self) -> bytes:
+        marks = [self.clock, self._cell_ends, self._last_upkeep, self._closed_buckets]
+        states = {name: part.state() for name, part in self._parts().items()}
+        return pack_tree({"format": STATE_FORMAT, "marks": marks, "skips": self.skips, **states})
+
+    @classmethod
+    def from_bytes(cls, plan: Plan, data: bytes, *, own: bool = False) -> Self:
+        """`own` says that the bytes come from this process's own directory."""
+        if plan.model.kind == "river" and not own:
+            raise InputError(
+                "a stock River model's state is a pickle, which is read only from the worker's "
+                'own directory. Leave [state] checkpoints unset, or use kind = "fm" or "lr".'
+            )
+        learner, state = cls(plan, 1), upgrade_learner(unpack_tree(data))
+        learner.clock, learner._cell_ends, learner._last_upkeep, learner._closed_buckets = state[
+            "marks"
+        ]
+        learner.skips = [(start, end) for start, end in state["skips"]]
+        for name, part in learner._parts().items():
+            if name in state:
+                part.restore(state[name])
+        return learner
+
+    def _cell_at(self, time: int) -> int:
+        """The grid on which the models are kept up. It depends on no setting that may change."""
+        if self._plan.timed:
+            return self._cell
+        fewest, most = _UNTIMED_CELLS
+        return min(max(1 << (time // 32).bit_length(), fewest), most)
+
+    def _handle(self, rows: Examples) -> Work:
+        rows = self._currencies.screen(rows)
+        batch = self._look_up(rows)
+        closing = np.flatnonzero(rows.fact == Fact.BUCKET)
+        allowed = outside(rows, self.skips, self._plan)
+        if self._guard.active:
+            allowed &= self._guard.screen(rows, batch.rows, self._ledger)
+        if len(closing):
+            self._closed_buckets = max(self._closed_buckets, int(rows.bucket[closing].max()) + 1)
+        # A late click is scored again, since the ledger has let its impression go.
+        asked = is_scored(rows) | is_late_click(rows, self._plan)
+        outcome = self._learn(rows, batch, allowed, asked)
+        scored, versions = self._record(rows, batch, np.flatnonzero(asked), outcome)
+        labels = np.flatnonzero(rows.fact == Fact.CLICK_LABEL)
+        work = Work(
+            rows=self._with_free_conversions(rows, batch, closing),
+            campaigns=batch.rows[:, 0],
+            scored=scored,
+            served_versions=versions,
+            impressions=Entries(labels, self._ledger.of_impressions(rows, labels)),
+            buckets=Entries(closing, self._ledger.of_clicks(rows, closing)),
+        )
+        self._ledger.expire(self.clock)
+        self._surprises.add(work, allowed)
+        self._canary.add(rows, self.clock)
+        return work
+
+    def _record(
+        self, rows: Examples, batch: Batch, asked: Array, outcome: Outcome
+    ) -> tuple[Entries, Array]:
+        """Enter predictions in the ledger. Returns those for new traffic, and their versions."""
+        new = is_scored(rows)[asked]
+        versions, served = np.zeros(len(asked), np.int64), np.full_like(outcome.scores, np.nan)
+        if self._publishes and len(asked):
+            slots = self.funnel.table.slots_of(batch.rows, asked)
+            traffic = Traffic(rows.due[asked], slots, outcome.scores)
+            self._cutter.add("traffic", traffic if new.all() else traffic[new])
+            if self.serve:
+                versions, served = self.serve(slots, rows.due[asked])
+        entries = np.empty(len(asked), self._ledger.entry)
+        online, incumbent = self.funnel.predictions(outcome.scores), rows.amounts.take(asked, 0)
+        entries["predictions"] = np.concatenate([online, served, incumbent], axis=1)
+        entries["scored_at"], entries["hazards"] = rows.due[asked], outcome.hazards
+        self._ledger.record(rows, asked, entries)
+        chosen = slice(None) if new.all() else new
+        return Entries(asked[chosen], entries[chosen]), versions[chosen]
+
+    def _with_free_conversions(self, rows: Examples, batch: Batch, closing: Array) -> Examples:
+        """An install that never paid has no value in the logs. Its outcome is a revenue of 0."""
+        last = closing[rows.bucket[closing] == len(self._plan.join.edges) - 1]
+        blank = last[(rows.outcome[last] != NOT_CONVERTED) & np.isnan(rows.amounts[last, 0])]
+        if not len(blank):
+            return rows
+        amounts = rows.amounts.copy()
+        amounts[blank[self.funnel.blank_is_free(batch.segments[blank])]] = 0
+        return replace(rows, amounts=amounts)
+
+    def _look_up(self, rows: Examples) -> Batch:
+        draws = draws_of(rows, self._plan)
+        return self.funnel.look_up(rows.codes, rows.time, is_scored(rows), rows.names, draws)
+
+    def _learn(self, rows: Examples, batch: Batch, allowed: Array, asked: Array) -> Outcome:
+        said = feedback_of(rows, self._plan, allowed, asked, self.converters)
+        outcome = self.funnel.run(batch, said)
+        if self._is_new:
+            clicked = rows.opened[said.closes & (rows.bucket == 0)]
+            self._curve.add(clicked, rows.opened[said.converts], rows.due[said.converts])
+        for head, scores in outcome.heads.items() if self._publishes else ():
+            if head != "p_conversion" or self._plan.model.delay == "buckets":
+                slots = self.funnel.table.slots_of(batch.rows, scores.learned)
+                self._cutter.add(*sample_of(head, rows, slots, scores, self._plan))
+        return outcome
+
+    def _upkeep(self) -> bool:
+        """What is done at the end of each cell of the grid. Returns whether rates have changed."""
+        changed = self._learn_held()
+        forget_after = self._plan.features.forget_after
+        if forget_after and self._last_upkeep > NEVER:
+            sweep = forget_after // SWEEPS_TO_FORGET
+            if self.clock // sweep > self._last_upkeep // sweep:
+                self._guard.forget(self.funnel.forget_stale(), self.clock)
+        if self._is_new and (guess := self._curve.guess(self.clock, self._closed_buckets)):
+            self.funnel.guess_buckets(*guess)
+        self.funnel.upkeep()
+        elapsed = self.clock - self._last_upkeep
+        self._cell_ends, self._last_upkeep = None, self.clock
+        return self._surprises.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
+
+    def _learn_held(self) -> bool:
+        """Learn the labels that the guard lets go. Returns whether it believed a change."""
+        rows, believed = self._guard.close_cell(self.clock)
+        if len(rows):
+            allowed = outside(rows, self.skips, self._plan)
+            rows = replace(rows, due=np.full(len(rows), self.clock))  # samples stay in order
+            self._learn(rows, self._look_up(rows), allowed, asked=np.zeros_like(allowed))
+        return believed
+
+    def _freeze(self) -> tuple[Snapshot, int | None]:
+        return self.funnel.snapshot(), self.horizon if self._plan.timed else None
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"merge": self._merge, "funnel": self.funnel, "ledger": self._ledger}
+        parts |= {"canary": self._canary, "currencies": self._currencies, "curve": self._curve}
+        return parts | {"cutter": self._cutter, "guard": self._guard, "surprises": self._surprises}

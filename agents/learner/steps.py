@@ -1,0 +1,39 @@
+"""What the learner gives back for each stretch of events."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from agents.learner.snapshots import Cut
+from bidloop_contract.arrays import Array
+from streams.examples import Examples
+
+Serve = Callable[[Array, Array], tuple[Array, Array]]
+"""From slots [m, W] and times to the versions then in service (0 for none) and their
+predictions [m, 3]."""
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some of a step's rows, with their entries in the ledger."""
+
+    positions: Array
+    entries: Array
+
+
+@dataclass(frozen=True)
+class Work:
+    rows: Examples
+    campaigns: Array
+    """Each row's campaign, as its row in the slot table."""
+    scored: Entries
+    served_versions: Array
+    impressions: Entries
+    """Those whose click window closed."""
+    buckets: Entries
+
+
+@dataclass(frozen=True)
+class Step:
+    work: Work | None
+    cut: Cut | None
+    """One whose gate has just closed."""

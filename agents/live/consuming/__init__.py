@@ -1,1 +1,0 @@
-"""From a consumer group to slices of records, through Faust."""

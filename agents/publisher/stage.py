@@ -1,0 +1,233 @@
+"""The stage that turns a cut into a version, or into the reason why there is none."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from agents.learner.snapshots import Cut
+from agents.plan import Plan
+from bidloop_contract.arrays import Array, pack, unpack
+from bidloop_contract.durations import format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.models.manifest import ExampleRow, Manifest, Version
+from online_models.distillation.contributions import AverageRow, contributions
+from online_models.distillation.distiller import Distiller
+from online_models.distillation.gate import judge
+from online_models.distillation.slimming import slim
+from online_models.distillation.student import Student
+from online_models.distillation.training_batches import lessons_of
+from online_models.export.model import GraphError, ModelFile
+from online_models.export.raw_rows import Signature
+from online_models.layout import Source
+
+__all__ = ["Decision", "Publisher"]
+
+STATE_FORMAT = 1
+MAX_MODEL_BYTES = 2**30
+"""Protocol buffers, which ONNX is written in, end at 2 GiB."""
+HOLDS_BEFORE_RESTART = 3
+FEWEST_LABELS = 50
+"""Before so many, a head predicts little but its prior of about one half."""
+_USUAL_SHARE, _USUAL_ROWS = 0.99, 100
+_EXAMPLE_ROWS = 8
+_EXPLAINED_ROWS = 1024
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Decision:
+    version: Version | None
+    """None if the candidate was held."""
+    record: dict[str, Any]
+    """JSON: what was decided, why, and on which figures. docs/publishing.md has the keys."""
+    _model: ModelFile | None = None
+
+    def score(self, slots: Array) -> Array:
+        """The version's predictions in ONNX Runtime: [n, 3], NaN for an absent head."""
+        if self._model is None:
+            raise ValueError("a candidate that was held scores nothing")
+        return self._model.score(slots)
+
+
+class _HeldError(Exception):
+    """A candidate stays back. The message says why."""
+
+
+class Publisher:
+    """Distils, slims, exports, checks and gates. The same cuts give the same versions."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.next_version = 1
+        self._experiment = plan.experiment.for_bidders() if plan.experiment else None
+        self._plan = plan
+        self._distiller = Distiller(plan.net, plan.model.seed)
+        self._in_service: ModelFile | None = None
+        self._holds = 0
+        self._traffic = np.zeros((0, len(plan.layout.columns)), np.int32)
+        self._threads = ThreadpoolController()
+
+    def consider(self, cut: Cut) -> Decision:
+        record: dict[str, Any] = {"version": None, "time": _iso(cut.time), "cause": cut.cause}
+        record |= {"published": False, "reason": None, "heads": {}}
+        self._traffic = cut.traffic.slots[-_EXPLAINED_ROWS:].copy()
+        try:
+            # One thread, since sums in another order would give another model.
+            with self._threads.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+                return self._publish(cut, record)
+        except (_HeldError, GraphError) as held:
+            self._holds += 1
+            if isinstance(held, GraphError) or self._holds % HOLDS_BEFORE_RESTART == 0:
+                self._distiller.restart()
+            return Decision(None, record | {"reason": str(held)})
+
+    def serve(self, version: Version) -> None:
+        """Judge the next candidate against this version, as after a rollback.
+
+        One with other features cannot score the same examples, and counts as none.
+        """
+        try:
+            model = ModelFile.from_bytes(version.onnx)
+        except GraphError:
+            self._in_service = None
+        else:
+            same = model.student.layout.fields == self._plan.layout.fields
+            self._in_service = model if same else None
+
+    def contributions(self) -> list[dict[str, Any]]:
+        """How far each field moves each head's score, on average over the last cut's traffic.
+
+        The unit is that of the score: 0.1 is about 10% of a small probability or of a value.
+        """
+        if self._in_service is None or not len(self._traffic):
+            return []
+        student = self._in_service.student
+        _, parts = contributions(student, self._in_service.average, self._traffic)
+        return [
+            {
+                "field": student.layout.fields[field].name,
+                "head": head,
+                "mean_abs": float(sizes[field]),
+            }
+            for head, sizes in zip(student.links, np.abs(parts).mean(axis=0).T, strict=True)
+            for field in np.argsort(-sizes, kind="stable")
+        ]
+
+    def to_bytes(self) -> bytes:
+        arrays, distiller = self._distiller.state()
+        model = self._in_service.to_bytes() if self._in_service else b""
+        arrays |= {"in_service": np.frombuffer(model, np.uint8), "traffic": self._traffic}
+        facts = {"format": STATE_FORMAT, "next_version": self.next_version, "holds": self._holds}
+        return pack(arrays, facts | {"distiller": distiller})
+
+    @classmethod
+    def from_bytes(cls, plan: Plan, data: bytes) -> Self:
+        stored, facts = unpack(data)
+        if facts["format"] != STATE_FORMAT:
+            raise InputError(
+                f"The publisher's state has format {facts['format']} and this release reads "
+                f"format {STATE_FORMAT}. Run the release that wrote it."
+            )
+        arrays = {name: array.copy() for name, array in stored.items()}
+        publisher = cls(plan)
+        publisher.next_version, publisher._holds = facts["next_version"], facts["holds"]
+        publisher._traffic = arrays["traffic"]
+        publisher._distiller.restore(plan.layout, arrays, facts["distiller"])
+        if model := arrays["in_service"].tobytes():
+            publisher._in_service = ModelFile.from_bytes(model)
+        return publisher
+
+    def _publish(self, cut: Cut, record: dict[str, Any]) -> Decision:
+        cut = _without_untaught_heads(cut)
+        student = self._candidate(cut, record)
+        model = ModelFile.of(student, AverageRow.of(student, self._traffic))
+        rows, outputs = model.check(student, self._traffic)
+        verdict = judge(
+            model.score,
+            self._in_service.score if self._in_service else None,
+            cut.snapshot,
+            cut.traffic,
+            seen={"p_click": cut.clicks, "p_conversion": cut.buckets},
+            unseen={"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets},
+        )
+        trust = self._distiller.trust(cut.snapshot)
+        record["heads"] = {h: own | {"net_share": trust[h]} for h, own in verdict.heads.items()}
+        if verdict.faults:
+            raise _HeldError("; ".join(verdict.faults[:3]))
+        onnx = model.to_bytes()
+        by_labels = any("log_loss" in figures for figures in verdict.heads.values())
+        reason = (
+            "no worse than the version in service" if by_labels else "agrees with the online models"
+        )
+        record |= {"version": self.next_version, "published": True, "reason": reason}
+        record["size"]["bytes"] = len(onnx)
+        signature = Signature.of(student.layout, student.vocabulary)
+        manifest = Manifest(
+            version=self.next_version,
+            trained_until=record["time"],
+            sha256=hashlib.sha256(onnx).hexdigest(),
+            categorical=signature.categorical,
+            numeric=signature.numeric,
+            inputs=signature.inputs,
+            outputs=model.outputs,
+            usual=_usual_fields(cut),
+            horizon=None if cut.horizon is None else format_duration(cut.horizon),
+            gate={key: record[key] for key in ("cause", "reason", "heads", "size")},
+            examples=[_example(rows, outputs, row) for row in range(_EXAMPLE_ROWS)],
+            experiment=self._experiment,
+        )
+        self._in_service, self._holds = model, 0
+        self.next_version += 1
+        return Decision(Version(manifest, onnx), record, model)
+
+    def _candidate(self, cut: Cut, record: dict[str, Any]) -> Student:
+        labelled = {"p_click": cut.clicks, "p_conversion": cut.buckets, "value": cut.values}
+        lessons = lessons_of(cut.snapshot, cut.traffic, labelled)
+        student = self._distiller.distil(cut.snapshot, lessons)
+        if not student.is_finite():
+            raise GraphError("some weights are not finite")
+        student, record["size"] = slim(student, cut.traffic.slots, self._plan.net.slimming)
+        size = student.weights.nbytes + student.factors.nbytes + student.embeddings.nbytes
+        if size > MAX_MODEL_BYTES:
+            raise _HeldError(
+                f"its tables take {size:,} bytes and the limit is {MAX_MODEL_BYTES:,}. Raise "
+                "min_count or lower size under [features]"
+            )
+        return student
+
+
+def _without_untaught_heads(cut: Cut) -> Cut:
+    """Conversions can join a later version. Without clicks, a bid would be far too high."""
+    fewest, heads = 1 if cut.cause == "end" else FEWEST_LABELS, dict(cut.snapshot.heads)
+    if cut.snapshot.hazard_shares.shape[1] and len(cut.buckets) < fewest:
+        heads = {name: head for name, head in heads.items() if name == "p_click"}
+    if not heads or not len(cut.traffic) or ("p_click" in heads and len(cut.clicks) < fewest):
+        raise _HeldError("too few labels have closed yet")
+    return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
+
+
+def _iso(micros: int) -> str:
+    return (_EPOCH + timedelta(microseconds=int(micros))).isoformat().replace("+00:00", "Z")
+
+
+def _usual_fields(cut: Cut) -> list[str]:
+    layout, slots = cut.snapshot.layout, cut.traffic.slots
+    return [
+        field.name
+        for field in layout.having(Source.HASHED, Source.EXACT, Source.NUMBER)
+        if len(slots) >= _USUAL_ROWS
+        and np.mean(slots[:, layout.column_of(field.name)] != field.missing_slot) >= _USUAL_SHARE
+    ]
+
+
+def _example(rows: dict[str, Array], outputs: dict[str, Array], row: int) -> ExampleRow:
+    inputs = {name: values[row].tolist() for name, values in rows.items()}
+    return ExampleRow(
+        categorical=inputs.get("categorical", []),
+        numeric=[None if np.isnan(number) else number for number in inputs.get("numeric", [])],
+        time=inputs.get("time"),
+        outputs={name: float(values[row]) for name, values in outputs.items()},
+    )

@@ -1,0 +1,109 @@
+"""The roles' latest reports as Prometheus metrics. docs/operations.md lists them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from agents.runtime.monitoring.feeds import feed_problems
+from agents.runtime.task_manager import Role
+from bidloop_contract.durations import SECOND
+from state.migrations import upgrade_outage
+from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
+
+METRICS = {
+    "ready": "1 if the role is at work here, or stands by for a worker that is.",
+    "lag_records": "Offsets that the role has yet to read.",
+    "clock_seconds": "The stage's clock, which is arrival time, since the epoch.",
+    "checkpoint_seconds": "When the stage's checkpoint was last up to date, since the epoch.",
+    "checkpoint_failing": "1 if the stage's last checkpoint could not be saved.",
+    "events_read_total": "Events that the clock has reached.",
+    "events_used_total": "Events accepted into a window.",
+    "events_dropped_total": "Events dropped, by reason.",
+    "events_late_total": "Events that came behind their input's watermark.",
+    "events_waiting": "Events held for a missing parent.",
+    "feed_problem": "1 while a feed's recent events have this problem.",
+    "calibration_ratio": "Predicted over observed on recent labels. 1 is right.",
+    "outages": "The guard's alarms that are open now.",
+    "generation": "The number of rewinds.",
+    "model_version": "The version in service.",
+    "model_trained_until_seconds": "Where the data of that version ends, since the epoch.",
+    "model_pinned": "1 while a rollback keeps new versions out.",
+    "model_held_in_a_row": "Candidates that the gate has held back since the last version.",
+    "publish_every_seconds": "The configured time between versions.",
+}
+
+_Sample = tuple[str, dict[str, str], float | None]
+
+
+class RoleMetrics(Collector):
+    def __init__(self, roles: Sequence[Role]) -> None:
+        self._roles = roles
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for role in self._roles:
+            for name, labels, value in _samples(role):
+                if value is not None:
+                    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                    family = families.setdefault(name, kind(f"bidloop_{name}", METRICS[name]))
+                    labels = {"prefix": role.service.kafka.prefix, **labels}
+                    family.add_sample(f"bidloop_{name}", labels, value)
+        return families.values()
+
+
+def _samples(role: Role) -> Iterator[_Sample]:
+    named = {"role": role.duty.name}
+    yield "ready", named, role.trouble is None
+    for (topic, number), lag in role.lags.items():
+        yield "lag_records", named | {"topic": topic, "partition": str(number)}, lag
+    service = role.service
+    for feed, cause, _ in feed_problems(
+        role.reports.values(),
+        service.kafka.prefix,
+        service.plan.join.goal,
+        attributes=service.attributes,
+    ):
+        yield "feed_problem", {"kind": feed, "cause": cause}, 1
+    for unit, report in role.reports.items():
+        yield from _of_any(report, named | {"partition": str(unit)})
+        if isinstance(report, JoinerReport):
+            yield from _of_joiner(report, str(unit))
+        elif isinstance(report, LearnerReport):
+            yield from _of_learner(report)
+        elif isinstance(report, PublisherReport):
+            yield "model_version", {}, report.version
+            yield "model_trained_until_seconds", {}, _seconds(report.trained_until)
+            yield "model_pinned", {}, report.pinned is not None
+            yield "model_held_in_a_row", {}, report.held_in_a_row
+            yield "publish_every_seconds", {}, _seconds(role.service.plan.publish.every)
+
+
+def _of_any(report: Report, labels: dict[str, str]) -> Iterator[_Sample]:
+    yield "clock_seconds", labels, _seconds(getattr(report, "clock", None))
+    yield "checkpoint_seconds", labels, _seconds(report.checkpointed_at)
+    yield "checkpoint_failing", labels, report.checkpoint_problem is not None
+
+
+def _of_joiner(report: JoinerReport, partition: str) -> Iterator[_Sample]:
+    for kind, counts in report.events.items():
+        labels = {"kind": kind, "partition": partition}
+        for fate in ("read", "used", "late"):
+            yield f"events_{fate}_total", labels, counts[fate]
+        yield "events_waiting", labels, counts["waiting"]
+        for reason, count in counts["dropped"].items():
+            yield "events_dropped_total", labels | {"reason": reason}, count
+
+
+def _of_learner(report: LearnerReport) -> Iterator[_Sample]:
+    yield "generation", {}, report.generation
+    feeds = [upgrade_outage(outage)["feed"] for outage in report.open_outages]
+    for kind in ("click", "conversion"):
+        yield "outages", {"kind": kind}, feeds.count(f"{kind}s")
+    for head, ratio in report.calibration.items():
+        yield "calibration_ratio", {"head": head}, ratio
+
+
+def _seconds(micros: int | None) -> float | None:
+    return None if micros is None else micros / SECOND

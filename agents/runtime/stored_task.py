@@ -1,0 +1,122 @@
+"""A desk whose state is one RocksDB for each partition, which can move between workers."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from agents.runtime.task import Desk, Seat
+from bidloop_contract.store import Store
+from state.checkpoints import DamagedCheckpointError, remove_folder
+from state.header import Stamp
+from state.worker_folders import unit_folder
+from streams.kafka.outbox import Outbox
+
+_PROGRESS_KEY = b"live/progress"
+_CHECKPOINTS_KEPT = 3
+
+_log = logging.getLogger(__name__)
+
+
+class StoredProgress(BaseModel):
+    """Stored with the stage's state, in the same write."""
+
+    stamp: dict[str, object]
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+
+_Progress = TypeVar("_Progress", bound=StoredProgress)
+
+
+class StoredDesk(Desk, Generic[_Progress]):
+    """Opening it fences the last owner, and then takes up the newest state that there is."""
+
+    random_reads: ClassVar[bool] = False
+    saves_at_rest = _CHECKPOINTS_KEPT  # so that the older ones go, and forgotten users with them
+
+    def __init__(self, seat: Seat, role: str, progress_type: type[_Progress]) -> None:
+        super().__init__(seat, f"{role}-{seat.unit}")
+        self.number, self._folder = seat.unit, unit_folder(seat.folder, seat.unit)
+        self.outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
+        stored = self._bring_newest_state(progress_type)
+        self.is_new = stored is None
+        stamp = self.service.stamp.model_dump()
+        self.progress = stored or progress_type(stamp=stamp)
+        self.progress.stamp = stamp  # what it writes from here on has today's format
+        self.store = seat.cleanup.enter_context(Store(self._folder, random_reads=self.random_reads))
+
+    def commit(self) -> None:
+        self.store.put(_PROGRESS_KEY, self.progress.model_dump_json().encode())
+        self.store.commit()
+
+    def rank(self) -> tuple[int, ...]:
+        return self.progress.rank
+
+    def prepare_checkpoint(self) -> Callable[[], None]:
+        frozen, rank = self._folder.with_suffix(".frozen"), self.rank()
+        shutil.rmtree(frozen, ignore_errors=True)
+        self.store.checkpoint(frozen)
+
+        def save() -> None:
+            try:
+                files = {path.name: path for path in frozen.iterdir()}
+                self.checkpoints.save(files, rank, {"stamp": self.progress.stamp})
+                self.checkpoints.remove(self.checkpoints.newest_first()[_CHECKPOINTS_KEPT:])
+            finally:
+                shutil.rmtree(frozen, ignore_errors=True)
+
+        return save
+
+    @contextmanager
+    def copy_of(self, folder: Path) -> Iterator[Store]:
+        """RocksDB writes where it opens, and other workers want a backtest's files too."""
+        copy = self._folder.with_suffix(".backtest")
+        shutil.rmtree(copy, ignore_errors=True)
+        shutil.copytree(folder, copy, copy_function=shutil.copyfile)
+        with Store(copy) as store:
+            yield store
+        shutil.rmtree(copy)
+
+    def _bring_newest_state(self, progress_type: type[_Progress]) -> _Progress | None:
+        """Leave in the folder its own state or a checkpoint, whichever is further on."""
+        own = read_progress(self._folder, self.service.stamp, progress_type)
+        for checkpoint in self.find_checkpoints(self.checkpoints, can_do_without=own is not None):
+            if own and own.rank >= checkpoint.rank:
+                break
+            try:
+                self.checkpoints.restore(checkpoint, self._folder)
+            except DamagedCheckpointError as error:
+                _log.warning("The %s tries an older state: %s", self.name, error)
+                self.checkpoints.remove([checkpoint])
+                continue
+            _log.info("The %s restored checkpoint %s", self.name, checkpoint.name)
+            return read_progress(self._folder, self.service.stamp, progress_type)
+        if own is None:
+            remove_folder(self._folder)  # what a start that was cut short has left
+        return own
+
+
+def read_progress(folder: Path, stamp: Stamp, progress_type: type[_Progress]) -> _Progress | None:
+    """None if the folder holds no state, or only a damaged one."""
+    if not folder.exists():
+        return None
+    try:
+        with Store(folder) as store:
+            text = store.get(_PROGRESS_KEY)
+    except OSError as error:
+        if "Corruption" not in str(error):
+            raise
+        _log.warning("A checkpoint has to replace the state in %s: %s", folder, error)
+        return None
+    if text is None:
+        return None
+    stamp.check(json.loads(text)["stamp"], folder)
+    return progress_type.model_validate_json(text)

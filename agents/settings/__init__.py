@@ -1,0 +1,1 @@
+"""The tables of the config that only the stages read."""

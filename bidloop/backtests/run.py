@@ -1,0 +1,152 @@
+"""Drives the joiner, the learner and the publisher over logs."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agents.joiner.counts import Counts
+from agents.joiner.goals import unmet_goal
+from agents.joiner.stage import Joiner
+from agents.learner.feedback import converters_of
+from agents.learner.stage import Learner
+from agents.plan import Plan
+from bidloop.backtests.folder import RejectedRows, prepare
+from bidloop.backtests.tables import Tables
+from bidloop.backtests.user_logs import UserLogs
+from bidloop.config import Config
+from bidloop.findings.watcher import Watcher
+from bidloop.report import measure, write_report
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import format_duration
+from bidloop_contract.errors import InputError
+from bidloop_contract.store import Store
+from state.migrations import STATE_FORMAT
+from streams.ahead import ahead
+from streams.examples import Parcel
+from streams.files import Timeline
+from streams.frames import Logs, LogSlice
+
+if TYPE_CHECKING:
+    from bidloop.backtests.versions import Versions
+
+
+def run_backtest(
+    config: Config,
+    logs: Timeline,
+    out: Path,
+    progress: Callable[[float], None] | None = None,
+    report: bool = True,
+) -> dict[str, Any]:
+    """Run the loop, write its results into `out` and return the summary."""
+    plan = config.plan(timed=logs.timed)
+    prepared = UserLogs(config, logs, out / "state" / "profiles")
+    prepare(out)
+    learner, versions = Learner(plan, partitions=1), _versions(plan, out)
+    learner.serve = versions.serve if versions else None
+    if plan.model.delay == "oracle":
+        learner.converters = _look_ahead(plan, UserLogs(config, logs), out)
+
+    start, watcher = None, None
+    if config.campaigns or config.findings:
+        watcher = Watcher(plan, config.campaigns, config.findings)
+    with (
+        Store(out / "state" / "joiner", journaled=False) as store,
+        closing(Tables(out, plan.timed)) as tables,
+        (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
+        ahead(join_logs(prepared, joiner := Joiner(plan, store, keep_ids=True), store)) as joined,
+    ):
+        rejected = RejectedRows(file)
+        for piece, parcel in joined:
+            rejected.note(piece.rejections)
+            if start is None and len(parcel.examples):
+                start = int(parcel.examples.due[0])
+            if watcher:
+                watcher.add(piece, parcel.examples)
+            learner.push(parcel)
+            for step in learner.advance():
+                if step.work:
+                    tables.add(step.work, learner.funnel.table.names)
+                if step.cut and versions:
+                    versions.consider(step.cut, learner.clock)
+            if progress:
+                progress(piece.progress)
+
+    if problem := unmet_goal(joiner.event_names, plan.join.goal):
+        prepare(out)
+        raise InputError(problem)
+    if versions and start is not None:
+        versions.consider(learner.final_cut(), learner.clock)
+    _save_state(plan, learner, versions, out / "state")
+    summary = {
+        "events": joiner.counts.to_json(),
+        **_describe(plan, learner, start),
+        "versions": versions.records if versions else [],
+        "contributions": versions.publisher.contributions() if versions else [],
+        "warnings": [*logs.warnings, *_poorly_joined(joiner.counts)],
+    }
+    if watcher:
+        summary["findings"] = watcher.summary()
+    summary["metrics"] = measure(out, summary)
+    (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
+    if report:
+        write_report(out, summary)
+    return summary
+
+
+def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSlice, Parcel]]:
+    for piece in logs:
+        parcel = joiner.take(piece)
+        store.commit()
+        yield piece, parcel
+
+
+def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
+    """The oracle's first pass: which clicks will convert."""
+    with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder, journaled=False) as store:
+        pieces = join_logs(logs, Joiner(plan, store), store)
+        return converters_of(parcel for _, parcel in pieces)
+
+
+def _poorly_joined(counts: Counts) -> list[str]:
+    return [
+        f"Most {kind}s found nothing to join, so the rates are far too low. `bidloop check` looks "
+        "for the cause."
+        for kind, fates in counts.to_json().items()
+        if fates["dropped"]["unmatched"] + fates["dropped"]["outside_window"] > fates["read"] / 2
+    ]
+
+
+def _versions(plan: Plan, out: Path) -> "Versions | None":
+    if plan.publish.every is None:
+        return None
+    from bidloop.backtests.versions import Versions  # ONNX is slow to import
+
+    return Versions(plan, out / "models")
+
+
+def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folder: Path) -> None:
+    """What a live service needs to start where the backtest ended."""
+    (folder / "learner.bin").write_bytes(learner.to_bytes())
+    if versions:
+        (folder / "publisher.bin").write_bytes(versions.publisher.to_bytes())
+    (folder / "format.json").write_text(json.dumps({"format": STATE_FORMAT}), "utf-8")
+    (folder / "fingerprint.json").write_text(json.dumps(plan.fingerprint()), "utf-8")
+
+
+def _describe(plan: Plan, learner: Learner, start: int | None) -> dict[str, Any]:
+    learned = learner.summary()
+    return {
+        "weights_sha256": learner.weights_sha256(),
+        "timed": plan.timed,
+        "start": start,
+        "end": None if start is None else learner.clock,
+        "edges": [format_duration(edge) for edge in plan.join.edges],
+        "closes": list(plan.join.closes),
+        "horizon": learned["horizon"],
+        "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
+        "fields": learner.funnel.table.usage(),
+        "outages": learned["outages"],
+    }

@@ -1,0 +1,169 @@
+"""The Parquet files of a backtest: predictions as they were made, and labels as they closed."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from agents.learner.prediction_log import PREDICTIONS
+from agents.learner.steps import Entries, Work
+from bidloop_contract.arrays import Array
+from online_models.teacher import HEADS
+from streams.columns import order_of
+
+_ROW_GROUP = 1 << 17
+_UNORDERED = "id", "key"
+"""Their least and greatest value help no reader."""
+_CAMPAIGN = pa.dictionary(pa.int32(), pa.string())
+_SERVED = [f"served_{head}" for head in HEADS]
+_CLOSED = [("key", pa.uint64()), ("scored_at", pa.int64()), ("campaign", _CAMPAIGN)]
+
+
+def _floats(*names: str) -> list[tuple[str, pa.DataType]]:
+    return [(name, pa.float32()) for name in names]
+
+
+class _Table:
+    """Gathers columns into row groups, which a thread writes.
+
+    NaN, and −1 in a small integer, are written as null.
+    """
+
+    def __init__(self, path: Path, fields: list[tuple[str, pa.DataType]]) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self._schema = pa.schema(fields)
+        self._writer = pq.ParquetWriter(
+            path,
+            self._schema,
+            use_dictionary=["campaign"],
+            compression="none",
+            write_statistics=[name for name, _ in fields if name not in _UNORDERED],
+            write_batch_size=_ROW_GROUP // 8,
+        )
+        self._thread = ThreadPoolExecutor(1, "parquet")
+        self._writing: Future[None] | None = None
+        self._parts: list[Mapping[str, Array]] = []
+        self._rows = 0
+        self.campaigns: dict[str, int] = {}
+        """The number that stands for each name in the `campaign` column, until it is written."""
+
+    def add(self, columns: Mapping[str, Array]) -> None:
+        self._parts.append(columns)
+        self._rows += len(next(iter(columns.values())))
+        if self._rows >= _ROW_GROUP:
+            self._flush()
+
+    def close(self) -> None:
+        with self._writer, self._thread:
+            self._flush()
+            self._wait()
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._wait()
+            self._writing = self._thread.submit(self._write, self._parts, self.campaigns)
+        self._parts, self._rows, self.campaigns = [], 0, {}
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, parts: list[Mapping[str, Array]], campaigns: Iterable[str]) -> None:
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        logged = np.ascontiguousarray(columns.pop("predictions").T)
+        columns |= zip(PREDICTIONS, logged, strict=True)
+        arrays = [_array(columns[field.name], field.type, campaigns) for field in self._schema]
+        self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
+
+
+def _array(column: Array, kind: pa.DataType, campaigns: Iterable[str] = ()) -> pa.Array:
+    """By way of polars, since `pyarrow.array` imports pandas, which takes a second."""
+    if kind == _CAMPAIGN:
+        names = pl.Series(list(campaigns), dtype=pl.String).to_arrow().cast(pa.string())
+        return pa.DictionaryArray.from_arrays(_array(column, pa.int32()), names)
+    if kind == pa.string():
+        values = pl.Series(column.tolist(), dtype=pl.Binary)
+    else:
+        values = pl.Series(column, nan_to_null=True)
+    if kind in (pa.int8(), pa.int32()):
+        values = values.set(values < 0, None)
+    return values.to_arrow().cast(kind)
+
+
+class Tables:
+    def __init__(self, out: Path, timed: bool) -> None:
+        time = pa.timestamp("us", "UTC") if timed else pa.int64()
+        made = [*_floats(*HEADS), ("served_version", pa.int32()), *_floats(*_SERVED)]
+        self._predictions = _Table(
+            out / "predictions.parquet", [("id", pa.string()), ("time", time), *made]
+        )
+        self._impressions = _Table(
+            out / "outcomes" / "impressions.parquet",
+            [*_CLOSED, ("clicked", pa.bool_()), *_floats(*PREDICTIONS)],
+        )
+        buckets = [("bucket", pa.int8()), ("converted_in", pa.int8())]
+        self._buckets = _Table(
+            out / "outcomes" / "buckets.parquet",
+            [*_CLOSED, *buckets, *_floats("p_by_now", "first_value", "revenue", *PREDICTIONS)],
+        )
+
+    def add(self, work: Work, names: Mapping[int, str]) -> None:
+        """`names` are the slot table's, as they stood for this work."""
+        rows = work.rows
+        if len(scored := work.scored.positions):
+            order = _by_id_within_instants(rows.due[scored], rows.id[scored])
+            self._predictions.add(
+                {
+                    "id": rows.id[scored][order],
+                    "time": rows.time[scored][order],
+                    "served_version": np.where(work.served_versions, work.served_versions, -1)[
+                        order
+                    ],
+                    "predictions": work.scored.entries["predictions"][order],
+                }
+            )
+        if len(shown := work.impressions.positions):
+            closed = _closed(self._impressions, work, work.impressions, names)
+            self._impressions.add(closed | {"clicked": rows.outcome[shown] == 1})
+        if len(closing := work.buckets.positions):
+            bucket, converted_in = rows.bucket[closing], rows.outcome[closing]
+            by_now = work.buckets.entries["hazards"].cumsum(axis=1)[np.arange(len(closing)), bucket]
+            labels = {
+                "bucket": bucket,
+                "converted_in": np.where(converted_in <= bucket, converted_in, -1),
+                "p_by_now": -np.expm1(-by_now),
+                "first_value": rows.amounts[closing, 0],
+                "revenue": rows.amounts[closing, 1],
+            }
+            self._buckets.add(_closed(self._buckets, work, work.buckets, names) | labels)
+
+    def close(self) -> None:
+        for table in (self._predictions, self._impressions, self._buckets):
+            table.close()
+
+
+def _closed(
+    table: _Table, work: Work, closed: Entries, names: Mapping[int, str]
+) -> dict[str, Array]:
+    rows = work.campaigns[closed.positions]
+    numbers = np.full(rows.max() + 1, -1, np.int32)
+    numbers[rows] = 0
+    for row in np.flatnonzero(numbers == 0).tolist():
+        known = table.campaigns
+        numbers[row] = known.setdefault(names[row], len(known)) if row in names else -1
+    return {
+        "key": work.rows.key[closed.positions],
+        "scored_at": closed.entries["scored_at"],
+        "campaign": numbers[rows],
+        "predictions": closed.entries["predictions"],
+    }
+
+
+def _by_id_within_instants(due: Array, ids: Array) -> Array | slice:
+    """The stages order an instant's rows by a hash of the id, which means nothing to a reader."""
+    return order_of(due, ids) if (due[1:] == due[:-1]).any() else slice(None)

@@ -1,0 +1,152 @@
+"""The passes that precede a backtest and a replay: attribution by user, then history features."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from agents.joiner.privacy import pseudonyms_of
+from agents.joiner.stage import Joiner
+from agents.plan import Plan
+from agents.profiler.attribution import Attributor
+from agents.profiler.enrichment import Enricher
+from bidloop.audiences.forgotten import read_forgotten
+from bidloop.audiences.labels import read_labels
+from bidloop.config import Config
+from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import FeatureNames, Kind
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from bidloop_contract.store import Store
+from state.profiles import ProfileStore
+from streams.activity import Activity
+from streams.files import Timeline
+from streams.frames import LogSlice
+
+_SWEPT_AT_ONCE = 4096
+
+
+class UserLogs:
+    """Logs whose conversions all have an auction, and whose bids have their user's history.
+
+    Where neither needs doing, they are the logs as they were.
+    """
+
+    def __init__(self, config: Config, logs: Timeline, keep_in: Path | None = None) -> None:
+        """`keep_in` is a folder for the profiles, as they stand at the end of the logs."""
+        self._config, self._logs, self._keep_in = config, logs, keep_in
+        self._attributes = config.attributes_by_user() and logs.has_conversions_without_id()
+        self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or config.history else None
+        if config.history and not logs.timed:
+            raise InputError("[history] needs logs with times. Name the column with `time`.")
+        if config.history and not logs.has_users():
+            raise InputError(
+                '[history] needs to know whose each event is. Set user = "COLUMN" under '
+                "[impressions] or [clicks]."
+            )
+
+    def __iter__(self) -> Iterator[LogSlice]:
+        if self._pseudonyms is None:
+            yield from self._logs
+            return
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bidloop-")))
+            kept = self._keep_in if self._config.history else None
+            store = stack.enter_context(Store(kept or folder / "profiles", random_reads=True))
+            pieces, kinds = (
+                self._without_forgotten(self._logs, self._pseudonyms),
+                self._config.kinds(),
+            )
+            if self._attributes:
+                ads = tuple(kind for kind in kinds if kind != Kind.CONVERSION)
+                watch = _Watch(self._config, ads, stack.enter_context(Store(folder / "ads")))
+                pieces = self._attributed(pieces, ProfileStore(store), watch)
+            if self._config.history:
+                watch = _Watch(self._config, kinds, stack.enter_context(Store(folder / "all")))
+                pieces = self._enriched(pieces, ProfileStore(store), watch)
+            for piece in pieces:
+                store.commit()
+                yield piece
+            store.commit()
+
+    def _without_forgotten(
+        self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
+    ) -> Iterator[LogSlice]:
+        """Their events stay, as those of nobody."""
+        history = self._config.history
+        forgotten = read_forgotten(history.audiences, pseudonyms) if history else np.empty(0)
+
+        def unnamed(frame: pl.DataFrame) -> pl.DataFrame:
+            if "user" not in frame or not len(forgotten):
+                return frame
+            users = pseudonyms_of(frame.select("user"), pseudonyms)
+            remembered = pl.Series(~np.isin(users, forgotten))
+            return frame.with_columns(pl.when(remembered).then(pl.col("user")))
+
+        for piece in pieces:
+            yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
+
+    def _attributed(
+        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
+    ) -> Iterator[LogSlice]:
+        attributor, settled = Attributor(self._config.join, store), 0
+        for piece in pieces:
+            attributor.add(watch(piece), settled)
+            frames = dict(piece.frames)
+            if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
+                frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
+            settled = piece.until or settled
+            attributor.expire(settled, _SWEPT_AT_ONCE)
+            yield replace(piece, frames=frames)
+
+    def _with_ids(self, conversions: pl.DataFrame, attributor: Attributor) -> pl.DataFrame:
+        assert self._pseudonyms
+        named = conversions.with_row_index("row")
+        claims = named.filter(pl.col("id").is_null())
+        claims = claims.with_columns(pseudonym=pseudonyms_of(claims, self._pseudonyms))
+        parts = [named.drop_nulls("id"), attributor.attribute(claims).drop("pseudonym")]
+        return pl.concat(parts, how="diagonal").sort("row").drop("row")
+
+    def _enriched(
+        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
+    ) -> Iterator[LogSlice]:
+        plan, end = self._config.plan(), 0
+        assert plan.history
+        enricher = Enricher(plan, store)
+        enricher.add(self.labels())
+        for piece in pieces:
+            enricher.add(watch(piece))
+            end = piece.until or end
+            if not plan.history.logged:
+                piece = replace(piece, frames=enricher.enrich(piece.frames))
+            enricher.settle(end - 2 * plan.history.lag)
+            yield piece
+        enricher.settle(end)
+
+    def labels(self) -> Activity:
+        """Those of the label files. One without a time holds from just before the logs."""
+        history = self._config.history
+        if not (history and self._pseudonyms):
+            return Activity.none()
+        undated = self._logs.start() - 2 * history.lag
+        return read_labels(self._config, self._pseudonyms, undated, self._logs.warn)
+
+
+class _Watch:
+    """Tells each slice's activity, by a joiner that knows no feature but the vertical."""
+
+    def __init__(self, config: Config, kinds: tuple[Kind, ...], store: Store) -> None:
+        history = config.plan().history
+        vertical = history.vertical if history else None
+        names = FeatureNames((vertical,) if vertical and vertical != "campaign" else ())
+        plan = Plan.of(kinds, names, join=config.join, history=HistorySettings(vertical=vertical))
+        self._joiner, self._store = Joiner(plan, store), store
+
+    def __call__(self, piece: LogSlice) -> Activity:
+        self._joiner.take(piece)
+        self._store.commit()
+        return self._joiner.activity

@@ -1,0 +1,1 @@
+"""What to bid: shading, and the choice of route."""

@@ -1,0 +1,237 @@
+"""What a survey says: repeats, join rates, delays against the windows, and likely mistakes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from bidloop.checks.leakage import TOO_WELL, foresight
+from bidloop.checks.survey import Survey, loosely
+from bidloop.config import Config
+from bidloop_contract.arrays import Array
+from bidloop_contract.durations import HOUR, MINUTE, format_duration
+from bidloop_contract.events.kinds import Kind, feature_column
+
+QUANTILES = (0.1, 0.5, 0.9, 0.99)
+
+_ENOUGH = 10
+_ZONE_STEP = 30 * MINUTE
+_WIDEST_OFFSET = 26 * HOUR
+
+
+@dataclass
+class Events:
+    kind: Kind
+    read: int
+    rejected: int
+    repeats: float
+    """Their share of the events."""
+    first: int | None
+    last: int | None
+
+
+@dataclass
+class Join:
+    child: Kind
+    parent: Kind
+    matched: float
+    """The share of the children whose parent is in the logs."""
+    rate: float
+    """The share of the parents that have a child. Browsing and refunds are no conversions."""
+    window: int
+    within: float | None
+    """The share of the matched children that happened within the window."""
+    delays: list[int]
+    """From the parent to its first child, at `QUANTILES`."""
+
+
+@dataclass
+class Findings:
+    sampled: bool
+    without_id: int = 0
+    """Conversions that will be attributed by their user, and are left out of `joins`."""
+    events: list[Events] = field(default_factory=list)
+    joins: list[Join] = field(default_factory=list)
+    mistakes: list[str] = field(default_factory=list)
+
+
+def examine(found: Survey, config: Config, timed: bool) -> Findings:
+    findings = Findings(
+        sampled=any(seen.sampled for seen in found.seen.values()), without_id=found.without_id
+    )
+    for key, count in found.rejected.most_common():
+        first = found.examples[key]
+        findings.mistakes.append(
+            f"{count:,} rejected among the {key[0]}s: {key[1]}. "
+            f"The first is {first.source}, line {first.position}."
+        )
+    for kind in config.kinds():
+        rejected = sum(count for (of, _), count in found.rejected.items() if of is kind)
+        by_user = found.without_id if kind is Kind.CONVERSION else 0
+        if seen := found.seen.get(kind):
+            sample = seen.sample()
+            repeats = 1 - len(_without_repeats(sample, kind)) / max(len(sample), 1)
+            period = (seen.first, seen.last) if timed else (None, None)
+            findings.events.append(
+                Events(kind, seen.count + rejected + by_user, rejected, repeats, *period)
+            )
+            findings.mistakes += _mistakes_within(kind, sample, repeats, config)
+        else:
+            findings.events.append(Events(kind, rejected + by_user, rejected, 0.0, None, None))
+            findings.mistakes += [] if by_user else [f"There are no {kind}s at all."]
+    windows = config.join.click_window, config.join.conversion_window
+    for parent, child, window in zip(Kind, list(Kind)[1:], windows, strict=False):
+        if parent in found.seen and child in found.seen:
+            _join(found, parent, child, window, config, timed, findings)
+    return findings
+
+
+def _without_repeats(events: pl.DataFrame, kind: Kind) -> pl.DataFrame:
+    same = ["id", "order"] if kind is Kind.CONVERSION else ["id"]
+    return events.unique(same, keep="first", maintain_order=True)
+
+
+def _mistakes_within(
+    kind: Kind, events: pl.DataFrame, repeats: float, config: Config
+) -> Iterator[str]:
+    if repeats > 0.2:
+        yield (
+            f"{repeats:.0%} of the {kind}s repeat another. Check that id under [{kind}s] names "
+            "the auction, and that the files do not overlap."
+        )
+    early = int((events["received"] < events["time"] - 10 * MINUTE).sum())
+    if early > max(len(events) / 10, _ENOUGH):
+        yield (
+            f"{early / len(events):.0%} of the {kind}s were received well before they happened. "
+            f"The two columns under [{kind}s] may be swapped, or in different time zones."
+        )
+    table = config.table(kind)
+    for key in ("features", "numeric", "multi_valued"):
+        for name in getattr(table, key, ()) if len(events) >= 100 else ():
+            values = events.get_column(feature_column(name), default=pl.Series()).drop_nulls()
+            if name != "campaign" and not len(values):
+                yield f'The feature "{name}" is empty in the {kind}s.'
+            elif key == "features" and values.n_unique() > len(events) * 0.9:
+                yield f'The feature "{name}" is nearly unique per row, so it cannot be learned.'
+
+
+def _join(
+    found: Survey,
+    parent: Kind,
+    child: Kind,
+    window: int,
+    config: Config,
+    timed: bool,
+    findings: Findings,
+) -> None:
+    limit = min(found.seen[parent].limit, found.seen[child].limit)
+    parents, children = (_without_repeats(found.seen[k].sample(limit), k) for k in (parent, child))
+    children = children.filter("converts") if child is Kind.CONVERSION else children
+    if not len(parents) or not len(children):
+        return
+    pairs = children.join(parents.select("id", start="time"), on="id", maintain_order="left")
+    delays = (pairs["time"] - pairs["start"]).to_numpy()
+    firsts = delays[pairs["id"].is_first_distinct().to_numpy()]
+    outcome = parents["id"].is_in(children["id"].implode())
+    measured = timed and len(pairs) > 0
+    join = Join(
+        child,
+        parent,
+        matched=len(pairs) / len(children),
+        rate=int(outcome.sum()) / len(parents),
+        window=window,
+        within=float(((delays >= -config.join.grace) & (delays <= window)).mean())
+        if measured
+        else None,
+        delays=[int(delay) for delay in np.quantile(firsts, QUANTILES)] if measured else [],
+    )
+    findings.joins.append(join)
+    findings.mistakes += _unmatched(parents, children, join)
+    if measured:
+        by_day = np.median(pairs["time"].to_numpy() % MINUTE) == MINUTE - 1
+        findings.mistakes += _odd_delays(firsts, join, by_day)
+        late = (pairs["received"] - pairs["start"]).to_numpy() > window + config.join.grace
+        if (share := (late & (delays <= window)).mean()) > 0.05 and child is Kind.CONVERSION:
+            findings.mistakes.append(
+                f"{share:.0%} of the conversions happen within the window but arrive too late to "
+                "count. Raise grace under [join]."
+            )
+    if child is Kind.CONVERSION and Kind.IMPRESSION in found.seen:
+        shown = _without_repeats(found.seen[Kind.IMPRESSION].sample(limit), Kind.IMPRESSION)
+        shown = shown.filter(pl.col("id").is_in(parents["id"].implode()))
+        findings.mistakes += _leaks(shown, shown["id"].is_in(children["id"].implode()), child)
+    leaks = _leaks(parents, outcome, child)
+    findings.mistakes += [leak for leak in leaks if leak not in findings.mistakes]
+
+
+def _unmatched(parents: pl.DataFrame, children: pl.DataFrame, join: Join) -> Iterator[str]:
+    orphans = children.join(parents, on="id", how="anti")
+
+    def alike(change: pl.Expr) -> int:
+        return len(orphans.select(id=change).join(parents.select(id=change), on="id", how="semi"))
+
+    by_case, loose = alike(pl.col("id").str.to_lowercase()), alike(loosely(pl.col("id")))
+    for count, how in ((by_case, "case"), (loose - by_case, "leading zeros, dashes or quotes")):
+        if count > max(len(orphans) / 10, 0):
+            yield (
+                f"{count / len(children):.0%} of the {join.child}s miss their {join.parent} "
+                f"because the ids differ only in {how}. Export both logs with the same spelling."
+            )
+    if join.matched >= 0.8 or loose > len(orphans) / 2:
+        return
+    if "has_features" in orphans.columns and orphans["has_features"].all():
+        yield (
+            f"Only {join.matched:.1%} of the clicks have their impression. The others stand alone "
+            "and teach conversions, but a click rate learned from these logs may be far too low."
+        )
+    else:
+        yield (
+            f"Only {join.matched:.1%} of the {join.child}s have their {join.parent}. Check that "
+            "id names the same thing in both logs, and that they cover the same time."
+        )
+
+
+def _odd_delays(delays: Array, join: Join, by_day: bool) -> Iterator[str]:
+    """A wrong time zone moves the shortest delays from about zero to about its offset.
+
+    `by_day` says that the children stand at the ends of their days, which does so too.
+    """
+    shortest = float(np.quantile(delays, 0.02))
+    offset = round(shortest / _ZONE_STEP) * _ZONE_STEP
+    zone = f"The time zone may be off by {format_duration(abs(offset))}: set timezone under"
+    zone += f" [{join.parent}s] and [{join.child}s]."
+    enough = len(delays) >= _ENOUGH and not by_day
+    if (delays < 0).mean() > 0.05:
+        cause = zone if 0 < -offset <= _WIDEST_OFFSET else "Check the clocks, and time_format."
+        share = (delays < 0).mean()
+        yield f"{share:.0%} of the {join.child}s happen before their {join.parent}. {cause}"
+    elif enough and 0 < offset <= _WIDEST_OFFSET and shortest > 0.9 * _ZONE_STEP:
+        soonest = f"{spoken(shortest)} after its {join.parent}"
+        yield f"Hardly any {join.child} comes sooner than {soonest}. {zone}"
+    elif (beyond := (delays > join.window).mean()) > 0.1:
+        yield (
+            f"{beyond:.0%} of the {join.child}s happen after the {format_duration(join.window)} "
+            f"window, and do not count. If they should, raise {join.child}_window under [join]."
+        )
+
+
+def _leaks(parents: pl.DataFrame, outcome: pl.Series, child: Kind) -> Iterator[str]:
+    for column in parents.columns:
+        name = column.removeprefix(feature_column(""))
+        if name != column and foresight(parents[column], outcome) > TOO_WELL:
+            yield (
+                f'The feature "{name}" predicts {child}s too well. If it is not known at bid '
+                "time, it leaks the outcome: take it out."
+            )
+
+
+def spoken(micros: float) -> str:
+    """A delay, to two or three digits.
+
+    >>> spoken(90 * MINUTE), spoken(-3e6)
+    ('1.5h', '-3s')
+    """
+    units = (("d", 24 * HOUR), ("h", HOUR), ("m", MINUTE))
+    unit, size = next((pair for pair in units if abs(micros) >= pair[1]), ("s", 1e6))
+    return f"{round(micros / size, 1):g}{unit}"

@@ -1,6 +1,0 @@
-"""Delay methods and kinds of model, run on the same logs and judged on the same labels."""
-
-from bidloop.comparing.runs import compare
-from bidloop.comparing.table import print_comparison
-
-__all__ = ["compare", "print_comparison"]

@@ -1,0 +1,224 @@
+"""From logs to the text of a config, with the reason for what it leaves out."""
+
+import json
+import re
+import tempfile
+import textwrap
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from bidloop.config import parse_config
+from bidloop.config.inference.kinds import assign_kinds, find_ids, kind_in, split_mixed
+from bidloop.config.inference.roles import Guess, guess_roles, share_features
+from bidloop.config.inference.samples import Sample, header_of, sample_of
+from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
+from streams.files import open_logs
+from streams.files.files import find_files
+from streams.files.headers import plain
+
+_WIDTH = 100
+_TRIED_UP_TO_BYTES = 200 << 20
+
+
+@dataclass(frozen=True)
+class Draft:
+    text: str
+    doubts: list[str]
+    """What the user has to fill in or confirm. The text has them as comments too."""
+
+
+def guess_config(
+    patterns: Sequence[str] = (),
+    beside: Path | None = None,
+    known: Mapping[Kind, pl.DataFrame | list[Path]] | None = None,
+) -> Draft:
+    """A config for files, or for logs whose kinds are `known`.
+
+    Paths below `beside` are written relative to it, and all others in full.
+    """
+    doubts: list[str] = []
+    if known:
+        samples = [sample for kind, log in known.items() for sample in _known(kind, log)]
+    else:
+        groups = _groups(find_files(patterns, Path.cwd(), ""), doubts)
+        samples = [part for group in groups for part in split_mixed(group)]
+        assign_kinds(samples)
+    chosen = _one_of_each_kind(samples, doubts)
+    ids = find_ids(chosen)
+    guesses = []
+    for at, sample in enumerate(chosen):
+        later = {other.kind: ids.get(other.kind) for other in chosen[at + 1 :] if other.kind}
+        guess = guess_roles(sample, ids.get(sample.kind), later, alone=len(chosen) == 1)
+        doubts += [f"[{sample.kind}s] {doubt}." for doubt in _to_fill_in(guess, len(chosen) > 1)]
+        guesses.append(guess)
+    if [guess.sample.kind for guess in guesses[:2]] == [Kind.IMPRESSION, Kind.CLICK]:
+        share_features(*guesses[:2])
+    body = "\n".join(line for guess in guesses for line in _table(guess, beside))
+    body += "\n".join(["", *_other_tables(guesses), ""])
+    if not known and not doubts and sum(s.size for s in chosen) < _TRIED_UP_TO_BYTES:
+        doubts += _try_out(body, beside or Path.cwd())
+    head = ["# Written by `bidloop init` from the logs' first rows. `bidloop check` tests it."]
+    head += [line for doubt in doubts for line in _comment(f"TO DO: {doubt}")]
+    return Draft("\n".join([*head, body]), doubts)
+
+
+def _known(kind: Kind, log: pl.DataFrame | list[Path]) -> Iterator[Sample]:
+    if isinstance(log, list):
+        samples = _groups(
+            find_files([str(path) for path in log], Path.cwd(), f"[{kind}s] files: "), []
+        )
+    else:
+        name = f"the {kind}s frame"
+        samples = [sample_of(log, name, *(header_of(log, name) or ([], False)))]
+    for sample in samples:
+        sample.kind = kind
+        yield sample
+
+
+def _groups(paths: Iterable[Path], doubts: list[str]) -> list[Sample]:
+    """Files with the same columns, and the same kind in their names, are one log."""
+    groups: dict[tuple[Kind | None, frozenset[str]], Sample] = {}
+    for path in paths:
+        name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        if path.suffix in (".toml", ".md"):
+            continue
+        if (found := header_of(path, name)) is None:
+            doubts.append(f"{name} is empty, and is left out.")
+            continue
+        kind = kind_in(path.name) or kind_in(path.parent.name if path.parent != Path.cwd() else "")
+        key = kind, frozenset(map(plain, found[0]))
+        if key in groups and len(groups[key]):
+            groups[key].paths.append(path)
+        else:
+            earlier = groups[key].paths if key in groups else []
+            groups[key] = sample_of(path, name, *found)
+            groups[key].paths[:0], groups[key].kind = earlier, kind
+        groups[key].size += path.stat().st_size
+    return list(groups.values())
+
+
+def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
+    chosen: dict[Kind, Sample] = {}
+    for sample in sorted(samples, key=lambda s: (kind_in(Path(s.name).name) is None, -s.size)):
+        if not len(sample):
+            doubts.append(f"{sample.name} has no rows, and is left out.")
+        elif sample.kind is None:
+            doubts.append(f"{sample.name} is no log of a kind that is missing, and is left out.")
+        elif (first := chosen.setdefault(sample.kind, sample)) is not sample:
+            doubts.append(
+                f"{sample.name} seems to hold {sample.kind}s too, but has other columns than "
+                f"{first.name}. It is left out: add it to files if it has those that are used."
+            )
+    if not chosen:
+        raise InputError(" ".join(["There is no log to write a config for.", *doubts]))
+    return [chosen[kind] for kind in Kind if kind in chosen]
+
+
+def _to_fill_in(guess: Guess, joined: bool) -> Iterator[str]:
+    if guess.sample.headerless:
+        yield (
+            "has no header, so its columns are called c1, c2 and so on, and their roles are "
+            "guessed from their values alone. Fill in their names under columns, say which is "
+            "the campaign, and take out of the features whatever is not known at bid time"
+        )
+    if guess.settings.get("preset") == "appsflyer":
+        yield "AppsFlyer exports follow the app's time zone. Set timezone to it"
+    preset = guess.settings.get("preset")
+    needed = () if preset == "openrtb" or not joined else ("id",) if preset else ("id", "time")
+    for name in needed:
+        if name not in guess.used:
+            yield f'has no column that is clearly the {name}. Fill in {name} = "COLUMN"'
+    yield from guess.to_fill_in
+
+
+def _table(guess: Guess, beside: Path | None) -> Iterator[str]:
+    sample = guess.sample
+    yield from ("", f"[{sample.kind}s]")
+    paths = [
+        path.relative_to(beside) if beside and path.is_relative_to(beside) else path
+        for path in sample.paths
+    ]
+    yield _setting("files", [path.as_posix() for path in paths])
+    if sample.headerless:
+        yield _setting("columns", [column.name for column in sample.columns])
+    for column, values in sample.only.items():
+        yield f"only = {{ {_quoted(column)} = [{', '.join(map(_quoted, values))}] }}"
+    for name, value in guess.settings.items():
+        yield _setting(name, value) + _REMARKS.get(name if value else "", "")
+    time = guess.used.get("time")
+    if (
+        time
+        and time.numbers is None
+        and not time.probe.str.contains(r"(Z|UTC|:.*[+-][\d:]+)$").any()
+    ):
+        yield '# timezone = "Europe/Berlin"  # the times have no offset, and are read as UTC'
+    for column in sample.ignored:
+        yield from _comment(f"Left out {_quoted(column)}: two columns have that name.")
+    for column, why in guess.left_out.items():
+        yield from _comment(f"Left out {_quoted(column)}: {why}.")
+
+
+_REMARKS = {
+    "": "  # the column of this name is something else",
+    "clicked": "  # the outcome stands on the same row",
+    "clicked_at": "  # the outcome stands on the same row",
+    "converted": "  # the outcome stands on the same row",
+    "converted_at": "  # the outcome, and so no feature: it would leak",
+    "price": "  # no feature: the price paid is not known at bid time",
+    "user": "  # keys profiles, and is no feature",
+}
+
+
+def _other_tables(guesses: list[Guess]) -> Iterator[str]:
+    used = {name: column for guess in guesses for name, column in guess.used.items()}
+    if "currency" in used and used["currency"].distinct > 1:
+        yield from ("", "# [currencies]  # what one unit of each is worth in your own")
+        for code in used["currency"].values.unique().sort().head(50):
+            yield f"# {_quoted(code)} = 1.0"
+    if "time" in used:
+        yield from ("", "[join]  # the defaults", '# click_window = "10m"')
+        yield '# conversion_window = "7d"'
+    if "event" in used and used["event"].distinct > 1:
+        events = used["event"].values.unique().sort().head(8).to_list()
+        yield f"# goal = {_quoted(events[-1])}  # count one of: {', '.join(map(_quoted, events))}"
+
+
+def _try_out(text: str, folder: Path) -> list[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
+            config = parse_config(tomllib.loads(text), folder=folder)
+            return open_logs(config, Path(scratch)).warnings
+    except InputError as error:
+        return [str(error)]
+
+
+def _setting(name: str, value: str | list[str]) -> str:
+    if isinstance(value, str):
+        return f"{name} = {_quoted(value)}"
+    items = [_quoted(item) for item in value]
+    if len(line := f"{name} = [{', '.join(items)}]") <= _WIDTH:
+        return line
+    lines = ["   "]
+    for item in items:
+        if len(lines[-1]) + len(item) + 2 > _WIDTH and lines[-1].strip():
+            lines.append("   ")
+        lines[-1] += f" {item},"
+    return "\n".join([f"{name} = [", *lines, "]"])
+
+
+def _quoted(text: str) -> str:
+    """As a TOML string. Whatever a column is called, it stays text."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
+
+
+def _comment(text: str) -> list[str]:
+    printable = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+    return textwrap.wrap(
+        printable, _WIDTH, initial_indent="# ", subsequent_indent="#   ", break_long_words=False
+    )

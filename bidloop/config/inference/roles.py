@@ -1,0 +1,243 @@
+"""What each column of one log is: a field of the event, an outcome, a feature or none of these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from bidloop.checks.leakage import TOO_WELL, foresight
+from bidloop.config.inference.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset_for
+from bidloop.config.inference.samples import Column, Sample
+from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.scalars import NO_VALUE, NumberStyle
+from streams.decoding import cells
+from streams.decoding.layout import Layout
+
+_TIME = r"time|timestamp|ts|datetime|date|at|hour|when"
+_ARRIVAL = r"received|arrived|arrival|ingested|ingestion|ingest|logged|server|collector"
+_OWN_TIME = {
+    Kind.IMPRESSION: r"imp|impression|view|served|bid|event",
+    Kind.CLICK: r"click|clicked|event",
+    Kind.CONVERSION: r"conversion|converted|conv|order|ordered|purchase|event",
+}
+_CONVERSION = (
+    r"attributed|attribution|conversions?|converted|conv|installed|install|purchased?|order"
+)
+_AFTER_THE_BID = (
+    rf"{_CONVERSION}|revenue|payout|cpo|cpa|dwell|paid|payprice|cost|spend|won|viewable|viewed"
+    r"|clicked|click_pos|click_nb|^(?:(?:win|winning|clearing|market|pay|bid)_?)?price$|^value$"
+)
+_PRICE = r"^(?:price|cost|spend|paid|(?:win|winning|clearing|market|pay|paid)_?price|price_paid)$"
+_PERSON = r"^(?:user|uid|(?:user|visitor|cookie|device|customer)_?id|idfa|gaid|ifa)$"
+_QUANTITY = r"count|num|n|age|days|hours|seconds|since|floor|bidfloor|score|frequency|recency|i\d+"
+_CODE = r"id|version|osv|zip|code"
+_FEATURE_KEYS = ("features", "numeric", "multi_valued")
+_ENOUGH_ROWS = 30
+
+
+@dataclass
+class Guess:
+    sample: Sample
+    settings: dict[str, str | list[str]] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why, by column."""
+    to_fill_in: list[str] = field(default_factory=list)
+    used: dict[str, Column] = field(default_factory=dict)
+    """By field."""
+
+    def take(self, name: str, column: Column | None) -> Column | None:
+        if column:
+            self.settings[name], self.used[name] = column.name, column
+        return column
+
+    def free(self) -> list[Column]:
+        taken = {column.name for column in self.used.values()} | {*self.left_out, *self.sample.only}
+        return [column for column in self.sample.columns if column.name not in taken]
+
+    def first(self, pattern: str, fits: Callable[[Column], bool] = lambda _: True) -> Column | None:
+        return next(
+            (column for column in self.free() if column.named(pattern) and fits(column)), None
+        )
+
+
+def guess_roles(
+    sample: Sample, id_column: Column | None, later: dict[Kind, Column | None], alone: bool
+) -> Guess:
+    """`later` has the id column of each log that comes after this one in the funnel."""
+    guess, kind = Guess(sample), sample.kind or Kind.CLICK
+    if preset := preset_for(sample):
+        guess.settings["preset"] = preset
+        guess.take("id", None if preset == "openrtb" else id_column)
+        return guess
+    guess.take("id", id_column)
+    _times(guess, kind, later)
+    guess.take(
+        "campaign", guess.first(r"^(?:campaign|campaign_?id|cid)$") or guess.first("campaign")
+    )
+    guess.take("user", guess.first(_PERSON, lambda column: not column.is_flag))
+    if kind is Kind.CONVERSION:
+        guess.take("event_id", guess.first(r"^(?:event|order|conversion|transaction)_?id$"))
+        guess.take("event", guess.first(r"^(?:event|(?:event|conversion)_(?:name|type)|goal)$"))
+        if sample.only and "event" not in guess.used and len(*sample.only.values()) > 1:
+            guess.take("event", sample.column(*sample.only))
+        _value(guess)
+    else:
+        _outcomes(guess, kind, later, alone)
+        for name in ("dwell_ms", "observable", "incumbent_p_click", "incumbent_p_conversion"):
+            guess.take(name, sample.column(name))
+        guess.take("price", guess.first(_PRICE, _is_number))
+        _features(guess, _labels(guess, later))
+    for name in Layout.of(Sources(), kind).wanted():  # or they would be read for their names alone
+        if name not in guess.settings and sample.column(name):
+            guess.settings[name] = ""
+    return guess
+
+
+def share_features(impressions: Guess, clicks: Guess) -> None:
+    """A click's features are those of its impression, and only of use if it repeats them all."""
+    theirs = {key: impressions.settings.get(key, []) for key in _FEATURE_KEYS}
+    names = [name for listed in theirs.values() for name in listed]
+    repeats = all((c := clicks.sample.column(name)) and c.distinct for name in names)
+    for key, listed in theirs.items():
+        for name in clicks.settings.pop(key, []):
+            if not (repeats and name in names):
+                clicks.left_out[name] = "a click takes the features of its impression"
+        if repeats and listed:
+            clicks.settings[key] = listed
+    for name in names if repeats else ():
+        clicks.left_out.pop(name, None)
+
+
+def _is_number(column: Column) -> bool:
+    return column.numbers is not None or not column.distinct
+
+
+def _times(guess: Guess, kind: Kind, later: dict[Kind, Column | None]) -> None:
+    def is_time(column: Column) -> bool:
+        if column.typical_time is not None:
+            return column.numbers is None or column.named(_TIME) or not column.named(_CODE)
+        counted = column.numbers is not None and len(column.numbers) > 0
+        if counted and column.named("hour|date"):  # 14102100 is a time, and 14 an hour of the day
+            return bool(column.numbers is not None and (column.numbers > 1e7).all())
+        named = column.named(r"(?:time|timestamp|ts|at)$") and not column.named("since|dwell|local")
+        return named and not column.is_flag if column.distinct else named
+
+    times = [column for column in guess.free() if is_time(column)]
+    full = [
+        c for c in times if c.filled > 0.9 and c.values.is_in(["0", "-1"]).sum() < len(c.text) / 2
+    ]
+
+    def preference(column: Column) -> tuple[bool, bool, bool, float]:
+        typical = (column.typical_time or 0) * (1 if kind is Kind.CONVERSION else -1)
+        own = column.named(f"^time$|{_OWN_TIME[kind]}")
+        return not column.named(_ARRIVAL), not column.named("date$|day"), own, typical
+
+    if guess.take("time", max(full, key=preference, default=None)):
+        arrival = (c for c in full if c.named(_ARRIVAL) and c is not guess.used["time"])
+        guess.take("received", next(arrival, None))
+    for column in times:
+        if column in guess.used.values():
+            continue
+        outcome = kind is not Kind.CONVERSION and "time" in guess.used
+        if outcome and kind is Kind.IMPRESSION and column.named("click|clicked"):
+            name, own_table = "clicked_at", Kind.CLICK
+        elif outcome and (column.named(_CONVERSION) or column not in full):
+            name, own_table = "converted_at", Kind.CONVERSION
+        else:
+            name, own_table = "", kind
+        if name and name not in guess.used and own_table not in later:
+            guess.take(name, column)
+        else:
+            guess.left_out[column.name] = "it leaks the outcome" if name else "it is another time"
+
+
+def _outcomes(guess: Guess, kind: Kind, later: dict[Kind, Column | None], alone: bool) -> None:
+    sample, first = guess.sample, guess.sample.columns[0]
+    label = guess.first("^(?:label|y|target)$", lambda column: column.is_flag)
+    if kind is Kind.IMPRESSION and Kind.CLICK not in later and "clicked_at" not in guess.used:
+        unnamed = first if sample.headerless and first.is_flag else None
+        if not guess.take("clicked", flag_named(sample, CLICKED) or label or unnamed):
+            guess.to_fill_in.append('no column says what was clicked. Set clicked = "COLUMN"')
+        label = None
+    if Kind.CONVERSION not in later and "converted_at" not in guess.used:
+        flag = guess.take("converted", flag_named(sample, CONVERTED) or label)
+        if not flag and kind is Kind.CLICK and alone:
+            guess.to_fill_in.append(
+                'no column says what converted. Set converted_at = "COLUMN", or add [conversions]'
+            )
+    if {"converted", "converted_at"} & guess.used.keys():
+        _value(guess)
+
+
+def _value(guess: Guess) -> None:
+    named = guess.first(f"^(?:{VALUE})$", _is_number) or guess.first(VALUE, _is_number)
+    if not named and guess.sample.kind is Kind.CONVERSION:
+        named = guess.first("^price$", _is_number)
+    if guess.take("value", named):
+        guess.take("currency", guess.first("currency|cur"))
+
+
+def _labels(guess: Guess, later: dict[Kind, Column | None]) -> list[pl.Series]:
+    """For each outcome, which of the sample's rows had it."""
+    labels = []
+    for name, column in guess.used.items():
+        if name in ("clicked", "converted"):
+            labels.append(cells.read_flag(column.text).values)
+        elif name in ("clicked_at", "converted_at"):
+            labels.append(~column.text.str.to_lowercase().is_in([*NO_VALUE, "0", "-1"]))
+    if own := guess.used.get("id"):
+        labels += [own.text.is_in(ids.values.implode()) for ids in later.values() if ids]
+    return [label.fill_null(False) for label in labels]
+
+
+def _features(guess: Guess, labels: list[pl.Series]) -> None:
+    found: dict[str, list[str]] = {key: [] for key in _FEATURE_KEYS}
+    for column in guess.free():
+        key = _feature_type(column, guess.sample.headerless)
+        if why := _why_not(column, key, labels):
+            guess.left_out[column.name] = why
+        else:
+            found[key].append(column.name.removeprefix("features."))
+    guess.settings |= {key: names for key, names in found.items() if names}
+
+
+def _feature_type(column: Column, headerless: bool) -> str:
+    probe, numbers = column.probe, column.numbers
+    lists = probe.filter(probe.str.contains(r"^[^\s,;|]+(?:[,;|] ?[^\s,;|]+)+$"))
+    listed = len(lists) > len(probe) / 10 and lists.n_unique() > 1
+    several = listed and (numbers is None or column.named("tags|segments|ids"))
+    if column.is_list or several:
+        return "multi_valued"
+    if numbers is None or column.named(_CODE) or column.is_flag:
+        return "features"
+    measured = (numbers != numbers.floor()).any() or (numbers < 0).any()
+    # Without a name to go by, counts show in that they get rarer as they grow.
+    counts = numbers.value_counts().sort(numbers.name)["count"]
+    third = len(counts) // 3
+    counted = headerless and third > 1 and counts[:third].sum() > 4 * counts[-third:].sum()
+    counted = counted and bool((numbers <= 1).any())
+    return "numeric" if measured or counted or column.named(_QUANTITY) else "features"
+
+
+def _why_not(column: Column, key: str, labels: list[pl.Series]) -> str | None:
+    enough = len(column.values) >= _ENOUGH_ROWS
+    history = column.named("past|prior|previous|last|since|floor")
+    if (column.named(_AFTER_THE_BID) and not history) or column.named(CLICKED):
+        return "it is not known at bid time, and leaks the outcome"
+    if column.named(r"p_?click|p_?conversion|p_?ctr|p_?cvr"):
+        return "it is a prediction. To compare with it, name it as incumbent_p_click or the like"
+    if not column.distinct and not column.is_list:
+        return "it is empty"
+    values = column.text
+    if key == "numeric":
+        values = cells.read_number(values, NumberStyle()).values
+    if any(foresight(values, label) > TOO_WELL for label in labels):
+        return "it predicts the outcome almost perfectly, so it seems to leak it"
+    if enough and key == "features" and column.uniqueness > 0.9:
+        return "it is unique per row"
+    if column.named(f"{_PERSON}|ip"):
+        return "it names a person or a device"
+    if enough and column.distinct == 1 and column.filled == 1:
+        return "it is the same in every row"
+    return None

@@ -1,5 +1,0 @@
-"""Looks at logs, and drafts the config that reads them."""
-
-from bidloop.guessing.draft import Draft, guess_config
-
-__all__ = ["Draft", "guess_config"]

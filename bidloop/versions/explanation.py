@@ -1,0 +1,70 @@
+"""Why a version predicts what it does for one row."""
+
+import difflib
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from bidloop.bidder.scoring.scorer import Scorer
+from bidloop_contract.models.manifest import Manifest
+from online_models.distillation.contributions import output_contributions
+from online_models.export.model import ModelFile
+from online_models.layout import CAMPAIGN, NO_SLOT, Array, Field, Source
+
+_EVENT_KEYS = {"id", "time", "received", "campaign", "user", "price", "observable", "features"}
+
+
+def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON in which, for each output, `average` plus the fields' `adds` is the `prediction`."""
+    tensors = scorer.encoder.encode([row])
+    student, slots = model.student, model.slots(tensors)
+    outputs = output_contributions(student, model.average, slots)
+    learned = (student.rows_of(slots)[0] >= len(student.layout.fields)) | (slots[0] == NO_SLOT)
+    names = np.array([column.name for column in student.layout.columns])
+    fields: list[dict[str, Any]] = [
+        {
+            "field": field.name,
+            "value": _shown(field, scorer.manifest, tensors),
+            "known": bool(learned[names == field.name].all()),
+            "adds": {name: float(parts[0, position]) for name, (_, parts) in outputs.items()},
+        }
+        for position, field in enumerate(student.layout.fields)
+    ]
+    if CAMPAIGN not in scorer.manifest.categorical:
+        del fields[0]
+    fields.sort(key=lambda field: -abs(field["adds"]["expected_value"]))
+    return {
+        "version": scorer.manifest.version,
+        "average": {name: average for name, (average, _) in outputs.items()},
+        "fields": fields,
+        "prediction": {name: float(a[0]) for name, a in scorer.run(tensors).outputs.items()},
+    }
+
+
+def unused_keys(manifest: Manifest, row: Mapping[str, Any]) -> list[str]:
+    """A sentence for each key of the row that the version does not read, which may be a typo."""
+    known = [*manifest.categorical, *manifest.numeric]
+    nested = row.get("features")
+    sentences = []
+    for key in [*row, *(nested if isinstance(nested, Mapping) else ())]:
+        if key not in known and key not in _EVENT_KEYS:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f' Did you mean "{close[0]}"?' if close else ""
+            sentences.append(f'version {manifest.version} has no field "{key}".{hint}')
+    return sentences
+
+
+def _shown(field: Field, manifest: Manifest, tensors: Mapping[str, Array]) -> str | None:
+    """The value as the model received it, "" if missing, and None for a cross."""
+    if field.source is Source.CROSS:
+        return None
+    if field.source is Source.NUMBER:
+        number = tensors["numeric"][0, manifest.numeric.index(field.name)]
+        return "" if np.isnan(number) else f"{number:g}"
+    if field.source in (Source.HOUR, Source.WEEKDAY):
+        moment = datetime.fromtimestamp(int(tensors["time"][0]), UTC)
+        return moment.strftime("%H:00 UTC" if field.source is Source.HOUR else "%A")
+    columns = [column for column, name in enumerate(manifest.categorical) if name == field.name]
+    return ",".join(filter(None, (tensors["categorical"][0, column] for column in columns)))

@@ -1,0 +1,253 @@
+"""Turns each snapshot of the online models into a student, carrying the net from cut to cut.
+
+Every label first tests the net and only then trains it. The tests decide how far each head's
+residual is trusted, and how its score is calibrated.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from online_models.distillation.adamw import AdamW
+from online_models.distillation.calibration import KNOTS, Calibrator
+from online_models.distillation.losses import SCORE_LIMIT, curvature, loss, score_of, slope
+from online_models.distillation.residual import BATCH, ResidualNet
+from online_models.distillation.settings import NetSettings
+from online_models.distillation.student import Student
+from online_models.distillation.training_batches import Lesson
+from online_models.layout import Array, Layout
+from online_models.teacher import HEADS, Link, Snapshot
+
+_EARLIEST, _LATEST = -(2**62), 2**62
+_LEAST_COUNT = 100
+_LEAST_COUNT_UNCOPIED = 3
+_PASSES_UNCOPIED = 8
+_FIRST_STEPS_UNCOPIED = 300
+_FRESH_SHARE = 0.85
+_TRUST_MEMORY = 2000.0
+"""In units of curvature, which for a rare event is about the number of positives."""
+_SHARES = np.linspace(0, 1, 6)
+_DOUBT = 3.0
+"""The log-likelihood that the whole residual must have gained before it is served."""
+_CENTRED_ROWS = 4096
+
+
+class Distiller:
+    def __init__(self, settings: NetSettings, seed: int) -> None:
+        self._settings, self._seed = settings, seed
+        self._cuts = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the net and its calibration. The next student is learned afresh."""
+        self._net: ResidualNet | None = None
+        self._until = _EARLIEST
+        self._gains = np.zeros((len(HEADS), len(_SHARES)))
+        self._calibrators = [Calibrator() for _ in HEADS]
+        self._names: dict[int, str] = {}
+
+    def distil(self, snapshot: Snapshot, lessons: Sequence[Lesson]) -> Student:
+        self._cuts += 1
+        rng = np.random.default_rng([self._seed, self._cuts])
+        lessons = [lesson for lesson in lessons if self._task_weight(snapshot, lesson.head)]
+        if self._net is None or not self._net.suits(self._settings):
+            self.restart()
+            self._net = ResidualNet.new(snapshot, self._settings, rng)
+        net = self._net
+        if lessons and not net.optimizer.steps:
+            _start_at_base_rates(net, lessons)
+            # A new net is tested on the last quarter, so that even a first version can use it.
+            due = max(lessons, key=len).due
+            self._learn(net, snapshot, lessons, int(due[len(due) * 3 // 4]), rng)
+        self._learn(net, snapshot, lessons, _LATEST, rng)
+        return self._student(net, snapshot, lessons)
+
+    def trust(self, snapshot: Snapshot) -> dict[str, float]:
+        """The share of each head's residual that is served: what would have done best so far."""
+        shares = _SHARES[np.argmax(self._gains - _DOUBT * _SHARES, axis=1)]
+        return {
+            name: float(share) * bool(self._task_weight(snapshot, name)) if head.copied else 1.0
+            for name, share in zip(HEADS, shares, strict=True)
+            if (head := snapshot.heads.get(name))
+        }
+
+    def state(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Arrays and JSON for `restore`."""
+        arrays = {"gains": self._gains}
+        arrays["tallies"] = np.stack([calibrator.tallies for calibrator in self._calibrators])
+        facts = {"cuts": self._cuts, "until": self._until, "names": list(self._names.items())}
+        if net := self._net:
+            arrays |= {"slots": net.slots, "factors": net.factors}
+            for table, parameters in net.optimizer.tables().items():
+                arrays |= {f"{table}.{name}": array for name, array in parameters.items()}
+            facts["steps"] = net.optimizer.steps
+        return arrays, facts
+
+    def restore(self, layout: Layout, arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
+        self._cuts, self._until, self._names = facts["cuts"], facts["until"], dict(facts["names"])
+        self._gains = arrays["gains"]
+        self._calibrators = [Calibrator(tallies) for tallies in arrays["tallies"]]
+        if "steps" in facts:
+            tables: dict[str, Any] = {}
+            for key, array in arrays.items():
+                table, _, name = key.partition(".")
+                if name:
+                    tables.setdefault(table, {})[name] = array
+            optimizer = AdamW(**tables, steps=facts["steps"])
+            self._net = ResidualNet(layout, arrays["slots"], arrays["factors"], optimizer)
+
+    def _task_weight(self, snapshot: Snapshot, head: str) -> float:
+        settings = self._settings
+        weights = settings.click_weight, settings.conversion_weight, settings.value_weight
+        # Without a copy of its teacher, a head has nothing but the net.
+        return weights[HEADS.index(head)] or float(not snapshot.heads[head].copied)
+
+    def _learn(
+        self,
+        net: ResidualNet,
+        snapshot: Snapshot,
+        lessons: Sequence[Lesson],
+        until: int,
+        rng: Generator,
+    ) -> None:
+        copied = all(head.copied for head in snapshot.heads.values())
+        lessons = [part for lesson in lessons if len(part := lesson.between(_EARLIEST, until))]
+        fresh = [lesson.between(self._until, until) for lesson in lessons]
+        if net.optimizer.steps:
+            for lesson in fresh:
+                self._test(net, snapshot, lesson)
+        self._forget_renamed(net, snapshot)
+        least = _LEAST_COUNT if copied else _LEAST_COUNT_UNCOPIED
+        net.follow(snapshot, lessons, least, self._settings.max_embeddings, rng)
+        self._names = _names_of(snapshot, net.slots)
+        if not (total := sum(map(len, fresh))):
+            return
+        steps = math.ceil(total * self._settings.passes / BATCH)
+        if not copied:
+            steps = max(steps * _PASSES_UNCOPIED, _FIRST_STEPS_UNCOPIED - net.optimizer.steps)
+        drawn = []
+        for lesson, new in zip(lessons, fresh, strict=True):
+            count = math.ceil(steps * BATCH * len(new) / total)
+            mass = self._task_weight(snapshot, lesson.head) * len(new) / total * steps
+            if count:
+                drawn.append(_draw(lesson, len(new), count, mass, snapshot, rng))
+        net.train(drawn, steps, self._settings, rng)
+        self._until = max(int(lesson.due[-1]) for lesson in lessons)
+
+    def _test(self, net: ResidualNet, snapshot: Snapshot, lesson: Lesson) -> None:
+        if lesson.label is None or lesson.log_share is None or not len(lesson):
+            return
+        head, link = HEADS.index(lesson.head), lesson.link
+        residual = net.residuals(lesson.slots)[:, head].astype(np.float64)
+        if not (np.abs(residual) < SCORE_LIMIT).all():  # one NaN would stay in the tallies
+            self._gains[head] = 0
+            return
+        served = self.trust(snapshot)[lesson.head] * residual
+        if snapshot.heads[lesson.head].copied:
+            served -= _level(lesson, served)
+        scores = lesson.offset + served
+        if link is not Link.LOG:
+            weight = lesson.weight / lesson.weight.min()
+            self._calibrators[head].observe(
+                scores - lesson.log_share, link.predict(scores), lesson.label, weight
+            )
+        tried = lesson.offset + np.outer(_SHARES, residual)
+        tried -= [[_level(lesson, share * residual)] for share in _SHARES]
+        losses = loss(link, tried, lesson.label) @ lesson.weight
+        fading = np.exp(-(lesson.weight @ curvature(link, lesson.offset)) / _TRUST_MEMORY)
+        self._gains[head] = fading * self._gains[head] + losses[0] - losses
+
+    def _forget_renamed(self, net: ResidualNet, snapshot: Snapshot) -> None:
+        """An exact field gives a forgotten value's slot to another, maybe between two cuts."""
+        names = _names_of(snapshot, net.slots)
+        net.forget(np.array([s for s, name in self._names.items() if names.get(s) != name], int))
+
+    def _student(self, net: ResidualNet, snapshot: Snapshot, lessons: Sequence[Lesson]) -> Student:
+        trust = self.trust(snapshot)
+        heads = {name: snapshot.heads[name] for name in trust}
+        rare = np.array([field.rare_slot for field in snapshot.layout.fields], np.int32)
+        first = np.concatenate([rare, net.slots[1:]])
+        slots = np.concatenate([first, snapshot.slots[~np.isin(snapshot.slots, first)]])
+        rows = np.searchsorted(snapshot.slots, slots)
+        table, (*hidden, (last, bias)) = net.served()
+        columns = [HEADS.index(name) for name in heads]
+        shares = np.array(list(trust.values()), np.float32)
+        layers = [(weights.copy(), bias.copy()) for weights, bias in hidden]
+        last, bias = last[:, columns] * shares, bias[columns] * shares
+        for lesson in lessons:
+            if heads[lesson.head].copied and trust[lesson.head]:
+                latest, position = lesson[-_CENTRED_ROWS:], list(heads).index(lesson.head)
+                residual = net.residuals(latest.slots)[:, columns[position]]
+                bias[position] -= _level(latest, shares[position] * residual)
+        layers.append((last, bias))
+        widths = [head.factors.shape[1] for head in heads.values()]
+        shifts = np.zeros((len(heads), len(KNOTS)), np.float32)
+        for position, (name, head) in enumerate(heads.items()):
+            if self._settings.calibrate and head.link is not Link.LOG:
+                shifts[position] = self._calibrators[HEADS.index(name)].shifts(head.link)
+        return Student(
+            layout=snapshot.layout,
+            vocabulary=snapshot.vocabulary,
+            links={name: head.link for name, head in heads.items()},
+            slots=slots,
+            bias=np.array([head.bias * head.copied for head in heads.values()], np.float32),
+            weights=np.stack([head.weights[rows] for head in heads.values()], axis=1),
+            factors=np.hstack([head.factors[rows] for head in heads.values()]),
+            factor_heads=np.repeat(np.eye(len(heads), dtype=np.float32), widths, axis=0),
+            embeddings=np.pad(table[1:], [(len(rare), 1), (0, 0)]),
+            layers=layers,
+            shifts=shifts,
+        )
+
+
+def _level(lesson: Lesson, residual: Array) -> float:
+    """What to take from a residual so that it leaves the mean prediction as it is.
+
+    The online models follow the level from minute to minute, and the net would only lag them.
+    """
+    link, level = lesson.link, 0.0
+    wanted = lesson.weight @ link.predict(lesson.offset)
+    for _ in range(3):
+        found = lesson.weight @ link.predict(lesson.offset + residual - level)
+        level += float(np.log(found / wanted))
+    return level
+
+
+def _names_of(snapshot: Snapshot, slots: Array) -> dict[int, str]:
+    wanted = set(slots.tolist())
+    values = (pair for vocabulary in snapshot.vocabulary.values() for pair in vocabulary.items())
+    return {slot: text for text, slot in values if slot in wanted}
+
+
+def _start_at_base_rates(net: ResidualNet, lessons: Sequence[Lesson]) -> None:
+    for lesson in lessons:
+        if lesson.label is None:
+            for weights in (net.optimizer.weights, net.optimizer.average):
+                bias = weights[f"b{len(weights) // 2 - 1}"]
+                bias[HEADS.index(lesson.head)] = score_of(lesson.link, lesson.target.mean())
+
+
+def _draw(
+    lesson: Lesson, fresh: int, count: int, mass: float, snapshot: Snapshot, rng: Generator
+) -> Lesson:
+    """`count` examples in random order, with weights that add up to about `mass`.
+
+    The last `fresh` examples get more than their share. Surprising ones are drawn more often and
+    weigh less, so that a batch holds positives even at a base rate of 0.1%.
+    """
+    importance = np.full(len(lesson), (1 - _FRESH_SHARE) / len(lesson))
+    importance[-fresh:] += _FRESH_SHARE / fresh
+    importance *= lesson.weight
+    surprise = np.ones(len(lesson))
+    if snapshot.heads[lesson.head].copied:
+        surprise = np.abs(slope(lesson.link, lesson.offset, lesson.target)).astype(np.float64)
+        surprise += surprise.mean() / 2 + 1e-12
+    bounds = np.cumsum(importance * surprise)
+    evenly = (np.arange(count) + rng.random()) / count * bounds[-1]
+    picks = rng.permutation(np.minimum(np.searchsorted(bounds, evenly), len(lesson) - 1))
+    weight = mass * bounds[-1] / (count * surprise[picks])
+    return replace(lesson[picks], weight=weight.astype(np.float32))

@@ -1,0 +1,123 @@
+"""The net in training: which slots have embeddings, and the steps that it takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.random import Generator
+
+from online_models.distillation import network
+from online_models.distillation.adamw import AdamW
+from online_models.distillation.losses import slope
+from online_models.distillation.settings import NetSettings
+from online_models.distillation.slot_index import SlotIndex
+from online_models.distillation.training_batches import Lesson
+from online_models.layout import NO_SLOT, Array, Layout
+from online_models.teacher import HEADS, Snapshot
+
+BATCH = 256
+_EMBEDDING_SCALE = 0.02
+_FACTOR_GAIN = 6.0
+"""Brings factors near the unit scale that the first layer's initial weights expect."""
+_COUNTED_ROWS = 16_384
+_SCORED_AT_ONCE = 2048
+
+
+@dataclass
+class ResidualNet:
+    layout: Layout
+    slots: Array
+    """[E] The slots that have embeddings, after NO_SLOT, whose row all others share."""
+    factors: Array
+    """[E, width] Their factors in the first online model. The learned embeddings add to these."""
+    optimizer: AdamW
+
+    @classmethod
+    def new(cls, snapshot: Snapshot, settings: NetSettings, rng: Generator) -> Self:
+        factors = np.zeros((1, settings.embedding), np.float32)
+        inputs = len(snapshot.layout.fields) * settings.embedding
+        weights = network.new_layers([inputs, *settings.hidden, len(HEADS)], rng)
+        weights["embeddings"] = np.zeros((1, settings.embedding), np.float32)
+        slots = np.array([NO_SLOT], np.int32)
+        return cls(snapshot.layout, slots, factors, AdamW.starting_at(weights))
+
+    def suits(self, settings: NetSettings) -> bool:
+        weights = self.optimizer.weights
+        hidden = tuple(len(bias) for _, bias in network.layers_of(weights)[:-1])
+        return (hidden, self.factors.shape[1]) == (settings.hidden, settings.embedding)
+
+    def served(self) -> tuple[Array, network.Layers]:
+        """The input of each of `slots`, and the layers, from the moving average."""
+        average = self.optimizer.average
+        return average["embeddings"] + self.factors, network.layers_of(average)
+
+    def residuals(self, slots: Array) -> Array:
+        """[n, 3]"""
+        table, layers = self.served()
+        rows = SlotIndex(self.slots).find(slots, absent=0)
+        parts = np.array_split(rows, len(rows) // _SCORED_AT_ONCE + 1)
+        return np.concatenate(
+            [network.forward(layers, network.embed(self.layout, table, part))[-1] for part in parts]
+        )
+
+    def forget(self, slots: Array) -> None:
+        kept = np.flatnonzero(~np.isin(self.slots, slots))
+        self._keep(kept, self.slots[:0], self.optimizer.weights["embeddings"][:0])
+
+    def follow(
+        self, snapshot: Snapshot, lessons: Sequence[Lesson], least: int, most: int, rng: Generator
+    ) -> None:
+        """Embed the slots in use that the latest rows hold `least` times, and copy their factors.
+
+        Past `most` embeddings, those of the least frequent slots go.
+        """
+        seen = [lesson.slots[-_COUNTED_ROWS:].reshape(-1) for lesson in lessons]
+        slots, counts = np.unique(np.concatenate([self.slots, *seen]), return_counts=True)
+        known = np.isin(slots, self.slots)
+        special = [NO_SLOT, *(field.rare_slot for field in self.layout.fields)]
+        wanted = (known | (counts >= least)) & ~np.isin(slots, special)
+        wanted[wanted] = np.isin(slots[wanted], snapshot.slots)
+        # What has been learned counts double, so that two slots do not keep trading places.
+        ranks = np.argsort(-(counts * (1 + known))[wanted], kind="stable")
+        chosen = slots[wanted][ranks[:most]]
+        new = chosen[~np.isin(chosen, self.slots)]
+        width = self.optimizer.weights["embeddings"].shape[1]
+        start = rng.normal(0, _EMBEDDING_SCALE, (len(new), width)).astype(np.float32)
+        self._keep(np.flatnonzero(np.isin(self.slots, [NO_SLOT, *chosen])), new, start)
+        first = snapshot.heads[min(snapshot.heads, key=HEADS.index)]
+        factors = first.factors[np.searchsorted(snapshot.slots, self.slots), :width]
+        self.factors = np.pad(factors * _FACTOR_GAIN, [(0, 0), (0, width - factors.shape[1])])
+
+    def train(
+        self, drawn: Sequence[Lesson], steps: int, settings: NetSettings, rng: Generator
+    ) -> None:
+        """Take `steps` steps, each over an equal part of every lesson."""
+        index = SlotIndex(self.slots)
+        all_rows = [index.find(lesson.slots, absent=0) for lesson in drawn]
+        weights = self.optimizer.weights
+        layers = network.layers_of(weights)
+        for step in range(steps):
+            part = slice(step, None, steps)
+            rows = np.concatenate([lesson_rows[part] for lesson_rows in all_rows])
+            table = weights["embeddings"] + self.factors
+            masks = network.dropout_masks(layers, len(rows), settings.dropout, rng)
+            flow = network.forward(layers, network.embed(self.layout, table, rows), masks)
+            slopes = loss_slopes([lesson[part] for lesson in drawn], flow[-1])
+            gradients = network.backward(self.layout, weights, rows, flow, slopes, masks, table)
+            self.optimizer.step(gradients, settings.rate, settings.l2)
+
+    def _keep(self, kept: Array, new: Array, start: Array) -> None:
+        self.optimizer.keep_rows("embeddings", kept, start)
+        self.slots, self.factors = np.concatenate([self.slots[kept], new]), self.factors[kept]
+
+
+def loss_slopes(batch: Sequence[Lesson], residuals: Array) -> Array:
+    """The weighted loss's slope in each residual. The lessons' rows stand end to end."""
+    slopes, start = np.zeros_like(residuals), 0
+    for lesson in batch:
+        cells = slice(start, start + len(lesson)), HEADS.index(lesson.head)
+        scores = lesson.offset + residuals[cells]
+        slopes[cells] = lesson.weight * slope(lesson.link, scores, lesson.target)
+        start += len(lesson)
+    return slopes

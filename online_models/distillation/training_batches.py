@@ -1,0 +1,127 @@
+"""What the net learns from: a cut's samples, as offsets and targets for one head each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from online_models.layout import Array
+from online_models.teacher import HEADS, Link, Snapshot
+
+_LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}
+"""The rest of a target is the teacher's prediction. Conversions are few, and alone they overfit."""
+_HALF_SHARE_POSITIVES = 200
+"""With only so many positives in a sample, labels get half their share."""
+_LABEL_SHARE_UNCOPIED = 0.1
+
+
+class Scored(Protocol):
+    """Rows that the online models scored, oldest first."""
+
+    @property
+    def due(self) -> Array: ...
+    @property
+    def slots(self) -> Array: ...
+    @property
+    def scores(self) -> Array: ...
+
+
+class Examples(Protocol):
+    """Closed labels, oldest first, each with the teacher's score just before it learned it."""
+
+    @property
+    def due(self) -> Array: ...
+    @property
+    def slots(self) -> Array: ...
+    @property
+    def score(self) -> Array: ...
+    @property
+    def label(self) -> Array: ...
+    @property
+    def weight(self) -> Array: ...
+    @property
+    def bucket(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """`link.predict(offset + the net's residual)` should come near `target`."""
+
+    head: str
+    link: Link
+    due: Array
+    slots: Array
+    offset: Array
+    target: Array
+    weight: Array
+    label: Array | None = None
+    """What happened. None where only the teacher's opinion is known."""
+    log_share: Array | None = None
+    """What to take from an example's score to get the head's: a bucket has part of the hazard."""
+
+    def __len__(self) -> int:
+        return len(self.due)
+
+    def __getitem__(self, rows: slice | Array) -> Self:
+        arrays: dict[str, Any] = {
+            name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)
+        }
+        return replace(self, **arrays)
+
+    def between(self, after: int, until: int) -> Self:
+        start, stop = np.searchsorted(self.due, [after, until], side="right")
+        return self[start:stop]
+
+
+def hazard_shares(snapshot: Snapshot, examples: Examples) -> Array:
+    """Each example's bucket's share of its campaign's hazard. 0 if that has never closed."""
+    campaigns = snapshot.slots[: len(snapshot.hazard_shares)]
+    # The campaign's rare slot is the last, and stands for those that are not in use.
+    rows = np.minimum(np.searchsorted(campaigns, examples.slots[:, 0]), len(campaigns) - 1)
+    rows[campaigns[rows] != examples.slots[:, 0]] = len(campaigns) - 1
+    return np.asarray(snapshot.hazard_shares[rows, examples.bucket])
+
+
+def lessons_of(
+    snapshot: Snapshot, traffic: Scored, labelled: Mapping[str, Examples]
+) -> list[Lesson]:
+    """A copied head learns what its teacher gets wrong. Another learns to imitate its teacher."""
+    lessons = []
+    for name, head in snapshot.heads.items():
+        # The labels of the baselines for delay are biased on purpose, and teach the net nothing.
+        if name != "p_conversion" or snapshot.hazard_shares.shape[1]:
+            lessons.append(_from_labels(snapshot, name, labelled[name]))
+        if not head.copied:
+            scores = traffic.scores[:, HEADS.index(name)]
+            zeros = np.zeros_like(scores)
+            target, weight = head.link.predict(scores), zeros + 1 - _LABEL_SHARE_UNCOPIED
+            lessons.append(
+                Lesson(name, head.link, traffic.due, traffic.slots, zeros, target, weight)
+            )
+    return [lesson for lesson in map(_finite, lessons) if len(lesson)]
+
+
+def _from_labels(snapshot: Snapshot, name: str, examples: Examples) -> Lesson:
+    link, log_share = snapshot.heads[name].link, np.zeros_like(examples.score)
+    if name == "p_conversion":
+        link = Link.HAZARD
+        with np.errstate(divide="ignore"):
+            log_share = np.log(hazard_shares(snapshot, examples))
+    if snapshot.heads[name].copied:
+        positives = np.count_nonzero(examples.label)
+        share = _LABEL_SHARES[name] * positives / (positives + _HALF_SHARE_POSITIVES)
+        target = share * examples.label + (1 - share) * link.predict(examples.score)
+        offset, weight = examples.score, examples.weight
+    else:
+        offset, target, weight = log_share, examples.label, examples.weight * _LABEL_SHARE_UNCOPIED
+    return Lesson(
+        name, link, examples.due, examples.slots, offset, target, weight, examples.label, log_share
+    )
+
+
+def _finite(lesson: Lesson) -> Lesson:
+    usable = np.isfinite(lesson.offset) & np.isfinite(lesson.target)
+    if lesson.log_share is not None:
+        usable &= np.isfinite(lesson.log_share)
+    return lesson if usable.all() else lesson[usable]

@@ -1,0 +1,101 @@
+"""What is read as it stands, but looks like the work of a spreadsheet or a slip in the config."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+from bidloop_contract.config.presets import preset_of
+from bidloop_contract.events.scalars import ROUNDED_ID
+from streams.decoding.fields import Rows
+from streams.decoding.layout import Layout
+from streams.files.headers import plain
+
+_ROWS = 4000
+_VALUES = 300
+_ENOUGH = 20
+_NO_SECONDS = r"\d+[-/.]\w+[-/.]\d+([ T]\d\d?:\d\d( ?[AP]M)?)?"
+_NULL_WORDS = {"NULL", "null", "\\N", "NaN", "nan", "N/A", "#N/A", "None"}
+_OTHER_NAMES = {
+    "time": r".*(time|timestamp|date).*|ts|.*edat",
+    "received": r"(received|arrived|arrival)(at|time|ts)",
+    "campaign": r"campaign(id|name)",
+    "event_id": r"(order|conversion|transaction)id",
+    "value": r"revenue|amount|(order|conversion)(value|amount)",
+    "currency": r"cur|currencycode",
+}
+
+
+def overlooked_columns(header: Sequence[str], absent: set[str], layout: Layout) -> Iterator[str]:
+    """Columns that seem to hold a field which the table is read without."""
+    used = set(map(plain, layout.wanted()))
+    for field, pattern in _OTHER_NAMES.items():
+        if layout.columns.get(field) in absent and (field != "currency" or "value" not in absent):
+            alike = (n for n in header if plain(n) not in used and re.fullmatch(pattern, plain(n)))
+            if name := next(alike, None):
+                yield (
+                    f'is read without {field}. If "{name}" holds it, set {field} = "{name}", '
+                    f'and if not, {field} = "".'
+                )
+
+
+def changed_values(rows: Rows, layout: Layout) -> Iterator[str]:
+    categories = layout.columns_of(("campaign",), layout.names.categorical)
+    always_there = set(layout.features.values()) - set(preset_of(layout.source.preset).optional)
+    filtered = layout.source.only or layout.source.skip
+    for column, cells in rows.columns.items():
+        if cells.null_count() == len(cells) >= _ENOUGH and column in always_there and not filtered:
+            yield f'column "{column}" is empty in the first {len(cells):,} rows.'
+        if cells.dtype != pl.String:
+            continue
+        if column in layout.id:
+            signs = _in_ids
+        elif column in categories:
+            signs = _in_categories
+        elif column == layout.columns.get("time"):
+            signs = _in_times
+        else:
+            continue
+        distinct = cells.head(_ROWS).drop_nulls().unique(maintain_order=True).head(_VALUES)
+        values = [
+            value for value in distinct.to_list() if value not in ("", *layout.source.missing)
+        ]
+        if values and (sign := signs(values)):
+            yield f'column "{column}" {sign}'
+
+
+def _in_ids(values: list[str]) -> str | None:
+    if any(re.fullmatch(r"-?\d+\.0", value) for value in values):
+        return 'has ids that end in ".0". They are read without it.'
+    long = [value for value in values if value.isdecimal() and len(value) > 16]
+    if len(long) > 2 and not any(value[15:].strip("0") for value in long):
+        return "has only zeros after the 15th digit, as when a spreadsheet has rounded the ids."
+    return None
+
+
+def _in_times(values: list[str]) -> str | None:
+    coarse = all(re.fullmatch(_NO_SECONDS, value) for value in values)
+    return "has times without seconds, so delays are coarse." if coarse else None
+
+
+def _in_categories(values: list[str]) -> str | None:
+    """Values are hashed as they are written, since a bidder's are."""
+    if all(value.endswith(".0") and value[:-2].lstrip("-").isdecimal() for value in values):
+        return (
+            'has only values that end in ".0", as when integers were saved as floats. '
+            '"4.0" is not the "4" that a bidder sends.'
+        )
+    if any(re.match(ROUNDED_ID, value) for value in values if "+" in value):
+        return "has values like 1.0E+19, which a spreadsheet has rounded."
+    if words := _NULL_WORDS.intersection(values):
+        return (
+            f'holds "{min(words)}", which is read as a value like any other. '
+            f"If it stands for none, set missing = ['{min(words)}']."
+        )
+    folded = {unicodedata.normalize("NFKC", value).casefold().strip(" .") for value in values}
+    if len(folded) < len(values):
+        return "has values that differ only in case, spaces or the like. Each counts by itself."
+    if any("\xa0" in value or not unicodedata.is_normalized("NFC", value) for value in values):
+        return "has no-break spaces or separate accents, which a bidder has to send likewise."
+    return None

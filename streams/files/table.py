@@ -1,0 +1,225 @@
+"""One table's files: opened and checked together, then read as frames of events."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import polars as pl
+
+from bidloop_contract.errors import InputError
+from streams.decoding.cells import read_currency
+from streams.decoding.fields import Rows
+from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.mapping import Mapped, arrivals, map_rows
+from streams.decoding.times import read_times
+from streams.files import spelling, suspicions
+from streams.files.delimited import DelimitedFile
+from streams.files.files import LogFile, listed, no_column, number_style
+from streams.files.ordering import Run, Span
+from streams.frames import Rejection
+
+_SAMPLED_FILES = 12
+_ENOUGH_TO_JUDGE = 20
+_FILE_SHIFT = 40
+
+
+@dataclass
+class Tally:
+    """What one reading of a file, or of several, has come to."""
+
+    good: int = 0
+    filtered: int = 0
+    broken: int = 0
+    problems: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+    """Where each problem first occurred."""
+
+    def refuse_if_mostly_bad(self, name: str, at_least: int = 1, share: float = 0.5) -> None:
+        bad = self.problems.total()
+        if bad + self.good >= at_least and bad > (bad + self.good) * share:
+            problem = self.problems.most_common(1)[0][0]
+            raise InputError(
+                f"{self.first[problem]}: {problem}. {bad:,} of {bad + self.good:,} rows read from "
+                f"{name} are bad, so the run stops."
+            )
+
+
+@dataclass
+class Reading:
+    """One pass over the logs."""
+
+    rejections: list[Rejection] = field(default_factory=list)
+    batches: int = 0
+    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+    """By table and file."""
+
+
+class Table:
+    def __init__(
+        self, layout: Layout, files: Sequence[LogFile], now: int, warn: Callable[[str], None]
+    ) -> None:
+        self.name, self.files = layout.source.table, files
+        self.shares_files: set[str] = set()
+        """Files that an earlier table reads too, and whose broken rows it has counted."""
+        self._now, self._warn = now, warn
+        self._currencies: set[str] = set()
+        self.layout = self._fitted(layout)
+        self.timed, self.has_ids = "time" in self.layout.columns, bool(self.layout.id)
+        self.local_times = False
+        sampled = files[:: len(files) // _SAMPLED_FILES + 1]
+        columns = self.layout.wanted()
+        samples = [(f.name, rows) for f in sampled if (rows := _first_rows(f, columns)) is not None]
+        if self.timed:
+            style = spelling.settle_times(samples, self.layout, warn)
+            dates = spelling.all_at_midnight(samples, self.layout, style)
+            self.layout = replace(self.layout, times=replace(style, midnight_is_date=dates))
+        for name, rows in samples:
+            self._try_out(name, rows)
+        self.spans = [self._spans(file) for file in files]
+
+    def runs(self, reading: Reading) -> list[Run]:
+        return [
+            Run(spans, partial(self._frames, at, reading)) for at, spans in enumerate(self.spans)
+        ]
+
+    def has(self, field_name: str) -> bool:
+        column = self.layout.columns.get(field_name)
+        return column is not None and any(file.has(column) for file in self.files)
+
+    def _fitted(self, layout: Layout) -> Layout:
+        """The layout, less the id and the time if the files have none."""
+        for file in self.files:
+            for column in layout.wanted():
+                if column in layout.required and not file.has(column):
+                    raise _missing(file, column, layout)
+        absent = set()
+        for column in layout.wanted():
+            lacking = [file for file in self.files if not file.has(column)]
+            if len(lacking) == len(self.files):
+                absent.add(column)
+            elif lacking and column in (*layout.id, *layout.columns_of(("time",))):
+                raise _missing(lacking[0], column, layout)
+            elif lacking:
+                self._warn(f'{lacking[0].name} has no column "{column}", unlike other files.')
+        columns = dict(layout.columns)
+        if "time" not in columns or columns["time"] in absent:
+            columns.pop("time", None)
+            if self.files and (needing := next((n for n in OUTCOMES if n in columns), None)):
+                raise self.lacks("time", f"which {needing} needs")
+        for sign in suspicions.overlooked_columns(
+            self.files[0].header if self.files else (), absent, layout
+        ):
+            self._warn(f"{self.name} {sign}")
+        ids = () if self.files and absent & set(layout.id) else layout.id
+        who = set(layout.columns_of(("user", "campaign"))) - absent
+        if layout.by_user and not ids and len(who) == 2:
+            ids = layout.id or ("\0no id",)
+            if layout.id:
+                self._warn(
+                    f'{self.name} has no column "id", so its rows are attributed by user and '
+                    'campaign. Set id = "COLUMN" if it has the auction, or id = "" to confirm.'
+                )
+        return replace(layout, id=ids, columns=columns)
+
+    def lacks(self, field_name: str, why: str) -> InputError:
+        file = self.files[0]
+        return InputError(
+            f'{file.name}: there is no column "{field_name}", {why}. Set {field_name} = "COLUMN" '
+            f"under {self.name}. The file has: {listed(file.header)}."
+        )
+
+    def _try_out(self, name: str, rows: Rows) -> None:
+        """Say now what the first rows already show, not after an hour of reading."""
+        for sign in suspicions.changed_values(rows, self.layout):
+            self._warn(f"{self.name} {sign}")
+        file = next(file for file in self.files if file.name == name)
+        tally = Tally()
+        layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
+        self._count(self._map(rows, layout, name), name, tally)
+        tally.refuse_if_mostly_bad(name, _ENOUGH_TO_JUDGE, share=0.9)
+        if self.timed and (times := rows.columns.get(self.layout.columns["time"])) is not None:
+            self.local_times |= bool(read_times(times.head(50), self.layout.times).local.any())
+
+    def _spans(self, file: LogFile) -> list[Span]:
+        """A first pass over the times alone, which tells how far from sorted the file is."""
+        if not self.timed:
+            return [
+                Span(len(rows.positions), ())
+                for rows in file.batches(self._any_column(file), rough=True)
+            ]
+        source = self.layout.source
+        columns = [*self.layout.columns_of(("time", "received")), *source.only, *source.skip]
+        batches = file.batches(columns, rough=True)
+        return [Span.of(arrivals(rows, self.layout, self._now)) for rows in batches]
+
+    def _any_column(self, file: LogFile) -> list[str]:
+        return [column for column in self.layout.wanted() if file.has(column)][:1]
+
+    def _frames(self, number: int, reading: Reading) -> Iterator[pl.DataFrame]:
+        file, spans = self.files[number], self.spans[number]
+        tally = reading.tallies[self.name, file.name] = Tally()
+        layout, batches = None, file.batches(self.layout.wanted())
+        for at, span in enumerate(spans):
+            rows = next(batches, None)
+            if rows is None:
+                raise _changed(file)
+            if layout is None and len(rows.positions):
+                layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
+            tally.broken += len(rows.broken)
+            mapped = self._map(rows, layout or self.layout, file.name)
+            reading.rejections += self._count(mapped, file.name, tally)
+            reading.batches += 1
+            frame = mapped.frame
+            if self.timed and len(frame) and frame["received"].to_numpy().min() < span.marks[0]:
+                raise _changed(file)
+            if at + 1 == len(spans):
+                tally.refuse_if_mostly_bad(file.name, _ENOUGH_TO_JUDGE if self.files[1:] else 1)
+            yield frame.with_columns(pl.col("position") + (number << _FILE_SHIFT))
+
+    def _map(self, rows: Rows, layout: Layout, name: str) -> Mapped:
+        if name in self.shares_files:
+            rows.broken = []
+        mapped = map_rows(rows, layout, self._now)
+        for note in mapped.notes:
+            self._warn(f"{self.name} {note}")
+        column = layout.columns.get("currency", "")
+        money = [pl.col(name) != 0 for name in ("value", "price") if name in mapped.frame.columns]
+        if money and not layout.currencies and column in rows.columns:
+            paid = mapped.frame.filter(pl.any_horizontal(money))["position"]
+            codes = read_currency(rows.columns[column]).values
+            codes = codes.filter(pl.Series(rows.positions).is_in(paid.implode())).drop_nulls()
+            self._currencies |= set(codes.unique())
+            if len(self._currencies) > 1:
+                raise InputError(
+                    f'{name}, column "{column}": the amounts are in several currencies '
+                    f"({listed(sorted(self._currencies))}). Add a [currencies] table with what "
+                    "each is worth, such as USD = 1.0 and EUR = 1.08."
+                )
+        return mapped
+
+    def _count(self, mapped: Mapped, name: str, tally: Tally) -> list[Rejection]:
+        tally.good += len(mapped.frame)
+        tally.filtered += mapped.filtered
+        for line, kind, _, problem in mapped.rejected:
+            if kind is self.layout.kind:
+                problem = problem.partition(" (byte ")[0]
+                tally.problems[problem] += 1
+                tally.first.setdefault(problem, f"{name}, line {line}")
+        return [Rejection(kind, why, name, line, text) for line, kind, why, text in mapped.rejected]
+
+
+def _first_rows(file: LogFile, columns: Sequence[str]) -> Rows | None:
+    return next(
+        (rows for rows in file.batches(columns) if len(rows.positions) or rows.broken), None
+    )
+
+
+def _missing(file: LogFile, column: str, layout: Layout) -> InputError:
+    headless = isinstance(file, DelimitedFile) and not any(map(file.has, layout.wanted()))
+    hint = "If the file has no header, name its columns with columns = [...]. " * headless
+    return no_column(file, column, f", which {layout.source.table} needs", hint)
+
+
+def _changed(file: LogFile) -> InputError:
+    return InputError(f"{file.name}: the file changed while it was being read. Use a copy.")
