@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from agents.experiment_settings import CanarySettings, ExperimentSettings
-from agents.feature_settings import FeatureSettings
-from agents.joining.plan import JoinPlan
-from agents.settings import OutageSettings, PublishSettings
+from agents.joiner.plan import JoinPlan
+from agents.settings.experiments import CanarySettings, ExperimentSettings
+from agents.settings.features import FeatureSettings
+from agents.settings.outage import OutageSettings
+from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.limits import MAX_ID_BYTES
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
+from online_models.distillation.settings import NetSettings
 from online_models.layout import Layout, Source
-from online_models.net_settings import NetSettings
 from online_models.settings import ModelSettings
 from streams.features import CAMPAIGN
 

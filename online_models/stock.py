@@ -18,7 +18,7 @@ from online_models.heads import Batch, Scores, sample_negatives
 from online_models.layout import Field, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
-from online_models.snapshot import Link, Scorer
+from online_models.teacher import Link, Scorer
 
 _LEAST = 1e-9
 _CENTRING = preprocessing.StandardScaler, preprocessing.MinMaxScaler, preprocessing.RobustScaler

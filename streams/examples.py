@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array, pack
-from streams.columns import Columns
+from streams.columns import Columns, order_of
 from streams.named_columns import Dtype
-from streams.reordering import order_of
 
 NEVER = -(2**62)
 """A clock before it has started."""

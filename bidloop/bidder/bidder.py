@@ -11,20 +11,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bidloop.bidder.choosing.catalogue import Candidate, Catalogue
-from bidloop.bidder.choosing.hope import Hope, draw_hope, is_learning_turn
-from bidloop.bidder.choosing.lineup import Lineup
-from bidloop.bidder.choosing.retrieval import AdIndex, MissingOutputError, Scoring
+from bidloop.bidder.budgeting.budgets import Budgets
+from bidloop.bidder.budgeting.lease import LEASE_S, Lease
+from bidloop.bidder.budgeting.open_bids import OpenBids
 from bidloop.bidder.decisions import Decision, Profiles, Request
-from bidloop.bidder.paying.budgets import Budgets
-from bidloop.bidder.paying.lease import LEASE_S, Lease
-from bidloop.bidder.paying.ledgers.base import Ledger
-from bidloop.bidder.paying.ledgers.memory import with_bids
-from bidloop.bidder.paying.open_bids import OpenBids
-from bidloop.bidder.paying.pricing import Occasion, Pricing
-from bidloop.bidder.paying.supply_paths import Shading
+from bidloop.bidder.ledgers.base import Ledger
+from bidloop.bidder.ledgers.memory import with_bids
+from bidloop.bidder.pricing.bid_price import Occasion, Pricing
+from bidloop.bidder.pricing.supply_paths import Shading
 from bidloop.bidder.scoring.model import NoVersionError
 from bidloop.bidder.scoring.rows import Array, Row
+from bidloop.bidder.selection.catalogue import Candidate, Catalogue
+from bidloop.bidder.selection.exploration import Hope, draw_hope, is_learning_turn
+from bidloop.bidder.selection.lineup import Lineup
+from bidloop.bidder.selection.retrieval import AdIndex, MissingOutputError, Scoring
 from bidloop.bidder.upkeep import attempt, repeat
 from bidloop_contract.config.campaigns import Campaign, named_apart
 from bidloop_contract.models.shading import Shader
@@ -44,7 +44,51 @@ class Bidder:
     """Decides on requests, and is told how each bid went. Thread-safe.
 
     Within `with`, threads keep the budgets and the index up. Otherwise `decide` does what it must.
-    docs/bidding.md describes each option.
+
+    Parameters
+    ----------
+    model
+        A `Model`, or anything that scores like one, such as a `FirstGuess`.
+    campaigns
+        Each needs a `daily_budget`, and `target_cpa` or `target_roas`.
+    ledger
+        Where all bidders of these campaigns keep what they have spent.
+    shader
+        A `Shader` or a `SharedShader`. By default, one of its own.
+    context
+        The features that prices depend on. The route is added.
+    profiles
+        `Profiles`, for history features and audiences.
+    click_floor
+        No ad is shown whose `p_click` is lower.
+    advertiser_share
+        No advertiser gets more than this share of any 1,000 bids in a row.
+    explore
+        How long it goes on trying creatives. With 0 it always shows the best estimate.
+    sample
+        Typical requests, by which a large catalogue is indexed. By default it gathers some.
+    shortlist
+        How many ads of a large catalogue are scored for one request.
+    cell, budget_share
+        A name and a part of each budget, for an account of its own.
+    lease_share
+        The share of a budget that it takes from the ledger at a time.
+    hold_s
+        How long a bid without a notice holds its full price.
+    sync_s
+        The seconds between two reports to the ledger.
+    whole
+        For `CellBidder` alone.
+
+    Examples
+    --------
+    >>> from bidloop.bidder import Campaign, MemoryLedger, Model, Request
+    >>> shoes = Campaign(name="shoes", target_cpa=20, daily_budget=500)
+    >>> with Bidder(Model.load("out"), [shoes], MemoryLedger()) as bidder:
+    ...     decision = bidder.decide(Request("a1", {"site": "news"}))
+    ...     won = bidder.won("a1", price=decision.bid)
+    >>> won.campaign, won.bid > 0
+    ('shoes', True)
     """
 
     def __init__(

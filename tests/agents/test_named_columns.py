@@ -5,11 +5,11 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from agents.feature_settings import FeatureSettings
-from agents.joining.encoding import encode
-from agents.joining.joiner import Joiner
-from agents.learning.learner import Learner
+from agents.joiner.encoding import encode
+from agents.joiner.stage import Joiner
+from agents.learner.stage import Learner
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.store import Store

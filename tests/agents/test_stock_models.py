@@ -2,8 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.feature_settings import FeatureSettings
 from agents.plan import Plan
+from agents.settings.features import FeatureSettings
 from bidloop import InputError
 from bidloop.config import parse_config
 from bidloop_contract.durations import DAY, MINUTE

@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from agents.joining.joiner import Joiner
-from agents.joining.text_hashes import keys_of, murmur3
-from agents.learning.learner import Learner
+from agents.joiner.stage import Joiner
+from agents.joiner.text_hashes import keys_of, murmur3
+from agents.learner.stage import Learner
 from bidloop.bidder import Model, Pacer, Profiles, Shader, SharedShader, SqliteLedger
 from bidloop.config import load_config
 from bidloop.report import write_report

@@ -10,7 +10,7 @@ from sklearn.utils import murmurhash3_32
 from online_models import GammaRegressor, KalmanFM, KalmanLR
 from online_models.hashing import murmur3
 from online_models.kalman import MAX_STEP, Loss, steps_of
-from online_models.snapshot import Link
+from online_models.teacher import Link
 
 
 def slopes(loss, score, label):

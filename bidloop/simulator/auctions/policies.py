@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from agents.settings import PublishSettings
+from agents.settings.publishing import PublishSettings
 from bidloop.bidder import Bidder, Decision, MemoryLedger, Request, Shader
 from bidloop.simulator.auctions.daily_lr import DailyLr
 from bidloop.simulator.auctions.forecasts import ClickRate, Forecast, Loop, Oracle
@@ -21,6 +21,26 @@ _LESSONS, _SYNC_S = 600, 900
 
 @dataclass(frozen=True)
 class Policy:
+    """A way of bidding, for `run_policy`.
+
+    Parameters
+    ----------
+    forecast
+        What predicts the rates.
+    kind, delay, crosses, every
+        Of bidloop's own loop: its model, how it learns late conversions, whether the campaign is
+        crossed with each field, and the time between versions.
+    shading, pacing, exploring, learning, routing, capping
+        Each switches one part of the `Bidder` on or off.
+    max_bid_ratio
+        As for a `Campaign`.
+
+    Examples
+    --------
+    >>> Policy(forecast="oracle", shading=False).pacing
+    True
+    """
+
     forecast: Literal["bidloop", "click rate", "daily LR", "oracle"] = "bidloop"
     kind: Literal["fm", "lr"] = "fm"
     delay: Literal["buckets", "naive"] = "buckets"
