@@ -13,7 +13,6 @@ import numpy as np
 import polars as pl
 from river import facto
 
-from agents.joiner.text_hashes import murmur3
 from benchmarks.backtests import (
     NOT_FEATURES,
     joined_rows,
@@ -30,6 +29,7 @@ from online_models.layout import Field, Layout, Source
 from online_models.metrics import log_loss
 from online_models.slot_table import SlotTable
 from online_models.teacher import Link
+from streams.hashing import murmur3
 
 BATCH = 16_384
 ROUNDS = range(3)

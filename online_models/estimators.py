@@ -23,7 +23,14 @@ from online_models.kalman import (
     Weights,
     steps_of,
 )
-from online_models.one_hot import Encoded, encode_many, encode_one
+from online_models.one_hot import (
+    LARGEST_FEATURE,
+    SCALE_FIRST,
+    Encoded,
+    Features,
+    encode_many,
+    encode_one,
+)
 from online_models.teacher import Link
 
 

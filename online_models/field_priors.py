@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.compiled import compiled
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Priors
 from online_models.layout import Layout
+from streams.kernels import kernel
 
 _FIRST_PRECISION, _MOST_PRECISION = 1.0, 30.0
 """Of the log of a prior. The limit lets it go on moving."""
@@ -65,7 +65,7 @@ class FieldPriors:
             self._precision[self._layout.fields.index(field)] = precision
 
 
-@compiled(cache=True)
+@kernel
 def _replace_prior(
     table: Array, slot_of: Array, first: int, last: int, of_factors: int, old: float, new: float
 ) -> None:

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.compiled import compiled
-from online_models.lanes import add_moments, item, load, prefetch, store, total, zeros
+from online_models.lanes import add_moments, item, load, store, total, zeros
 from online_models.teacher import Link
+from streams.kernels import compiled, prefetch
 
 WEIGHT, VARIANCE, FACTORS = range(3)
 """A row holds a weight, its variance, k factors and their k variances. All zero until learned."""
@@ -142,9 +142,10 @@ def run(
         last = variances - 1 + (0 if np.isnan(steps.labels[later]) else len(lanes))
         if far:
             for j in range(width):
-                prefetch(table, _index(rows[upcoming, j]), WEIGHT)
+                first = rows[upcoming, j] * table.shape[1]
+                prefetch(table, first)
                 if len(lanes):
-                    prefetch(table, _index(rows[upcoming, j]), last)
+                    prefetch(table, first + last)
         learning = not np.isnan(label)
         if learning:
             least = _f32(1)

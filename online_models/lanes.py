@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from streams.kernels import intrinsic
+
 _FLAGS = ("contract", "reassoc", "nsz")
 _I32 = ir.IntType(32)
-# Its first parameter is for numba, and callers leave it out.
-intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 
 class Vector(types.Type):
@@ -107,19 +107,6 @@ def add_moments(typing: Any, sums: Any, at: Any, x: Any, first: Any, second: Any
         builder.store(builder.fadd(before, added, flags=_FLAGS), address, align=8)
 
     return types.void(sums, types.intp, types.float64, types.float64, types.float64), build
-
-
-@intrinsic
-def prefetch(typing: Any, table: Any, row: Any, column: Any) -> Any:
-    """Start fetching table[row, column] into the cache."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, table, arguments, ir.IntType(8))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # read, keep, data
-
-    return types.void(table, types.intp, types.intp), build
 
 
 def _address(context: Any, builder: Any, table: Any, arguments: Any, item: Any) -> Any:

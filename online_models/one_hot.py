@@ -9,7 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.hashing import murmur3
+from streams.hashing import murmur3
 
 LARGEST_FEATURE = 1e10
 """A step takes a number's fourth power, in float32."""

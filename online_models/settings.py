@@ -2,18 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from bidloop_contract.config.section import Section
 
 
-class Settings(BaseModel):
-    """Settings that are checked at construction, never change and refuse unknown keys."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class ModelSettings(Settings):
+class ModelSettings(Section):
     """The online models."""
 
     kind: Literal["fm", "lr", "river"] = "fm"

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.compiled import compiled
-from online_models.lanes import prefetch
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Source
+from streams.kernels import compiled, kernel, prefetch, step
 
 MAX_PROBES = 64
 """How far from its hashed index an exact value may land. Beyond that the field is full."""
@@ -78,7 +77,6 @@ def find_known(index: Index, ages: Array, events: Events) -> None:
     A tile's cells are all asked for before the first is read, so that the waits overlap.
     """
     cells, rows, sighted = index.cells, events.rows, events.sighted
-    words = cells.view(np.int32).reshape(-1, 4)
     values, owners = np.empty(_TILE, np.uint64), np.empty(_TILE, np.int32)
     for first in range(0, len(rows), _TILE):
         count = min(_TILE, len(rows) - first)
@@ -87,7 +85,7 @@ def find_known(index: Index, ages: Array, events: Events) -> None:
             field, missing = column.key, np.uint64(column.size)
             _read_values(column, index.edges, events, first, values[:count], owners)
             for at in range(count):
-                prefetch(words, _home(cells, field ^ values[at]), 0)
+                prefetch(cells, _home(cells, field ^ values[at]))
             for at in range(count):
                 i, cell = _index(first + at), cells[_place(cells, field ^ values[at])]
                 row, known = cell.row, cell.row > 0
@@ -159,13 +157,13 @@ def admit(
     return len(rows), spare, room
 
 
-@compiled(cache=True)
+@kernel
 def insert(cells: Array, entries: Array) -> None:
     for entry in entries:
         cells[_place(cells, entry.key)] = entry
 
 
-@compiled(forceinline=True)
+@step
 def _place(cells: Array, key: np.uint64) -> np.uint64:
     """The cell that has the key, or else the empty one where it belongs."""
     at = _home(cells, key)
@@ -174,13 +172,13 @@ def _place(cells: Array, key: np.uint64) -> np.uint64:
     return at
 
 
-@compiled(forceinline=True)
+@step
 def _home(cells: Array, key: np.uint64) -> np.uint64:
     home: np.uint64 = (key * _ODD >> np.uint64(32)) & np.uint64(len(cells) - 1)
     return home
 
 
-@compiled(forceinline=True)
+@step
 def _read_values(
     column: Any, edges: Array, events: Events, first: int, values: Array, owners: Array
 ) -> None:
@@ -218,7 +216,7 @@ def _crossed(column: Any, parts: Array, indexes: Array) -> tuple[np.uint64, np.i
     return np.uint64(mixed % column.size), np.int32(mixed)
 
 
-@compiled(forceinline=True)
+@step
 def _modulo(word: Any, size: np.uint64) -> np.uint64:
     below = size - np.uint64(1)
     index: np.uint64 = np.uint64(word) & below if size & below == 0 else np.uint64(word) % size
@@ -229,7 +227,7 @@ def _modulo(word: Any, size: np.uint64) -> np.uint64:
 def _free_index(taken: Array, column: Any, value: np.uint64, sighted: bool) -> int:
     """Where a new exact value would go. It is the rare index if it is not to have one."""
     home = np.int64(np.uint32(value))
-    for step in range(min(column.size, MAX_PROBES) if sighted else 0):
-        if not taken[column.offset + (home + step) % column.size]:
-            return int((home + step) % column.size)
+    for tried in range(min(column.size, MAX_PROBES) if sighted else 0):
+        if not taken[column.offset + (home + tried) % column.size]:
+            return int((home + tried) % column.size)
     return int(column.size + 1)

@@ -1,21 +1,15 @@
 """Open entries in memory, in order of opening, found by key and time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
 
 from bidloop_contract.arrays import Array
-from streams.kernels import kernel, step
+from streams.kernels import kernel, prefetch, step
 
 ALWAYS = np.iinfo(np.int64).max
 _SMALLEST = 1024
 _AHEAD = 8
-# Its first parameter is for numba, and callers leave it out.
-_intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 
 class OpenIndex:
@@ -106,20 +100,6 @@ def _plain(array: Array) -> Array:
     return array if flags.c_contiguous and flags.writeable else array.copy()
 
 
-@_intrinsic
-def _prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start bringing `array[index]` into the cache. It reads nothing, so any index will do."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data, i32 = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32)
-        item = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [item.type, i32, i32, i32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [item, i32(0), i32(3), i32(1)])  # read, keep, data
-
-    return types.void(array, types.intp), build
-
-
 @step
 def _home(key: np.uint64, places: Array) -> np.int64:
     # The upper half, since the lower one chose the partition.
@@ -130,8 +110,8 @@ def _home(key: np.uint64, places: Array) -> np.int64:
 def _fetch_ahead(places: Array, held: Array, keys: Array, i: int) -> None:
     """A later key's place, and the entry at a nearer key's place, which has come by now."""
     far, near = (min(i + 2 * _AHEAD, len(keys) - 1), min(i + _AHEAD, len(keys) - 1))
-    _prefetch(places, _home(keys[far], places))
-    _prefetch(held, places[_home(keys[near], places)])
+    prefetch(places, _home(keys[far], places))
+    prefetch(held, places[_home(keys[near], places)])
 
 
 @kernel
@@ -161,7 +141,7 @@ def _add(
 @kernel
 def _place_all(places: Array, held: Array) -> None:
     for entry in range(len(held)):
-        _prefetch(places, _home(held[min(entry + 2 * _AHEAD, len(held) - 1)], places))
+        prefetch(places, _home(held[min(entry + 2 * _AHEAD, len(held) - 1)], places))
         place = _home(held[entry], places)
         while places[place] >= 0:
             place = (place + 1) & (len(places) - 1)

@@ -70,13 +70,16 @@ def feature_schema(names: FeatureNames) -> dict[str, pl.DataType]:
     )
 
 
-def text_buffers(texts: pl.Series) -> tuple[Array, Array]:
+def text_buffers(texts: pl.Series | Sequence[str]) -> tuple[Array, Array]:
     """Arrow's offsets and UTF-8 bytes. Null is the empty text."""
-    if texts.null_count():
-        texts = texts.cast(pl.String).fill_null("")
-    array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
-    _, offset_bytes, text_bytes = array.buffers()
-    offsets = np.frombuffer(offset_bytes, np.int64)[array.offset : array.offset + len(array) + 1]
+    if isinstance(texts, pl.Series):
+        texts = texts.cast(pl.String).fill_null("") if texts.null_count() else texts
+        array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
+        _, offset_bytes, text_bytes = array.buffers()
+        offsets = np.frombuffer(offset_bytes, np.int64)[array.offset :][: len(array) + 1]
+    else:
+        encoded = [text.encode() for text in texts]
+        offsets, text_bytes = np.cumsum([0, *map(len, encoded)]), b"".join(encoded)
     data = np.frombuffer(text_bytes or b"", np.uint8)
     offsets.flags.writeable = data.flags.writeable = False
     return offsets, data

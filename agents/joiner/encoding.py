@@ -9,15 +9,14 @@ from agents.joiner.activity import persons_of
 from agents.joiner.goals import converts, is_browsing, is_refund
 from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import depersonalised
-from agents.joiner.text_hashes import keys_of, murmur3, padded
 from bidloop_contract.arrays import Array
 from bidloop_contract.events.kinds import Kind
 from streams.activity import Credit
 from streams.columns import Columns
 from streams.features import CHECK_SEED, column_of
 from streams.frames import EVENT_SCHEMA, slot_column
+from streams.hashing import keys_of, mix, murmur3, padded
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _NUMBERS = "price", "incumbent_p_click", "incumbent_p_conversion"
 
 
@@ -85,16 +84,6 @@ def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -
 
 def no_events(plan: JoinPlan, kind: Kind) -> Events:
     return encode(plan, kind, pl.DataFrame(schema=dict(EVENT_SCHEMA)), keep_ids=False)
-
-
-def mix(*parts: Array) -> Array:
-    """One 64-bit hash of several 64-bit columns."""
-    mixed = np.zeros(len(parts[0]), np.uint64)
-    for part in parts:
-        mixed = (mixed ^ part.astype(np.uint64)) * _ODD
-        mixed = (mixed ^ (mixed >> np.uint64(32))) * _ODD
-        mixed ^= mixed >> np.uint64(29)
-    return mixed
 
 
 def read_orders(frame: pl.DataFrame, goal: str | None) -> pl.DataFrame:

@@ -6,11 +6,11 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.plan import JoinPlan
-from agents.joiner.text_hashes import murmur3
 from bidloop_contract.arrays import Array
 from bidloop_contract.events.kinds import feature_column
 from bidloop_contract.profiles.pseudonyms import NOBODY, REFUSED, Pseudonyms
 from streams.frames import slot_column
+from streams.hashing import murmur3
 
 
 def depersonalised(plan: JoinPlan, frame: pl.DataFrame) -> pl.DataFrame:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from agents.joiner.activity import person_record
-from agents.joiner.encoding import mix
 from agents.joiner.orders import CLICK_NOTE, ORDER, add_orders
 from agents.joiner.plan import JoinPlan
 from bidloop_contract.arrays import Array
 from bidloop_contract.store import Store
 from state.window import Window
+from streams.hashing import mix
 from streams.kafka.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]

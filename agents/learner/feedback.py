@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from agents.joiner.encoding import mix
 from agents.learner.snapshots import Labelled
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
@@ -12,6 +11,7 @@ from online_models.delay import Feedback, labels_where
 from online_models.heads import Scores
 from online_models.value.tail import BODY
 from streams.examples import Examples, Fact, Parcel
+from streams.hashing import mix
 
 
 def feedback_of(

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.activity import tags_of
-from agents.joiner.encoding import mix
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.profiles.acts import Act
 from state.profiles import TOUCH, ProfileStore
 from streams.activity import Activity, Credit
+from streams.hashing import mix
 
 _MOST_TOUCHES = 1000
 """Of one user and campaign. Only a robot has more within a window."""

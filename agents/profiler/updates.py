@@ -7,7 +7,6 @@ from before u is decayed to u instead, so the order in which joiners report hard
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.history import HistorySettings
@@ -22,6 +21,7 @@ from bidloop_contract.profiles.record import (
     words_of,
 )
 from streams.activity import Activity
+from streams.kernels import compiled
 
 _VIEW, _CLICK, _CONVERSION, _REFUND, _LABEL, _UNLABEL = (act.value for act in Act)
 _SPEND, _DWELL = 3, 4
@@ -70,7 +70,7 @@ def update(
     return copies
 
 
-@njit(cache=True, nogil=True)
+@compiled(cache=True, allocates=True)
 def _update(
     p: Any,
     rows: Array,
@@ -110,12 +110,12 @@ def _update(
             _count_view(p, u, campaign, time)
 
 
-@njit(inline="always")
+@compiled(inline="always", allocates=True)
 def _faded(count: float, factor: float) -> float:
     return count * factor if abs(count * factor) > _NEGLIGIBLE else 0.0
 
 
-@njit()
+@compiled(allocates=True)
 def _decay(p: Any, u: int, elapsed: int, half_lives: Array) -> None:
     for h in range(len(half_lives)):
         factor = 2.0 ** (-elapsed / half_lives[h])
@@ -128,7 +128,7 @@ def _decay(p: Any, u: int, elapsed: int, half_lives: Array) -> None:
         p.frequency[u, c] = _faded(p.frequency[u, c], factor)
 
 
-@njit()
+@compiled(allocates=True)
 def _count(
     p: Any, u: int, act: int, vertical: int, amount: float, behind: int, half_lives: Array
 ) -> None:
@@ -142,7 +142,7 @@ def _count(
                 p.by_vertical[u, v, h, k] += added
 
 
-@njit()
+@compiled(allocates=True)
 def _vertical_place(p: Any, u: int, vertical: int) -> int:
     """Its own place, or else that of the vertical with the least behind it."""
     place, least = 0, np.inf
@@ -157,7 +157,7 @@ def _vertical_place(p: Any, u: int, vertical: int) -> int:
     return place
 
 
-@njit()
+@compiled(allocates=True)
 def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
     place = 0
     for c in range(p.campaigns.shape[1]):
@@ -176,7 +176,7 @@ def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
         p.today[u, place] += 1
 
 
-@njit()
+@compiled(allocates=True)
 def _remember(recent: Array, time: int, act: int, vertical: int) -> None:
     """Keep the greatest events by time, act and vertical, whatever order they come in."""
     first, end = (0, RECENT_VIEWS) if act == _VIEW else (RECENT_VIEWS, RECENT)
@@ -187,7 +187,7 @@ def _remember(recent: Array, time: int, act: int, vertical: int) -> None:
             time, act, vertical = held
 
 
-@njit()
+@compiled(allocates=True)
 def _label(labels: Array, tag: int, given: bool) -> None:
     """A label beyond the last place is not kept."""
     free = -1

@@ -23,10 +23,10 @@ from online_models.distillation.training_batches import lessons_of
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature
 from online_models.layout import Source
+from state.migrations import READABLE_FORMATS, STATE_FORMAT
 
 __all__ = ["Decision", "Publisher"]
 
-STATE_FORMAT = 1
 MAX_MODEL_BYTES = 2**30
 """Protocol buffers, which ONNX is written in, end at 2 GiB."""
 HOLDS_BEFORE_RESTART = 3
@@ -126,10 +126,10 @@ class Publisher:
     @classmethod
     def from_bytes(cls, plan: Plan, data: bytes) -> Self:
         stored, facts = unpack(data)
-        if facts["format"] != STATE_FORMAT:
+        if facts["format"] not in READABLE_FORMATS:
             raise InputError(
                 f"The publisher's state has format {facts['format']} and this release reads "
-                f"format {STATE_FORMAT}. Run the release that wrote it."
+                f"up to {STATE_FORMAT}. Run the release that wrote it."
             )
         arrays = {name: array.copy() for name, array in stored.items()}
         publisher = cls(plan)

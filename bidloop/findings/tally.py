@@ -11,10 +11,10 @@ from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.durations import DAY, to_datetime
-from online_models.hashing import murmur3
 from streams.examples import Examples, Fact
 from streams.features import CAMPAIGN, column_of
 from streams.frames import LogSlice
+from streams.hashing import murmur3
 
 MAX_CELLS = 1_000_000
 """Beyond so many, the smallest publishers are merged and no longer judged."""

@@ -12,9 +12,9 @@ from bidloop.findings.settings import FindingsSettings
 from bidloop.findings.tally import OTHER, Tally, offset_of
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.durations import DAY, MINUTE, SECOND, format_duration
-from online_models.hashing import murmur3
 from streams.examples import Examples
 from streams.frames import LogSlice
+from streams.hashing import murmur3
 
 MAX_UNLISTED = 500
 """Of the campaigns that the config does not list, only the largest are judged."""

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from online_models.settings import Settings
+from bidloop_contract.config.section import Section
 
 _Width = Annotated[int, Field(ge=1, le=1024)]
 
 
-class NetSettings(Settings):
+class NetSettings(Section):
     """The distilled net."""
 
     sample: int = Field(default=65_536, ge=256, le=4_000_000)

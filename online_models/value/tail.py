@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.compiled import compiled
+from streams.kernels import kernel
 
 BODY = 10.0
 """The regression counts an order as at most so many times its prediction. The rest is tail."""
@@ -73,7 +73,7 @@ class Tail:
         self._totals, self._largest = state["totals"], state["largest"]
 
 
-@compiled(cache=True)
+@kernel
 def _add(
     campaigns: Array, totals: Array, largest: Array, segments: Array, ratios: Array, weights: Array
 ) -> None:

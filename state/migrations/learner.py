@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.hashing import murmur3
 from state.migrations.examples import upgrade_examples
 from streams.features import CHECK_SEED, field_key
+from streams.hashing import murmur3
 from streams.named_columns import Dtype
 
 Json = Mapping[str, Any]

@@ -9,8 +9,8 @@ from agents.joiner.stage import Joiner
 from bidloop_contract.durations import format_duration
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
-from online_models.hashing import murmur3
 from streams.examples import Fact
+from streams.hashing import murmur3
 from tests.support.timeline import (
     ORIGIN,
     SCHEMA,

@@ -14,9 +14,9 @@ from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.store import Store
 from online_models import KalmanLR
-from online_models.hashing import murmur3
 from online_models.settings import ModelSettings
 from streams.examples import Fact
+from streams.hashing import murmur3
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN, tick
 

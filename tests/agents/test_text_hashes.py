@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kafka.partitioner.default import murmur2
 from sklearn.utils import murmurhash3_32
 
-from agents.joiner.text_hashes import keys_of, murmur3, padded
+from streams.hashing import keys_of, murmur3, padded
 
 TEXTS = st.lists(st.none() | st.text("ab09é€:/", max_size=18), max_size=40)
 

@@ -20,9 +20,9 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from bidloop_contract.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
 from bidloop_contract.store import Store
-from online_models.hashing import murmur3
 from state.profiles import ProfileStore
 from streams.files import open_logs, timeline
+from streams.hashing import murmur3
 from tests.support.history import files_holding
 from tests.support.stages import backtest
 

@@ -12,7 +12,6 @@ import polars as pl
 import pytest
 
 from agents.joiner.stage import Joiner
-from agents.joiner.text_hashes import keys_of, murmur3
 from agents.learner.stage import Learner
 from bidloop.bidder import Model, Pacer, Profiles, Shader, SharedShader, SqliteLedger
 from bidloop.config import load_config
@@ -23,6 +22,7 @@ from bidloop_contract.kafka.topics import ensure_topics
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from bidloop_contract.store import Store
 from streams.examples import Fact
+from streams.hashing import keys_of, murmur3
 from tests.support.history import KEY
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome

@@ -8,9 +8,9 @@ from river import checks, datasets, evaluate, metrics, preprocessing
 from sklearn.utils import murmurhash3_32
 
 from online_models import GammaRegressor, KalmanFM, KalmanLR
-from online_models.hashing import murmur3
 from online_models.kalman import MAX_STEP, Loss, steps_of
 from online_models.teacher import Link
+from streams.hashing import murmur3
 
 
 def slopes(loss, score, label):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from agents.joiner.encoding import mix
 from agents.learner.feedback import is_late_click
 from agents.learner.guard import screening, watches
 from agents.learner.guard.alarms import Alarm
@@ -26,6 +25,7 @@ from bidloop_contract.events.kinds import Kind
 from online_models.funnel import Funnel
 from online_models.teacher import HEADS
 from streams.examples import NEVER, Examples, Fact
+from streams.hashing import mix
 
 MAX_HELD = 250_000
 """Labels of each feed. Of more, a random sample is held."""
