@@ -1,1 +1,1 @@
-"""The stages of the loop and, under `agents.runtime`, their Faust wiring."""
+"""The roles. Each folder has a pure `stage` and the Faust `agent` that runs it on Kafka."""

@@ -26,7 +26,7 @@ from kafka.errors import KafkaError
 
 from bidloop.bidder import Model
 from bidloop_contract.errors import InputError
-from state.migrations.examples import read_parcel
+from state.migrations.examples import read_example_batch
 from tests.support.kafka import Broker, wait_for
 from tests.support.live import Loop, outcome, simulated
 
@@ -160,9 +160,9 @@ def check_one_history(loop):
     """Kafka holds each joiner's rows exactly once. Returns how many there are."""
     rows = Counter()
     for record in loop.read("examples"):
-        parcel = read_parcel(record.value)
-        assert parcel.first == rows[parcel.partition]
-        rows[parcel.partition] += len(parcel.examples)
+        batch = read_example_batch(record.value)
+        assert batch.first == rows[batch.partition]
+        rows[batch.partition] += len(batch.examples)
     return rows.total()
 
 

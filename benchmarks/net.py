@@ -16,7 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import polars as pl
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.publisher.stage import Decision, Publisher
 from bidloop.backtests import run_backtest
 from bidloop.cli.console import print_table
@@ -117,17 +117,17 @@ def _last_size(run: Run) -> int:
     return int([record for record in run.records if record["published"]][-1]["size"]["bytes"])
 
 
-def _scaled(by: float, weights: Array, slots: Array, cut: Cut) -> Array:
+def _scaled(by: float, weights: Array, slots: Array, snapshot: Snapshot) -> Array:
     """Every row has one campaign."""
-    return weights + np.log(by) * cut.snapshot.layout.fields[0].holds(slots)
+    return weights + np.log(by) * snapshot.teacher.layout.fields[0].holds(slots)
 
 
-def _one_campaign_tripled(weights: Array, slots: Array, cut: Cut) -> Array:
-    largest = np.bincount(cut.traffic.slots[-2000:, 0]).argmax()
+def _one_campaign_tripled(weights: Array, slots: Array, snapshot: Snapshot) -> Array:
+    largest = np.bincount(snapshot.traffic.slots[-2000:, 0]).argmax()
     return weights + np.log(3) * (slots == largest)
 
 
-PLANTS: dict[str, tuple[str, Callable[[Array, Array, Cut], Array]]] = {
+PLANTS: dict[str, tuple[str, Callable[[Array, Array, Snapshot], Array]]] = {
     "Nothing planted": ("p_click", partial(_scaled, 1)),
     "Clicks 1.3 times too high": ("p_click", partial(_scaled, 1.3)),
     "Clicks halved": ("p_click", partial(_scaled, 0.5)),
@@ -142,16 +142,16 @@ def gate(market: Market, world: str, trials: int = 6) -> None:
     held: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     consider, distil = Publisher.consider, Distiller.distil
 
-    def with_trials(publisher: Publisher, cut: Cut) -> Decision:
+    def with_trials(publisher: Publisher, snapshot: Snapshot) -> Decision:
         tried = len(held[next(iter(PLANTS))])
-        if cut.cause == "schedule" and cut.time > START + DAY // 2 and tried < trials:
+        if snapshot.cause == "schedule" and snapshot.time > START + DAY // 2 and tried < trials:
             copy = partial(Publisher.from_bytes, publisher._plan, publisher.to_bytes())
             for name, (head, spoil) in PLANTS.items():
-                with patch.object(Distiller, "distil", _spoiling(distil, head, spoil, cut)):
-                    after = consider(copy(), cut)
-                before = consider(copy(), _spoiled(cut, head, spoil))
+                with patch.object(Distiller, "distil", _spoiling(distil, head, spoil, snapshot)):
+                    after = consider(copy(), snapshot)
+                before = consider(copy(), _spoiled(snapshot, head, spoil))
                 held[name].append((after.version is None, before.version is None))
-        return consider(publisher, cut)
+        return consider(publisher, snapshot)
 
     with patch.object(Publisher, "consider", with_trials):
         records = market.run().records
@@ -165,18 +165,18 @@ def gate(market: Market, world: str, trials: int = 6) -> None:
     print(f"Sound candidates held: {sum(not r['published'] for r in records)} of {len(records)}")
 
 
-def _spoiled(cut: Cut, head: str, spoil: Callable[..., Array]) -> Cut:
-    snapshot, scorer = cut.snapshot, cut.snapshot.heads[head]
-    weights = spoil(scorer.weights, snapshot.slots, cut).astype(np.float32)
-    heads = {**snapshot.heads, head: replace(scorer, weights=weights)}
-    return replace(cut, snapshot=replace(snapshot, heads=heads))
+def _spoiled(snapshot: Snapshot, head: str, spoil: Callable[..., Array]) -> Snapshot:
+    teacher, scorer = snapshot.teacher, snapshot.teacher.heads[head]
+    weights = spoil(scorer.weights, teacher.slots, snapshot).astype(np.float32)
+    heads = {**teacher.heads, head: replace(scorer, weights=weights)}
+    return replace(snapshot, teacher=replace(teacher, heads=heads))
 
 
-def _spoiling(distil: Any, head: str, spoil: Callable[..., Array], cut: Cut) -> Any:
+def _spoiling(distil: Any, head: str, spoil: Callable[..., Array], snapshot: Snapshot) -> Any:
     def spoiled(*arguments: Any) -> Student:
         student: Student = distil(*arguments)
         weights = student.weights[:, list(student.links).index(head)]
-        weights[:] = spoil(weights, student.slots, cut)
+        weights[:] = spoil(weights, student.slots, snapshot)
         return student
 
     return spoiled

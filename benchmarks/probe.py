@@ -20,8 +20,8 @@ def note_to(file):
             print("clock", time.time(), learner.clock, file=file, flush=True)
             yield step
 
-    def noted_consider(publisher, cut):
-        decision = consider(publisher, cut)
+    def noted_consider(publisher, snapshot):
+        decision = consider(publisher, snapshot)
         if decision.version:
             print("version", time.time(), decision.version.manifest.version, file=file, flush=True)
         return decision

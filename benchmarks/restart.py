@@ -44,7 +44,7 @@ def measure(address, folder, clicks):
             worker = loop.start()
             # Time alone closes buckets of stored clicks, from which the learner then learns.
             until, weights = filled["end"] + step * 20 * MINUTE, loop.status()["weights_sha256"]
-            loop.tick(until)
+            loop.set_watermark(until)
             status = loop.wait_until(lambda s, until=until: s["clock"] == format_time(until))
             assert status["weights_sha256"] != weights
             seconds = time.monotonic() - started

@@ -18,7 +18,7 @@ from agents.settings.features import FeatureSettings
 from benchmarks.bidder import describe
 from bidloop.bidder import Bidder, Campaign, MemoryLedger, Model, Request, Route
 from bidloop_contract.events.kinds import FeatureNames
-from tests.support.cuts import Toy
+from tests.support.snapshots import Toy
 
 FIELDS = (*(f"f{number}" for number in range(22)), "creative")
 AD_FIELDS = ("campaign", *FIELDS[-5:])
@@ -27,7 +27,7 @@ AD_FIELDS = ("campaign", *FIELDS[-5:])
 def make_market(ad_count: int) -> tuple[Model, list[dict], list[dict]]:
     toy = Toy(names=FeatureNames(FIELDS), features=FeatureSettings(), factors=8, values=2000)
     with tempfile.TemporaryDirectory() as folder:
-        Publisher(toy.plan).consider(toy.cut()).version.write(Path(folder))
+        Publisher(toy.plan).consider(toy.snapshot()).version.write(Path(folder))
         model = Model.load(folder)
     columns = dict(zip(model.manifest.categorical, toy.rows["categorical"].T, strict=True))
 

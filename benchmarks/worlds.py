@@ -16,7 +16,7 @@ from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate
 from bidloop_contract.durations import DAY
 from bidloop_contract.store import Store
-from streams.examples import Parcel
+from streams.examples import ExampleBatch
 from streams.files import open_logs
 
 
@@ -57,16 +57,16 @@ class Joined:
         with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "state") as store:
             joiner = Joiner(plan.joining, store, keep_ids=True)
             pieces = join_logs(open_logs(config, Path(scratch)), joiner, store)
-            self._parcels: list[Parcel] = [parcel for _, parcel in pieces]
+            self._batches: list[ExampleBatch] = [batch for _, batch in pieces]
 
     def predict(self, **model: object) -> pl.DataFrame:
         """The truth, beside the `p` and `worth` predicted with these [model] settings."""
         learner = Learner(self._config(model).plan(), partitions=1)
         if model.get("delay") == "oracle":
-            learner.converters = converters_of(self._parcels)
+            learner.converters = converters_of(self._batches)
         ids, made = [], []
-        for parcel in self._parcels:
-            learner.push(parcel)
+        for batch in self._batches:
+            learner.push(batch)
             for work in (step.work for step in learner.advance() if step.work):
                 ids.append(work.rows.id[work.scored.positions])
                 made.append(work.scored.entries["predictions"][:, 1:3])

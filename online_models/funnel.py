@@ -15,7 +15,7 @@ from online_models.layout import Field, Layout, Source
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
 from online_models.stock import StockHead
-from online_models.teacher import HEADS, Link, Scorer, Snapshot
+from online_models.teacher import HEADS, Link, Scorer, Teacher
 from online_models.value import ValueModel
 
 _REMEMBERED_ORDERS = 10_000.0
@@ -149,7 +149,7 @@ class Funnel:
         assert self._value is not None
         return self._value.payers.blank_is_free.take(segments)
 
-    def snapshot(self) -> Snapshot:
+    def teacher(self) -> Teacher:
         rows = self.table.rows_in_use()
         slots = self.table.slot_of[rows]
         segments = slots[slots <= self._layout.fields[0].rare_slot] + 1
@@ -166,7 +166,7 @@ class Funnel:
             if not np.isnan(value.bias):
                 shifts = self._value.common_shift + self._value.shifts[segments]
                 heads["value"] = _shifted(value, shifts)
-        return Snapshot(self._layout, slots, self.table.vocabulary(), heads, shares)
+        return Teacher(self._layout, slots, self.table.vocabulary(), heads, shares)
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()

@@ -31,7 +31,7 @@ class SlotTable:
         self._ages, self._named = np.zeros(1, np.uint8), np.ones(1, np.bool_)
         self._free, self._room = np.empty(0, np.int32), 0
         self._index = _empty_index(layout, min_count)
-        self._seat_fields()
+        self._find_lasting_rows()
         self._rebuild(np.empty(0, CELL))
 
     def look_up(self, features: Array, times: Array, sighted: Array, texts: Array) -> Array:
@@ -141,7 +141,7 @@ class SlotTable:
             column = self._index.columns[self.layout.column_of(field.name)]
             column["seen"], column["collided"] = tallies
         gone = np.flatnonzero((stored > NO_SLOT) & (self.slot_of == _FREE))
-        self._seat_fields()
+        self._find_lasting_rows()
         self._rebuild(entries[~np.isin(entries["row"], gone)])
         return gone
 
@@ -162,7 +162,7 @@ class SlotTable:
         self._index = self._index._replace(cells=cells, taken=taken)
         self._room = length // 2 - len(entries)
 
-    def _seat_fields(self) -> None:
+    def _find_lasting_rows(self) -> None:
         """Find each field's missing and rare rows, or make them."""
         lasting = {slot: f for f in self.layout.fields for slot in (f.missing_slot, f.rare_slot)}
         new = np.setdiff1d(list(lasting), self.slot_of)

@@ -51,7 +51,7 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Teacher:
     layout: Layout
     slots: Array
     """[R] int32, rising: the slots in use. The first is NO_SLOT, whose weights are zero, and

@@ -10,13 +10,13 @@ from bidloop_contract.errors import InputError
 from state.migrations import ADDED_SETTINGS, DROPPED_SETTINGS, READABLE_FORMATS, STATE_FORMAT
 
 
-class Stamp(BaseModel):
+class StateHeader(BaseModel):
     format: int = STATE_FORMAT
     service: str
     fingerprint: dict[str, Any]
 
     def check(self, stored: Mapping[str, Any], where: object) -> None:
-        """Refuse state that bears another stamp. `where` names its place."""
+        """Refuse state that has another header. `where` names its place."""
         if stored.get("format") not in READABLE_FORMATS:
             raise InputError(
                 f"{where} has state format {stored.get('format')}, and this release reads up "

@@ -1,4 +1,4 @@
-"""What a joiner tells the learner: facts about auctions, each at the time it falls due."""
+"""What a joiner tells the learner: rows about auctions, each at the time it falls due."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _UNKNOWN: dict[str, Any] = {
 }
 
 
-class Fact(IntEnum):
+class RowType(IntEnum):
     """What a row says. Rows of one instant are handled in this order."""
 
     IMPRESSION = 0
@@ -47,10 +47,10 @@ class Fact(IntEnum):
 
 @dataclass(frozen=True)
 class Examples(Columns):
-    """Rows in the order of `due`, then `fact`, then `key`."""
+    """Rows in the order of `due`, then `row_type`, then `key`."""
 
     due: Array
-    fact: Array
+    row_type: Array
     key: Array
     """The 64-bit hash of the auction's id."""
     opened: Array
@@ -94,20 +94,20 @@ class Examples(Columns):
     """The first letters of the currency of the row's money, or 0 for the service's own."""
 
     @classmethod
-    def of(cls, fact: Fact, due: Array, **known: Array) -> Self:
-        """Rows of one fact. Columns that say nothing of it can be left out."""
+    def of(cls, row_type: RowType, due: Array, **known: Array) -> Self:
+        """Rows of one type. Columns that say nothing of it can be left out."""
         for name, unknown in _UNKNOWN.items():
             given = known.get(name)
             known[name] = unknown.repeat(len(due)) if given is None else given.astype(unknown.dtype)
         known.setdefault("id", np.zeros(len(due), "S1"))
-        return cls(due=due, fact=np.full(len(due), fact, np.int8), **known)
+        return cls(due=due, row_type=np.full(len(due), row_type, np.int8), **known)
 
     @classmethod
     def none(cls, features: Dtype, texts: Sequence[str]) -> Self:
         times = np.empty(0, np.int64)
         known = {"key": np.empty(0, np.uint64), "opened": times, "time": times}
         known["texts"] = np.empty(0, [(name, "S1") for name in texts])
-        return cls.of(Fact.IMPRESSION, times, features=np.empty(0, features), **known)
+        return cls.of(RowType.IMPRESSION, times, features=np.empty(0, features), **known)
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -115,15 +115,15 @@ class Examples(Columns):
         return cls.concat(parts).sorted()
 
     def sorted(self) -> Self:
-        return self[order_of(self.due, self.fact, self.key)]
+        return self[order_of(self.due, self.row_type, self.key)]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ExampleBatch:
     """A stretch of one joiner's output.
 
     The rows of a joiner are a pure function of its inputs and are numbered from 0, so a reader
-    can drop what it has seen and notice a gap, however the rows were cut into parcels.
+    can drop what it has seen and notice a gap, however the rows were cut into batches.
     """
 
     partition: int
@@ -133,15 +133,15 @@ class Parcel:
     """No later row of this joiner is due at or before this time."""
     examples: Examples
 
-    def split(self, max_rows: int) -> list["Parcel"]:
-        """The same rows in parcels of at most `max_rows`."""
-        rows, parcels = self.examples, []
+    def split(self, max_rows: int) -> list["ExampleBatch"]:
+        """The same rows in batches of at most `max_rows`."""
+        rows, batches = self.examples, []
         for start in range(0, max(len(rows), 1), max_rows):
             end = start + max_rows
             clock = int(rows.due[end]) - 1 if end < len(rows) else self.clock
-            parcels.append(Parcel(self.partition, self.first + start, clock, rows[start:end]))
-        return parcels
+            batches.append(ExampleBatch(self.partition, self.first + start, clock, rows[start:end]))
+        return batches
 
     def to_bytes(self) -> bytes:
-        """`state.migrations.read_parcel` reads these."""
+        """`state.migrations.read_example_batch` reads these."""
         return pack(self.examples.arrays(), [self.partition, self.first, self.clock])

@@ -39,7 +39,7 @@ NOT_RUN_HERE = {
     "mvn ": "tests/bidder/test_java_bidder.py",
     "bidloop models probes": "tests/bidder/test_java_bidder.py",
     "bidloop models verify": "tests/bidder/test_java_bidder.py",
-    "kubectl": "tests/server/test_kubernetes.py validates the manifests",
+    "kubectl": "tests/http/test_kubernetes.py validates the manifests",
     "bidloop experiment report bidloop.toml [": "a synopsis. tests/experiments/ runs it",
     "bidloop compare": "tests/bidloop/test_compare.py",
 }

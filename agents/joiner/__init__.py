@@ -1,1 +1,1 @@
-"""The joiner: events in, facts with final labels out."""
+"""The joiner: events in, examples with final labels out."""

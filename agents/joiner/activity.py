@@ -49,7 +49,7 @@ def inherited(own: Array, parent: Array) -> Array:
     return person
 
 
-class Witness:
+class ActivityExtractor:
     def __init__(self, currency: int) -> None:
         self.currency = currency
         """The first that an order named. Spend in another one would not add up with it."""

@@ -1,30 +1,33 @@
-"""The joiner of one partition, on Kafka.
-
-Each step sends its output and a journal entry in one transaction, and only then writes its state.
-So every stored state is a past of the one history that Kafka holds, wherever a crash falls.
-"""
+"""The joiner of one partition, on Kafka."""
 
 import json
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import AsyncIterable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from agents.joiner.live.ceiling import Ceiling
 from agents.joiner.live.idleness import Idleness
 from agents.joiner.live.intake import InputState, Intake
-from agents.joiner.live.journal import Entry, Move, Sent, read_journal
+from agents.joiner.live.journal import Entry, IdleAdvance, Sent, read_journal
 from agents.joiner.live.progress import Progress, check_rekeying
 from agents.joiner.stage import Joiner
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slice, Slices
 from agents.runtime.monitoring.feeds import fates_of
-from agents.runtime.stored_task import StoredDesk
-from agents.runtime.task import Seat
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.stored_task import StoredTask
+from agents.runtime.task import TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.durations import HOUR
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.limits import RECORD_BYTES
-from streams.examples import NEVER, Parcel
+from streams.examples import NEVER, ExampleBatch
 from streams.frames import Rejection
 from streams.kafka.activity_topic import send_activity
 from streams.kafka.reports import JoinerReport, known_time, now
@@ -32,10 +35,26 @@ from streams.kafka.reports import JoinerReport, known_time, now
 _BUFFERED_EVENTS = 100_000
 
 
-class JoinerDesk(StoredDesk[Progress]):
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "joiner", Progress)
-        first_plan, progress = self.plan.tuned(self.service.charter.tuning), self.progress
+def role(service: Service) -> Role:
+    kafka = service.kafka
+    topics = {kafka.keyed_topic(kind): kafka.partitions for kind in service.plan.kinds}
+    return Role("joiner", topics, JoinerTask, JoinerReport, shared=True)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def joiner(fetches: AsyncIterable[Fetch]) -> None:
+        """Events in, examples out. Workers share the partitions."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
+
+    app.on_partitions_revoked.connect(app.checkpoint_tasks)
+
+
+class JoinerTask(StoredTask[Progress]):
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "joiner", Progress)
+        first_plan, progress = self.plan.tuned(self.service.metadata.tuning), self.progress
         self._joiner = Joiner(first_plan.joining, self.store, self.number)
         if self.is_new and (backtest := self.service.backtest()):
             with self.copy_of(backtest / "state" / "joiner") as other:
@@ -59,7 +78,8 @@ class JoinerDesk(StoredDesk[Progress]):
         check_rekeying(progress, self.service, self.number)
         self._idleness = Idleness(self.service, self.cluster, self._intakes)
         self._totals = self._count()
-        self._commit()
+        self._last_entry: Any = None
+        self.commit()
 
     def wanted(self) -> dict[tuple[str, int], int]:
         """When much is waiting for the clock, only the inputs that hold the clock back."""
@@ -77,9 +97,10 @@ class JoinerDesk(StoredDesk[Progress]):
             self._make, self._idleness.moves(slices, self.offsets, self._joiner.watermarks)
         )
         if moves or (self.offsets, len(self._moves)) != before:
-            self._send(self._joiner.advance(), rejections, moves)
+            batches, sent = self._unsent(self._joiner.advance())
             self._note_recent()
-            self._commit()
+            has_news = sent != self.progress.sent or moves
+            self.commit(partial(self._send, batches, sent, rejections, moves) if has_news else None)
 
     def describe(self) -> JoinerReport:
         report = JoinerReport(
@@ -114,19 +135,19 @@ class JoinerDesk(StoredDesk[Progress]):
         for kind, state in self.progress.inputs.items():
             state.recent_fates.add(self._totals[kind] - before[kind], now())
 
-    def _changes_of_reorder(self) -> list[Move]:
+    def _changes_of_reorder(self) -> list[IdleAdvance]:
         """A new value holds from the first record whose output has yet to be sent."""
         reorder, sent = self.plan.join.reorder, self.progress.sent.offsets
         return [
-            Move(kind=intake.kind, topic=intake.topic, offset=offset, reorder=reorder)
+            IdleAdvance(kind=intake.kind, topic=intake.topic, offset=offset, reorder=reorder)
             for intake in self._intakes
             if intake.state.reorder != reorder
             and not self._moves
             and (offset := self.offsets[intake.partition]) >= sent.get(intake.topic, 0)
         ]
 
-    def _make(self, move: Move) -> Move:
-        self._joiner.tick(move.kind, move.until)
+    def _make(self, move: IdleAdvance) -> IdleAdvance:
+        self._joiner.set_watermark(move.kind, move.until)
         if move.reorder is not None:
             self.progress.inputs[move.kind].reorder = move.reorder
             self._joiner.set_reorder(move.kind, move.reorder)
@@ -149,33 +170,40 @@ class JoinerDesk(StoredDesk[Progress]):
             intake.refuse_if_misplaced()
         return [rejection for offset, rejection in rejected if offset >= noted]
 
-    def _send(self, parcel: Parcel, rejections: list[Rejection], moves: list[Move]) -> None:
+    def _unsent(self, batch: ExampleBatch) -> tuple[list[ExampleBatch], Sent]:
+        """The rows that have not gone out yet, and how far the output will then have got."""
         was = self.progress.sent
         reached = {t: max(at, was.offsets.get(t, 0)) for (t, _), at in self.offsets.items()}
         sent = Sent(offsets=was.offsets | reached, rows=was.rows, clock=was.clock)
-        parcels = []
-        if known_time(parcel.clock) is not None and (was.clock is None or parcel.clock > was.clock):
-            rows = parcel.examples
+        batches = []
+        if known_time(batch.clock) is not None and (was.clock is None or batch.clock > was.clock):
+            rows = batch.examples
             if was.clock is not None:  # after a crash, the first of them have gone out before
                 rows = rows[int(np.searchsorted(rows.due, was.clock, "right")) :]
-            sent.rows, sent.clock = was.rows + len(rows), parcel.clock
+            sent.rows, sent.clock = was.rows + len(rows), batch.clock
             row_bytes = sum(array[:1].nbytes for array in rows.arrays().values())
-            fresh = replace(parcel, first=was.rows, examples=rows)
-            parcels = fresh.split(max(RECORD_BYTES // max(row_bytes, 1), 1))
-        if sent == was and not moves:
-            return
-        send = self.outbox.send
-        with self.outbox.transaction():
-            for piece in parcels:
-                send(self.kafka.topic("examples"), piece.to_bytes(), partition=self.number)
-            if parcels and self.plan.history:
-                self._send_activity(NEVER if was.clock is None else was.clock)
-            for rejection in rejections:
-                send(self.kafka.topic("rejected"), json.dumps(vars(rejection)).encode())
-            restamps = [r for intake in self._intakes for r in intake.ceiling.take_unsent()]
-            entry = Entry(sent=sent, moves=moves, restamps=restamps).model_dump_json().encode()
-            written = send(self._journal[0], entry, partition=self.number)
-        self.progress.sent, self._journal_end = sent, written.value.offset + 1
+            fresh = replace(batch, first=was.rows, examples=rows)
+            batches = fresh.split(max(RECORD_BYTES // max(row_bytes, 1), 1))
+        return batches, sent
+
+    def _send(
+        self,
+        batches: list[ExampleBatch],
+        sent: Sent,
+        rejections: list[Rejection],
+        moves: list[IdleAdvance],
+    ) -> None:
+        send, since = self.outbox.send, self.progress.sent.clock
+        for batch in batches:
+            send(self.kafka.topic("examples"), batch.to_bytes(), partition=self.number)
+        if batches and self.plan.history:
+            self._send_activity(NEVER if since is None else since)
+        for rejection in rejections:
+            send(self.kafka.topic("rejected"), json.dumps(vars(rejection)).encode())
+        restamps = [r for intake in self._intakes for r in intake.ceiling.take_unsent()]
+        entry = Entry(sent=sent, moves=moves, restamps=restamps).model_dump_json().encode()
+        self.progress.sent = sent
+        self._last_entry = send(self._journal[0], entry, partition=self.number)
 
     def _send_activity(self, since: int) -> None:
         """Claims wait for every joiner's clock. Expiry needs it only now and then."""
@@ -185,9 +213,10 @@ class JoinerDesk(StoredDesk[Progress]):
         told = (self.number, clock) if clock // grid > since // grid else None
         send_activity(self.outbox, self.kafka, activity[activity.due > since], told)
 
-    def _commit(self) -> None:
+    def note_progress(self) -> None:
         progress = self.progress
+        if self._last_entry:
+            self._journal_end = self._last_entry.value.offset + 1
         progress.offsets |= {topic: offset for (topic, _), offset in self.offsets.items()}
         if not self._moves and not any(intake.ceiling.pending for intake in self._intakes):
             progress.journal = self._journal_end
-        self.commit()

@@ -14,7 +14,7 @@ _NEIGHBOURS, _LEAP = 3, 2 * MINUTE
 """No event moves the watermark further than the leap beyond any of the so many before it."""
 
 
-class Inbox:
+class ReorderBuffer:
     """The watermark follows from this input alone, so what counts as late does not depend on
     how the inputs were interleaved or batched."""
 

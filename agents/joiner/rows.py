@@ -6,7 +6,7 @@ from agents.joiner.encoding import Events
 from agents.joiner.plan import JoinPlan
 from agents.joiner.windows import JoinWindows, as_float32
 from bidloop_contract.arrays import Array
-from streams.examples import NOT_CONVERTED, Examples, Fact
+from streams.examples import NOT_CONVERTED, Examples, RowType
 
 _CARRIED = (
     *("key", "time", "features", "observable", "id", "texts", "price", "canary"),
@@ -14,16 +14,18 @@ _CARRIED = (
 )
 
 
-def scored(fact: Fact, events: Events) -> Examples:
+def scored(row_type: RowType, events: Events) -> Examples:
     known = {name: vars(events)[name] for name in _CARRIED}
-    return Examples.of(fact, events.arrival, opened=events.arrival, **known)
+    return Examples.of(row_type, events.arrival, opened=events.arrival, **known)
 
 
-def about(plan: JoinPlan, records: Array, fact: Fact, due: Array, **labels: Array) -> Examples:
+def about(
+    plan: JoinPlan, records: Array, row_type: RowType, due: Array, **labels: Array
+) -> Examples:
     """Rows about a window's records."""
     known = {name: records[name] for name in ("key", "opened", "time", "features")}
     return Examples.of(
-        fact, due, texts=np.zeros(len(due), plan.no_examples.texts.dtype), **known | labels
+        row_type, due, texts=np.zeros(len(due), plan.no_examples.texts.dtype), **known | labels
     )
 
 
@@ -32,7 +34,7 @@ def closed_impressions(plan: JoinPlan, windows: JoinWindows, after: int, until: 
     closed = impressions.index.opened_between(after - window, until - window)
     records, clicked = impressions.read(closed), impressions.index.notes[closed]
     due = records["opened"] + window
-    return about(plan, records, Fact.CLICK_LABEL, due, clicked=clicked)
+    return about(plan, records, RowType.CLICK_LABEL, due, clicked=clicked)
 
 
 def closed_buckets(plan: JoinPlan, windows: JoinWindows, after: int, until: int) -> Examples:
@@ -56,4 +58,4 @@ def closed_buckets(plan: JoinPlan, windows: JoinWindows, after: int, until: int)
         "revenue": as_float32(np.where(complete, notes["revenue"], np.nan)),
         "currency": notes["currency"] * paid,
     }
-    return about(plan, records, Fact.BUCKET, records["opened"] + closes[bucket], **labels)
+    return about(plan, records, RowType.BUCKET, records["opened"] + closes[bucket], **labels)

@@ -1,4 +1,4 @@
-"""The joiner: impressions, clicks and conversions in, facts with final labels out."""
+"""The joiner: impressions, clicks and conversions in, rows with final labels out."""
 
 import json
 from collections import Counter
@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from agents.joiner.activity import Witness, inherited
+from agents.joiner.activity import ActivityExtractor, inherited
 from agents.joiner.counts import LATE, USED, WAITING, Counts
 from agents.joiner.encoding import Events, encode, no_events
 from agents.joiner.goals import count_names
 from agents.joiner.plan import JoinPlan
-from agents.joiner.reorder_buffer import Inbox
+from agents.joiner.reorder_buffer import ReorderBuffer
 from agents.joiner.rows import about, closed_buckets, closed_impressions, scored
 from agents.joiner.windows import JoinWindows, as_float32
 from bidloop_contract.arrays import Array, whole
@@ -25,7 +25,7 @@ from state.migrations import STATE_FORMAT
 from state.migrations.joiner import upgrade_joiner
 from streams.activity import Activity, Credit
 from streams.columns import order_of
-from streams.examples import NEVER, Examples, Fact, Parcel
+from streams.examples import NEVER, ExampleBatch, Examples, RowType
 from streams.frames import LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
 
@@ -33,7 +33,7 @@ _PROGRESS = b"joiner/progress"
 
 
 class Joiner:
-    """One partition's join. Its output is a pure function of each input's events and ticks.
+    """One partition's join. Its output is a pure function of each input's events and watermarks.
 
     It takes up whatever the store holds. `advance` stages its changes there, for the caller to
     commit together with the inputs' positions.
@@ -49,90 +49,94 @@ class Joiner:
         self.counts = Counts.from_json(saved.get("counts", {}))
         self.event_names: Counter[str] = Counter(saved.get("event_names", {}))
         """The conversions that were pushed, by their `event`."""
-        self._witness = Witness(saved.get("currency", 0))
+        self._extractor = ActivityExtractor(saved.get("currency", 0))
         self.activity = Activity.none()
         """What users did during the last `advance`, where the plan follows them."""
         self._emitted: int = saved.get("emitted", 0)
         self._windows = JoinWindows(plan, store, self.clock)
-        self._inboxes: dict[Kind, Inbox] = {}
+        self._buffers: dict[Kind, ReorderBuffer] = {}
         self._waiting: dict[Kind, Events] = {}
         for kind in plan.kinds:
             empty = no_events(plan, kind)
-            self._inboxes[kind] = Inbox(store, f"inbox/{kind}/".encode(), plan.join.reorder, empty)
-            self._inboxes[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
+            self._buffers[kind] = ReorderBuffer(
+                store, f"inbox/{kind}/".encode(), plan.join.reorder, empty
+            )
+            self._buffers[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
             waiting = store.get(f"waiting/{kind}".encode())
             self._waiting[kind] = Events.from_bytes(waiting).like(empty) if waiting else empty
 
     @property
     def watermarks(self) -> dict[Kind, int]:
-        return {kind: inbox.watermark for kind, inbox in self._inboxes.items()}
+        return {kind: buffer.watermark for kind, buffer in self._buffers.items()}
 
     @property
     def buffered(self) -> int:
         """How many events are ahead of the clock. They are counted once it reaches them."""
-        return sum(map(len, self._inboxes.values()))
+        return sum(map(len, self._buffers.values()))
 
-    def push(self, kind: Kind, frame: pl.DataFrame, ticks: Sequence[tuple[int, int]] = ()) -> None:
-        """`ticks` lie among the events: how many of these come before each, and its time."""
+    def push(
+        self, kind: Kind, frame: pl.DataFrame, watermarks: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        """`watermarks` lie among the events: how many of these come before each, and its time."""
         events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
         if kind is Kind.CONVERSION and events:
             names = frame.get_column("event", default=pl.repeat("", frame.height, eager=True))
             count_names(self.event_names, names, self._plan.join.goal)
         start = 0
-        for end, until in [*ticks, (frame.height, NEVER)]:
+        for end, until in [*watermarks, (frame.height, NEVER)]:
             if events and start < end:
-                self.counts.add(kind, LATE, self._inboxes[kind].push(events[start:end]))
-            self.tick(kind, until)
+                self.counts.add(kind, LATE, self._buffers[kind].push(events[start:end]))
+            self.set_watermark(kind, until)
             start = end
 
-    def tick(self, kind: Kind, until: int) -> None:
+    def set_watermark(self, kind: Kind, until: int) -> None:
         """Promise that this input has nothing more that arrives at or before `until`."""
-        self._inboxes[kind].watermark = max(self._inboxes[kind].watermark, int(until))
+        self._buffers[kind].watermark = max(self._buffers[kind].watermark, int(until))
 
     def set_reorder(self, kind: Kind, reorder: int) -> None:
-        self._inboxes[kind].reorder = reorder
+        self._buffers[kind].reorder = reorder
 
-    def take(self, piece: LogSlice) -> Parcel:
+    def take(self, piece: LogSlice) -> ExampleBatch:
         """Push a slice of the logs, and advance to its end."""
         for rejection in piece.rejections:
             self.reject(rejection.kind, rejection.reason)
-        for kind in self._inboxes:
+        for kind in self._buffers:
             if kind in piece.frames:
                 self.push(kind, piece.frames[kind])
             if piece.until is not None:
-                self.tick(kind, piece.until)
+                self.set_watermark(kind, piece.until)
         return self.advance()
 
     def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
         self.counts.add(kind, reason, count)
 
-    def advance(self) -> Parcel:
-        """Move the clock up to the slowest input, and return the facts that fell due."""
+    def advance(self) -> ExampleBatch:
+        """IdleAdvance the clock up to the slowest input, and return the rows that fell due."""
         before, self.clock = self.clock, min(self.watermarks.values())
         joins = {
             Kind.IMPRESSION: self._open_impressions,
             Kind.CLICK: self._join_clicks,
             Kind.CONVERSION: self._join_conversions,
         }
-        facts = [self._plan.no_examples]
-        for kind in sorted(self._inboxes, key=list(Kind).index):
-            events = Events.concat([self._waiting[kind], self._inboxes[kind].release(self.clock)])
+        rows = [self._plan.no_examples]
+        for kind in sorted(self._buffers, key=list(Kind).index):
+            events = Events.concat([self._waiting[kind], self._buffers[kind].release(self.clock)])
             if len(events) and self.clock > before:
-                facts += joins[kind](events)
+                rows += joins[kind](events)
         for outcome, closed in (
             (Kind.CLICK, closed_impressions),
             (Kind.CONVERSION, closed_buckets),
         ):
             if outcome in self._plan.kinds:
-                facts.append(closed(self._plan, self._windows, before, self.clock))
+                rows.append(closed(self._plan, self._windows, before, self.clock))
         self._windows.expire(self.clock)
-        examples = Examples.merged(facts)
-        parcel = Parcel(self._partition, self._emitted, self.clock, examples)
+        examples = Examples.merged(rows)
+        batch = ExampleBatch(self._partition, self._emitted, self.clock, examples)
         self._emitted += len(examples)
         if self._plan.pseudonyms:
-            self.activity = self._witness.take()
+            self.activity = self._extractor.take()
         self._save_progress()
-        return parcel
+        return batch
 
     def adopt(self, other_store: Store, partitions: int) -> None:
         """Start from this partition's share of a joiner that had all ids, such as a backtest's."""
@@ -141,10 +145,10 @@ class Joiner:
         self._windows.adopt(other._windows, self.clock, self._partition, partitions)
         if self._partition == 0:
             self.counts = other.counts
-        for kind, inbox in self._inboxes.items():
-            held, waiting = other._inboxes[kind].held(), other._waiting[kind]
-            inbox.watermark = other.watermarks[kind]
-            inbox.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
+        for kind, buffer in self._buffers.items():
+            held, waiting = other._buffers[kind].held(), other._waiting[kind]
+            buffer.watermark = other.watermarks[kind]
+            buffer.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
             self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
             self._wait(
                 kind, waiting[partition_of_hashes(waiting.key, partitions) == self._partition]
@@ -159,9 +163,9 @@ class Joiner:
         records["observable"], records["person"] = events.observable, events.person
         added = window.open(records)
         used = events if added.all() else events[added]
-        self._witness.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
+        self._extractor.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
         self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
-        return [scored(Fact.IMPRESSION, used)]
+        return [scored(RowType.IMPRESSION, used)]
 
     def _join_clicks(self, events: Events) -> list[Examples]:
         impressions, clicks = self._windows.impressions, self._windows.clicks
@@ -191,7 +195,9 @@ class Joiner:
         records["person"][~alone] = inherited(events.person[~alone], shown["person"])
         added = clicks.open(records, events.arrival)
         used = records[added]
-        self._witness.note(Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key")))
+        self._extractor.note(
+            Act.CLICK, *(used[n] for n in ("person", "opened", "clicked_at", "key"))
+        )
         with_parent = records[added & ~alone]
         self._windows.note_clicks(with_parent)
 
@@ -205,8 +211,8 @@ class Joiner:
         labels = {"opened": with_parent["shown"], "observable": with_parent["observable"]}
         labels["clicked"] = np.ones(len(with_parent), np.bool_)
         return [
-            scored(Fact.LONE_CLICK, events[added & alone]),
-            about(self._plan, with_parent, Fact.CLICK, with_parent["opened"], **labels),
+            scored(RowType.LONE_CLICK, events[added & alone]),
+            about(self._plan, with_parent, RowType.CLICK, with_parent["opened"], **labels),
         ]
 
     def _click_times(self, clicks: Events, parents: Array) -> tuple[Array, Array]:
@@ -247,7 +253,7 @@ class Joiner:
         added = windows.orders.open(orders)
         used = inside[added]
         buyers = inherited(events.person[used], clicks["person"][used])
-        self._witness.note_orders(buyers, orders[added], events.time[used])
+        self._extractor.note_orders(buyers, orders[added], events.time[used])
         outside = len(events) - len(inside)
         self._count(
             Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
@@ -261,7 +267,7 @@ class Joiner:
             "lag": (joined[first] - events.time[first]) / SECOND,
             "currency": events.currency[first],
         }
-        return [about(self._plan, clicks[first], Fact.CONVERSION, joined[first], **labels)]
+        return [about(self._plan, clicks[first], RowType.CONVERSION, joined[first], **labels)]
 
     def _take_without_click(self, events: Events) -> None:
         """Conversions that attribution found no click for. They reach profiles, and no model."""
@@ -271,7 +277,7 @@ class Joiner:
         added = self._windows.orders.open(orders)
         orders["value"], orders["is_goal"] = events.value, events.is_goal
         orders["currency"] = events.currency
-        self._witness.note_orders(events.person[added], orders[added], events.time[added])
+        self._extractor.note_orders(events.person[added], orders[added], events.time[added])
         unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
         self._count(
             Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
@@ -293,7 +299,7 @@ class Joiner:
 
     def _save_progress(self) -> None:
         progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
-        progress |= {"event_names": self.event_names, "currency": self._witness.currency}
-        for kind, inbox in self._inboxes.items():
-            progress |= {kind.value: inbox.watermark, f"{kind}s": inbox.latest}
+        progress |= {"event_names": self.event_names, "currency": self._extractor.currency}
+        for kind, buffer in self._buffers.items():
+            progress |= {kind.value: buffer.watermark, f"{kind}s": buffer.latest}
         self._store.put(_PROGRESS, json.dumps(progress | {"format": STATE_FORMAT}).encode())

@@ -1,1 +1,1 @@
-"""The learner: facts in, weights and cuts out."""
+"""The learner: examples in, weights and snapshots out."""

@@ -1,13 +1,13 @@
 """The learner on Kafka.
 
 Its state is a pure function of the examples and of the rewinds and retunes on the control topic.
-So any checkpoint that lies before all later orders is a true past, whoever wrote it, and an order
-is no more than a restart.
+So any checkpoint that lies before all later commands is a true past, whoever wrote it, and a
+command is no more than a restart.
 """
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic, thread_time
@@ -15,20 +15,24 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.learner.stage import Learner
 from agents.plan import Plan
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
-from agents.runtime.task import Desk, Seat, StaleDeskError
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.task import StaleTaskError, Task, TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Partition
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
-from state.migrations.examples import read_parcel
-from streams.examples import NEVER, Parcel
-from streams.kafka.control import Retune, control_partition, read_control, send_order
+from state.migrations.examples import read_example_batch
+from streams.examples import NEVER, ExampleBatch
+from streams.kafka.control import Retune, control_partition, read_control, send_command
 from streams.kafka.outbox import Outbox
 from streams.kafka.reports import LearnerReport, known_time, read_report
-from streams.kafka.snapshot_topic import CutName, send_cut
+from streams.kafka.snapshot_topic import SnapshotName, send_snapshot
 
 _FILE = "learner.bin"
 _WAITING_ROWS = 400_000
@@ -37,9 +41,23 @@ _HASHING_SHARE = 0.005
 _AT_REST_S = 1.0
 _REWIND_POINTS = 24
 _END_OF_TIME = 2**62
-_ORDERS = ("generation", "retunes")
+_COMMANDS = ("generation", "retunes")
 
 _log = logging.getLogger(__name__)
+
+
+def role(service: Service) -> Role:
+    kafka = service.kafka
+    topics = {kafka.topic("examples"): kafka.partitions, kafka.topic("control"): 1}
+    return Role("learner", topics, LearnerTask, LearnerReport)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def learner(fetches: AsyncIterable[Fetch]) -> None:
+        """Examples and commands in, snapshots out. One worker has all partitions."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
 
 
 class Position(BaseModel):
@@ -51,10 +69,10 @@ class Position(BaseModel):
     lost: int = 0
     """How many it has passed over with --accept-loss."""
     waiting: deque[tuple[int, int]] = deque()
-    """The clock and the rows of each parcel that waits for a slower joiner."""
+    """The clock and the rows of each batch that waits for a slower joiner."""
 
 
-class Facts(BaseModel):
+class CheckpointFacts(BaseModel):
     stamp: dict[str, Any]
     generation: int
     retunes: int = 0
@@ -62,22 +80,24 @@ class Facts(BaseModel):
     positions: list[Position]
 
 
-class LearnerDesk(Desk):
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "learner")
-        self._outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
-        self._snapshots = Checkpoints(str(seat.folder), "snapshots")
-        self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
+class LearnerTask(Task):
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "learner")
+        self._outbox = context.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
+        self._on_disk = Checkpoints(str(context.folder), "snapshots")
+        self._control, self._commands = read_control(self.cluster), control_partition(self.kafka)
         self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
         self._learner, self._positions = self._restore() or self._begin()
         self._learner.skips = self._control.skips()
         self._record_changed_settings()
         self.offsets = {p: at.offset for p, at in zip(self._examples, self._positions, strict=True)}
-        self.offsets[self._orders] = self._control.end
+        self.offsets[self._commands] = self._control.end
         last = self.cluster.last([(self.kafka.topic("cuts"), 0)]).values()
-        self._last_cut = next((CutName(*map(int, r.key.split(b"/")[:2])) for r in last), None)
+        self._last_snapshot = next(
+            (SnapshotName(*map(int, r.key.split(b"/")[:2])) for r in last), None
+        )
         self._kept: list[Checkpoint] = []
-        self._unsaved_s, self._snapshot_s = 0.0, 0.0
+        self._unsaved_s, self._saving_s = 0.0, 0.0
         self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
         self._next_hash = self._learned_at = 0.0
 
@@ -87,19 +107,19 @@ class LearnerDesk(Desk):
         ahead = {
             partition
             for partition, at in zip(self._examples, self._positions, strict=True)
-            if sum(rows + 100 for clock, rows in at.waiting) > most  # a parcel weighs something too
+            if sum(rows + 100 for clock, rows in at.waiting) > most  # a batch weighs something too
         }
         return {p: offset for p, offset in self.offsets.items() if p not in ahead}
 
     def step(self, slices: Slices) -> None:
         started, known = monotonic(), (self._control.generation, len(self._control.retunes))
-        if orders := slices.get(self._orders):
-            self._control.apply(orders.records)
+        if commands := slices.get(self._commands):
+            self._control.apply(commands.records)
             if (self._control.generation, len(self._control.retunes)) != known:
-                raise StaleDeskError
+                raise StaleTaskError
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
-                self._push(read_parcel(record.value, self.plan.layout.record), position)
+                self._push(read_example_batch(record.value, self.plan.layout.record), position)
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         if not any(piece.records for piece in slices.values()):
             return
@@ -109,8 +129,8 @@ class LearnerDesk(Desk):
             while position.waiting and position.waiting[0][0] <= self._learner.clock:
                 position.waiting.popleft()
         self._unsaved_s += monotonic() - started
-        if self._unsaved_s > max(_REWORK_S, 10 * self._snapshot_s):
-            self._snapshot()
+        if self._unsaved_s > max(_REWORK_S, 10 * self._saving_s):
+            self._save_to_disk()
         self._learned_at = monotonic()
 
     def rank(self) -> tuple[int, ...]:
@@ -125,21 +145,21 @@ class LearnerDesk(Desk):
             weights_sha256=self._sha256,
             weights_are_older=self._hashed_clock != self._learner.clock,
             summary=self._learner.summary(),
-            last_cut=self._last_cut,
+            last_cut=self._last_snapshot,
             rewind_points=[
                 (facts.clock, [position.offset for position in facts.positions])
-                for facts in (Facts.model_validate(kept.facts) for kept in self._kept)
+                for facts in (CheckpointFacts.model_validate(kept.facts) for kept in self._kept)
             ],
         )
 
     def prepare_checkpoint(self) -> Callable[[], None]:
-        data, rank, facts = self._learner.to_bytes(), self.rank(), self._facts()
+        data, rank, facts = self._learner.to_bytes(), self.rank(), self._checkpoint_facts()
 
         def save() -> None:
             self.checkpoints.save({_FILE: data}, rank, facts)
             found = self.checkpoints.newest_first()
             # An order that we have not heard of yet is not ours to judge.
-            ours = [c for c in found if all(c.facts.get(n, 0) <= facts[n] for n in _ORDERS)]
+            ours = [c for c in found if all(c.facts.get(n, 0) <= facts[n] for n in _COMMANDS)]
             kept = thin_out([*filter(self._holds, ours)], self.service.state.keep_checkpoints)
             self.checkpoints.remove(c for c in ours if c not in kept)
             self._kept = kept
@@ -154,13 +174,13 @@ class LearnerDesk(Desk):
             self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
             self._next_hash = monotonic() + (thread_time() - started) / _HASHING_SHARE
 
-    def _learn(self) -> Cut | None:
-        """Advance, under the settings of each stretch of time. Returns the newest cut."""
+    def _learn(self) -> Snapshot | None:
+        """Advance, under the settings of each stretch of time. Returns the newest snapshot."""
         newest = None
         while True:
             change = self._control.tuning_after(self._learner.clock)[1]
             for step in self._learner.advance(change):
-                newest = step.cut or newest
+                newest = step.snapshot or newest
             if change is None or self._learner.clock < change:
                 return newest
             self._learner = self._opened(self._learner.to_bytes(), change, own=True)
@@ -179,36 +199,36 @@ class LearnerDesk(Desk):
             reached = [self._learner.clock, *(retune.after for retune in control.retunes)]
             if reported.generation == control.generation and reported.clock is not None:
                 reached.append(reported.clock)
-            send_order(self.kafka, Retune(after=max(reached), tuning=tuning))
+            send_command(self.kafka, Retune(after=max(reached), tuning=tuning))
             _log.info("The learner has recorded changed settings on the control topic")
-            raise StaleDeskError
+            raise StaleTaskError
 
-    def _push(self, parcel: Parcel, position: Position) -> None:
-        missing = parcel.first - position.lost - position.rows
+    def _push(self, batch: ExampleBatch, position: Position) -> None:
+        missing = batch.first - position.lost - position.rows
         if missing > 0 and not self.service.accept_loss:
             raise InputError(
-                f"{missing:,} examples of joiner-{parcel.partition} are missing from "
+                f"{missing:,} examples of joiner-{batch.partition} are missing from "
                 f'"{self._examples[0][0]}". To go on without them, start once with '
                 "`bidloop run --accept-loss`."
             )
         position.lost += max(missing, 0)
-        parcel = replace(parcel, first=parcel.first - position.lost)
-        self._learner.push(parcel)
-        position.rows = max(position.rows, parcel.first + len(parcel.examples))
-        position.waiting.append((parcel.clock, len(parcel.examples)))
+        batch = replace(batch, first=batch.first - position.lost)
+        self._learner.push(batch)
+        position.rows = max(position.rows, batch.first + len(batch.examples))
+        position.waiting.append((batch.clock, len(batch.examples)))
 
-    def _send(self, cut: Cut) -> None:
-        """After a crash or a rewind, cuts that are older than the last stay back."""
-        name, last = CutName(self._control.generation, cut.time), self._last_cut
+    def _send(self, snapshot: Snapshot) -> None:
+        """After a crash or a rewind, snapshots that are older than the last stay back."""
+        name, last = SnapshotName(self._control.generation, snapshot.time), self._last_snapshot
         if last is None or (name > last and name.time >= last.time):
-            send_cut(self._outbox, self.kafka.topic("cuts"), name, cut.to_bytes())
-            self._last_cut = name
+            send_snapshot(self._outbox, self.kafka.topic("cuts"), name, snapshot.to_bytes())
+            self._last_snapshot = name
 
-    def _facts(self) -> dict[str, Any]:
+    def _checkpoint_facts(self) -> dict[str, Any]:
         for partition, position in zip(self._examples, self._positions, strict=True):
             position.offset = self.offsets[partition]
-        facts = Facts(
-            stamp=self.service.stamp.model_dump(),
+        facts = CheckpointFacts(
+            stamp=self.service.header.model_dump(),
             generation=self._control.generation,
             retunes=len(self._control.retunes),
             clock=self.rank()[0],
@@ -216,21 +236,23 @@ class LearnerDesk(Desk):
         )
         return facts.model_dump(mode="json")
 
-    def _snapshot(self) -> None:
+    def _save_to_disk(self) -> None:
         """To the worker's own disk, so that a restart has only seconds of work to do again."""
         started = monotonic()
-        new = self._snapshots.save({_FILE: self._learner.to_bytes()}, self.rank(), self._facts())
-        self._snapshots.remove(c for c in self._snapshots.newest_first() if c.name != new.name)
-        self._unsaved_s, self._snapshot_s = 0.0, monotonic() - started
+        new = self._on_disk.save(
+            {_FILE: self._learner.to_bytes()}, self.rank(), self._checkpoint_facts()
+        )
+        self._on_disk.remove(c for c in self._on_disk.newest_first() if c.name != new.name)
+        self._unsaved_s, self._saving_s = 0.0, monotonic() - started
 
     def _holds(self, checkpoint: Checkpoint) -> bool:
         facts = checkpoint.facts
         return self._control.holds(facts["generation"], facts["clock"], facts.get("retunes", 0))
 
     def _restore(self) -> tuple[Learner, list[Position]] | None:
-        own = [*filter(self._holds, self.find_checkpoints(self._snapshots, can_do_without=False))]
+        own = [*filter(self._holds, self.find_checkpoints(self._on_disk, can_do_without=False))]
         shared = self.find_checkpoints(self.checkpoints, can_do_without=bool(own))
-        places = [(c, self._snapshots) for c in own]
+        places = [(c, self._on_disk) for c in own]
         places += [(c, self.checkpoints) for c in shared if self._holds(c)]
         for checkpoint, store in sorted(places, key=lambda place: place[0].rank, reverse=True):
             try:
@@ -241,7 +263,7 @@ class LearnerDesk(Desk):
                 continue
             _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
             facts, own_folder = (
-                Facts.model_validate(checkpoint.facts),
+                CheckpointFacts.model_validate(checkpoint.facts),
                 self.service.state.checkpoints is None,
             )
             return self._opened(data, facts.clock, own=own_folder), facts.positions

@@ -8,7 +8,7 @@ import numpy as np
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from state.open_index import OpenIndex
-from streams.examples import Examples, Fact
+from streams.examples import Examples, RowType
 
 SUMS = (
     *("impressions", "priced", "spend", "spend_squares"),
@@ -66,20 +66,20 @@ class CanaryTally:
         """Each row's mark. A click has its impression's, and a conversion its click's."""
         marks = rows.canary.copy()
         for index, parents, child in (
-            (self._impressions, [Fact.IMPRESSION], Fact.CLICK),
-            (self._clicks, [Fact.CLICK, Fact.LONE_CLICK], Fact.CONVERSION),
+            (self._impressions, [RowType.IMPRESSION], RowType.CLICK),
+            (self._clicks, [RowType.CLICK, RowType.LONE_CLICK], RowType.CONVERSION),
         ):
-            opening = np.isin(rows.fact, parents) & (marks != 0)
+            opening = np.isin(rows.row_type, parents) & (marks != 0)
             _remember(index, rows.key[opening], rows.due[opening], marks[opening])
-            asking = np.flatnonzero(rows.fact == child)
+            asking = np.flatnonzero(rows.row_type == child)
             found = index.find(rows.key[asking], rows.opened[asking], rows.opened[asking])
             marks[asking] = np.where(found < 0, 0, index.notes[found])
         return marks
 
     def _count(self, number: int, rows: Examples, own: Array, on_trial: Array) -> None:
-        fact = rows.fact[own]
-        shown, converts = fact <= Fact.LONE_CLICK, fact == Fact.CONVERSION
-        clicks = (fact == Fact.CLICK) | (fact == Fact.LONE_CLICK)
+        row_type = rows.row_type[own]
+        shown, converts = row_type <= RowType.LONE_CLICK, row_type == RowType.CONVERSION
+        clicks = (row_type == RowType.CLICK) | (row_type == RowType.LONE_CLICK)
         prices, values = _known(shown, rows.price[own]), _known(converts, rows.first_value[own])
         empty = {"since": int(rows.due[own[0]]), "sums": np.zeros((2, len(SUMS)))}
         trial = self._trials.setdefault(number, empty)

@@ -8,7 +8,7 @@ import numpy as np
 
 from agents.learner.feedback import is_scored
 from bidloop_contract.arrays import Array
-from streams.examples import NOT_CONVERTED, Examples, Fact
+from streams.examples import NOT_CONVERTED, Examples, RowType
 
 _MOST_NAMED = 10
 
@@ -24,7 +24,7 @@ class Currencies:
         if not rows.currency.any():
             return rows
         priced = is_scored(rows)
-        worth = np.where(rows.fact == Fact.CONVERSION, rows.first_value, rows.revenue)
+        worth = np.where(rows.row_type == RowType.CONVERSION, rows.first_value, rows.revenue)
         prices = self._foreign("price", rows.currency * (priced & (rows.price > 0)))
         values = self._foreign("value", rows.currency * (~priced & (worth != 0)))
         return replace(

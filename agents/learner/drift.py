@@ -18,11 +18,11 @@ _MAX_SCORES = 64
 _EXPECTED, _OBSERVED = range(2)
 
 
-class Surprises:
+class DriftMonitor:
     """With `watching`, drift in a campaign is looked for too."""
 
     def __init__(self, watching: bool) -> None:
-        self._heads = {"p_click": _Surprise(watching), "p_conversion": _Surprise(watching)}
+        self._heads = {"p_click": _HeadDrift(watching), "p_conversion": _HeadDrift(watching)}
 
     def add(self, work: Work, allowed: Array) -> None:
         rows, shown, closing = work.rows, work.impressions.positions, work.buckets.positions
@@ -58,7 +58,7 @@ class Surprises:
             head.restore(state[name])
 
 
-class _Surprise:
+class _HeadDrift:
     """One head's tallies. Counts are in millionths, so that their sums are exact."""
 
     def __init__(self, watching: bool) -> None:

@@ -1,4 +1,4 @@
-"""What the joiner's facts say to the models."""
+"""What the joiner's rows say to the models."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.heads import Scores
 from online_models.value.tail import BODY
-from streams.examples import Examples, Fact, Parcel
+from streams.examples import ExampleBatch, Examples, RowType
 from streams.hashing import mix
 
 
@@ -18,8 +18,8 @@ def feedback_of(
     rows: Examples, plan: Plan, allowed: Array, asked: Array, converters: Array | None
 ) -> Feedback:
     """Rows that are not `allowed` teach nothing. `converters` is for the oracle alone."""
-    fact = rows.fact
-    opens = (fact == Fact.CLICK) | (fact == Fact.LONE_CLICK)
+    row_type = rows.row_type
+    opens = (row_type == RowType.CLICK) | (row_type == RowType.LONE_CLICK)
     will_convert = None
     if converters is not None:
         will_convert = np.zeros(len(rows), np.bool_)
@@ -30,11 +30,11 @@ def feedback_of(
     return Feedback(
         asked=asked,
         clicked=labels_where(
-            ((fact == Fact.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, rows.clicked
+            ((row_type == RowType.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, rows.clicked
         ),
         opens=opens & rows.observable & allowed,
-        converts=(fact == Fact.CONVERSION) & allowed,
-        closes=(fact == Fact.BUCKET) & allowed,
+        converts=(row_type == RowType.CONVERSION) & allowed,
+        closes=(row_type == RowType.BUCKET) & allowed,
         bucket=rows.bucket,
         converted_in=rows.converted_in,
         paid_in=rows.paid_in,
@@ -47,7 +47,7 @@ def feedback_of(
 def sample_of(
     head: str, rows: Examples, slots: Array, scores: Scores, plan: Plan
 ) -> tuple[str, Labelled]:
-    """What a head has just learned, and the name of that sample in a cut."""
+    """What a head has just learned, and the name of that sample in a snapshot."""
     learned, bucket = scores.learned, rows.bucket[scores.learned]
     if head == "value":
         name = "values"
@@ -62,21 +62,23 @@ def sample_of(
 
 
 def is_scored(rows: Examples) -> Array:
-    scored: Array = rows.fact <= Fact.LONE_CLICK
+    scored: Array = rows.row_type <= RowType.LONE_CLICK
     return scored
 
 
 def is_late_click(rows: Examples, plan: Plan) -> Array:
     """Its impression has been learned as a negative, so it comes again as a positive."""
-    late: Array = (rows.fact == Fact.CLICK) & (rows.due - rows.opened > plan.join.click_window)
+    late: Array = (rows.row_type == RowType.CLICK) & (
+        rows.due - rows.opened > plan.join.click_window
+    )
     return late
 
 
-def converters_of(parcels: Iterable[Parcel]) -> Array:
+def converters_of(batches: Iterable[ExampleBatch]) -> Array:
     """What the oracle knows: the clicks that convert in a whole log."""
     names = [np.empty(0, np.uint64)]
-    for parcel in parcels:
-        orders = parcel.examples[parcel.examples.fact == Fact.CONVERSION]
+    for batch in batches:
+        orders = batch.examples[batch.examples.row_type == RowType.CONVERSION]
         names.append(_click_names(orders.key, orders.opened))
     return np.sort(np.concatenate(names))
 
@@ -91,7 +93,9 @@ def draws_of(rows: Examples, plan: Plan) -> Array:
     if plan.model.keep_negatives == 1:
         return np.zeros(len(rows))
     salt = (
-        rows.fact.astype(np.int64) + (rows.bucket.astype(np.int64) << 8) + (plan.model.seed << 16)
+        rows.row_type.astype(np.int64)
+        + (rows.bucket.astype(np.int64) << 8)
+        + (plan.model.seed << 16)
     )
     draws: Array = mix(rows.key, salt) / 2.0**64
     return draws

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from streams.examples import NEVER, Examples, Parcel
+from streams.examples import NEVER, ExampleBatch, Examples
 
 _ROWS_AT_ONCE = 1 << 15
 
@@ -28,18 +28,18 @@ class Merge:
     def buffered(self) -> int:
         return len(self._ready) + sum(len(rows) for ahead in self._ahead for rows in ahead)
 
-    def push(self, parcel: Parcel) -> None:
-        partition, expected = parcel.partition, self._expected[parcel.partition]
-        if parcel.first > expected:
+    def push(self, batch: ExampleBatch) -> None:
+        partition, expected = batch.partition, self._expected[batch.partition]
+        if batch.first > expected:
             raise GapError(
-                f"joiner {partition} continues at its row {parcel.first}, but the learner has "
+                f"joiner {partition} continues at its row {batch.first}, but the learner has "
                 f"seen only {expected} of its rows"
             )
-        rows = parcel.examples[expected - parcel.first :].like(self._empty)
+        rows = batch.examples[expected - batch.first :].like(self._empty)
         if len(rows):
             self._ahead[partition].append(rows)
             self._expected[partition] += len(rows)
-        self._clocks[partition] = max(self._clocks[partition], parcel.clock)
+        self._clocks[partition] = max(self._clocks[partition], batch.clock)
 
     def next_due(self) -> int | None:
         """When the first row is due, of those that every joiner's clock has passed."""

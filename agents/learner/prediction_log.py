@@ -10,7 +10,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.events.kinds import Kind
 from online_models.teacher import HEADS
 from state.open_index import OpenIndex
-from streams.examples import Examples, Fact
+from streams.examples import Examples, RowType
 
 PREDICTIONS = (
     *HEADS,
@@ -19,7 +19,7 @@ PREDICTIONS = (
 )
 
 
-class Ledger:
+class PredictionLog:
     """An entry has `scored_at`, `predictions` in the order of PREDICTIONS, and `hazards`."""
 
     def __init__(self, plan: Plan) -> None:
@@ -38,10 +38,10 @@ class Ledger:
 
     def record(self, rows: Examples, scored: Array, entries: Array) -> None:
         """Keep an entry for each of the `scored` positions, and pass entries on to clicks."""
-        shown = np.flatnonzero(rows.fact[scored] == Fact.IMPRESSION)
+        shown = np.flatnonzero(rows.row_type[scored] == RowType.IMPRESSION)
         raw = entries.view(self._raw)
         _add(self._impressions, rows, scored[shown], raw.take(shown))
-        opens = (rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK)
+        opens = (rows.row_type == RowType.CLICK) | (rows.row_type == RowType.LONE_CLICK)
         clicks = np.flatnonzero(opens & rows.observable & self._converts)
         kept = self._recall(self._impressions, rows, clicks).view(self._raw)
         own = np.isin(clicks, scored, kind="table")

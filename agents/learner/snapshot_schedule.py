@@ -1,4 +1,4 @@
-"""When cuts fall, and the examples that go with them."""
+"""When snapshots fall, and the examples that go with them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from agents.learner.snapshots import Cut, Labelled, Traffic
+from agents.learner.snapshots import Labelled, Snapshot, Traffic
 from agents.plan import Plan
-from online_models.teacher import HEADS, Snapshot
+from online_models.teacher import HEADS, Teacher
 from streams.columns import Columns
 from streams.examples import NEVER
 
@@ -44,11 +44,11 @@ class Latest(Generic[_Rows]):
         self._count = len(self._parts[0])
 
 
-class Cutter:
-    """A cut falls on each multiple of `every` that follows an event, and leaves once the gate's
-    examples have fallen due."""
+class SnapshotSchedule:
+    """A snapshot is taken at each multiple of `every` that follows an event. It leaves once the
+    gate's examples have fallen due."""
 
-    def __init__(self, plan: Plan, freeze: Callable[[], tuple[Snapshot, int | None]]) -> None:
+    def __init__(self, plan: Plan, freeze: Callable[[], tuple[Teacher, int | None]]) -> None:
         """`freeze` gives the models as they are, and the horizon."""
         self._freeze = freeze
         self._every = plan.publish.every if plan.timed else None
@@ -61,7 +61,7 @@ class Cutter:
             self._samples[name] = Latest(self._none, plan.net.sample)
         self._next: int | None = None
         self._last = NEVER
-        self._waiting: Cut | None = None
+        self._waiting: Snapshot | None = None
 
     def add(self, name: str, rows: Traffic | Labelled) -> None:
         self._samples[name].add(rows)
@@ -75,8 +75,8 @@ class Cutter:
         stops = [] if self._next is None else [self._next]
         return [*stops, self._gate_closes(self._waiting)] if self._waiting else stops
 
-    def reach(self, clock: int, *, drifted: bool) -> tuple[Cut | None, bool]:
-        """The cut whose gate closes now, if any, and whether a new one fell."""
+    def reach(self, clock: int, *, drifted: bool) -> tuple[Snapshot | None, bool]:
+        """The snapshot whose gate closes now, if any, and whether a new one fell."""
         ready = None
         if self._waiting and clock >= self._gate_closes(self._waiting):
             gate = {name: self._samples[name].rows() for name in ("gate_clicks", "gate_buckets")}
@@ -86,15 +86,15 @@ class Cutter:
             self._next = None
         if self._waiting or not (due or (drifted and self._has_room(clock))):
             return ready, False
-        self._waiting, self._last = self.cut(clock, "schedule" if due else "drift"), clock
+        self._waiting, self._last = self.snapshot(clock, "schedule" if due else "drift"), clock
         return ready, True
 
-    def cut(self, clock: int, cause: str) -> Cut:
+    def snapshot(self, clock: int, cause: str) -> Snapshot:
         self._samples["gate_clicks"].reset()
         self._samples["gate_buckets"].reset()
-        snapshot, horizon = self._freeze()
+        teacher, horizon = self._freeze()
         samples = {name: sample.rows() for name, sample in self._samples.items()}
-        return Cut(clock, cause, horizon, snapshot, **samples)
+        return Snapshot(clock, cause, horizon, teacher, **samples)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -109,13 +109,13 @@ class Cutter:
         every, upcoming, self._last = state["times"]
         self._next = upcoming if every == self._every else None
         if state["waiting"] is not None and every == self._every:
-            self._waiting = Cut.from_bytes(state["waiting"].tobytes())
+            self._waiting = Snapshot.from_bytes(state["waiting"].tobytes())
 
-    def _gate_closes(self, cut: Cut) -> int:
-        return cut.time + (self._every or 0) // 4
+    def _gate_closes(self, snapshot: Snapshot) -> int:
+        return snapshot.time + (self._every or 0) // 4
 
     def _has_room(self, clock: int) -> bool:
-        """An early cut's gate must lie between those of the scheduled ones."""
+        """An early snapshot's gate must lie between those of the scheduled ones."""
         if not self._every:
             return False
         gate = self._every // 4

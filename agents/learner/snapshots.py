@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from bidloop_contract.arrays import Array, pack, unpack
 from online_models.layout import Field, Layout
-from online_models.teacher import Link, Scorer, Snapshot
+from online_models.teacher import Link, Scorer, Teacher
 from streams.columns import Columns
 
 
@@ -43,17 +43,17 @@ _SAMPLES = {"traffic": Traffic} | dict.fromkeys(
 
 
 @dataclass(frozen=True)
-class Cut:
+class Snapshot:
     time: int
-    """The snapshot and the samples hold only what was due by then."""
+    """The teacher and the samples hold only what was due by then."""
     cause: str
     """One of "schedule", "drift" and "end", which is a log's end and has no gate examples."""
     horizon: int | None
     """The longest bucket edge that has closed."""
-    snapshot: Snapshot
+    teacher: Teacher
     traffic: Traffic
     """This and the next three are the latest rows, at most `net.sample` of each. On thin
-    traffic they overlap with the last cut's."""
+    traffic they overlap with the last snapshot's."""
     clicks: Labelled
     buckets: Labelled
     values: Labelled
@@ -62,17 +62,17 @@ class Cut:
     gate_buckets: Labelled
 
     def to_bytes(self) -> bytes:
-        snapshot = self.snapshot
-        arrays = {"slots": snapshot.slots, "hazard_shares": snapshot.hazard_shares}
+        teacher = self.teacher
+        arrays = {"slots": teacher.slots, "hazard_shares": teacher.hazard_shares}
         for name in _SAMPLES:
             arrays |= {f"{name}.{key}": a for key, a in getattr(self, name).arrays().items()}
-        for name, head in snapshot.heads.items():
+        for name, head in teacher.heads.items():
             arrays |= {f"{name}.weights": head.weights, f"{name}.factors": head.factors}
         facts = {
             "cut": [self.time, self.cause, self.horizon],
-            "fields": [vars(field) for field in snapshot.layout.fields],
-            "vocabulary": snapshot.vocabulary,
-            "heads": {name: [h.link, h.bias, h.copied] for name, h in snapshot.heads.items()},
+            "fields": [vars(field) for field in teacher.layout.fields],
+            "vocabulary": teacher.vocabulary,
+            "heads": {name: [h.link, h.bias, h.copied] for name, h in teacher.heads.items()},
         }
         return pack(arrays, facts)
 
@@ -87,7 +87,7 @@ class Cut:
             for name, (link, bias, copied) in facts["heads"].items()
         }
         layout = Layout(tuple(map(Field.from_json, facts["fields"])))
-        snapshot = Snapshot(
+        teacher = Teacher(
             layout, arrays["slots"], facts["vocabulary"], heads, arrays["hazard_shares"]
         )
         samples: dict[str, Any] = {
@@ -95,4 +95,4 @@ class Cut:
             for name, kind in _SAMPLES.items()
         }
         time, cause, horizon = facts["cut"]
-        return cls(time, cause, horizon, snapshot, **samples)
+        return cls(time, cause, horizon, teacher, **samples)

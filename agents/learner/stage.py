@@ -1,4 +1,4 @@
-"""The learner: scores each impression, learns each label and makes cuts, all in one order."""
+"""The learner: scores each impression, learns each label and makes snapshots, all in one order."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from agents.learner.canary_tally import CanaryTally
 from agents.learner.currencies import Currencies
-from agents.learner.drift import Surprises
+from agents.learner.drift import DriftMonitor
 from agents.learner.feedback import (
     draws_of,
     feedback_of,
@@ -19,9 +19,9 @@ from agents.learner.feedback import (
 )
 from agents.learner.guard import Guard
 from agents.learner.merge import Merge
-from agents.learner.prediction_log import Ledger
-from agents.learner.snapshot_schedule import Cutter, on_grid
-from agents.learner.snapshots import Cut, Traffic
+from agents.learner.prediction_log import PredictionLog
+from agents.learner.snapshot_schedule import SnapshotSchedule, on_grid
+from agents.learner.snapshots import Snapshot, Traffic
 from agents.learner.steps import Entries, Serve, Step, Work
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
@@ -32,11 +32,11 @@ from online_models.delay_curve import DelayCurve
 from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
-from online_models.teacher import Snapshot
+from online_models.teacher import Teacher
 from state.migrations import STATE_FORMAT
 from state.migrations.learner import upgrade_learner
 from streams.columns import pack_tree, unpack_tree
-from streams.examples import NEVER, NOT_CONVERTED, Examples, Fact, Parcel
+from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples, RowType
 
 _UNTIMED_CELLS = 256, 8192
 """The fewest and most rows between two upkeeps, in a log without time."""
@@ -61,10 +61,13 @@ class Learner:
             plan.layout, plan.model, plan.features.min_count, clicks=clicks, buckets=buckets
         )
         self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
-        self._ledger, self._cutter = Ledger(plan), Cutter(plan, self._freeze)
+        self._predictions, self._schedule = (
+            PredictionLog(plan),
+            SnapshotSchedule(plan, self._freeze),
+        )
         self._guard = Guard(plan, self.funnel, self._empty, self._cell)
         self._publishes = plan.publish.every is not None
-        self._surprises = Surprises(self._publishes and plan.publish.on_drift and plan.timed)
+        self._drift = DriftMonitor(self._publishes and plan.publish.on_drift and plan.timed)
         self._canary, self._currencies = CanaryTally(plan), Currencies()
         self._curve = DelayCurve(plan.join.closes)
         self._cell_ends: int | None = None
@@ -84,8 +87,8 @@ class Learner:
     def _is_new(self) -> bool:
         return 0 < self._closed_buckets < len(self._plan.join.edges)
 
-    def push(self, parcel: Parcel) -> None:
-        self._merge.push(parcel)
+    def push(self, batch: ExampleBatch) -> None:
+        self._merge.push(batch)
 
     def advance(self, until: int | None = None) -> Iterator[Step]:
         """Work up to the slowest joiner's clock. The state is whole between any two steps."""
@@ -94,21 +97,21 @@ class Learner:
             next_due = self._merge.next_due()
             if self._cell_ends is None and next_due is not None:
                 self._cell_ends = on_grid(next_due, self._cell_at(next_due))
-            stops = [end, *self._cutter.stops(next_due)]
+            stops = [end, *self._schedule.stops(next_due)]
             stops += [] if self._cell_ends is None else [self._cell_ends]
             if self._guard.active and next_due is not None:
                 stops.append(on_grid(next_due, self._guard.step))
             rows, self.clock = self._merge.pop(min(stops))
             work = self._handle(rows) if len(rows) else None
             drifted = self.clock == self._cell_ends and self._upkeep()
-            cut, fell = self._cutter.reach(self.clock, drifted=drifted)
+            snapshot, fell = self._schedule.reach(self.clock, drifted=drifted)
             if fell:
-                self._surprises.reset()
-            yield Step(work, cut)
+                self._drift.reset()
+            yield Step(work, snapshot)
 
-    def final_cut(self) -> Cut:
+    def final_snapshot(self) -> Snapshot:
         """The models as they stand at the end of a log."""
-        return self._cutter.cut(self.clock, "end")
+        return self._schedule.snapshot(self.clock, "end")
 
     def skip(self, start: int, end: int) -> None:
         self.skips.append((start, end))
@@ -124,7 +127,7 @@ class Learner:
         """`calibration` is predicted over observed on closed labels, with a half-life of a day."""
         return {
             "horizon": None if self.horizon is None else format_duration(self.horizon),
-            "calibration": self._surprises.summary(),
+            "calibration": self._drift.summary(),
             "outages": self._guard.alarms(),
             "canary": self._canary.summary(),
             "problems": self._currencies.problems(),
@@ -164,48 +167,48 @@ class Learner:
     def _handle(self, rows: Examples) -> Work:
         rows = self._currencies.screen(rows)
         batch = self._look_up(rows)
-        closing = np.flatnonzero(rows.fact == Fact.BUCKET)
+        closing = np.flatnonzero(rows.row_type == RowType.BUCKET)
         allowed = outside(rows, self.skips, self._plan)
         if self._guard.active:
-            allowed &= self._guard.screen(rows, batch.rows, self._ledger)
+            allowed &= self._guard.screen(rows, batch.rows, self._predictions)
         if len(closing):
             self._closed_buckets = max(self._closed_buckets, int(rows.bucket[closing].max()) + 1)
-        # A late click is scored again, since the ledger has let its impression go.
+        # A late click is scored again, since the prediction log has let its impression go.
         asked = is_scored(rows) | is_late_click(rows, self._plan)
         outcome = self._learn(rows, batch, allowed, asked)
         scored, versions = self._record(rows, batch, np.flatnonzero(asked), outcome)
-        labels = np.flatnonzero(rows.fact == Fact.CLICK_LABEL)
+        labels = np.flatnonzero(rows.row_type == RowType.CLICK_LABEL)
         work = Work(
             rows=self._with_free_conversions(rows, batch, closing),
             campaigns=batch.rows[:, 0],
             scored=scored,
             served_versions=versions,
-            impressions=Entries(labels, self._ledger.of_impressions(rows, labels)),
-            buckets=Entries(closing, self._ledger.of_clicks(rows, closing)),
+            impressions=Entries(labels, self._predictions.of_impressions(rows, labels)),
+            buckets=Entries(closing, self._predictions.of_clicks(rows, closing)),
         )
-        self._ledger.expire(self.clock)
-        self._surprises.add(work, allowed)
+        self._predictions.expire(self.clock)
+        self._drift.add(work, allowed)
         self._canary.add(rows, self.clock)
         return work
 
     def _record(
         self, rows: Examples, batch: Batch, asked: Array, outcome: Outcome
     ) -> tuple[Entries, Array]:
-        """Enter predictions in the ledger. Returns those for new traffic, and their versions."""
+        """Log the predictions. Returns those for new traffic, and their versions."""
         new = is_scored(rows)[asked]
         versions, served = np.zeros(len(asked), np.int64), np.full_like(outcome.scores, np.nan)
         if self._publishes and len(asked):
             slots = self.funnel.table.slots_of(batch.rows, asked)
             traffic = Traffic(rows.due[asked], slots, outcome.scores)
-            self._cutter.add("traffic", traffic if new.all() else traffic[new])
+            self._schedule.add("traffic", traffic if new.all() else traffic[new])
             if self.serve:
                 versions, served = self.serve(slots, rows.due[asked])
-        entries = np.empty(len(asked), self._ledger.entry)
+        entries = np.empty(len(asked), self._predictions.entry)
         online = self.funnel.predictions(outcome.scores)
         incumbent = rows.incumbent_p_click[asked], rows.incumbent_p_conversion[asked]
         entries["predictions"] = np.column_stack([online, served, *incumbent])
         entries["scored_at"], entries["hazards"] = rows.due[asked], outcome.hazards
-        self._ledger.record(rows, asked, entries)
+        self._predictions.record(rows, asked, entries)
         chosen = slice(None) if new.all() else new
         return Entries(asked[chosen], entries[chosen]), versions[chosen]
 
@@ -233,7 +236,7 @@ class Learner:
         for head, scores in outcome.heads.items() if self._publishes else ():
             if head != "p_conversion" or self._plan.model.delay == "buckets":
                 slots = self.funnel.table.slots_of(batch.rows, scores.learned)
-                self._cutter.add(*sample_of(head, rows, slots, scores, self._plan))
+                self._schedule.add(*sample_of(head, rows, slots, scores, self._plan))
         return outcome
 
     def _upkeep(self) -> bool:
@@ -249,7 +252,7 @@ class Learner:
         self.funnel.upkeep()
         elapsed = self.clock - self._last_upkeep
         self._cell_ends, self._last_upkeep = None, self.clock
-        return self._surprises.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
+        return self._drift.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
 
     def _learn_held(self) -> bool:
         """Learn the labels that the guard lets go. Returns whether it believed a change."""
@@ -260,10 +263,10 @@ class Learner:
             self._learn(rows, self._look_up(rows), allowed, asked=np.zeros_like(allowed))
         return believed
 
-    def _freeze(self) -> tuple[Snapshot, int | None]:
-        return self.funnel.snapshot(), self.horizon if self._plan.timed else None
+    def _freeze(self) -> tuple[Teacher, int | None]:
+        return self.funnel.teacher(), self.horizon if self._plan.timed else None
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"merge": self._merge, "funnel": self.funnel, "ledger": self._ledger}
+        parts = {"merge": self._merge, "funnel": self.funnel, "predictions": self._predictions}
         parts |= {"canary": self._canary, "currencies": self._currencies, "curve": self._curve}
-        return parts | {"cutter": self._cutter, "guard": self._guard, "surprises": self._surprises}
+        return parts | {"schedule": self._schedule, "guard": self._guard, "drift": self._drift}

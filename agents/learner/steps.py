@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from bidloop_contract.arrays import Array
 from streams.examples import Examples
 
@@ -14,7 +14,7 @@ predictions [m, 3]."""
 
 @dataclass(frozen=True)
 class Entries:
-    """Some of a step's rows, with their entries in the ledger."""
+    """Some of a step's rows, with their entries in the prediction log."""
 
     positions: Array
     entries: Array
@@ -35,5 +35,5 @@ class Work:
 @dataclass(frozen=True)
 class Step:
     work: Work | None
-    cut: Cut | None
+    snapshot: Snapshot | None
     """One whose gate has just closed."""

@@ -7,7 +7,8 @@ lies below the last offset sent is read again in silence, so bidders never see a
 
 import logging
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import monotonic
@@ -18,9 +19,13 @@ import polars as pl
 
 from agents.profiler.attribution import Attributor
 from agents.profiler.stage import Profiler
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
-from agents.runtime.stored_task import StoredDesk, StoredProgress
-from agents.runtime.task import Seat
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.stored_task import StoredProgress, StoredTask
+from agents.runtime.task import TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.profiles.pseudonyms import REFUSED, share_of
 from bidloop_contract.profiles.topic import ABOUT_KEY, SHARED_SETTINGS, About
@@ -41,6 +46,21 @@ _SENT_AT_ONCE = 20_000
 _log = logging.getLogger(__name__)
 
 
+def role(service: Service) -> Role:
+    topics = {service.kafka.topic("activity"): service.kafka.partitions}
+    return Role("profiler", topics, ProfilerTask, ProfilerReport, shared=True)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def profiler(fetches: AsyncIterable[Fetch]) -> None:
+        """Activity in, profiles out. Workers share the partitions."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
+
+    app.on_partitions_revoked.connect(app.checkpoint_tasks)
+
+
 class Progress(StoredProgress):
     offset: int = 0
     clocks: dict[int, int] = {}
@@ -53,11 +73,11 @@ class Progress(StoredProgress):
         return self.offset, self.forgotten
 
 
-class ProfilerDesk(StoredDesk[Progress]):
+class ProfilerTask(StoredTask[Progress]):
     random_reads = True
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "profiler", Progress)
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "profiler", Progress)
         assert self.plan.history and self.plan.pseudonyms
         self._activity = self.kafka.topic("activity"), self.number
         self._output = self.kafka.topic("profiles"), self.number
@@ -75,12 +95,11 @@ class ProfilerDesk(StoredDesk[Progress]):
         if last and last.key == ABOUT_KEY:
             sent = About.model_validate_json(last.value)
             self._about.offset, self._about.clock = sent.offset, sent.clock
-        self._read_orders()
+        self._read_commands()
         if self.is_new and (backtest := self.service.backtest()):
             self._adopt(backtest / "state" / "profiles")
-        self._send({})  # bidders need the settings, which may have changed
+        self.commit(partial(self._send, {}))  # bidders need the settings, which may have changed
         self._forget()
-        self.commit()
         self._next_chores = 0.0
 
     @property
@@ -96,10 +115,11 @@ class ProfilerDesk(StoredDesk[Progress]):
             self.offsets[self._activity] = self.progress.offset = piece.end
             if piece.records[fresh:]:
                 self._about.offset, self._about.clock = piece.end, known_time(self._clock)
-                self._send(changed, conversions)
-            self.commit()
+            self.commit(
+                partial(self._send, changed, conversions) if piece.records[fresh:] else None
+            )
         if monotonic() >= self._next_chores:
-            self._read_orders()
+            self._read_commands()
             self._forget()
             self._expire()
             self._next_chores = monotonic() + _CHORES_S
@@ -149,15 +169,14 @@ class ProfilerDesk(StoredDesk[Progress]):
         self, profiles: Mapping[bytes, bytes | None], conversions: Sequence[pl.DataFrame] = ()
     ) -> None:
         topic, outbox, kafka = self._output[0], self.outbox, self.kafka
-        with outbox.transaction():
-            for frame in conversions:
-                send_packed(outbox, kafka.keyed_topic(Kind.CONVERSION), frame, kafka.partitions)
-            for user, profile in profiles.items():
-                outbox.send(topic, profile, user, partition=self.number)
-            about = self._about.model_dump_json().encode()
-            outbox.send(topic, about, ABOUT_KEY, partition=self.number)
+        for frame in conversions:
+            send_packed(outbox, kafka.keyed_topic(Kind.CONVERSION), frame, kafka.partitions)
+        for user, profile in profiles.items():
+            outbox.send(topic, profile, user, partition=self.number)
+        about = self._about.model_dump_json().encode()
+        outbox.send(topic, about, ABOUT_KEY, partition=self.number)
 
-    def _read_orders(self) -> None:
+    def _read_commands(self) -> None:
         """The control topic has one partition, so the group cannot share it out."""
         partition, known = control_partition(self.kafka), len(self._control.forgotten)
         end = self.cluster.ends([partition])[partition]
@@ -170,10 +189,9 @@ class ProfilerDesk(StoredDesk[Progress]):
             return
         users = [u.to_bytes(8) for u in new if share_of(u, self.kafka.partitions) == self.number]
         if users:
-            self._send(dict.fromkeys(users))
             for user in users:
                 self._profiles.erase(user)
-            self.store.commit()
+            self.commit(partial(self._send, dict.fromkeys(users)))
             for prefix in (PROFILES, TOUCHES):
                 self.store.purge(prefix + min(users), prefix + max(users))
             _log.info("The %s has forgotten %d users", self.name, len(users))
@@ -183,9 +201,8 @@ class ProfilerDesk(StoredDesk[Progress]):
     def _expire(self) -> None:
         if self.progress.offset >= self._about.offset and self._clock > NEVER:
             self._attributor.expire(self._clock, _SWEPT_AT_ONCE)
-            if gone := self._profiler.expire(self._clock, _SWEPT_AT_ONCE):
-                self._send(dict.fromkeys(gone))
-            self.commit()
+            gone = self._profiler.expire(self._clock, _SWEPT_AT_ONCE)
+            self.commit(partial(self._send, dict.fromkeys(gone)) if gone else None)
 
     def _adopt(self, folder: Path) -> None:
         """This partition's share of a backtest's profiles and touches."""
@@ -201,5 +218,6 @@ class ProfilerDesk(StoredDesk[Progress]):
                 for key, value in batch.items():
                     self.store.put(key, value)
                 if not self._about.offset:
-                    self._send({k[1:]: v for k, v in batch.items() if k.startswith(PROFILES)})
+                    with self.outbox.transaction():
+                        self._send({k[1:]: v for k, v in batch.items() if k.startswith(PROFILES)})
                 self.store.commit()

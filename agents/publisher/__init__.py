@@ -1,1 +1,1 @@
-"""The publisher: cuts in, versions out, and the verdict on a canary."""
+"""The publisher: snapshots in, versions out, and the verdict on a canary."""

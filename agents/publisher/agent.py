@@ -1,18 +1,22 @@
 """The publisher on Kafka: it turns the newest cut into a version, and carries out pins."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
 from kafka.errors import KafkaError
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.publisher.stage import Decision, Publisher
 from agents.publisher.trials import Trials
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
-from agents.runtime.task import Desk, Seat
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.task import Task, TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.kafka.cluster import client_options
 from bidloop_contract.kafka.model_topic import ModelReader
 from bidloop_contract.models.manifest import Version
@@ -20,7 +24,7 @@ from state.checkpoints import DamagedCheckpointError
 from streams.kafka.control import control_partition, read_control
 from streams.kafka.model_writer import ModelWriter
 from streams.kafka.reports import PublisherReport
-from streams.kafka.snapshot_topic import CutAssembler, CutName
+from streams.kafka.snapshot_topic import SnapshotAssembler, SnapshotName
 
 _FILE = "publisher.bin"
 _CHECKPOINTS_KEPT = 2
@@ -28,56 +32,69 @@ _CHECKPOINTS_KEPT = 2
 _log = logging.getLogger(__name__)
 
 
+def role(service: Service) -> Role:
+    topics = {service.kafka.topic("cuts"): 1, service.kafka.topic("control"): 1}
+    return Role("publisher", topics, PublisherTask, PublisherReport)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def publisher(fetches: AsyncIterable[Fetch]) -> None:
+        """Snapshots and commands in, versions out."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
+
+
 class _Deciding(NamedTuple):
-    cut: CutName
+    snapshot: SnapshotName
     resume_at: int
     decision: Future[Decision]
 
 
-class PublisherDesk(Desk):
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "publisher")
+class PublisherTask(Task):
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "publisher")
         self._writer = ModelWriter(
             self.kafka.topic("models"),
             client_options(self.kafka),
             keep=self.plan.publish.keep,
             transactional_id=self.kafka.topic(self.name),
         )
-        seat.cleanup.callback(self._close_writer)
+        context.cleanup.callback(self._close_writer)
         self._trials = Trials(self.plan, self.cluster, self._writer)
-        self._control, self._orders = read_control(self.cluster), control_partition(self.kafka)
-        self._cuts = self.kafka.topic("cuts"), 0
-        self.expendable = [self._cuts[0]]
-        self.offsets = {self._orders: self._control.end, self._cuts: 0}
-        self._considered: CutName | None = None
+        self._control, self._commands = read_control(self.cluster), control_partition(self.kafka)
+        self._snapshots = self.kafka.topic("cuts"), 0
+        self.expendable = [self._snapshots[0]]
+        self.offsets = {self._commands: self._control.end, self._snapshots: 0}
+        self._considered: SnapshotName | None = None
         self._resume_at = self._held_in_a_row = 0
         self._publisher = self._restore() or self._begin()
-        self.offsets[self._cuts] = self._resume_at
-        self._assembler = CutAssembler(self._considered)
-        self._distilling = seat.cleanup.enter_context(ThreadPoolExecutor(1, "distilling"))
+        self.offsets[self._snapshots] = self._resume_at
+        self._assembler = SnapshotAssembler(self._considered)
+        self._distilling = context.cleanup.enter_context(ThreadPoolExecutor(1, "distilling"))
         self._deciding: _Deciding | None = None
         self._current_moved = True  # so the gate must be told what bidders hold
         self._apply_pin()
 
     def step(self, slices: Slices) -> None:
-        if (orders := slices.get(self._orders)) and orders.records:
+        if (commands := slices.get(self._commands)) and commands.records:
             generation = self._control.generation
-            self._control.apply(orders.records)
+            self._control.apply(commands.records)
             if self._control.generation > generation:
                 self._writer.end_trial(False, {"reason": "a rewind took back what it had learned"})
             self._apply_pin()
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
-        cuts, assembler = slices.get(self._cuts), self._assembler
-        assembler.take(cuts.records if cuts else ())
+        snapshots, assembler = slices.get(self._snapshots), self._assembler
+        assembler.take(snapshots.records if snapshots else ())
         if self._deciding and self._deciding.decision.done():
             self._act_on(self._deciding)
         self._current_moved |= self._trials.watch()
         if self._deciding or assembler.waiting is None or assembler.newest is None:
             return
-        if self._writer.catalog.on_trial:  # the newest cut waits for the verdict
+        if self._writer.catalog.on_trial:  # the newest snapshot waits for the verdict
             return
-        # While more is coming, there may be a newer cut.
-        if cuts and (not cuts.records or not cuts.lag):
+        # While more is coming, there may be a newer snapshot.
+        if snapshots and (not snapshots.records or not snapshots.lag):
             data, assembler.waiting = assembler.waiting, None
             self._start_on(assembler.newest, data)
 
@@ -102,7 +119,7 @@ class PublisherDesk(Desk):
             return None
         data, rank = self._publisher.to_bytes(), self.rank()
         facts = {
-            "stamp": self.service.stamp.model_dump(),
+            "stamp": self.service.header.model_dump(),
             "considered": self._considered,
             "resume_at": self._resume_at,
             "held_in_a_row": self._held_in_a_row,
@@ -114,7 +131,7 @@ class PublisherDesk(Desk):
 
         return save
 
-    def _start_on(self, name: CutName, data: bytes) -> None:
+    def _start_on(self, name: SnapshotName, data: bytes) -> None:
         """On another thread, so that a rollback never waits for the net."""
         taken_back = name.generation < self._control.generation  # by a rewind
         if taken_back or name == self._writer.catalog.service.last_cut:  # or just before a crash
@@ -128,23 +145,31 @@ class PublisherDesk(Desk):
                 self._publisher.serve(reader.fetch(current))
         self._current_moved = False
         self._publisher.next_version = self._writer.next_version
-        decision = self._distilling.submit(self._publisher.consider, Cut.from_bytes(data))
-        resume_at = self.offsets[self._cuts] if self._assembler.between_cuts else self._resume_at
+        decision = self._distilling.submit(self._publisher.consider, Snapshot.from_bytes(data))
+        resume_at = (
+            self.offsets[self._snapshots] if self._assembler.between_snapshots else self._resume_at
+        )
         self._deciding = _Deciding(name, resume_at, decision)
 
     def _act_on(self, deciding: _Deciding) -> None:
         decision = deciding.decision.result()
-        if deciding.cut.generation < self._control.generation:
+        if deciding.snapshot.generation < self._control.generation:
             _log.info("Dropped a candidate, since a rewind came while it was being made")
         elif decision.version:
-            self._writer.publish(decision.version, cut=deciding.cut, trial=self._trials.new())
+            self._writer.publish(
+                decision.version, snapshot=deciding.snapshot, trial=self._trials.new()
+            )
             self._current_moved |= bool(self._writer.catalog.on_trial)  # it may never serve
             _log.info("Published version %d", decision.version.manifest.version)
         else:
             self._writer.hold(decision.record)
             _log.warning("The gate held a candidate back: %s", decision.record["reason"])
         self._held_in_a_row = 0 if decision.version else self._held_in_a_row + 1
-        self._considered, self._resume_at, self._deciding = deciding.cut, deciding.resume_at, None
+        self._considered, self._resume_at, self._deciding = (
+            deciding.snapshot,
+            deciding.resume_at,
+            None,
+        )
         self.checkpoint(at_once=True)
 
     def _apply_pin(self) -> None:
@@ -169,7 +194,7 @@ class PublisherDesk(Desk):
                 self.checkpoints.remove([checkpoint])
                 continue
             facts = checkpoint.facts
-            self._considered = CutName(*facts["considered"]) if facts["considered"] else None
+            self._considered = SnapshotName(*facts["considered"]) if facts["considered"] else None
             self._resume_at, self._held_in_a_row = facts["resume_at"], facts["held_in_a_row"]
             return Publisher.from_bytes(self.plan, data)
         return None

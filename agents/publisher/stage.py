@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.plan import Plan
 from bidloop_contract.arrays import Array, pack, unpack
 from bidloop_contract.durations import format_duration
@@ -19,7 +19,7 @@ from online_models.distillation.distiller import Distiller
 from online_models.distillation.gate import judge
 from online_models.distillation.slimming import slim
 from online_models.distillation.student import Student
-from online_models.distillation.training_batches import lessons_of
+from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature
 from online_models.layout import Source
@@ -58,7 +58,7 @@ class _HeldError(Exception):
 
 
 class Publisher:
-    """Distils, slims, exports, checks and gates. The same cuts give the same versions."""
+    """Distils, slims, exports, checks and gates. The same snapshots give the same versions."""
 
     def __init__(self, plan: Plan) -> None:
         self.next_version = 1
@@ -70,14 +70,18 @@ class Publisher:
         self._traffic = np.zeros((0, len(plan.layout.columns)), np.int32)
         self._threads = ThreadpoolController()
 
-    def consider(self, cut: Cut) -> Decision:
-        record: dict[str, Any] = {"version": None, "time": _iso(cut.time), "cause": cut.cause}
+    def consider(self, snapshot: Snapshot) -> Decision:
+        record: dict[str, Any] = {
+            "version": None,
+            "time": _iso(snapshot.time),
+            "cause": snapshot.cause,
+        }
         record |= {"published": False, "reason": None, "heads": {}}
-        self._traffic = cut.traffic.slots[-_EXPLAINED_ROWS:].copy()
+        self._traffic = snapshot.traffic.slots[-_EXPLAINED_ROWS:].copy()
         try:
             # One thread, since sums in another order would give another model.
             with self._threads.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
-                return self._publish(cut, record)
+                return self._publish(snapshot, record)
         except (_HeldError, GraphError) as held:
             self._holds += 1
             if isinstance(held, GraphError) or self._holds % HOLDS_BEFORE_RESTART == 0:
@@ -98,7 +102,7 @@ class Publisher:
             self._in_service = model if same else None
 
     def contributions(self) -> list[dict[str, Any]]:
-        """How far each field moves each head's score, on average over the last cut's traffic.
+        """How far each field moves each head's score, on average over the last snapshot's traffic.
 
         The unit is that of the score: 0.1 is about 10% of a small probability or of a value.
         """
@@ -140,20 +144,20 @@ class Publisher:
             publisher._in_service = ModelFile.from_bytes(model)
         return publisher
 
-    def _publish(self, cut: Cut, record: dict[str, Any]) -> Decision:
-        cut = _without_untaught_heads(cut)
-        student = self._candidate(cut, record)
+    def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> Decision:
+        snapshot = _without_untaught_heads(snapshot)
+        student = self._candidate(snapshot, record)
         model = ModelFile.of(student, AverageRow.of(student, self._traffic))
         rows, outputs = model.check(student, self._traffic)
         verdict = judge(
             model.score,
             self._in_service.score if self._in_service else None,
-            cut.snapshot,
-            cut.traffic,
-            seen={"p_click": cut.clicks, "p_conversion": cut.buckets},
-            unseen={"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets},
+            snapshot.teacher,
+            snapshot.traffic,
+            seen={"p_click": snapshot.clicks, "p_conversion": snapshot.buckets},
+            unseen={"p_click": snapshot.gate_clicks, "p_conversion": snapshot.gate_buckets},
         )
-        trust = self._distiller.trust(cut.snapshot)
+        trust = self._distiller.trust(snapshot.teacher)
         record["heads"] = {h: own | {"net_share": trust[h]} for h, own in verdict.heads.items()}
         if verdict.faults:
             raise _HeldError("; ".join(verdict.faults[:3]))
@@ -173,8 +177,8 @@ class Publisher:
             numeric=signature.numeric,
             inputs=signature.inputs,
             outputs=model.outputs,
-            usual=_usual_fields(cut),
-            horizon=None if cut.horizon is None else format_duration(cut.horizon),
+            usual=_usual_fields(snapshot),
+            horizon=None if snapshot.horizon is None else format_duration(snapshot.horizon),
             gate={key: record[key] for key in ("cause", "reason", "heads", "size")},
             examples=[_example(rows, outputs, row) for row in range(_EXAMPLE_ROWS)],
             experiment=self._experiment,
@@ -183,13 +187,17 @@ class Publisher:
         self.next_version += 1
         return Decision(Version(manifest, onnx), record, model)
 
-    def _candidate(self, cut: Cut, record: dict[str, Any]) -> Student:
-        labelled = {"p_click": cut.clicks, "p_conversion": cut.buckets, "value": cut.values}
-        lessons = lessons_of(cut.snapshot, cut.traffic, labelled)
-        student = self._distiller.distil(cut.snapshot, lessons)
+    def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:
+        labelled = {
+            "p_click": snapshot.clicks,
+            "p_conversion": snapshot.buckets,
+            "value": snapshot.values,
+        }
+        batches = training_batches_of(snapshot.teacher, snapshot.traffic, labelled)
+        student = self._distiller.distil(snapshot.teacher, batches)
         if not student.is_finite():
             raise GraphError("some weights are not finite")
-        student, record["size"] = slim(student, cut.traffic.slots, self._plan.net.slimming)
+        student, record["size"] = slim(student, snapshot.traffic.slots, self._plan.net.slimming)
         size = student.weights.nbytes + student.factors.nbytes + student.embeddings.nbytes
         if size > MAX_MODEL_BYTES:
             raise _HeldError(
@@ -199,22 +207,26 @@ class Publisher:
         return student
 
 
-def _without_untaught_heads(cut: Cut) -> Cut:
+def _without_untaught_heads(snapshot: Snapshot) -> Snapshot:
     """Conversions can join a later version. Without clicks, a bid would be far too high."""
-    fewest, heads = 1 if cut.cause == "end" else FEWEST_LABELS, dict(cut.snapshot.heads)
-    if cut.snapshot.hazard_shares.shape[1] and len(cut.buckets) < fewest:
+    fewest, heads = 1 if snapshot.cause == "end" else FEWEST_LABELS, dict(snapshot.teacher.heads)
+    if snapshot.teacher.hazard_shares.shape[1] and len(snapshot.buckets) < fewest:
         heads = {name: head for name, head in heads.items() if name == "p_click"}
-    if not heads or not len(cut.traffic) or ("p_click" in heads and len(cut.clicks) < fewest):
+    if (
+        not heads
+        or not len(snapshot.traffic)
+        or ("p_click" in heads and len(snapshot.clicks) < fewest)
+    ):
         raise _HeldError("too few labels have closed yet")
-    return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
+    return replace(snapshot, teacher=replace(snapshot.teacher, heads=heads))
 
 
 def _iso(micros: int) -> str:
     return (_EPOCH + timedelta(microseconds=int(micros))).isoformat().replace("+00:00", "Z")
 
 
-def _usual_fields(cut: Cut) -> list[str]:
-    layout, slots = cut.snapshot.layout, cut.traffic.slots
+def _usual_fields(snapshot: Snapshot) -> list[str]:
+    layout, slots = snapshot.teacher.layout, snapshot.traffic.slots
     return [
         field.name
         for field in layout.having(Source.HASHED, Source.EXACT, Source.NUMBER)

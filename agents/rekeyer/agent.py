@@ -5,6 +5,7 @@ Its only state is its offsets, which it writes in the same transaction as the co
 """
 
 from collections import deque
+from collections.abc import AsyncIterable
 from contextlib import closing
 from time import monotonic
 from typing import NamedTuple
@@ -12,8 +13,12 @@ from typing import NamedTuple
 import polars as pl
 
 from agents.joiner.privacy import depersonalised
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
-from agents.runtime.task import Desk, Seat
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.task import Task, TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.durations import SECOND
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.kafka.cluster import Partition
@@ -27,6 +32,20 @@ from streams.kafka.reports import RekeyerReport, Report, now, read_reports, send
 _WAITING_RECORDS = 10_000
 
 
+def role(service: Service) -> Role:
+    kafka, kinds = service.kafka, service.plan.kinds
+    topics = {kafka.input_topic(kind): 1 for kind in kinds if f"{kind}s" in kafka.rekey}
+    return Role("rekeyer", topics, RekeyerTask, RekeyerReport, reports_itself=True)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def rekeyer(fetches: AsyncIterable[Fetch]) -> None:
+        """Events in, and the same events out by auction. One worker has all partitions."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
+
+
 class _Record(NamedTuple):
     timestamp: int
     source: str
@@ -34,11 +53,11 @@ class _Record(NamedTuple):
     value: bytes | None
 
 
-class RekeyerDesk(Desk):
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "rekeyer")
+class RekeyerTask(Task):
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "rekeyer")
         outbox = Outbox(self.kafka, self.name, linger_ms=20, batch_size=1 << 18)
-        self._outbox = seat.cleanup.enter_context(closing(outbox))
+        self._outbox = context.cleanup.enter_context(closing(outbox))
         kinds = [kind for kind in self.plan.kinds if f"{kind}s" in self.kafka.rekey]
         self._kinds = {self.kafka.input_topic(kind): kind for kind in kinds}
         self._decoders = {
@@ -53,7 +72,7 @@ class RekeyerDesk(Desk):
                 [self.service.origin((topic, n)), *(o.get(topic, {}).get(n, 0) for o in known)]
             )
             for topic in self._kinds
-            for n in range(seat.topics[topic].partitions)
+            for n in range(context.topics[topic].partitions)
         }
         for joiner in reports.joiners:
             if joiner and not reports.rekeyer:

@@ -1,4 +1,5 @@
-"""The stages on Kafka: Faust agents, and what lets them survive crashes and move about.
+"""What the agents share, and what lets them survive crashes and move between workers.
 
-A `Role` is one consumer group. It opens a `Desk` for each unit of work that the group gives it.
+A role is one consumer group. In each worker, a `TaskManager` opens a `Task` for each unit of work
+that the group gives it. `agents.runtime.stored_task` has the commit protocol.
 """

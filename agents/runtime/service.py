@@ -20,11 +20,11 @@ from bidloop_contract.kafka.cluster import Cluster, Partition
 from bidloop_contract.kafka.topics import ensure_topics, repair_topics
 from bidloop_contract.profiles.pseudonyms import Pseudonyms
 from state.checkpoints import Checkpoints
-from state.header import Stamp, check_fingerprint
+from state.header import StateHeader, check_fingerprint
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
 from state.migrations.folders import find_state
 from state.settings import StateSettings
-from streams.kafka.control import Charter, read_control, send_order
+from streams.kafka.control import ServiceMetadata, read_control, send_command
 
 _FOUNDING_S = 120
 
@@ -35,7 +35,7 @@ class Service:
     sources: Sources
     kafka: KafkaSettings
     state: StateSettings
-    charter: Charter
+    metadata: ServiceMetadata
     accept_loss: bool = False
     """The operator has agreed to go on past records that are gone or cannot be joined."""
 
@@ -44,8 +44,8 @@ class Service:
         return f"{socket.gethostname()}:{os.getpid()}"
 
     @property
-    def stamp(self) -> Stamp:
-        return Stamp(service=self.charter.service, fingerprint=self.charter.fingerprint)
+    def header(self) -> StateHeader:
+        return StateHeader(service=self.metadata.service, fingerprint=self.metadata.fingerprint)
 
     @property
     def attributes(self) -> bool:
@@ -56,20 +56,20 @@ class Service:
         """`saved_in` is where the unit's earlier checkpoints went."""
         place = self.state.checkpoint_place
         used = saved_in == place and not self.accept_loss
-        return Checkpoints(place, f"{self.charter.service}/{unit}", used=used)
+        return Checkpoints(place, f"{self.metadata.service}/{unit}", used=used)
 
     def origin(self, partition: Partition) -> int:
         topic, number = partition
-        return self.charter.origin.get(topic, {}).get(number, 0)
+        return self.metadata.origin.get(topic, {}).get(number, 0)
 
     def backtest(self) -> Path | None:
         """The backtest's folder, for a stage that has no state of its own yet."""
-        if self.charter.backtest is None:
+        if self.metadata.backtest is None:
             return None
         folder = self.state.start_from
-        if folder is None or _read_backtest(folder, self.plan)[0] != self.charter.backtest:
+        if folder is None or _read_backtest(folder, self.plan)[0] != self.metadata.backtest:
             raise InputError(
-                f"This service began from a backtest with weights_sha256 {self.charter.backtest}, "
+                f"This service began from a backtest with weights_sha256 {self.metadata.backtest}, "
                 "and no checkpoint replaces it yet. Point start_from under [state] at its folder."
             )
         return folder
@@ -90,19 +90,19 @@ def join_service(
     ensure_topics(kafka, plan.kinds, profiles=plan.history is not None)
     repair_topics(kafka, plan.kinds, profiles=plan.history is not None)
     with Cluster(kafka) as cluster:
-        charter = read_control(cluster).charter
-        if charter is None:
+        metadata = read_control(cluster).metadata
+        if metadata is None:
             with suppress(AuthorizationError):  # under ACLs, only the learner may found it
-                send_order(kafka, _draft(cluster, plan, state.start_from, fingerprint))
-            charter = _first_charter(cluster)
+                send_command(kafka, _draft(cluster, plan, state.start_from, fingerprint))
+            metadata = _first_metadata(cluster)
     where = f'the service with the prefix "{kafka.prefix}"'
-    check_fingerprint(charter.fingerprint, fingerprint, where)
-    if state.start_from and charter.backtest is None:
+    check_fingerprint(metadata.fingerprint, fingerprint, where)
+    if state.start_from and metadata.backtest is None:
         raise InputError(
             f"[state] start_from is set, but {where} has already begun without a backtest. "
             "Remove start_from, or start a new service under another prefix."
         )
-    return Service(plan, sources, kafka, find_state(state, charter.service), charter, accept_loss)
+    return Service(plan, sources, kafka, find_state(state, metadata.service), metadata, accept_loss)
 
 
 def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
@@ -110,32 +110,34 @@ def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
     return plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
 
 
-def _first_charter(cluster: Cluster) -> Charter:
+def _first_metadata(cluster: Cluster) -> ServiceMetadata:
     """Of several founders, the first wins."""
     deadline = time.monotonic() + _FOUNDING_S
-    while (charter := read_control(cluster).charter) is None:
+    while (metadata := read_control(cluster).metadata) is None:
         if time.monotonic() > deadline:
             raise ConnectionError(
                 "No worker has founded the service, and this one may not write to the control "
                 "topic. Start the learner, with the rights of its role."
             )
         time.sleep(0.2)
-    return charter
+    return metadata
 
 
 def _draft(
     cluster: Cluster, plan: Plan, backtest: Path | None, fingerprint: dict[str, Any]
-) -> Charter:
-    charter = Charter(service=uuid.uuid4().hex[:16], fingerprint=fingerprint, tuning=plan.tuning())
+) -> ServiceMetadata:
+    metadata = ServiceMetadata(
+        service=uuid.uuid4().hex[:16], fingerprint=fingerprint, tuning=plan.tuning()
+    )
     inputs = [p for kind in plan.kinds for p in cluster.partitions(cluster.kafka.input_topic(kind))]
     if backtest is None:
         offsets = cluster.starts(inputs)
     else:  # what the backtest has seen must not count twice
-        charter.backtest, end = _read_backtest(backtest, plan)
+        metadata.backtest, end = _read_backtest(backtest, plan)
         offsets = cluster.first_after(inputs, end)
     for (topic, number), offset in offsets.items():
-        charter.origin.setdefault(topic, {})[number] = offset
-    return charter
+        metadata.origin.setdefault(topic, {})[number] = offset
+    return metadata
 
 
 def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:

@@ -22,8 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Seat:
-    """What a role lends to one of its desks."""
+class TaskContext:
+    """What a role lends to one of its tasks."""
 
     service: Service
     cluster: Cluster
@@ -31,14 +31,14 @@ class Seat:
     """On the worker's own disk."""
     unit: int
     cleanup: ExitStack
-    """Unwound when the desk is closed, or fails to open."""
+    """Unwound when the task is closed, or fails to open."""
     topics: Mapping[str, Topic]
-    """Those that the role reads. When one changes, the desk is opened anew."""
+    """Those that the role reads. When one changes, the task is opened anew."""
     last_report: Report
     """Of this unit, by whichever worker had it."""
 
 
-class Desk(ABC):
+class Task(ABC):
     """A stage with its state. After any error it is thrown away and opened anew."""
 
     offsets: dict[Partition, int]
@@ -48,13 +48,13 @@ class Desk(ABC):
     saves_at_rest = 1
     """How many checkpoints it saves of a state that no longer changes."""
 
-    def __init__(self, seat: Seat, name: str) -> None:
-        self.name, self.service, self.cluster = name, seat.service, seat.cluster
-        self.kafka, self.plan = seat.service.kafka, seat.service.plan
-        self.checkpoints = seat.service.checkpoints(name, seat.last_report.checkpoint_place)
-        ids = {name: topic.id for name, topic in seat.topics.items() if topic.id}
-        self._topic_ids = seat.last_report.topic_ids | ids
-        self._uploads = seat.cleanup.enter_context(ThreadPoolExecutor(1, "checkpoints"))
+    def __init__(self, context: TaskContext, name: str) -> None:
+        self.name, self.service, self.cluster = name, context.service, context.cluster
+        self.kafka, self.plan = context.service.kafka, context.service.plan
+        self.checkpoints = context.service.checkpoints(name, context.last_report.checkpoint_place)
+        ids = {name: topic.id for name, topic in context.topics.items() if topic.id}
+        self._topic_ids = context.last_report.topic_ids | ids
+        self._uploads = context.cleanup.enter_context(ThreadPoolExecutor(1, "checkpoints"))
         self._upload: Future[None] | None = None
         self._next_checkpoint = 0.0
         self._checkpointed: deque[tuple[int, ...]] = deque(maxlen=self.saves_at_rest)
@@ -162,7 +162,7 @@ class Desk(ABC):
             _log.warning("The %s goes on from its own disk: %s", self.name, error)
             return []
         for checkpoint in found:
-            self.service.stamp.check(checkpoint.facts["stamp"], f"A checkpoint in {store.place}")
+            self.service.header.check(checkpoint.facts["stamp"], f"A checkpoint in {store.place}")
         return found
 
     def _save(self, save: Callable[[], None], rank: tuple[int, ...]) -> None:
@@ -177,5 +177,5 @@ class Desk(ABC):
             self._checkpoint_problem = None
 
 
-class StaleDeskError(Exception):
-    """The desk must be opened anew, since an order changes where it starts."""
+class StaleTaskError(Exception):
+    """The task must be opened anew, since a command changes where it starts."""

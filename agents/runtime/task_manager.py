@@ -1,4 +1,4 @@
-"""One role of a worker: it keeps a desk open for each unit of work that its group assigns."""
+"""One role of a worker: it keeps a task open for each unit of work that its group assigns."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,7 @@ from kafka.errors import AuthorizationError, KafkaError
 from agents.runtime.fetches import Slices
 from agents.runtime.lookout import STILL_S, Lookout
 from agents.runtime.service import Service
-from agents.runtime.task import Desk, Seat, StaleDeskError
+from agents.runtime.task import StaleTaskError, Task, TaskContext
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Cluster, Partition, open_producer
 from bidloop_contract.kafka.topics import ensure_topics
@@ -29,21 +29,23 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Duty:
+class Role:
+    """One kind of work, such as the joiner's. It is one consumer group."""
+
     name: str
     topics: Mapping[str, int]
     """What it reads, and the fewest partitions that each topic can have."""
-    open_desk: Callable[[Seat], Desk]
+    open_task: Callable[[TaskContext], Task]
     report: type[Report]
     shared: bool = False
     """Each partition number is a unit of its own. Otherwise all partitions are one unit."""
     reports_itself: bool = False
-    """The desk's report is its state, so only a transaction under its name may write it."""
+    """The task's report is its state, so only a transaction under its name may write it."""
 
 
 @dataclass
 class _Unit:
-    desk: Desk | None = None
+    task: Task | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
     retry_at: float = 0.0
     described_at: float = 0.0
@@ -51,20 +53,20 @@ class _Unit:
     reported: dict[str, Any] | None = None
 
 
-class Role:
+class TaskManager:
     """All methods belong to one thread. Others may read `reports`, `lags` and `trouble`."""
 
-    def __init__(self, service: Service, duty: Duty, folder: Path) -> None:
-        self.service, self.duty, self.folder = service, duty, folder
+    def __init__(self, service: Service, role: Role, folder: Path) -> None:
+        self.service, self.role, self.folder = service, role, folder
         self.reports: Mapping[int, Report] = {}
         self.lags: Mapping[Partition, int] = {}
         self.stirred_at = monotonic()
         self._unready: str | None = "has not joined its group"
         self._units: dict[int, _Unit] = {}
-        self._all_units = range(service.kafka.partitions if duty.shared else 1)
+        self._all_units = range(service.kafka.partitions if role.shared else 1)
         self._generation, self._born = 0, now()
         self._cluster = Cluster(service.kafka)
-        self._lookout = Lookout(self._cluster, duty.topics, duty.report)
+        self._lookout = Lookout(self._cluster, role.topics, role.report)
         self._reporter = open_producer(service.kafka, enable_idempotence=False, acks=1)
 
     @property
@@ -75,7 +77,7 @@ class Role:
         return self._lookout.trouble or self._unready
 
     def wanted(self, assigned: set[Partition], generation: int) -> dict[Partition, int]:
-        """Open and close desks to fit the assignment, and say where each reads next."""
+        """Open and close tasks to fit the assignment, and say where each reads next."""
         numbers = {n for n in map(self._unit_of, assigned) if n in self._all_units}
         if not numbers:
             self.stirred_at = monotonic()
@@ -90,13 +92,13 @@ class Role:
         for number in sorted(numbers):
             unit = self._units.setdefault(number, _Unit())
             with self._guarded(number):
-                if unit.desk is None and not self._lookout.trouble and monotonic() >= unit.retry_at:
-                    unit.desk = self._open(number, unit.cleanup)
-                if unit.desk:
-                    offsets |= unit.desk.wanted()
+                if unit.task is None and not self._lookout.trouble and monotonic() >= unit.retry_at:
+                    unit.task = self._open(number, unit.cleanup)
+                if unit.task:
+                    offsets |= unit.task.wanted()
         if not generation:
             self._unready = "has not joined its group"
-        elif not all(unit.desk for unit in self._units.values()):
+        elif not all(unit.task for unit in self._units.values()):
             self._unready = "is opening its state"
         elif offsets.keys() - assigned:
             self._unready = "has not been given all of its partitions"
@@ -111,24 +113,23 @@ class Role:
         self.stirred_at = monotonic()
         self.lags = {**self.lags, **{p: s.lag for p, s in slices.items() if s.lag is not None}}
         for number, unit in self._units.items():
-            if (desk := unit.desk) is None:
+            if (task := unit.task) is None:
                 continue
-            own = {p: piece for p, piece in slices.items() if desk.offsets.get(p) == piece.start}
+            own = {p: piece for p, piece in slices.items() if task.offsets.get(p) == piece.start}
             with self._guarded(number):
                 for partition in [p for p, piece in own.items() if piece.missing]:
                     del own[partition]
-                    desk.pass_gap(partition)
-                desk.step(own)
-                desk.checkpoint()
+                    task.pass_gap(partition)
+                task.step(own)
+                task.checkpoint()
                 if monotonic() >= unit.described_at + _REPORT_S:
-                    self._report(number, desk)
+                    self._report(number, task)
 
     def checkpoint(self) -> None:
-        """Before a rebalance, so that the next owner has little to read again."""
         for number, unit in self._units.items():
             with self._guarded(number):
-                if unit.desk:
-                    unit.desk.checkpoint(at_once=True)
+                if unit.task:
+                    unit.task.checkpoint(at_once=True)
 
     def close(self) -> None:
         self._unready = "is stopping"
@@ -161,41 +162,41 @@ class Role:
         """A report from before this process began may be that of its former self."""
         return (report.checkpointed_at or 0) > self._born
 
-    def _open(self, number: int, cleanup: ExitStack) -> Desk:
+    def _open(self, number: int, cleanup: ExitStack) -> Task:
         self._unready, service, topics = "is opening its state", self.service, self._lookout.topics
-        if {name: topic.partitions for name, topic in topics.items()} != self.duty.topics:
+        if {name: topic.partitions for name, topic in topics.items()} != self.role.topics:
             # Refuses one that has grown, unless the rekeyer reads it.
             ensure_topics(service.kafka, service.plan.kinds, profiles=bool(service.plan.history))
-        last = read_report(self._cluster, self.duty.report, number) or Report()
-        seat = Seat(service, self._cluster, self.folder, number, cleanup, topics, last)
-        desk = self.duty.open_desk(seat)
-        desk.check_topics(last)
-        _log.info("The %s is at work", desk.name)
-        return desk
+        last = read_report(self._cluster, self.role.report, number) or Report()
+        context = TaskContext(service, self._cluster, self.folder, number, cleanup, topics, last)
+        task = self.role.open_task(context)
+        task.check_topics(last)
+        _log.info("The %s is at work", task.name)
+        return task
 
-    def _report(self, number: int, desk: Desk) -> None:
+    def _report(self, number: int, task: Task) -> None:
         """Kafka gets a report when it has news, and now and then as a sign of life."""
-        unit, report = self._units[number], desk.report()
+        unit, report = self._units[number], task.report()
         self.reports = {**self.reports, number: report}
         unit.described_at, news = monotonic(), report.model_dump(exclude={"at"})
         if news != unit.reported or monotonic() >= unit.reported_at + HEARTBEAT_S:
-            if not self.duty.reports_itself:
+            if not self.role.reports_itself:
                 send_report(self._reporter, self.service.kafka, report, number)
             unit.reported_at, unit.reported = monotonic(), news
 
     def _unit_of(self, partition: Partition) -> int:
-        return partition[1] if self.duty.shared else 0
+        return partition[1] if self.role.shared else 0
 
     def _release(self, number: int) -> None:
-        if desk := self._units[number].desk:
-            desk.checkpoint(at_once=True)
-            _log.info("The %s has moved to another worker", desk.name)
+        if task := self._units[number].task:
+            task.checkpoint(at_once=True)
+            _log.info("The %s has moved to another worker", task.name)
         self._close(number)
         del self._units[number]
 
     def _close(self, number: int) -> None:
         unit = self._units[number]
-        unit.desk, unit.reported = None, None
+        unit.task, unit.reported = None, None
         self.reports = {n: report for n, report in self.reports.items() if n != number}
         unit.cleanup.close()
 
@@ -203,31 +204,31 @@ class Role:
         """In the unit's last report, for `bidloop status`."""
         kafka, sender = self.service.kafka, self._reporter
         with ExitStack() as stack:
-            if self.duty.reports_itself:  # fence whoever could write newer offsets meanwhile
-                sender = stack.enter_context(closing(Outbox(kafka, self.duty.name)))
+            if self.role.reports_itself:  # fence whoever could write newer offsets meanwhile
+                sender = stack.enter_context(closing(Outbox(kafka, self.role.name)))
                 stack.enter_context(sender.transaction())
-            last = read_report(self._cluster, self.duty.report, number) or self.duty.report()
+            last = read_report(self._cluster, self.role.report, number) or self.role.report()
             last.worker, last.stopped = self.service.worker, str(error) or repr(error)
             send_report(sender, kafka, last, number)
 
     @contextmanager
     def _guarded(self, number: int) -> Iterator[None]:
-        """A desk that has failed half-way never takes another step and is never saved."""
+        """A task that has failed half-way never takes another step and is never saved."""
         try:
             try:
                 yield
             except AuthorizationError as error:
                 raise InputError(
-                    f"Kafka refuses the {self.duty.name} ({error}). Grant the rights that "
+                    f"Kafka refuses the {self.role.name} ({error}). Grant the rights that "
                     "docs/operations.md lists."
                 ) from None
-        except StaleDeskError:
+        except StaleTaskError:
             self._close(number)
         except KafkaError as error:
             _log.warning(
                 "The %s lost Kafka, or another worker took over, so it starts again from its "
                 "state: %s",
-                self.duty.name,
+                self.role.name,
                 error,
             )
             self._close(number)

@@ -1,12 +1,17 @@
 """Learns the chance of winning from the auctions topic, and publishes the shader to bidders."""
 
 import logging
+from collections.abc import AsyncIterable
 from contextlib import closing
 from time import monotonic
 
+from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
 from agents.runtime.monitoring.recent import SEEN, Recent
-from agents.runtime.task import Desk, Seat
+from agents.runtime.role_app import RoleApp
+from agents.runtime.service import Service
+from agents.runtime.task import Task, TaskContext
+from agents.runtime.task_manager import Role
 from bidloop_contract.kafka.shading_topics import read_outcome, read_shader, shader_records
 from bidloop_contract.models.shading import Shader
 from streams.kafka.outbox import Outbox
@@ -18,12 +23,25 @@ _BYTES_A_SECOND = 200_000  # a large shader is published less often, since each 
 _log = logging.getLogger(__name__)
 
 
-class ShaderDesk(Desk):
+def role(service: Service) -> Role:
+    topics = {service.kafka.topic("auctions"): 1}
+    return Role("shader", topics, ShaderTask, ShaderReport)
+
+
+def add_agent(app: RoleApp) -> None:
+    @app.agent(app.inputs)
+    async def shader(fetches: AsyncIterable[Fetch]) -> None:
+        """Won and lost bids in, shaders out."""
+        async for fetch in fetches:
+            await app.step_tasks(fetch)
+
+
+class ShaderTask(Task):
     """After a crash it goes on from the last shader that it published, so nothing counts twice."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat, "shader")
-        self._outbox = seat.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context, "shader")
+        self._outbox = context.cleanup.enter_context(closing(Outbox(self.kafka, self.name)))
         self.offsets = self.cluster.starts(self.cluster.partitions(self.kafka.topic("auctions")))
         self.expendable = [self.kafka.topic("auctions")]
         self._shader, self._auctions, self._rejected = Shader(), 0, 0

@@ -25,7 +25,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from streams.ahead import ahead
-from streams.examples import Parcel
+from streams.examples import ExampleBatch
 from streams.features import CAMPAIGN
 from streams.files import Timeline
 from streams.frames import Logs, LogSlice
@@ -62,18 +62,18 @@ def run_backtest(
         ) as joined,
     ):
         rejected = RejectedRows(file)
-        for piece, parcel in joined:
+        for piece, batch in joined:
             rejected.note(piece.rejections)
-            if start is None and len(parcel.examples):
-                start = int(parcel.examples.due[0])
+            if start is None and len(batch.examples):
+                start = int(batch.examples.due[0])
             if watcher:
-                watcher.add(piece, parcel.examples)
-            learner.push(parcel)
+                watcher.add(piece, batch.examples)
+            learner.push(batch)
             for step in learner.advance():
                 if step.work:
                     tables.add(step.work, learner.funnel.table.names[CAMPAIGN])
-                if step.cut and versions:
-                    versions.consider(step.cut, learner.clock)
+                if step.snapshot and versions:
+                    versions.consider(step.snapshot, learner.clock)
             if progress:
                 progress(piece.progress)
 
@@ -81,7 +81,7 @@ def run_backtest(
         prepare(out)
         raise InputError(problem)
     if versions and start is not None:
-        versions.consider(learner.final_cut(), learner.clock)
+        versions.consider(learner.final_snapshot(), learner.clock)
     _save_state(plan, learner, versions, out / "state")
     summary = {
         "events": joiner.counts.to_json(),
@@ -99,18 +99,18 @@ def run_backtest(
     return summary
 
 
-def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSlice, Parcel]]:
+def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSlice, ExampleBatch]]:
     for piece in logs:
-        parcel = joiner.take(piece)
+        batch = joiner.take(piece)
         store.commit()
-        yield piece, parcel
+        yield piece, batch
 
 
 def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
     """The oracle's first pass: which clicks will convert."""
     with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder, journaled=False) as store:
         pieces = join_logs(logs, Joiner(plan.joining, store), store)
-        return converters_of(parcel for _, parcel in pieces)
+        return converters_of(batch for _, batch in pieces)
 
 
 def _poorly_joined(counts: Counts) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.plan import Plan
 from agents.publisher.stage import Decision, Publisher
 from bidloop_contract.arrays import Array
@@ -25,8 +25,8 @@ class Versions:
         self._written: list[int] = []
         self._serving: list[tuple[int, int, Decision]] = []
 
-    def consider(self, cut: Cut, clock: int) -> None:
-        decision = self.publisher.consider(cut)
+    def consider(self, snapshot: Snapshot, clock: int) -> None:
+        decision = self.publisher.consider(snapshot)
         self.records.append(decision.record)
         if decision.version:
             number = decision.version.manifest.version

@@ -10,7 +10,7 @@ _ENOUGH = 10
 _BUCKETS = 64
 
 
-def foresight(values: pl.Series, outcome: pl.Series) -> float:
+def leakage_score(values: pl.Series, outcome: pl.Series) -> float:
     """The share of the outcome's log loss that the feature alone removes, from 0 to 1.
 
     Each row is predicted from the other rows of its value, and rare values are pooled. So a

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from bidloop.checks.leakage import TOO_WELL, foresight
+from bidloop.checks.leakage import TOO_WELL, leakage_score
 from bidloop.checks.survey import Survey, loosely
 from bidloop.config import Config
 from bidloop_contract.arrays import Array
@@ -219,7 +219,7 @@ def _odd_delays(delays: Array, join: Join, by_day: bool) -> Iterator[str]:
 def _leaks(parents: pl.DataFrame, outcome: pl.Series, child: Kind) -> Iterator[str]:
     for column in parents.columns:
         name = column.removeprefix(feature_column(""))
-        if name != column and foresight(parents[column], outcome) > TOO_WELL:
+        if name != column and leakage_score(parents[column], outcome) > TOO_WELL:
             yield (
                 f'The feature "{name}" predicts {child}s too well. If it is not known at bid '
                 "time, it leaks the outcome: take it out."

@@ -11,7 +11,7 @@ from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.durations import DAY, to_datetime
-from streams.examples import Examples, Fact
+from streams.examples import Examples, RowType
 from streams.features import CAMPAIGN, column_of
 from streams.frames import LogSlice
 from streams.hashing import murmur3
@@ -77,19 +77,19 @@ class Tally:
         return tables[0], tables[1]
 
     def _shown_of(self, rows: Examples) -> pl.DataFrame:
-        at = np.flatnonzero(rows.fact <= Fact.CLICK)
-        fact, price = rows.fact[at], rows.price[at].astype(np.float64)
+        at = np.flatnonzero(rows.row_type <= RowType.CLICK)
+        row_type, price = rows.row_type[at], rows.price[at].astype(np.float64)
         sums = {
-            "impressions": fact == Fact.IMPRESSION,
-            "clicks": fact != Fact.IMPRESSION,
-            "bought": fact != Fact.CLICK,
+            "impressions": row_type == RowType.IMPRESSION,
+            "clicks": row_type != RowType.IMPRESSION,
+            "bought": row_type != RowType.CLICK,
             "priced": ~np.isnan(price),
             "spend": np.nan_to_num(price),
         }
         return self._table(rows, at, ("campaign", "creative", "publisher"), sums)
 
     def _closed_of(self, rows: Examples) -> pl.DataFrame:
-        at = np.flatnonzero(rows.fact == Fact.BUCKET)
+        at = np.flatnonzero(rows.row_type == RowType.BUCKET)
         first, net = (
             amounts[at].astype(np.float64) for amounts in (rows.first_value, rows.revenue)
         )

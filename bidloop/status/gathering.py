@@ -31,7 +31,7 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
     """What `bidloop status --json` prints. docs/operations.md describes each key."""
     control = read_control(cluster)
     reading = _reading(config, cluster)
-    origin = control.charter.origin if control.charter else {}
+    origin = control.metadata.origin if control.metadata else {}
     caught_up, reports = _follow(cluster, control, reading, origin)
     ends = cluster.ends(partition for partitions in reading.values() for partition in partitions)
     named = _by_name(reports)

@@ -61,7 +61,7 @@ class Service(BaseModel):
     """The first number that was free at the last pin or failed canary. Only a pin puts a lower
     one in service."""
     last_cut: tuple[int, int] | None = None
-    """The generation and time of the cut that the newest version came from."""
+    """The generation and time of the snapshot that the newest version came from."""
 
 
 @dataclass

@@ -81,7 +81,7 @@ class Shader:
             raise ValueError("max_blocks must be at least 1")
         self._max_blocks = max_blocks
         self._blocks: OrderedDict[tuple[str, str, int], Array] = OrderedDict()
-        self._hopes: dict[tuple[Items, range], Array] = {}  # true until the next lesson
+        self._hopes: dict[tuple[Items, range], Array] = {}  # true until the next outcome
         self._origin: float | None = None  # the log of the price at rung 0
         self._priced = [0.0, 0.0]  # the share of lost and of won auctions that told their price
         self._turn = self._learned = 0

@@ -1,4 +1,4 @@
-"""Turns each snapshot of the online models into a student, carrying the net from cut to cut.
+"""Turns each snapshot of the online models into a student, and carries the net on to the next.
 
 Every label first tests the net and only then trains it. The tests decide how far each head's
 residual is trusted, and how its score is calibrated.
@@ -19,9 +19,9 @@ from online_models.distillation.losses import SCORE_LIMIT, curvature, loss, scor
 from online_models.distillation.residual import BATCH, ResidualNet
 from online_models.distillation.settings import NetSettings
 from online_models.distillation.student import Student
-from online_models.distillation.training_batches import Lesson
+from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import Layout
-from online_models.teacher import HEADS, Link, Snapshot
+from online_models.teacher import HEADS, Link, Teacher
 
 _EARLIEST, _LATEST = -(2**62), 2**62
 _LEAST_COUNT = 100
@@ -40,7 +40,7 @@ _CENTRED_ROWS = 4096
 class Distiller:
     def __init__(self, settings: NetSettings, seed: int) -> None:
         self._settings, self._seed = settings, seed
-        self._cuts = 0
+        self._snapshots = 0
         self.restart()
 
     def restart(self) -> None:
@@ -51,36 +51,36 @@ class Distiller:
         self._calibrators = [Calibrator() for _ in HEADS]
         self._names: dict[int, str] = {}
 
-    def distil(self, snapshot: Snapshot, lessons: Sequence[Lesson]) -> Student:
-        self._cuts += 1
-        rng = np.random.default_rng([self._seed, self._cuts])
-        lessons = [lesson for lesson in lessons if self._task_weight(snapshot, lesson.head)]
+    def distil(self, teacher: Teacher, batches: Sequence[TrainingBatch]) -> Student:
+        self._snapshots += 1
+        rng = np.random.default_rng([self._seed, self._snapshots])
+        batches = [batch for batch in batches if self._task_weight(teacher, batch.head)]
         if self._net is None or not self._net.suits(self._settings):
             self.restart()
-            self._net = ResidualNet.new(snapshot, self._settings, rng)
+            self._net = ResidualNet.new(teacher, self._settings, rng)
         net = self._net
-        if lessons and not net.optimizer.steps:
-            _start_at_base_rates(net, lessons)
+        if batches and not net.optimizer.steps:
+            _start_at_base_rates(net, batches)
             # A new net is tested on the last quarter, so that even a first version can use it.
-            due = max(lessons, key=len).due
-            self._learn(net, snapshot, lessons, int(due[len(due) * 3 // 4]), rng)
-        self._learn(net, snapshot, lessons, _LATEST, rng)
-        return self._student(net, snapshot, lessons)
+            due = max(batches, key=len).due
+            self._learn(net, teacher, batches, int(due[len(due) * 3 // 4]), rng)
+        self._learn(net, teacher, batches, _LATEST, rng)
+        return self._student(net, teacher, batches)
 
-    def trust(self, snapshot: Snapshot) -> dict[str, float]:
+    def trust(self, teacher: Teacher) -> dict[str, float]:
         """The share of each head's residual that is served: what would have done best so far."""
         shares = _SHARES[np.argmax(self._gains - _DOUBT * _SHARES, axis=1)]
         return {
-            name: float(share) * bool(self._task_weight(snapshot, name)) if head.copied else 1.0
+            name: float(share) * bool(self._task_weight(teacher, name)) if head.copied else 1.0
             for name, share in zip(HEADS, shares, strict=True)
-            if (head := snapshot.heads.get(name))
+            if (head := teacher.heads.get(name))
         }
 
     def state(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Arrays and JSON for `restore`."""
         arrays = {"gains": self._gains}
         arrays["tallies"] = np.stack([calibrator.tallies for calibrator in self._calibrators])
-        facts = {"cuts": self._cuts, "until": self._until, "names": list(self._names.items())}
+        facts = {"cuts": self._snapshots, "until": self._until, "names": list(self._names.items())}
         if net := self._net:
             arrays |= {"slots": net.slots, "factors": net.factors}
             for table, parameters in net.optimizer.tables().items():
@@ -89,7 +89,11 @@ class Distiller:
         return arrays, facts
 
     def restore(self, layout: Layout, arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
-        self._cuts, self._until, self._names = facts["cuts"], facts["until"], dict(facts["names"])
+        self._snapshots, self._until, self._names = (
+            facts["cuts"],
+            facts["until"],
+            dict(facts["names"]),
+        )
         self._gains = arrays["gains"]
         self._calibrators = [Calibrator(tallies) for tallies in arrays["tallies"]]
         if "steps" in facts:
@@ -101,87 +105,89 @@ class Distiller:
             optimizer = AdamW(**tables, steps=facts["steps"])
             self._net = ResidualNet(layout, arrays["slots"], arrays["factors"], optimizer)
 
-    def _task_weight(self, snapshot: Snapshot, head: str) -> float:
+    def _task_weight(self, teacher: Teacher, head: str) -> float:
         settings = self._settings
         weights = settings.click_weight, settings.conversion_weight, settings.value_weight
         # Without a copy of its teacher, a head has nothing but the net.
-        return weights[HEADS.index(head)] or float(not snapshot.heads[head].copied)
+        return weights[HEADS.index(head)] or float(not teacher.heads[head].copied)
 
     def _learn(
         self,
         net: ResidualNet,
-        snapshot: Snapshot,
-        lessons: Sequence[Lesson],
+        teacher: Teacher,
+        batches: Sequence[TrainingBatch],
         until: int,
         rng: Generator,
     ) -> None:
-        copied = all(head.copied for head in snapshot.heads.values())
-        lessons = [part for lesson in lessons if len(part := lesson.between(_EARLIEST, until))]
-        fresh = [lesson.between(self._until, until) for lesson in lessons]
+        copied = all(head.copied for head in teacher.heads.values())
+        batches = [part for batch in batches if len(part := batch.between(_EARLIEST, until))]
+        fresh = [batch.between(self._until, until) for batch in batches]
         if net.optimizer.steps:
-            for lesson in fresh:
-                self._test(net, snapshot, lesson)
-        self._forget_renamed(net, snapshot)
+            for batch in fresh:
+                self._test(net, teacher, batch)
+        self._forget_renamed(net, teacher)
         least = _LEAST_COUNT if copied else _LEAST_COUNT_UNCOPIED
-        net.follow(snapshot, lessons, least, self._settings.max_embeddings, rng)
-        self._names = _names_of(snapshot, net.slots)
+        net.follow(teacher, batches, least, self._settings.max_embeddings, rng)
+        self._names = _names_of(teacher, net.slots)
         if not (total := sum(map(len, fresh))):
             return
         steps = math.ceil(total * self._settings.passes / BATCH)
         if not copied:
             steps = max(steps * _PASSES_UNCOPIED, _FIRST_STEPS_UNCOPIED - net.optimizer.steps)
         drawn = []
-        for lesson, new in zip(lessons, fresh, strict=True):
+        for batch, new in zip(batches, fresh, strict=True):
             count = math.ceil(steps * BATCH * len(new) / total)
-            mass = self._task_weight(snapshot, lesson.head) * len(new) / total * steps
+            mass = self._task_weight(teacher, batch.head) * len(new) / total * steps
             if count:
-                drawn.append(_draw(lesson, len(new), count, mass, snapshot, rng))
+                drawn.append(_draw(batch, len(new), count, mass, teacher, rng))
         net.train(drawn, steps, self._settings, rng)
-        self._until = max(int(lesson.due[-1]) for lesson in lessons)
+        self._until = max(int(batch.due[-1]) for batch in batches)
 
-    def _test(self, net: ResidualNet, snapshot: Snapshot, lesson: Lesson) -> None:
-        if lesson.label is None or lesson.log_share is None or not len(lesson):
+    def _test(self, net: ResidualNet, teacher: Teacher, batch: TrainingBatch) -> None:
+        if batch.label is None or batch.log_share is None or not len(batch):
             return
-        head, link = HEADS.index(lesson.head), lesson.link
-        residual = net.residuals(lesson.slots)[:, head].astype(np.float64)
+        head, link = HEADS.index(batch.head), batch.link
+        residual = net.residuals(batch.slots)[:, head].astype(np.float64)
         if not (np.abs(residual) < SCORE_LIMIT).all():  # one NaN would stay in the tallies
             self._gains[head] = 0
             return
-        served = self.trust(snapshot)[lesson.head] * residual
-        if snapshot.heads[lesson.head].copied:
-            served -= _level(lesson, served)
-        scores = lesson.offset + served
+        served = self.trust(teacher)[batch.head] * residual
+        if teacher.heads[batch.head].copied:
+            served -= _level(batch, served)
+        scores = batch.offset + served
         if link is not Link.LOG:
-            weight = lesson.weight / lesson.weight.min()
+            weight = batch.weight / batch.weight.min()
             self._calibrators[head].observe(
-                scores - lesson.log_share, link.predict(scores), lesson.label, weight
+                scores - batch.log_share, link.predict(scores), batch.label, weight
             )
-        tried = lesson.offset + np.outer(_SHARES, residual)
-        tried -= [[_level(lesson, share * residual)] for share in _SHARES]
-        losses = loss(link, tried, lesson.label) @ lesson.weight
-        fading = np.exp(-(lesson.weight @ curvature(link, lesson.offset)) / _TRUST_MEMORY)
+        tried = batch.offset + np.outer(_SHARES, residual)
+        tried -= [[_level(batch, share * residual)] for share in _SHARES]
+        losses = loss(link, tried, batch.label) @ batch.weight
+        fading = np.exp(-(batch.weight @ curvature(link, batch.offset)) / _TRUST_MEMORY)
         self._gains[head] = fading * self._gains[head] + losses[0] - losses
 
-    def _forget_renamed(self, net: ResidualNet, snapshot: Snapshot) -> None:
-        """An exact field gives a forgotten value's slot to another, maybe between two cuts."""
-        names = _names_of(snapshot, net.slots)
+    def _forget_renamed(self, net: ResidualNet, teacher: Teacher) -> None:
+        """An exact field gives a forgotten value's slot to another, maybe between two snapshots."""
+        names = _names_of(teacher, net.slots)
         net.forget(np.array([s for s, name in self._names.items() if names.get(s) != name], int))
 
-    def _student(self, net: ResidualNet, snapshot: Snapshot, lessons: Sequence[Lesson]) -> Student:
-        trust = self.trust(snapshot)
-        heads = {name: snapshot.heads[name] for name in trust}
-        rare = np.array([field.rare_slot for field in snapshot.layout.fields], np.int32)
+    def _student(
+        self, net: ResidualNet, teacher: Teacher, batches: Sequence[TrainingBatch]
+    ) -> Student:
+        trust = self.trust(teacher)
+        heads = {name: teacher.heads[name] for name in trust}
+        rare = np.array([field.rare_slot for field in teacher.layout.fields], np.int32)
         first = np.concatenate([rare, net.slots[1:]])
-        slots = np.concatenate([first, snapshot.slots[~np.isin(snapshot.slots, first)]])
-        rows = np.searchsorted(snapshot.slots, slots)
+        slots = np.concatenate([first, teacher.slots[~np.isin(teacher.slots, first)]])
+        rows = np.searchsorted(teacher.slots, slots)
         table, (*hidden, (last, bias)) = net.served()
         columns = [HEADS.index(name) for name in heads]
         shares = np.array(list(trust.values()), np.float32)
         layers = [(weights.copy(), bias.copy()) for weights, bias in hidden]
         last, bias = last[:, columns] * shares, bias[columns] * shares
-        for lesson in lessons:
-            if heads[lesson.head].copied and trust[lesson.head]:
-                latest, position = lesson[-_CENTRED_ROWS:], list(heads).index(lesson.head)
+        for batch in batches:
+            if heads[batch.head].copied and trust[batch.head]:
+                latest, position = batch[-_CENTRED_ROWS:], list(heads).index(batch.head)
                 residual = net.residuals(latest.slots)[:, columns[position]]
                 bias[position] -= _level(latest, shares[position] * residual)
         layers.append((last, bias))
@@ -191,8 +197,8 @@ class Distiller:
             if self._settings.calibrate and head.link is not Link.LOG:
                 shifts[position] = self._calibrators[HEADS.index(name)].shifts(head.link)
         return Student(
-            layout=snapshot.layout,
-            vocabulary=snapshot.vocabulary,
+            layout=teacher.layout,
+            vocabulary=teacher.vocabulary,
             links={name: head.link for name, head in heads.items()},
             slots=slots,
             bias=np.array([head.bias * head.copied for head in heads.values()], np.float32),
@@ -205,50 +211,50 @@ class Distiller:
         )
 
 
-def _level(lesson: Lesson, residual: Array) -> float:
+def _level(batch: TrainingBatch, residual: Array) -> float:
     """What to take from a residual so that it leaves the mean prediction as it is.
 
     The online models follow the level from minute to minute, and the net would only lag them.
     """
-    link, level = lesson.link, 0.0
-    wanted = lesson.weight @ link.predict(lesson.offset)
+    link, level = batch.link, 0.0
+    wanted = batch.weight @ link.predict(batch.offset)
     for _ in range(3):
-        found = lesson.weight @ link.predict(lesson.offset + residual - level)
+        found = batch.weight @ link.predict(batch.offset + residual - level)
         level += float(np.log(found / wanted))
     return level
 
 
-def _names_of(snapshot: Snapshot, slots: Array) -> dict[int, str]:
+def _names_of(teacher: Teacher, slots: Array) -> dict[int, str]:
     wanted = set(slots.tolist())
-    values = (pair for vocabulary in snapshot.vocabulary.values() for pair in vocabulary.items())
+    values = (pair for vocabulary in teacher.vocabulary.values() for pair in vocabulary.items())
     return {slot: text for text, slot in values if slot in wanted}
 
 
-def _start_at_base_rates(net: ResidualNet, lessons: Sequence[Lesson]) -> None:
-    for lesson in lessons:
-        if lesson.label is None:
+def _start_at_base_rates(net: ResidualNet, batches: Sequence[TrainingBatch]) -> None:
+    for batch in batches:
+        if batch.label is None:
             for weights in (net.optimizer.weights, net.optimizer.average):
                 bias = weights[f"b{len(weights) // 2 - 1}"]
-                bias[HEADS.index(lesson.head)] = score_of(lesson.link, lesson.target.mean())
+                bias[HEADS.index(batch.head)] = score_of(batch.link, batch.target.mean())
 
 
 def _draw(
-    lesson: Lesson, fresh: int, count: int, mass: float, snapshot: Snapshot, rng: Generator
-) -> Lesson:
+    batch: TrainingBatch, fresh: int, count: int, mass: float, teacher: Teacher, rng: Generator
+) -> TrainingBatch:
     """`count` examples in random order, with weights that add up to about `mass`.
 
     The last `fresh` examples get more than their share. Surprising ones are drawn more often and
     weigh less, so that a batch holds positives even at a base rate of 0.1%.
     """
-    importance = np.full(len(lesson), (1 - _FRESH_SHARE) / len(lesson))
+    importance = np.full(len(batch), (1 - _FRESH_SHARE) / len(batch))
     importance[-fresh:] += _FRESH_SHARE / fresh
-    importance *= lesson.weight
-    surprise = np.ones(len(lesson))
-    if snapshot.heads[lesson.head].copied:
-        surprise = np.abs(slope(lesson.link, lesson.offset, lesson.target)).astype(np.float64)
+    importance *= batch.weight
+    surprise = np.ones(len(batch))
+    if teacher.heads[batch.head].copied:
+        surprise = np.abs(slope(batch.link, batch.offset, batch.target)).astype(np.float64)
         surprise += surprise.mean() / 2 + 1e-12
     bounds = np.cumsum(importance * surprise)
     evenly = (np.arange(count) + rng.random()) / count * bounds[-1]
-    picks = rng.permutation(np.minimum(np.searchsorted(bounds, evenly), len(lesson) - 1))
+    picks = rng.permutation(np.minimum(np.searchsorted(bounds, evenly), len(batch) - 1))
     weight = mass * bounds[-1] / (count * surprise[picks])
-    return replace(lesson[picks], weight=weight.astype(np.float32))
+    return replace(batch[picks], weight=weight.astype(np.float32))

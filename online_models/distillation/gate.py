@@ -11,7 +11,7 @@ from bidloop_contract.arrays import Array
 from online_models.distillation.losses import divergence, score_of
 from online_models.distillation.training_batches import Examples, Scored, hazard_shares
 from online_models.layout import NO_SLOT
-from online_models.teacher import HEADS, Link, Snapshot
+from online_models.teacher import HEADS, Link, Teacher
 
 Predict = Callable[[Array], Array]
 """From slots [n, W] to predictions [n, 3], NaN for an absent head."""
@@ -41,24 +41,24 @@ class Verdict:
 def judge(
     candidate: Predict,
     in_service: Predict | None,
-    snapshot: Snapshot,
+    teacher: Teacher,
     traffic: Scored,
     seen: Mapping[str, Examples],
     unseen: Mapping[str, Examples],
 ) -> Verdict:
     """Judge each head on labels that neither model has seen, or failing that, by its teacher.
 
-    The labels `seen` before the cut only tell how far the teacher itself has been off.
+    The labels `seen` before the snapshot only tell how far the teacher itself has been off.
     """
     verdict = Verdict()
-    names = {slot: name for name, slot in snapshot.vocabulary.get("campaign", {}).items()}
+    names = {slot: name for name, slot in teacher.vocabulary.get("campaign", {}).items()}
     recent = traffic.slots[-AGREEMENT_ROWS:]
     predicted = candidate(recent)
-    for head in sorted(snapshot.heads, key=HEADS.index):
+    for head in sorted(teacher.heads, key=HEADS.index):
         figures: dict[str, Any] = {"positives": 0}
         faults: list[str] = []
         if in_service and head in unseen:
-            trial = _Trial.of(head, candidate, in_service, snapshot, unseen[head])
+            trial = _Trial.of(head, candidate, in_service, teacher, unseen[head])
             figures["positives"] = int(trial.labels.sum())
             if not np.isfinite(trial.new).all():
                 faults.append("is not finite")
@@ -68,8 +68,8 @@ def judge(
         if not np.isfinite(own).all():
             faults.append("is not finite")
         elif figures["positives"] < ENOUGH_POSITIVES and not _measurably_better(figures):
-            error = _known_error(snapshot.heads[head].link, seen[head]) if head in unseen else 1.0
-            faults += _disagreements(head, own, error, snapshot, traffic, figures, names)
+            error = _known_error(teacher.heads[head].link, seen[head]) if head in unseen else 1.0
+            faults += _disagreements(head, own, error, teacher, traffic, figures, names)
         verdict.heads[head] = figures
         verdict.faults += [f"{head} {fault}" for fault in dict.fromkeys(faults)]
     return verdict
@@ -87,12 +87,12 @@ class _Trial:
 
     @classmethod
     def of(
-        cls, head: str, new: Predict, old: Predict, snapshot: Snapshot, examples: Examples
+        cls, head: str, new: Predict, old: Predict, teacher: Teacher, examples: Examples
     ) -> "_Trial":
         shares = np.ones(len(examples.label))
         if head == "p_conversion":
-            buckets = snapshot.hazard_shares.shape[1]
-            shares = hazard_shares(snapshot, examples) if buckets else 0 * shares
+            buckets = teacher.hazard_shares.shape[1]
+            shares = hazard_shares(teacher, examples) if buckets else 0 * shares
         ours, theirs = (
             1 - (1 - model(examples.slots)[:, HEADS.index(head)].astype(np.float64)) ** shares
             for model in (new, old)
@@ -170,31 +170,31 @@ def _disagreements(
     head: str,
     ours: Array,
     known_error: float,
-    snapshot: Snapshot,
+    teacher: Teacher,
     traffic: Scored,
     figures: dict[str, Any],
     names: Mapping[int, str],
 ) -> Iterator[str]:
-    teacher, slots = snapshot.heads[head], traffic.slots[-AGREEMENT_ROWS:]
-    if teacher.copied:
-        scores, latitude = teacher.score(snapshot.rows_of(slots)), 1
+    online, slots = teacher.heads[head], traffic.slots[-AGREEMENT_ROWS:]
+    if online.copied:
+        scores, latitude = online.score(teacher.rows_of(slots)), 1
     else:
         scores, latitude = traffic.scores[-AGREEMENT_ROWS:, HEADS.index(head)], _UNCOPIED_LATITUDE
     known = np.isfinite(scores)
     if not known.any():
         return
     ours, scores, campaigns = ours[known], scores[known].astype(np.float64), slots[known, 0]
-    theirs = np.maximum(teacher.link.predict(scores), 1e-15)
+    theirs = np.maximum(online.link.predict(scores), 1e-15)
     ours = np.maximum(ours, 1e-15)
     ratio = figures["ratio_to_online"] = float(ours.sum() / theirs.sum())
     # A candidate may correct its teacher as far as labels have shown that to be wrong.
     excused = float(np.clip(ratio, min(known_error, 1), max(known_error, 1)))
     theirs, scores = theirs * excused, scores + np.log(excused)
-    gap = figures["divergence"] = divergence(teacher.link, scores, score_of(teacher.link, ours))
+    gap = figures["divergence"] = divergence(online.link, scores, score_of(online.link, ours))
     if max(ratio / excused, excused / ratio) > AGREEMENT_RATIO**latitude:
         yield f"predicts {ratio:.2f} times what the online model does"
     elif gap > AGREEMENT_DIVERGENCE * latitude:
-        loss = "Gamma loss" if teacher.link is Link.LOG else "log loss"
+        loss = "Gamma loss" if online.link is Link.LOG else "log loss"
         yield f"is {gap:.0%} away from the online model in {loss}"
     else:
         for slot in _large(campaigns, np.ones(len(campaigns)), _FEWEST_CAMPAIGN_ROWS):

@@ -13,9 +13,9 @@ from online_models.distillation.adamw import AdamW
 from online_models.distillation.losses import slope
 from online_models.distillation.settings import NetSettings
 from online_models.distillation.slot_index import SlotIndex
-from online_models.distillation.training_batches import Lesson
+from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import NO_SLOT, Layout
-from online_models.teacher import HEADS, Snapshot
+from online_models.teacher import HEADS, Teacher
 
 BATCH = 256
 _EMBEDDING_SCALE = 0.02
@@ -35,13 +35,13 @@ class ResidualNet:
     optimizer: AdamW
 
     @classmethod
-    def new(cls, snapshot: Snapshot, settings: NetSettings, rng: Generator) -> Self:
+    def new(cls, teacher: Teacher, settings: NetSettings, rng: Generator) -> Self:
         factors = np.zeros((1, settings.embedding), np.float32)
-        inputs = len(snapshot.layout.fields) * settings.embedding
+        inputs = len(teacher.layout.fields) * settings.embedding
         weights = network.new_layers([inputs, *settings.hidden, len(HEADS)], rng)
         weights["embeddings"] = np.zeros((1, settings.embedding), np.float32)
         slots = np.array([NO_SLOT], np.int32)
-        return cls(snapshot.layout, slots, factors, AdamW.starting_at(weights))
+        return cls(teacher.layout, slots, factors, AdamW.starting_at(weights))
 
     def suits(self, settings: NetSettings) -> bool:
         weights = self.optimizer.weights
@@ -67,18 +67,23 @@ class ResidualNet:
         self._keep(kept, self.slots[:0], self.optimizer.weights["embeddings"][:0])
 
     def follow(
-        self, snapshot: Snapshot, lessons: Sequence[Lesson], least: int, most: int, rng: Generator
+        self,
+        teacher: Teacher,
+        batches: Sequence[TrainingBatch],
+        least: int,
+        most: int,
+        rng: Generator,
     ) -> None:
         """Embed the slots in use that the latest rows hold `least` times, and copy their factors.
 
         Past `most` embeddings, those of the least frequent slots go.
         """
-        seen = [lesson.slots[-_COUNTED_ROWS:].reshape(-1) for lesson in lessons]
+        seen = [batch.slots[-_COUNTED_ROWS:].reshape(-1) for batch in batches]
         slots, counts = np.unique(np.concatenate([self.slots, *seen]), return_counts=True)
         known = np.isin(slots, self.slots)
         special = [NO_SLOT, *(field.rare_slot for field in self.layout.fields)]
         wanted = (known | (counts >= least)) & ~np.isin(slots, special)
-        wanted[wanted] = np.isin(slots[wanted], snapshot.slots)
+        wanted[wanted] = np.isin(slots[wanted], teacher.slots)
         # What has been learned counts double, so that two slots do not keep trading places.
         ranks = np.argsort(-(counts * (1 + known))[wanted], kind="stable")
         chosen = slots[wanted][ranks[:most]]
@@ -86,25 +91,25 @@ class ResidualNet:
         width = self.optimizer.weights["embeddings"].shape[1]
         start = rng.normal(0, _EMBEDDING_SCALE, (len(new), width)).astype(np.float32)
         self._keep(np.flatnonzero(np.isin(self.slots, [NO_SLOT, *chosen])), new, start)
-        first = snapshot.heads[min(snapshot.heads, key=HEADS.index)]
-        factors = first.factors[np.searchsorted(snapshot.slots, self.slots), :width]
+        first = teacher.heads[min(teacher.heads, key=HEADS.index)]
+        factors = first.factors[np.searchsorted(teacher.slots, self.slots), :width]
         self.factors = np.pad(factors * _FACTOR_GAIN, [(0, 0), (0, width - factors.shape[1])])
 
     def train(
-        self, drawn: Sequence[Lesson], steps: int, settings: NetSettings, rng: Generator
+        self, drawn: Sequence[TrainingBatch], steps: int, settings: NetSettings, rng: Generator
     ) -> None:
-        """Take `steps` steps, each over an equal part of every lesson."""
+        """Take `steps` steps, each over an equal part of every batch."""
         index = SlotIndex(self.slots)
-        all_rows = [index.find(lesson.slots, absent=0) for lesson in drawn]
+        all_rows = [index.find(batch.slots, absent=0) for batch in drawn]
         weights = self.optimizer.weights
         layers = network.layers_of(weights)
         for step in range(steps):
             part = slice(step, None, steps)
-            rows = np.concatenate([lesson_rows[part] for lesson_rows in all_rows])
+            rows = np.concatenate([batch_rows[part] for batch_rows in all_rows])
             table = weights["embeddings"] + self.factors
             masks = network.dropout_masks(layers, len(rows), settings.dropout, rng)
             flow = network.forward(layers, network.pool(self.layout, table, rows), masks)
-            slopes = loss_slopes([lesson[part] for lesson in drawn], flow[-1])
+            slopes = loss_slopes([batch[part] for batch in drawn], flow[-1])
             gradients = network.backward(self.layout, weights, rows, flow, slopes, masks)
             self.optimizer.step(gradients, settings.rate, settings.l2)
 
@@ -113,12 +118,12 @@ class ResidualNet:
         self.slots, self.factors = np.concatenate([self.slots[kept], new]), self.factors[kept]
 
 
-def loss_slopes(batch: Sequence[Lesson], residuals: Array) -> Array:
-    """The weighted loss's slope in each residual. The lessons' rows stand end to end."""
+def loss_slopes(batches: Sequence[TrainingBatch], residuals: Array) -> Array:
+    """The weighted loss's slope in each residual. The batches' rows stand end to end."""
     slopes, start = np.zeros_like(residuals), 0
-    for lesson in batch:
-        cells = slice(start, start + len(lesson)), HEADS.index(lesson.head)
-        scores = lesson.offset + residuals[cells]
-        slopes[cells] = lesson.weight * slope(lesson.link, scores, lesson.target)
-        start += len(lesson)
+    for batch in batches:
+        cells = slice(start, start + len(batch)), HEADS.index(batch.head)
+        scores = batch.offset + residuals[cells]
+        slopes[cells] = batch.weight * slope(batch.link, scores, batch.target)
+        start += len(batch)
     return slopes

@@ -13,7 +13,7 @@ class NetSettings(Section):
     """The distilled net."""
 
     sample: int = Field(default=65_536, ge=256, le=4_000_000)
-    """How many of the latest examples of each kind a cut carries."""
+    """How many of the latest examples of each kind a snapshot carries."""
     hidden: tuple[_Width, ...] = Field(default=(64, 32), min_length=1, max_length=4)
     """The widths of the hidden layers. Changing them starts the net afresh."""
     embedding: int = Field(default=8, ge=1, le=64)
@@ -21,7 +21,7 @@ class NetSettings(Section):
     max_embeddings: int = Field(default=4096, ge=1, le=1_000_000)
     """How many values get an embedding: the most frequent. Others have only online weights."""
     passes: float = Field(default=0.5, gt=0, le=100)
-    """How many examples are drawn for training, per example that is new since the last cut."""
+    """How many examples are drawn for training, per example that is new since the last snapshot."""
     rate: float = Field(default=0.003, gt=0, le=1)
     """AdamW's step size."""
     l2: float = Field(default=0.1, ge=0, le=1)

@@ -1,4 +1,4 @@
-"""What the net learns from: a cut's samples, as offsets and targets for one head each."""
+"""What the net learns from: a snapshot's samples, as offsets and targets for one head each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.teacher import HEADS, Link, Snapshot
+from online_models.teacher import HEADS, Link, Teacher
 
 _LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}
 """The rest of a target is the teacher's prediction. Conversions are few, and alone they overfit."""
@@ -45,7 +45,7 @@ class Examples(Protocol):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """`link.predict(offset + the net's residual)` should come near `target`."""
 
     head: str
@@ -74,54 +74,54 @@ class Lesson:
         return self[start:stop]
 
 
-def hazard_shares(snapshot: Snapshot, examples: Examples) -> Array:
+def hazard_shares(teacher: Teacher, examples: Examples) -> Array:
     """Each example's bucket's share of its campaign's hazard. 0 if that has never closed."""
-    campaigns = snapshot.slots[: len(snapshot.hazard_shares)]
+    campaigns = teacher.slots[: len(teacher.hazard_shares)]
     # The campaign's rare slot is the last, and stands for those that are not in use.
     rows = np.minimum(np.searchsorted(campaigns, examples.slots[:, 0]), len(campaigns) - 1)
     rows[campaigns[rows] != examples.slots[:, 0]] = len(campaigns) - 1
-    return np.asarray(snapshot.hazard_shares[rows, examples.bucket])
+    return np.asarray(teacher.hazard_shares[rows, examples.bucket])
 
 
-def lessons_of(
-    snapshot: Snapshot, traffic: Scored, labelled: Mapping[str, Examples]
-) -> list[Lesson]:
+def training_batches_of(
+    teacher: Teacher, traffic: Scored, labelled: Mapping[str, Examples]
+) -> list[TrainingBatch]:
     """A copied head learns what its teacher gets wrong. Another learns to imitate its teacher."""
-    lessons = []
-    for name, head in snapshot.heads.items():
+    batches = []
+    for name, head in teacher.heads.items():
         # The labels of the baselines for delay are biased on purpose, and teach the net nothing.
-        if name != "p_conversion" or snapshot.hazard_shares.shape[1]:
-            lessons.append(_from_labels(snapshot, name, labelled[name]))
+        if name != "p_conversion" or teacher.hazard_shares.shape[1]:
+            batches.append(_from_labels(teacher, name, labelled[name]))
         if not head.copied:
             scores = traffic.scores[:, HEADS.index(name)]
             zeros = np.zeros_like(scores)
             target, weight = head.link.predict(scores), zeros + 1 - _LABEL_SHARE_UNCOPIED
-            lessons.append(
-                Lesson(name, head.link, traffic.due, traffic.slots, zeros, target, weight)
+            batches.append(
+                TrainingBatch(name, head.link, traffic.due, traffic.slots, zeros, target, weight)
             )
-    return [lesson for lesson in map(_finite, lessons) if len(lesson)]
+    return [batch for batch in map(_finite, batches) if len(batch)]
 
 
-def _from_labels(snapshot: Snapshot, name: str, examples: Examples) -> Lesson:
-    link, log_share = snapshot.heads[name].link, np.zeros_like(examples.score)
+def _from_labels(teacher: Teacher, name: str, examples: Examples) -> TrainingBatch:
+    link, log_share = teacher.heads[name].link, np.zeros_like(examples.score)
     if name == "p_conversion":
         link = Link.HAZARD
         with np.errstate(divide="ignore"):
-            log_share = np.log(hazard_shares(snapshot, examples))
-    if snapshot.heads[name].copied:
+            log_share = np.log(hazard_shares(teacher, examples))
+    if teacher.heads[name].copied:
         positives = np.count_nonzero(examples.label)
         share = _LABEL_SHARES[name] * positives / (positives + _HALF_SHARE_POSITIVES)
         target = share * examples.label + (1 - share) * link.predict(examples.score)
         offset, weight = examples.score, examples.weight
     else:
         offset, target, weight = log_share, examples.label, examples.weight * _LABEL_SHARE_UNCOPIED
-    return Lesson(
+    return TrainingBatch(
         name, link, examples.due, examples.slots, offset, target, weight, examples.label, log_share
     )
 
 
-def _finite(lesson: Lesson) -> Lesson:
-    usable = np.isfinite(lesson.offset) & np.isfinite(lesson.target)
-    if lesson.log_share is not None:
-        usable &= np.isfinite(lesson.log_share)
-    return lesson if usable.all() else lesson[usable]
+def _finite(batch: TrainingBatch) -> TrainingBatch:
+    usable = np.isfinite(batch.offset) & np.isfinite(batch.target)
+    if batch.log_share is not None:
+        usable &= np.isfinite(batch.log_share)
+    return batch if usable.all() else batch[usable]

@@ -1,1 +1,1 @@
-"""A student as an ONNX graph: a front from raw inputs to slots, and a tail from slots on."""
+"""A student as ONNX: a preprocessing graph from raw inputs to slots, then the model graph."""

@@ -13,8 +13,8 @@ from bidloop_contract.arrays import Array
 from online_models.distillation.contributions import AverageRow
 from online_models.distillation.student import Student
 from online_models.export.graph import Graph, Session
-from online_models.export.model_graph import FOUND, add_tail
-from online_models.export.preprocessing_graph import SLOTS, add_front, lookup_name
+from online_models.export.model_graph import FOUND, add_model_graph
+from online_models.export.preprocessing_graph import SLOTS, add_preprocessing_graph, lookup_name
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.layout import Field, Layout, Source
 from online_models.teacher import HEADS, Link
@@ -46,8 +46,8 @@ class ModelFile:
     @classmethod
     def of(cls, student: Student, average: AverageRow) -> Self:
         graph = Graph()
-        add_front(graph, student.layout, student.vocabulary)
-        outputs = add_tail(graph, student)
+        add_preprocessing_graph(graph, student.layout, student.vocabulary)
+        outputs = add_model_graph(graph, student)
         model = graph.model(Signature.of(student.layout, student.vocabulary).inputs, outputs)
         notes = {
             "format": GRAPH_FORMAT,
@@ -73,23 +73,25 @@ class ModelFile:
         return Graph.of(self._model)
 
     def slots(self, rows: Mapping[str, Array]) -> Array:
-        """Run the front alone."""
-        front = self.graph().model(self.inputs, [SLOTS])
-        return Session(front.SerializeToString()).run(rows)[SLOTS]
+        """Run the preprocessing graph alone."""
+        preprocessing = self.graph().model(self.inputs, [SLOTS])
+        return Session(preprocessing.SerializeToString()).run(rows)[SLOTS]
 
     def score(self, slots: Array) -> Array:
-        """Run the tail alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
+        """Run the model graph alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
         predictions = np.full((len(slots), len(HEADS)), np.nan, np.float32)
         for start in range(0, len(slots), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
-            for name, values in self._tail.run({SLOTS: slots[part].astype(np.int64)}).items():
+            for name, values in self._model_graph.run(
+                {SLOTS: slots[part].astype(np.int64)}
+            ).items():
                 predictions[part, HEADS.index(name)] = values
         return predictions
 
     def check(self, student: Student, traffic: Array) -> tuple[dict[str, Array], dict[str, Array]]:
         """Compare ONNX Runtime with numpy. Returns the made-up rows and their outputs.
 
-        Made-up strings seldom meet a slot in use, so the tail is also run on real `traffic`.
+        Made-up strings seldom meet a slot in use, so real `traffic` is scored too.
         """
         rows = made_up_rows(student.layout, student.vocabulary, _CHECKED_ROWS)
         slots = slots_of(student.layout, student.vocabulary, rows)
@@ -107,7 +109,7 @@ class ModelFile:
         return rows, outputs
 
     @cached_property
-    def _tail(self) -> Session:
+    def _model_graph(self) -> Session:
         heads = [name for name in self.outputs if name in HEADS]
         return Session(self.graph().model([SLOTS], heads).SerializeToString())
 

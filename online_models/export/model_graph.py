@@ -16,7 +16,7 @@ FOUND = "found"
 """The row of each slot, or 0 for one that is not in use."""
 
 
-def add_tail(graph: Graph, student: Student) -> list[str]:
+def add_model_graph(graph: Graph, student: Student) -> list[str]:
     """Returns the names of the outputs."""
     graph.declare(SLOTS, TensorProto.INT64, len(student.layout.columns))
     graph.add(

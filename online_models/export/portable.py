@@ -16,7 +16,7 @@ RECIPE_FORMAT = 1
 
 
 def integer_model(model: ModelFile) -> bytes:
-    """The tail, with a binary search where it had a lookup from ai.onnx.ml."""
+    """The model graph, with a binary search where it had a lookup from ai.onnx.ml."""
     graph = model.graph()
     graph.nodes = [node for node in graph.nodes if node.output[0] != FOUND]
     _add_search(graph, model.student.slots)

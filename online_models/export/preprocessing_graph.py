@@ -43,7 +43,9 @@ class _Indices:
         return self._graph.add("Concat", *parts, axis=1) if parts[1:] else parts[0]
 
 
-def add_front(graph: Graph, layout: Layout, vocabulary: Mapping[str, Mapping[str, int]]) -> None:
+def add_preprocessing_graph(
+    graph: Graph, layout: Layout, vocabulary: Mapping[str, Mapping[str, int]]
+) -> None:
     signature, fields = Signature.of(layout, vocabulary), layout.columns
     indices = _Indices(graph)
 

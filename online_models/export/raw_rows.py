@@ -63,7 +63,7 @@ def made_up_rows(layout: Layout, vocabulary: Vocabulary, count: int) -> dict[str
 
 
 def slots_of(layout: Layout, vocabulary: Vocabulary, rows: Mapping[str, Array]) -> Array:
-    """What the graph's front must give, worked out a field at a time."""
+    """What the preprocessing graph must give, worked out a field at a time."""
     from streams.hashing import murmur3  # slow to load, and only this check needs it
 
     signature, count = Signature.of(layout, vocabulary), len(next(iter(rows.values())))

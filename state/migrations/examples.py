@@ -5,29 +5,35 @@ from collections.abc import Mapping
 import numpy as np
 
 from bidloop_contract.arrays import Array, unpack
-from streams.examples import NOT_CONVERTED, Examples, Fact, Parcel
+from streams.examples import NOT_CONVERTED, ExampleBatch, Examples, RowType
 from streams.named_columns import Dtype
 
 
-def read_parcel(data: bytes, record: Dtype) -> Parcel:
+def read_example_batch(data: bytes, record: Dtype) -> ExampleBatch:
     """A record of the examples topic."""
     # Writable, since a numba kernel would be compiled a second time for read-only arrays.
     arrays, (partition, first, clock) = unpack(bytearray(data))
     columns = upgrade_examples(arrays, record) if "codes" in arrays else arrays
-    return Parcel(partition, first, clock, Examples(**columns))
+    return ExampleBatch(partition, first, clock, Examples(**columns))
 
 
 def upgrade_examples(old: Mapping[str, Array], record: Dtype) -> dict[str, Array]:
-    fact, outcome, (first, second) = old["fact"], old["outcome"], old["amounts"].T
-    scored, closes, converts = fact <= Fact.LONE_CLICK, fact == Fact.BUCKET, fact == Fact.CONVERSION
+    row_type, outcome, (first, second) = old["fact"], old["outcome"], old["amounts"].T
+    scored, closes, converts = (
+        row_type <= RowType.LONE_CLICK,
+        row_type == RowType.BUCKET,
+        row_type == RowType.CONVERSION,
+    )
     converted_in = np.where(closes, outcome, np.int8(NOT_CONVERTED))
     return {
-        **{name: old[name] for name in ("due", "fact", "key", "opened", "time", "bucket", "id")},
+        **{name: old[name] for name in ("due", "key", "opened", "time", "bucket", "id")},
         **named_columns(old, record),
-        "observable": (fact <= Fact.CLICK) & (outcome == 1),
+        "row_type": row_type,
+        "observable": (row_type <= RowType.CLICK) & (outcome == 1),
         "incumbent_p_click": np.where(scored, first, np.nan),
         "incumbent_p_conversion": np.where(scored, second, np.nan),
-        "clicked": (fact == Fact.CLICK) | ((fact == Fact.CLICK_LABEL) & (outcome == 1)),
+        "clicked": (row_type == RowType.CLICK)
+        | ((row_type == RowType.CLICK_LABEL) & (outcome == 1)),
         "converted_in": converted_in,
         "paid_in": np.where(first > 0, converted_in, np.int8(NOT_CONVERTED)),
         "first_value": np.where(closes, first, np.where(converts, second, np.nan)),

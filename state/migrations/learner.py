@@ -18,6 +18,8 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
     """In place. Parts that format 1 lacks stay absent, and so start afresh."""
     if "format" in state:
         return
+    for was, now in (("ledger", "predictions"), ("cutter", "schedule"), ("surprises", "drift")):
+        state[now] = state.pop(was)
     merge, guard, funnel = state["merge"], state["guard"], state["funnel"]
     merge["ahead"] = [upgrade_examples(rows, record) for rows in merge["ahead"]]
     merge["ready"] = upgrade_examples(merge["ready"], record)

@@ -14,7 +14,7 @@ from bidloop_contract.kafka.cluster import TIMEOUT_MS, Cluster, Partition, expla
 _log = logging.getLogger(__name__)
 
 
-class Charter(BaseModel):
+class ServiceMetadata(BaseModel):
     """What a service was founded with. The first such record holds, and later ones are void."""
 
     type: Literal["charter"] = "charter"
@@ -55,20 +55,20 @@ class Forget(BaseModel):
     """Pseudonyms, in hexadecimal."""
 
 
-Order = Charter | Pin | Rewind | Retune | Forget
-_ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="type")])
+Command = ServiceMetadata | Pin | Rewind | Retune | Forget
+_COMMAND: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 
 
 @dataclass
 class Control:
     """What the control topic says, up to the offset `end`."""
 
-    charter: Charter | None = None
+    metadata: ServiceMetadata | None = None
     pinned: int | None = None
     rewinds: list[Rewind] = field(default_factory=list)
     retunes: list[Retune] = field(default_factory=list)
     forgotten: list[int] = field(default_factory=list)
-    """Pseudonyms, in the order in which they were forgotten."""
+    """Pseudonyms, in the command in which they were forgotten."""
     end: int = 0
 
     @property
@@ -79,22 +79,22 @@ class Control:
         for record in records:
             self.end = record.offset + 1
             try:
-                order = _ORDER.validate_json(record.value or b"")
+                command = _COMMAND.validate_json(record.value or b"")
             except ValidationError:
                 _log.warning("Ignored the unreadable control record at offset %d", record.offset)
                 continue
-            if isinstance(order, Charter):
-                self.charter = self.charter or order
-            elif isinstance(order, Pin):
-                self.pinned = order.version
-            elif isinstance(order, Retune):
-                self.retunes.append(order)
-            elif isinstance(order, Forget):
-                self.forgotten += (int(user, 16) for user in order.users)
+            if isinstance(command, ServiceMetadata):
+                self.metadata = self.metadata or command
+            elif isinstance(command, Pin):
+                self.pinned = command.version
+            elif isinstance(command, Retune):
+                self.retunes.append(command)
+            elif isinstance(command, Forget):
+                self.forgotten += (int(user, 16) for user in command.users)
             else:
-                self.rewinds.append(order)
+                self.rewinds.append(command)
                 for retune in self.retunes:  # what is learned again gets the latest settings
-                    retune.after = min(retune.after, order.to - 1)
+                    retune.after = min(retune.after, command.to - 1)
 
     def tuning_after(self, clock: int) -> tuple[dict[str, Any], int | None]:
         """The settings for what is due next, and the time after which they change.
@@ -103,7 +103,7 @@ class Control:
         >>> control.tuning_after(9), control.tuning_after(10)
         (({}, 10), ({'a': 1}, None))
         """
-        first = self.charter.tuning if self.charter else {}
+        first = self.metadata.tuning if self.metadata else {}
         past = [first, *(retune.tuning for retune in self.retunes if retune.after <= clock)]
         return past[-1], min((r.after for r in self.retunes if r.after > clock), default=None)
 
@@ -155,13 +155,15 @@ def read_control(cluster: Cluster) -> Control:
     return control
 
 
-def send_order(kafka: KafkaSettings, order: Order) -> None:
+def send_command(kafka: KafkaSettings, command: Command) -> None:
     """Returns once Kafka has the record."""
     topic, partition = control_partition(kafka)
     producer = open_producer(kafka)
     try:
-        value = order.model_dump_json().encode()
-        producer.send(topic, value, order.type.encode(), partition=partition).get(TIMEOUT_MS / 1000)
+        value = command.model_dump_json().encode()
+        producer.send(topic, value, command.type.encode(), partition=partition).get(
+            TIMEOUT_MS / 1000
+        )
     finally:
         producer.close(timeout=1)
 
@@ -169,4 +171,4 @@ def send_order(kafka: KafkaSettings, order: Order) -> None:
 def request_pin(kafka: KafkaSettings, version: int | None) -> None:
     """Ask the publisher to keep a version in service, or with None, to stop doing so."""
     with explained(kafka):
-        send_order(kafka, Pin(version=version))
+        send_command(kafka, Pin(version=version))

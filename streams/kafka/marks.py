@@ -11,13 +11,13 @@ MARK_KEY = b"\0bidloop"
 _LATEST_TIME = 2**62
 
 
-class Tick(BaseModel):
+class Watermark(BaseModel):
     """No later record of this partition was received at or before `until`."""
 
     type: Literal["tick"] = "tick"
     until: int = Field(ge=-_LATEST_TIME, lt=_LATEST_TIME)
     last: bool = False
-    """No more ticks follow, so the input may count as idle again once plain events flow."""
+    """No more watermarks follow, so the input may count as idle again once plain events flow."""
 
 
 class BadRow(BaseModel):
@@ -30,16 +30,16 @@ class BadRow(BaseModel):
     problem: str = Field(max_length=4096)
 
 
-_MARK: TypeAdapter[Tick | BadRow] = TypeAdapter(
-    Annotated[Tick | BadRow, Field(discriminator="type")]
+_MARK: TypeAdapter[Watermark | BadRow] = TypeAdapter(
+    Annotated[Watermark | BadRow, Field(discriminator="type")]
 )
 
 
-def parse_mark(value: bytes | None) -> Tick | BadRow | None:
+def parse_mark(value: bytes | None) -> Watermark | BadRow | None:
     """None if it is neither.
 
     >>> parse_mark(b'{"type": "tick", "until": 5}')
-    Tick(type='tick', until=5, last=False)
+    Watermark(type='tick', until=5, last=False)
     """
     try:
         return _MARK.validate_json(value or b"")

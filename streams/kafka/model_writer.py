@@ -80,7 +80,11 @@ class ModelWriter:
         return max([0, *known.manifests, *known.unreadable, *known.service.served]) + 1
 
     def publish(
-        self, version: Version, *, cut: tuple[int, int] | None = None, trial: Canary | None = None
+        self,
+        version: Version,
+        *,
+        snapshot: tuple[int, int] | None = None,
+        trial: Canary | None = None,
     ) -> None:
         """Write a version, put it in service unless another is pinned, and remove old ones.
 
@@ -98,7 +102,7 @@ class ModelWriter:
             with self._step():
                 if not (written and self.catalog.is_whole(number)):
                     self._write_version(version)
-                service = service.model_copy(update={"last_cut": cut} if cut else {})
+                service = service.model_copy(update={"last_cut": snapshot} if snapshot else {})
                 # A repeat after a crash must not bring back a version that was rolled back.
                 if service.pinned is None and is_newest and number >= service.rolled_back_below:
                     self._release(number, service, trial)

@@ -1,4 +1,4 @@
-"""Sending logs to Kafka in order of arrival, with ticks, so that no event comes late."""
+"""Sending logs to Kafka in order of arrival, with watermarks, so that no event comes late."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from streams.decoding.packing import send_packed
 from streams.examples import NEVER
 from streams.frames import Logs, LogSlice, Rejection
 from streams.kafka.activity_topic import send_activity
-from streams.kafka.marks import MARK_KEY, BadRow, Tick
+from streams.kafka.marks import MARK_KEY, BadRow, Watermark
 from streams.kafka.outbox import Outbox
 from streams.kafka.partitioning import partition_of
 from streams.kafka.reports import ReplayReport, read_report, send_report
@@ -74,14 +74,14 @@ def replay(
                 is_first, reached = reached is None, stretch.until
                 with outbox.transaction():
                     if is_first and reached is not None:  # or its events would pass for live ones
-                        _send_ticks(outbox, sources, kafka, Tick(until=NEVER))
+                        _send_watermarks(outbox, sources, kafka, Watermark(until=NEVER))
                     _send_events(outbox, sources, kafka, frames, depersonalise, packed)
                     if labels and reached is not None:
                         due = (labels.due <= reached) & (since is None or labels.due > since)
                         send_activity(outbox, kafka, labels[due])
                     _send_bad_rows(outbox, kafka, rejections)
                     if reached is not None:
-                        _send_ticks(outbox, sources, kafka, Tick(until=reached))
+                        _send_watermarks(outbox, sources, kafka, Watermark(until=reached))
                 for kind, frame in frames.items():
                     result.sent[kind] += len(frame)
                 result.bad_rows += len(rejections)
@@ -90,7 +90,7 @@ def replay(
                 time.sleep(max(0, started + sum(result.sent.values()) / rate - time.monotonic()))
         if reached is not None:
             with outbox.transaction():
-                _send_ticks(outbox, sources, kafka, Tick(until=reached, last=True))
+                _send_watermarks(outbox, sources, kafka, Watermark(until=reached, last=True))
     return result
 
 
@@ -158,9 +158,11 @@ def _send_bad_rows(outbox: Outbox, kafka: KafkaSettings, rejections: Sequence[Re
         outbox.send(kafka.keyed_topic(row.kind), mark.model_dump_json().encode(), MARK_KEY)
 
 
-def _send_ticks(outbox: Outbox, sources: Sources, kafka: KafkaSettings, tick: Tick) -> None:
-    value = tick.model_dump_json().encode()
+def _send_watermarks(
+    outbox: Outbox, sources: Sources, kafka: KafkaSettings, set_watermark: Watermark
+) -> None:
+    value = set_watermark.model_dump_json().encode()
     for kind in sources.kinds():
         for partition in range(kafka.partitions):
             outbox.send(kafka.keyed_topic(kind), value, MARK_KEY, partition=partition)
-    send_report(outbox, kafka, ReplayReport(until=tick.until))
+    send_report(outbox, kafka, ReplayReport(until=set_watermark.until))

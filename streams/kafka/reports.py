@@ -49,7 +49,7 @@ class JoinerReport(Report):
     clock: int | None = None
     watermarks: dict[str, int | None] = {}
     skew: int | None = None
-    """How far arrival times run ahead of the wall clock. Null while they come with ticks."""
+    """How far arrival times run ahead of the wall clock. Null while they come with watermarks."""
 
 
 class ProfilerReport(Report):
@@ -90,7 +90,7 @@ class PublisherReport(Report):
     pinned: int | None = None
     held_in_a_row: int = 0
     last_cut: tuple[int, int] | None = None
-    """The generation and time of the last cut that it has decided on."""
+    """The generation and time of the last snapshot that it has decided on."""
     canary: dict[str, Any] | None = None
     """The version on trial, with its share and how it stands."""
     problems: list[str] = []

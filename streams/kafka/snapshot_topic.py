@@ -1,4 +1,4 @@
-"""How a cut travels from the learner to the publisher: in chunks, within one transaction."""
+"""How a snapshot travels from the learner to the publisher: in chunks, within one transaction."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,14 +7,14 @@ from bidloop_contract.limits import RECORD_BYTES
 from streams.kafka.outbox import Outbox
 
 
-class CutName(NamedTuple):
-    """Of two cuts, the one with the greater name is the newer."""
+class SnapshotName(NamedTuple):
+    """Of two snapshots, the one with the greater name is the newer."""
 
     generation: int
     time: int
 
 
-def send_cut(outbox: Outbox, topic: str, name: CutName, data: bytes) -> None:
+def send_snapshot(outbox: Outbox, topic: str, name: SnapshotName, data: bytes) -> None:
     starts = range(0, len(data), RECORD_BYTES)
     with outbox.transaction():
         for index, start in enumerate(starts):
@@ -22,10 +22,10 @@ def send_cut(outbox: Outbox, topic: str, name: CutName, data: bytes) -> None:
             outbox.send(topic, data[start : start + RECORD_BYTES], key)
 
 
-class CutAssembler:
-    """Keeps the newest whole cut, and the chunks of the one that is arriving."""
+class SnapshotAssembler:
+    """Keeps the newest whole snapshot, and the chunks of the one that is arriving."""
 
-    def __init__(self, newer_than: CutName | None) -> None:
+    def __init__(self, newer_than: SnapshotName | None) -> None:
         self.newest = newer_than
         self.waiting: bytes | None = None
         self._chunks: list[bytes] = []
@@ -33,16 +33,16 @@ class CutAssembler:
     def take(self, records: Iterable[Any]) -> None:
         for record in records:
             generation, time, index, count = map(int, record.key.split(b"/"))
-            if index != len(self._chunks):  # retention has taken the first chunks of a cut
+            if index != len(self._chunks):  # retention has taken the first chunks of a snapshot
                 self._chunks = []
             if index == len(self._chunks):
                 self._chunks.append(record.value)
             if len(self._chunks) == count:
-                name = CutName(generation, time)
+                name = SnapshotName(generation, time)
                 if self.newest is None or name > self.newest:
                     self.newest, self.waiting = name, b"".join(self._chunks)
                 self._chunks = []
 
     @property
-    def between_cuts(self) -> bool:
+    def between_snapshots(self) -> bool:
         return not self._chunks

@@ -10,7 +10,7 @@ from agents.plan import Plan
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import HOUR
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
-from streams.examples import Examples, Parcel
+from streams.examples import ExampleBatch, Examples
 from tests.support.stages import drive
 from tests.support.timeline import ORIGIN
 from tests.support.traffic import SLOW, Traffic
@@ -152,7 +152,9 @@ def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
     assert any(alarm["believed"] for alarm in alarms)
     assert parts.learner.summary()["outages"] == alarms
     assert parts.learner.weights_sha256() == whole.learner.weights_sha256()
-    assert [cut.to_bytes() for cut in parts.cuts] == [cut.to_bytes() for cut in whole.cuts]
+    assert [snapshot.to_bytes() for snapshot in parts.snapshots] == [
+        snapshot.to_bytes() for snapshot in whole.snapshots
+    ]
 
 
 def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
@@ -164,10 +166,10 @@ def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
     row = Examples(**{name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in blank.items()})
     row.due[:] = guarded.clock + 1  # the learner's grid moves on only with events
     learner.repartition(1)
-    learner.push(Parcel(0, 0, guarded.clock + HOUR, row))
+    learner.push(ExampleBatch(0, 0, guarded.clock + HOUR, row))
     list(learner.advance())
     assert [alarm["believed"] for alarm in learner.summary()["outages"]] == [True]
-    before, after = (each.funnel.snapshot().heads["p_click"].bias for each in (guarded, learner))
+    before, after = (each.funnel.teacher().heads["p_click"].bias for each in (guarded, learner))
     assert after < before - 0.1
 
 

@@ -117,14 +117,16 @@ def test_a_silence_that_lasts_is_believed_in_the_end():
 
 @pytest.mark.slow
 def test_drift_in_one_campaign_brings_a_cut_forward():
-    def early_cuts(market):
-        cuts = market.learn(publish=PublishSettings(every="8h")).run.cuts
-        return [(cut.time - ORIGIN) // HOUR for cut in cuts if cut.cause == "drift"]
+    def early_snapshots(market):
+        snapshots = market.learn(publish=PublishSettings(every="8h")).run.snapshots
+        return [
+            (snapshot.time - ORIGIN) // HOUR for snapshot in snapshots if snapshot.cause == "drift"
+        ]
 
     market = Market()
-    assert [hour for hour in early_cuts(market) if hour >= 8] == []
+    assert [hour for hour in early_snapshots(market) if hour >= 8] == []
     market.rate[(market.campaign == 2) & (market.time > 18 * HOUR)] = 0.7
-    assert min(hour for hour in early_cuts(market) if hour >= 8) in (18, 19)
+    assert min(hour for hour in early_snapshots(market) if hour >= 8) in (18, 19)
 
 
 def test_a_new_campaign_starts_from_its_advertiser():

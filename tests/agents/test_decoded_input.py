@@ -13,7 +13,7 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.schemas import Conversion, Impression
 from streams.decoding import codec
 from streams.decoding.packing import packed
-from streams.examples import Fact
+from streams.examples import RowType
 from tests.support.logs import micros, read, sources_of
 from tests.support.timeline import NAMES, at, click, impression, join
 
@@ -74,7 +74,7 @@ def test_the_joiner_adds_up_only_the_orders_in_one_currency():
         for minute, order in enumerate(frame.to_dicts(), 1)
     ]
     examples, counts = join(at("0s", impression("a")), at("9s", click("a")), *orders, until="9d")
-    settled = examples[examples.fact == Fact.BUCKET]
+    settled = examples[examples.row_type == RowType.BUCKET]
     assert (counts["conversion"]["used"], settled.first_value[-1], settled.revenue[-1]) == (
         2,
         1000,

@@ -11,7 +11,7 @@ from agents.joiner.encoding import encode
 from agents.joiner.stage import Joiner
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
-from streams.examples import NOT_CONVERTED, Examples, Fact
+from streams.examples import NOT_CONVERTED, Examples, RowType
 from streams.kafka.partitioning import partition_of_hashes
 from tests.support.reference_join import ReferenceJoin
 from tests.support.timeline import (
@@ -22,7 +22,7 @@ from tests.support.timeline import (
     impression,
     plan_of,
     push,
-    tick,
+    set_watermark,
 )
 
 IDS = list("abcdefg")
@@ -64,47 +64,47 @@ def keys_of(ids):
 
 def readable(examples):
     ids = dict(zip(keys_of(IDS).tolist(), IDS, strict=True))
-    for i, (due, fact) in enumerate(zip(examples.due.tolist(), examples.fact, strict=True)):
+    for i, (due, row_type) in enumerate(zip(examples.due.tolist(), examples.row_type, strict=True)):
         bucket, outcome = int(examples.bucket[i]), int(examples.converted_in[i])
         amounts = [
             None if math.isnan(amount) else amount
             for amount in (float(examples.first_value[i]), float(examples.revenue[i]))
         ]
         said = {
-            Fact.CLICK_LABEL: [int(examples.clicked[i])],
-            Fact.CONVERSION: [bucket],
-            Fact.BUCKET: [bucket, None if outcome == NOT_CONVERTED else outcome, *amounts],
+            RowType.CLICK_LABEL: [int(examples.clicked[i])],
+            RowType.CONVERSION: [bucket],
+            RowType.BUCKET: [bucket, None if outcome == NOT_CONVERTED else outcome, *amounts],
         }
-        yield due, Fact(fact).name, ids[int(examples.key[i])], *said.get(fact, [])
+        yield due, RowType(row_type).name, ids[int(examples.key[i])], *said.get(row_type, [])
 
 
 def in_pieces(plan, events, folder, rng):
     """Push each input in its own random batches, with restarts and crashes between them."""
     logs = {kind: [event for event in events if event["kind"] == kind] for kind in Kind}
-    committed, parcels = dict.fromkeys(Kind, 0), []
+    committed, batches = dict.fromkeys(Kind, 0), []
     with Store(folder) as store:
         joiner = Joiner(plan.joining, store)
         while behind := [kind for kind in Kind if committed[kind] < len(logs[kind])]:
             kind, count = rng.choice(behind), rng.choice([1, 3, 12])
             push(joiner, logs[kind][committed[kind] :][:count])
-            parcel = joiner.advance()
+            batch = joiner.advance()
             if crashed := rng.random() < 0.1:
                 store._staged.clear()
             else:
                 store.commit()
                 committed[kind] += count
-                parcels.append(parcel)
+                batches.append(batch)
             if crashed or rng.random() < 0.2:
                 joiner = Joiner(plan.joining, store)
-        tick(joiner, END)
-        return [*parcels, joiner.advance()], joiner.counts
+        set_watermark(joiner, END)
+        return [*batches, joiner.advance()], joiner.counts
 
 
 def at_once(plan, events, folder, until=END):
     with Store(folder) as store:
         joiner = Joiner(plan.joining, store)
         push(joiner, events)
-        tick(joiner, until)
+        set_watermark(joiner, until)
         examples = joiner.advance().examples
         store.commit()
         return examples, joiner.counts
@@ -116,8 +116,8 @@ def test_the_joiner_agrees_with_the_reference_under_any_batching_and_disorder(se
     rng = random.Random(seed)
     plan, events = random_plan(rng), random_log(rng, disorder=rng.choice([0, 2, 25]))
     expected = ReferenceJoin(events, plan.join, END)
-    parcels, counts = in_pieces(plan, events, tmp_path / "pieces", rng)
-    parts = [parcel.examples for parcel in parcels]
+    batches, counts = in_pieces(plan, events, tmp_path / "pieces", rng)
+    parts = [batch.examples for batch in batches]
 
     assert Counter(readable(Examples.concat(parts))) == Counter(expected.facts)
     for kind, entry in counts.to_json().items():
@@ -127,9 +127,9 @@ def test_the_joiner_agrees_with_the_reference_under_any_batching_and_disorder(se
             assert count == expected.fates[kind, fate], (kind, fate)
         assert entry["read"] == sum(event["kind"] == kind for event in events)
     assert as_rows(parts) == as_rows([at_once(plan, events, tmp_path / "once")[0]])
-    numbers = [parcel.first for parcel in parcels]
+    numbers = [batch.first for batch in batches]
     assert numbers == [sum(map(len, parts[:i])) for i in range(len(parts))]
-    assert all((parcel.examples.due <= parcel.clock).all() for parcel in parcels)
+    assert all((batch.examples.due <= batch.clock).all() for batch in batches)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -146,7 +146,7 @@ def test_partitions_that_adopt_one_joiners_state_go_on_as_it_would_have(seed, tm
             store.commit()
             joiner = Joiner(plan.joining, store, partition)
             push(joiner, [e for e in events if e["received"] > 70 and home[e["id"]] == partition])
-            tick(joiner, END)
+            set_watermark(joiner, END)
             parts.append(joiner.advance().examples)
             counts.append(joiner.counts)
     assert as_rows([Examples.concat(parts).sorted()]) == as_rows([whole])

@@ -9,7 +9,7 @@ from agents.joiner.stage import Joiner
 from bidloop_contract.durations import format_duration
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
-from streams.examples import Fact
+from streams.examples import RowType
 from streams.hashing import murmur3
 from tests.support.timeline import (
     ORIGIN,
@@ -22,14 +22,14 @@ from tests.support.timeline import (
     moment,
     plan_of,
     push,
-    tick,
+    set_watermark,
 )
 
 CLICKED = at("0s", impression("a")), at("20s", click("a"))
 
 
 def buckets(examples):
-    rows, edges = examples[examples.fact == Fact.BUCKET], plan_of().join.edges
+    rows, edges = examples[examples.row_type == RowType.BUCKET], plan_of().join.edges
     return {
         format_duration(edges[bucket]): int(outcome == bucket)
         for bucket, outcome in zip(rows.bucket, rows.converted_in, strict=True)
@@ -38,7 +38,7 @@ def buckets(examples):
 
 
 def click_labels(examples):
-    rows = examples[examples.fact == Fact.CLICK_LABEL]
+    rows = examples[examples.row_type == RowType.CLICK_LABEL]
     return [
         (format_duration(due - ORIGIN), y) for due, y in zip(rows.due, rows.clicked, strict=True)
     ]
@@ -51,7 +51,7 @@ def fates(counts):
 
 def settled(examples):
     """The first order's value and the net revenue, as the last bucket gives them."""
-    closed = examples[examples.fact == Fact.BUCKET]
+    closed = examples[examples.row_type == RowType.BUCKET]
     return [float(closed.first_value[-1]), float(closed.revenue[-1])]
 
 
@@ -239,7 +239,7 @@ def test_nothing_is_left_on_disk_once_every_window_has_closed(tmp_path):
         joiner = Joiner(plan_of().joining, store)
         push(joiner, [*CLICKED, at("1h", conversion("a"))])
         for until in ("0s", "2h", "9d"):
-            tick(joiner, moment(until))
+            set_watermark(joiner, moment(until))
             joiner.advance()
             store.commit()
         assert [key for key, _ in store.scan(b"")] == [b"joiner/progress"]

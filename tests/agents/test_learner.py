@@ -7,14 +7,14 @@ import polars as pl
 import pytest
 
 from agents.learner.merge import GapError
-from agents.learner.snapshots import Cut
+from agents.learner.snapshots import Snapshot
 from agents.learner.stage import Learner
 from bidloop.simulator import START, WORLDS, Outage, simulate
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from online_models.teacher import HEADS
-from streams.examples import Parcel
+from streams.examples import ExampleBatch
 from tests.support.stages import drive, read_logs, variant
 
 WORLD = replace(
@@ -57,7 +57,9 @@ def test_batches_partitions_and_restarts_change_nothing(logs, whole, partitions,
     assert run.learner.weights_sha256() == whole.learner.weights_sha256()
     assert run.counts == whole.counts
     assert run.predictions.tobytes() == whole.predictions.tobytes()
-    assert [cut.to_bytes() for cut in run.cuts] == [cut.to_bytes() for cut in whole.cuts]
+    assert [snapshot.to_bytes() for snapshot in run.snapshots] == [
+        snapshot.to_bytes() for snapshot in whole.snapshots
+    ]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_other_models_are_as_repeatable(config, whole, tables):
 def test_publishing_does_not_touch_the_weights(config, whole):
     silent = drive(*read_logs(variant(config, '[publish]\nevery = "never"')))
     assert silent.learner.weights_sha256() == whole.learner.weights_sha256()
-    assert not silent.cuts
+    assert not silent.snapshots
 
 
 @pytest.mark.slow
@@ -93,15 +95,20 @@ def test_deleting_the_future_changes_no_earlier_prediction(logs, whole, hours):
 
 
 def test_a_cut_holds_the_past_and_its_gate_the_next_quarter(whole):
-    scheduled = [cut for cut in whole.cuts if cut.cause == "schedule"]
-    assert [cut.time for cut in scheduled] == list(range(START + 2 * HOUR, START + DAY, 2 * HOUR))
-    for cut in whole.cuts:
-        assert max(cut.traffic.due.max(), cut.clicks.due.max(), cut.buckets.due.max()) <= cut.time
+    scheduled = [snapshot for snapshot in whole.snapshots if snapshot.cause == "schedule"]
+    assert [snapshot.time for snapshot in scheduled] == list(
+        range(START + 2 * HOUR, START + DAY, 2 * HOUR)
+    )
+    for snapshot in whole.snapshots:
         assert (
-            cut.time
-            < cut.gate_clicks.due.min()
-            <= cut.gate_clicks.due.max()
-            <= cut.time + HOUR // 2
+            max(snapshot.traffic.due.max(), snapshot.clicks.due.max(), snapshot.buckets.due.max())
+            <= snapshot.time
+        )
+        assert (
+            snapshot.time
+            < snapshot.gate_clicks.due.min()
+            <= snapshot.gate_clicks.due.max()
+            <= snapshot.time + HOUR // 2
         )
 
 
@@ -113,11 +120,11 @@ def test_a_snapshot_scores_as_the_online_models_do(logs):
     fresh = last.with_columns(id=pl.col("id") + "'", received=end + DAY)
     plan = replace(plan, features=plan.features.model_copy(update={"forget_after": None}))
     run = drive(plan, frames | {Kind.IMPRESSION: pl.concat([frames[Kind.IMPRESSION], fresh])})
-    cut = Cut.from_bytes(run.learner.final_cut().to_bytes())
-    traffic = cut.traffic[cut.traffic.due == end + DAY]
+    snapshot = Snapshot.from_bytes(run.learner.final_snapshot().to_bytes())
+    traffic = snapshot.traffic[snapshot.traffic.due == end + DAY]
     assert len(traffic) == len(fresh)
     for column, head in enumerate(HEADS):
-        scores = cut.snapshot.heads[head].score(cut.snapshot.rows_of(traffic.slots))
+        scores = snapshot.teacher.heads[head].score(snapshot.teacher.rows_of(traffic.slots))
         np.testing.assert_allclose(scores, traffic.scores[:, column], atol=2e-5)
 
 
@@ -141,7 +148,7 @@ def test_a_skipped_range_teaches_nothing(logs):
 
 def test_a_gap_in_a_joiners_rows_stops_the_learner(logs):
     with pytest.raises(GapError, match="joiner 1 continues at its row 5"):
-        Learner(logs[0], 2).push(Parcel(1, 5, 0, logs[0].joining.no_examples))
+        Learner(logs[0], 2).push(ExampleBatch(1, 5, 0, logs[0].joining.no_examples))
 
 
 def test_a_stock_models_pickle_is_read_only_from_the_workers_own_directory(config):

@@ -15,10 +15,10 @@ from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.store import Store
 from online_models import KalmanLR
 from online_models.settings import ModelSettings
-from streams.examples import Fact
+from streams.examples import RowType
 from streams.hashing import murmur3
 from tests.support.stages import drive
-from tests.support.timeline import ORIGIN, tick
+from tests.support.timeline import ORIGIN, set_watermark
 
 BEFORE = FeatureNames(("os", "site"), ("floor",), ("tags",))
 AFTER = FeatureNames(("city", "site"), ("age", "floor"), ("tags",))
@@ -65,13 +65,13 @@ def test_open_windows_are_read_under_other_features(tmp_path):
         joiner = Joiner(plan_of(BEFORE).joining, store)
         for kind, frame in frames.items():
             joiner.push(kind, frame)
-        tick(joiner, ORIGIN + 50 * SECOND)  # half are in the windows, and half still wait
+        set_watermark(joiner, ORIGIN + 50 * SECOND)  # half are in the windows, and half still wait
         joiner.advance()
         store.commit()
         joiner = Joiner(plan_of(AFTER).joining, store)
-        tick(joiner, ORIGIN + DAY)
+        set_watermark(joiner, ORIGIN + DAY)
         rows = joiner.advance().examples
-    features, shown = rows[rows.fact == Fact.CLICK_LABEL].features, frames[Kind.IMPRESSION]
+    features, shown = rows[rows.row_type == RowType.CLICK_LABEL].features, frames[Kind.IMPRESSION]
     assert features["hash"]["site"].tolist() == murmur3(shown["features.site"].to_list()).tolist()
     assert features["number"]["floor"].tolist() == shown["features.floor"].to_list()
     assert (features["hash"]["tags"][:, :2] == murmur3(["x", "y"])).all()

@@ -11,14 +11,14 @@ from bidloop_contract.arrays import pack, unpack
 from bidloop_contract.errors import InputError
 from online_models.distillation.settings import NetSettings
 from online_models.teacher import HEADS
-from tests.support.cuts import Toy, spoiled
+from tests.support.snapshots import Toy, spoiled
 
 
 def test_a_version_is_what_a_bidder_accepts_and_scores_as_the_decision_does():
     toy = Toy(triple=0.5)
     publisher = Publisher(toy.plan)
     publisher.next_version = 7
-    decision = publisher.consider(toy.cut())
+    decision = publisher.consider(toy.snapshot())
     decision.version.verify_checksum()
     manifest = decision.version.manifest
     assert (manifest.version, manifest.horizon, publisher.next_version) == (7, "7d", 8)
@@ -37,9 +37,9 @@ def test_a_restart_between_cuts_changes_no_version():
     toy = Toy(triple=0.5, dropout=0.1)
     steady, restarted = Publisher(toy.plan), Publisher(toy.plan)
     for _ in range(3):
-        cut = toy.cut(2000)
+        snapshot = toy.snapshot(2000)
         restarted = Publisher.from_bytes(toy.plan, restarted.to_bytes())
-        assert restarted.consider(cut).version == steady.consider(cut).version is not None
+        assert restarted.consider(snapshot).version == steady.consider(snapshot).version is not None
     assert (
         Publisher.from_bytes(toy.plan, steady.to_bytes()).contributions() == steady.contributions()
     )
@@ -48,9 +48,9 @@ def test_a_restart_between_cuts_changes_no_version():
 def test_the_net_starts_afresh_when_its_shape_is_changed():
     toy = Toy()
     publisher = Publisher(toy.plan)
-    publisher.consider(toy.cut(1000))
+    publisher.consider(toy.snapshot(1000))
     plan = replace(toy.plan, net=NetSettings(hidden=(16,), embedding=3))
-    decision = Publisher.from_bytes(plan, publisher.to_bytes()).consider(toy.cut(1000))
+    decision = Publisher.from_bytes(plan, publisher.to_bytes()).consider(toy.snapshot(1000))
     assert decision.record["version"] == 2
 
 
@@ -72,33 +72,37 @@ def test_state_of_another_format_is_refused():
 def test_a_bad_candidate_is_held_with_its_reason_and_the_next_sound_one_passes(change, reason):
     toy = Toy()
     publisher = Publisher(toy.plan)
-    publisher.consider(toy.cut(1000))
-    held = publisher.consider(spoiled(toy.cut(1000), "p_click", change))
+    publisher.consider(toy.snapshot(1000))
+    held = publisher.consider(spoiled(toy.snapshot(1000), "p_click", change))
     assert (held.version, held.record["version"], held.record["published"]) == (None, None, False)
     assert reason in held.record["reason"]
     json.dumps(held.record, allow_nan=False)
-    assert publisher.consider(toy.cut(1000)).record["version"] == 2
+    assert publisher.consider(toy.snapshot(1000)).record["version"] == 2
 
 
 @pytest.mark.slow
 def test_a_net_that_was_fed_false_labels_is_held_and_then_recovers():
     toy = Toy(sample=4000)
     publisher = Publisher(toy.plan)
-    publisher.consider(toy.cut())
-    cut = toy.cut()
-    inverted = replace(cut.clicks, label=1 - cut.clicks.label)
-    assert publisher.consider(replace(cut, clicks=inverted)).version is None
-    later = [publisher.consider(toy.cut()) for _ in range(publishing.HOLDS_BEFORE_RESTART)]
-    ratio = later[-1].score(toy.slots)[:, 0].mean() / toy.cut(20_000).clicks.label.mean()
+    publisher.consider(toy.snapshot())
+    snapshot = toy.snapshot()
+    inverted = replace(snapshot.clicks, label=1 - snapshot.clicks.label)
+    assert publisher.consider(replace(snapshot, clicks=inverted)).version is None
+    later = [publisher.consider(toy.snapshot()) for _ in range(publishing.HOLDS_BEFORE_RESTART)]
+    ratio = later[-1].score(toy.slots)[:, 0].mean() / toy.snapshot(20_000).clicks.label.mean()
     assert ratio == pytest.approx(1, abs=0.15)
 
 
 def test_after_a_rollback_the_gate_compares_with_the_version_that_bidders_hold():
     toy = Toy()
-    bad = Publisher(toy.plan).consider(spoiled(toy.cut(1000), "p_click", lambda w: -3 * w)).version
+    bad = (
+        Publisher(toy.plan)
+        .consider(spoiled(toy.snapshot(1000), "p_click", lambda w: -3 * w))
+        .version
+    )
     publisher = Publisher(toy.plan)
     publisher.serve(bad)
-    figures = publisher.consider(toy.cut(1000)).record["heads"]["p_click"]
+    figures = publisher.consider(toy.snapshot(1000)).record["heads"]["p_click"]
     assert figures["log_loss_in_service"] > 1.1 * figures["log_loss"]
 
 
@@ -106,28 +110,28 @@ def test_a_head_is_published_only_once_labels_have_taught_it():
     toy = Toy()
     publisher = Publisher(toy.plan)
     for rows in (0, 40):
-        assert "too few labels" in publisher.consider(toy.cut(rows, 0)).record["reason"]
+        assert "too few labels" in publisher.consider(toy.snapshot(rows, 0)).record["reason"]
     assert publisher.contributions() == []
-    outputs = [publisher.consider(toy.cut(40, 0)).version.manifest.outputs for _ in range(2)]
+    outputs = [publisher.consider(toy.snapshot(40, 0)).version.manifest.outputs for _ in range(2)]
     assert outputs == [["p_click", "expected_value"], [*HEADS, "expected_value"]]
 
 
 def test_the_end_of_a_tiny_log_still_gives_a_version():
     toy = Toy()
-    assert Publisher(toy.plan).consider(toy.cut(1, 0, cause="end")).record["version"] == 1
+    assert Publisher(toy.plan).consider(toy.snapshot(1, 0, cause="end")).record["version"] == 1
 
 
 def test_a_model_too_large_for_its_format_is_held(monkeypatch):
     monkeypatch.setattr(publishing, "MAX_MODEL_BYTES", 1000)
     toy = Toy()
-    assert "the limit is 1,000" in Publisher(toy.plan).consider(toy.cut(500)).record["reason"]
+    assert "the limit is 1,000" in Publisher(toy.plan).consider(toy.snapshot(500)).record["reason"]
 
 
 def test_the_field_that_matters_most_leads_the_contributions():
     toy = Toy()
     toy.teacher.heads["value"].weights[toy.teacher.slots == toy.slots[0, 2]] += 2
     publisher = Publisher(toy.plan)
-    publisher.consider(toy.cut(1000))
+    publisher.consider(toy.snapshot(1000))
     first, *others = [row for row in publisher.contributions() if row["head"] == "value"]
     assert (first["field"], first["mean_abs"]) == ("b", pytest.approx(1, abs=0.25))
     assert len(others) == len(toy.plan.layout.fields) - 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bidloop.bidder import AdIndex, Model
-from tests.support.cuts import CAMPAIGNS, Toy
+from tests.support.snapshots import CAMPAIGNS, Toy
 from tests.support.versions import trained_version
 
 AD_COUNT = 1500

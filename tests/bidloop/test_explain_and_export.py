@@ -15,7 +15,7 @@ from bidloop.cli import cli
 from bidloop_contract.errors import InputError
 from bidloop_contract.models.manifest import Version
 from streams.kafka.model_writer import ModelWriter
-from tests.support.cuts import Toy
+from tests.support.snapshots import Toy
 from tests.support.versions import ModelTopic
 
 ROW = {
@@ -34,7 +34,7 @@ def backtest(tmp_path_factory):
     folder, toy = tmp_path_factory.mktemp("backtest"), Toy(triple=0.7)
     publisher = Publisher(toy.plan)
     for number in (1, 2):
-        publisher.consider(toy.cut()).version.write(folder / "models" / str(number))
+        publisher.consider(toy.snapshot()).version.write(folder / "models" / str(number))
     return folder
 
 

@@ -86,14 +86,16 @@ def test_a_bidder_that_is_a_lag_behind_has_the_backtests_features_and_scores(log
 
 def test_features_depend_neither_on_batches_nor_on_what_comes_later(logs, tmp_path, monkeypatch):
     whole = enriched(logs, tmp_path)
-    cut = START + DAY
+    snapshot = START + DAY
     for name in ("impressions.csv", "clicks.csv", "conversions.csv"):
         rows = pl.read_csv(logs.with_name(name), infer_schema=False)
-        rows.filter(pl.col("received").cast(int) <= cut // 1000).write_csv(tmp_path / name)
+        rows.filter(pl.col("received").cast(int) <= snapshot // 1000).write_csv(tmp_path / name)
     monkeypatch.setattr(timeline, "SLICE_ROWS", 500)
     monkeypatch.setattr(enrichment, "_ROWS_AT_ONCE", 170)
     early = enriched(type(logs)(shutil.copy(logs, tmp_path)), tmp_path)
-    assert 1000 < len(early) < len(whole) and early.equals(whole.filter(pl.col("received") <= cut))
+    assert 1000 < len(early) < len(whole) and early.equals(
+        whole.filter(pl.col("received") <= snapshot)
+    )
 
 
 def test_a_throwaway_key_changes_no_result_and_no_file_holds_a_user(logs, tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_warm_service_serves_profiles_and_audiences_through_a_sharded_server(
         loop.start()
         loop.wait_until(lambda status: status["version"])
         assert_profiles_are_those_of_the_logs(loop)
-        loop.tick(START + 2 * DAY + 10**10)
+        loop.set_watermark(START + 2 * DAY + 10**10)
         loop.wait_until()
 
         loop.command("audiences", "keen", "--rule", "clicks_7d > 3", "--publish")
@@ -221,7 +221,7 @@ def test_a_forgotten_user_leaves_quiet_checkpoints_and_the_disk_of_a_former_owne
         loop.start("--role", "joiner")
         former = loop.start("--role", "profiler", disk=tmp_path / "former")
         loop.replay(until=START + DAY // 2)
-        loop.tick(START + DAY // 2)  # so that no clock moves on
+        loop.set_watermark(START + DAY // 2)  # so that no clock moves on
         loop.wait_until(
             lambda status: not any(p["lag"] or not p["clock"] for p in status["parts"][:2]),
             caught_up=False,

@@ -120,7 +120,7 @@ def test_impressions_from_the_future_cost_no_click_and_are_read_again_alike(loop
     shutil.rmtree(loop.config.state.dir)
     worker = loop.start(*roles)
     loop.wait_until(has_read(impression=20 + 2 * count), caught_up=False)
-    loop.tick(end := round((time.time() + 600) * 1e6))
+    loop.set_watermark(end := round((time.time() + 600) * 1e6))
     before = loop.wait_until(lambda status: status["clock"] == format_time(end))
     worker.kill()
     shutil.rmtree(loop.config.state.dir)

@@ -11,7 +11,7 @@ from agents.runtime.monitoring.metrics import METRICS
 from bidloop.simulator import START
 from bidloop_contract.durations import DAY, HOUR, format_time
 from bidloop_contract.kafka.cluster import Cluster, client_options
-from state.migrations.examples import read_parcel
+from state.migrations.examples import read_example_batch
 from tests.support.kafka import wait_for
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
@@ -36,7 +36,7 @@ def learned_without(loop, start, end):
     learner = Learner(loop.config.plan(), loop.kafka.partitions)
     learner.skip(start, end)
     for record in loop.read("examples"):
-        learner.push(read_parcel(record.value))
+        learner.push(read_example_batch(record.value))
     list(learner.advance())
     return learner.weights_sha256()
 
@@ -215,7 +215,7 @@ def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_al
         worker = loop.start()
         worker.wait_until_it_says("The learner is at work")
         loop.replay()
-        loop.tick(START + 5 * DAY + len(loop.workers))
+        loop.set_watermark(START + 5 * DAY + len(loop.workers))
         status = loop.wait_until()
         worker.kill()
 
@@ -223,7 +223,7 @@ def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_al
             (retune,) = read_control(cluster).retunes
         learner = Learner(old_plan, loop.kafka.partitions)
         for record in loop.read("examples"):
-            learner.push(read_parcel(record.value))
+            learner.push(read_example_batch(record.value))
         unchanged = Learner.from_bytes(old_plan, learner.to_bytes())
         list(learner.advance(START + DAY))
         learner = Learner.from_bytes(loop.config.plan(), learner.to_bytes())

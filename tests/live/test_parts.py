@@ -26,7 +26,7 @@ from state.checkpoints import Checkpoint
 from streams.frames import LogSlice
 from streams.kafka.partitioning import partition_of
 from streams.kafka.replay import stretches
-from streams.kafka.snapshot_topic import CutAssembler, CutName
+from streams.kafka.snapshot_topic import SnapshotAssembler, SnapshotName
 from tests.support.needs import need
 
 
@@ -45,11 +45,11 @@ def test_a_stretch_holds_exactly_the_events_between_two_ticks(times, read_size, 
         )
         for at in range(0, len(times), read_size)
     ]
-    sent, tick = [], -2
+    sent, set_watermark = [], -2
     for stretch in stretches(logs, size):
         received = stretch.frames[Kind.CLICK]["received"].to_list()
-        assert received == [time for time in times if tick < time <= stretch.until]
-        sent, tick = sent + received, stretch.until
+        assert received == [time for time in times if set_watermark < time <= stretch.until]
+        sent, set_watermark = sent + received, stretch.until
     assert sent == times
 
 
@@ -65,7 +65,7 @@ def test_only_the_newest_whole_cut_waits_for_the_publisher():
     def chunks(*keys):
         return [SimpleNamespace(key=key.encode(), value=key.encode()) for key in keys]
 
-    assembler = CutAssembler(newer_than=CutName(0, 10))
+    assembler = SnapshotAssembler(newer_than=SnapshotName(0, 10))
     assembler.take(chunks("0/20/1/2", "0/10/0/1"))  # a cut without its start, and a repeat
     assert assembler.waiting is None
     assembler.take(chunks("0/30/0/1", "1/30/0/2", "1/30/1/2", "1/40/0/2"))

@@ -7,12 +7,12 @@ import pytest
 
 from agents.learner import agent as learning
 from agents.learner.stage import Learner
-from agents.runtime import lookout
+from agents.runtime import lookout, task_manager
 from agents.runtime import task_manager as role
 from agents.runtime.fetches import Slice
 from agents.runtime.service import join_service
-from agents.runtime.task_manager import Duty, Role
-from streams.examples import Examples, Parcel
+from agents.runtime.task_manager import Role, TaskManager
+from streams.examples import ExampleBatch, Examples
 from streams.kafka.reports import LearnerReport
 from tests.support.kafka import wait_for
 from tests.support.live import SHORT_WINDOWS, Loop
@@ -24,14 +24,14 @@ pytestmark = [pytest.mark.kafka, pytest.mark.slow]
 def learners(broker, tmp_path, monkeypatch):
     """Two workers' learner roles, to which the test assigns partitions."""
     monkeypatch.setattr(lookout, "_LOOK_S", 0)
-    monkeypatch.setattr(role, "_REPORT_S", 0)
+    monkeypatch.setattr(task_manager, "_REPORT_S", 0)
     config = Loop(broker, tmp_path, SHORT_WINDOWS, kafka={"partitions": 1}).config
     service = join_service(config.plan(), config, config.kafka, config.state, accept_loss=False)
     topics = {config.kafka.topic(name): 1 for name in ("examples", "control")}
-    duty = Duty("learner", topics, learning.LearnerDesk, LearnerReport)
+    role = Role("learner", topics, learning.LearnerTask, LearnerReport)
     with (
-        closing(Role(service, duty, tmp_path / "first")) as first,
-        closing(Role(service, duty, tmp_path / "second")) as second,
+        closing(TaskManager(service, role, tmp_path / "first")) as first,
+        closing(TaskManager(service, role, tmp_path / "second")) as second,
     ):
         yield first, second, [(topic, 0) for topic in topics]
 
@@ -66,8 +66,8 @@ def test_a_busy_learner_reports_without_hashing_and_one_at_rest_hashes_once(lear
     monkeypatch.setattr(learning, "_AT_REST_S", 1000)
     wait_for(lambda: worker.wanted(set(partitions), 1), "the desk to open")
     for at in range(20):
-        parcel = Parcel(0, 0, at, Examples.none(layout.record, layout.exact))
-        worker.step({partitions[0]: Slice(at, at + 1, [SimpleNamespace(value=parcel.to_bytes())])})
+        batch = ExampleBatch(0, 0, at, Examples.none(layout.record, layout.exact))
+        worker.step({partitions[0]: Slice(at, at + 1, [SimpleNamespace(value=batch.to_bytes())])})
     assert hashed[1:] == [0] and worker.reports[0].clock == 19
     assert worker.reports[0].weights_are_older
 

@@ -21,7 +21,7 @@ from bidloop_contract.durations import DAY
 from bidloop_contract.kafka.topics import ensure_topics
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE
 from bidloop_contract.store import Store
-from streams.examples import Fact
+from streams.examples import RowType
 from streams.hashing import keys_of, murmur3
 from tests.support.history import KEY
 from tests.support.kafka import Broker, wait_for
@@ -136,9 +136,9 @@ def test_stored_windows_and_weights_are_found_under_the_names_of_their_features(
     with Store(tmp_path / "joiner") as store:
         joiner = Joiner(plan.joining, store)
         for kind in plan.kinds:
-            joiner.tick(kind, START + 30 * DAY)
+            joiner.set_watermark(kind, START + 30 * DAY)
         rows = joiner.advance().examples
-    closed = rows[(rows.fact == Fact.BUCKET) & (rows.bucket == len(plan.join.edges) - 1)]
+    closed = rows[(rows.row_type == RowType.BUCKET) & (rows.bucket == len(plan.join.edges) - 1)]
     summary = json.loads((FIXTURE / "backtest" / "summary.json").read_text())
     assert len(closed) == summary["events"]["click"]["used"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from bidloop_contract.errors import InputError
 from state.checkpoints import Checkpoints, DamagedCheckpointError
-from state.header import Stamp
+from state.header import StateHeader
 from state.worker_folders import claim_slot
 from tests.support.kafka import free_port
 
@@ -177,7 +177,7 @@ def test_workers_on_one_disk_get_a_folder_each_and_a_restart_gets_its_own_back(t
     ],
 )
 def test_state_with_another_stamp_is_refused(change, words):
-    stamp = Stamp(service="aa", fingerprint={"join.grace": "1h"})
+    stamp = StateHeader(service="aa", fingerprint={"join.grace": "1h"})
     stamp.check(stamp.model_dump(), "here")
     with pytest.raises(InputError, match=words):
         stamp.check(stamp.model_dump() | change, "here")

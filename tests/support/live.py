@@ -20,7 +20,7 @@ from bidloop.config import load_config
 from bidloop.status import read_status
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Cluster, open_producer
-from streams.kafka.marks import MARK_KEY, Tick
+from streams.kafka.marks import MARK_KEY, Watermark
 from tests.support.kafka import wait_for
 
 BIDLOOP = [sys.executable, "-m", "bidloop"]
@@ -182,8 +182,8 @@ class Loop:
         producer.close()
         return places
 
-    def tick(self, until):
-        value = Tick(until=until).model_dump_json().encode()
+    def set_watermark(self, until):
+        value = Watermark(until=until).model_dump_json().encode()
         for kind in self.config.kinds():
             self.send(f"{kind}s", [(MARK_KEY, value, n) for n in range(self.kafka.partitions)])
 

@@ -50,11 +50,11 @@ class Run:
     learner: Learner
     counts: Counts = field(default_factory=Counts)
     predictions: list = field(default_factory=list)
-    cuts: list = field(default_factory=list)
+    snapshots: list = field(default_factory=list)
 
 
 def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepare=None):
-    """Each joiner moves at its own pace, and parcels are split and sent twice."""
+    """Each joiner moves at its own pace, and batches are split and sent twice."""
     rng = np.random.default_rng(seed)
     first = min(frame["received"].min() for frame in frames.values())
     last = max(frame["received"].max() for frame in frames.values())
@@ -79,9 +79,9 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
                 due = pl.col("received").is_between(times[batch], times[batch + 1], closed="right")
                 for kind, frame in share.items():
                     joiner.push(kind, frame.filter(due))
-                    joiner.tick(kind, times[batch + 1])
-                for parcel in joiner.advance().split(5000) * 2:
-                    run.learner.push(parcel)
+                    joiner.set_watermark(kind, times[batch + 1])
+                for piece in joiner.advance().split(5000) * 2:
+                    run.learner.push(piece)
             _learn(run)
             if rng.random() < restarts:
                 run.learner = Learner.from_bytes(plan, run.learner.to_bytes(), own=True)
@@ -95,7 +95,7 @@ def _look_ahead(plan, frames, last):
         joiner = Joiner(plan.joining, store)
         for kind, frame in frames.items():
             joiner.push(kind, frame)
-            joiner.tick(kind, last)
+            joiner.set_watermark(kind, last)
         return converters_of([joiner.advance()])
 
 
@@ -103,5 +103,5 @@ def _learn(run):
     for step in run.learner.advance():
         if step.work:
             run.predictions.append(step.work.scored.entries)
-        if step.cut:
-            run.cuts.append(step.cut)
+        if step.snapshot:
+            run.snapshots.append(step.snapshot)

@@ -50,9 +50,9 @@ def push(joiner, events):
             joiner.push(kind, pl.DataFrame(rows, schema=SCHEMA))
 
 
-def tick(joiner, until):
+def set_watermark(joiner, until):
     for kind in joiner.watermarks:
-        joiner.tick(kind, until)
+        joiner.set_watermark(kind, until)
 
 
 def join(*events, until, **settings):
@@ -60,7 +60,7 @@ def join(*events, until, **settings):
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
         joiner = Joiner(plan_of(**settings).joining, store, keep_ids=True)
         push(joiner, events)
-        tick(joiner, moment(until))
+        set_watermark(joiner, moment(until))
         return joiner.advance().examples, joiner.counts.to_json()
 
 

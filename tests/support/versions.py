@@ -53,10 +53,10 @@ def make_version(number=1, categorical=CATEGORICAL, numeric=NUMERIC, timed=True,
 def trained_version():
     """A version from the publisher itself."""
     from agents.publisher.stage import Publisher
-    from tests.support.cuts import Toy
+    from tests.support.snapshots import Toy
 
     toy = Toy()
-    return Publisher(toy.plan).consider(toy.cut()).version
+    return Publisher(toy.plan).consider(toy.snapshot()).version
 
 
 def altered(version, /, **changes):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from time import monotonic
 
 from agents.joiner.live.intake import Intake
-from agents.joiner.live.journal import Move
+from agents.joiner.live.journal import IdleAdvance
 from agents.runtime.fetches import Slices
 from agents.runtime.service import Service
 from bidloop_contract.durations import SECOND
@@ -16,7 +16,7 @@ _SLOW_ANSWER = 2 * SECOND
 
 
 class Idleness:
-    """An input is idle once it has been read to its very end for `idle`, and has no ticks."""
+    """An input is idle once it has been read to its very end for `idle`, and has no watermarks."""
 
     def __init__(self, service: Service, cluster: Cluster, intakes: Iterable[Intake]) -> None:
         self._service, self._cluster, self._intakes = service, cluster, list(intakes)
@@ -32,7 +32,7 @@ class Idleness:
 
     def moves(
         self, slices: Slices, offsets: Mapping[Partition, int], watermarks: Mapping[Kind, int]
-    ) -> list[Move]:
+    ) -> list[IdleAdvance]:
         for intake in self._intakes:
             piece = slices.get(intake.partition)
             if intake.state.ticked or (piece and (piece.records or piece.lag != 0)):
@@ -54,7 +54,9 @@ class Idleness:
             self._heard_at = dict.fromkeys(self._heard_at, monotonic())
             return []
         return [
-            Move(kind=intake.kind, topic=intake.topic, offset=offset, until=reach[intake.kind])
+            IdleAdvance(
+                kind=intake.kind, topic=intake.topic, offset=offset, until=reach[intake.kind]
+            )
             for intake in quiet
             if intake.kind in reach
             and (offset := offsets[intake.partition]) == ends[intake.partition]

@@ -16,7 +16,7 @@ from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import homes_of
 from streams.frames import Reason, Rejection
-from streams.kafka.marks import MARK_KEY, BadRow, Tick, parse_mark
+from streams.kafka.marks import MARK_KEY, BadRow, Watermark, parse_mark
 from streams.kafka.reports import now
 
 _RECENT_EVENTS = 2000
@@ -31,7 +31,7 @@ class InputState(BaseModel):
     reorder: int | None = None
     """The setting in force, once it has been changed."""
     newest: int | None = None
-    """The latest arrival among the events that came without ticks."""
+    """The latest arrival among the events that came without watermarks."""
     skew: int = 0
     """That arrival less its record's time."""
     recent: float = 0
@@ -58,21 +58,21 @@ class Intake:
         self._decoder = Decoder(service.sources, kind)
 
     def take(self, records: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
-        """Push events and ticks in their order. Returns what was rejected, with its offset.
+        """Push events and watermarks in their order. Returns what was rejected, with its offset.
 
         Records below the offset `sent` are being read again.
         """
-        events, rejected, ticks = [], [], []
+        events, rejected, watermarks = [], [], []
         for record in records:
             mark = parse_mark(record.value) if record.key == MARK_KEY else None
             if mark is None:  # one that only looks like a mark is the decoder's to reject
                 events.append(record)
-            elif isinstance(mark, Tick):
-                ticks.append((record.offset, mark.until))
+            elif isinstance(mark, Watermark):
+                watermarks.append((record.offset, mark.until))
                 self.state.ticked, self.state.newest = not mark.last, None
             else:
                 rejected.append((record.offset, self._rejection_of(mark)))
-        rejected += self._take_events(events, ticks, sent)
+        rejected += self._take_events(events, watermarks, sent)
         rejected.sort(key=lambda pair: pair[0])
         for _, rejection in rejected:
             self._joiner.reject(self.kind, rejection.reason, 1)
@@ -92,23 +92,23 @@ class Intake:
             )
 
     def _take_events(
-        self, records: Sequence[Any], ticks: list[tuple[int, int]], sent: int
+        self, records: Sequence[Any], watermarks: list[tuple[int, int]], sent: int
     ) -> list[tuple[int, Rejection]]:
-        """Decoding has a fixed cost, so the events between all `ticks` are decoded together."""
+        """Decoding has a fixed cost, so all events are decoded together."""
         if not records:
-            for _, until in ticks:
-                self._joiner.tick(self.kind, until)
+            for _, until in watermarks:
+                self._joiner.set_watermark(self.kind, until)
             return []
         offsets = np.array([record.offset for record in records])
         times = np.array([record.timestamp or 0 for record in records]).clip(0) * 1000
         values = [record.value for record in records]
         frame, rejections = self._decoder.decode(values, offsets, times, self._source)
         frame, strays = self._without_strays(frame)
-        # Events that come with ticks are a log's, whose times hold as they do in a backtest.
-        live_from = offsets[-1] + 1 if self.state.ticked else ticks[-1][0] if ticks else 0
+        # Events that come with watermarks are a log's, whose times hold as they do in a backtest.
+        live_from = offsets[-1] + 1 if self.state.ticked else watermarks[-1][0] if watermarks else 0
         frame = self.ceiling.apply(frame, max(sent, live_from))
         positions = frame["position"].to_numpy()
-        among = [(int(positions.searchsorted(offset)), until) for offset, until in ticks]
+        among = [(int(positions.searchsorted(offset)), until) for offset, until in watermarks]
         since = among[-1][0] if among else 0
         if since < len(frame) and not self.state.ticked:
             arrivals = frame["received"].to_numpy()

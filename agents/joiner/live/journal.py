@@ -1,4 +1,4 @@
-"""A joiner's journal: how far its output has gone, and each move that no input explains.
+"""A joiner's journal: how far its output has gone, and each advance that no input explains.
 
 An entry is written in the same transaction as the output that it describes. Whoever reads the
 inputs again, from any earlier state, makes the same moves and sends nothing twice.
@@ -15,7 +15,7 @@ from streams.examples import NEVER
 _log = logging.getLogger(__name__)
 
 
-class Move(BaseModel):
+class IdleAdvance(BaseModel):
     """Just before the record at `offset`, an idle input was taken to have reached `until`, or
     the setting `reorder` changed."""
 
@@ -46,7 +46,7 @@ class Sent(BaseModel):
 
 class Entry(BaseModel):
     sent: Sent
-    moves: list[Move] = []
+    moves: list[IdleAdvance] = []
     restamps: list[Restamp] = []
 
 

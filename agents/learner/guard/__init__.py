@@ -16,7 +16,7 @@ from agents.learner.guard.roster import Roster
 from agents.learner.guard.rulings import Rulings
 from agents.learner.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Windows
 from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE
-from agents.learner.prediction_log import Ledger
+from agents.learner.prediction_log import PredictionLog
 from agents.learner.snapshot_schedule import on_grid
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
@@ -24,7 +24,7 @@ from bidloop_contract.durations import MINUTE, SECOND
 from bidloop_contract.events.kinds import Kind
 from online_models.funnel import Funnel
 from online_models.teacher import HEADS
-from streams.examples import NEVER, Examples, Fact
+from streams.examples import NEVER, Examples, RowType
 from streams.hashing import mix
 
 MAX_HELD = 250_000
@@ -52,23 +52,23 @@ class Guard:
         self._accidents = np.empty(0, ACCIDENT)
         self._first = self._closed = self._opened = NEVER
 
-    def screen(self, rows: Examples, table_rows: Array, ledger: Ledger) -> Array:
+    def screen(self, rows: Examples, table_rows: Array, predictions: PredictionLog) -> Array:
         """Which rows may be learned now. The others are held or skipped."""
         if self._opened < rows.due[0]:
             self._open_cell(on_grid(int(rows.due[0]), self._cell))
         roster = self._roster
         roster.enrol(rows, table_rows)
-        labels = (rows.fact == Fact.CLICK_LABEL) | is_late_click(rows, self._plan)
+        labels = (rows.row_type == RowType.CLICK_LABEL) | is_late_click(rows, self._plan)
         if self._plan.model.delay == "buckets":
-            labels |= (rows.fact == Fact.BUCKET) | (rows.fact == Fact.CONVERSION)
+            labels |= (rows.row_type == RowType.BUCKET) | (rows.row_type == RowType.CONVERSION)
         at = np.flatnonzero(labels)
         heard, verdicts = self._hear(rows, table_rows, at), np.empty(len(at), np.int8)
-        self._recall(heard, rows, at, ledger)
+        self._recall(heard, rows, at, predictions)
         screening.listen(
             roster.watches, roster.pools, self._accidents, self._windows, heard, verdicts
         )
         if len(held := at[verdicts == HOLD]):
-            converts = rows.fact[held] == Fact.BUCKET
+            converts = rows.row_type[held] == RowType.BUCKET
             self._hold(CLICKS, rows[held[~converts]])
             self._hold(CONVERSIONS, rows[held[converts]])
         allowed = np.ones(len(rows), np.bool_)
@@ -156,22 +156,22 @@ class Guard:
             watched["flow"][~alarmed & (kinds != kind), 0] *= max(1 - share, 0)
 
     def _hear(self, rows: Examples, table_rows: Array, at: Array) -> Heard:
-        due, fact = rows.due[at], rows.fact[at]
-        happened, arrivals = due.copy(), np.flatnonzero(fact == Fact.CONVERSION)
+        due, row_type = rows.due[at], rows.row_type[at]
+        happened, arrivals = due.copy(), np.flatnonzero(row_type == RowType.CONVERSION)
         happened[arrivals] -= (rows.lag[at[arrivals]].clip(0, 1e9) * SECOND).astype(np.int64)
         chances = np.full((2, len(at)), np.nan)
         owners = self._roster.owners(table_rows, rows.due).take(at, axis=0)
         known = rows.opened[at], rows.bucket[at], rows.clicked[at], rows.converted_in[at], happened
-        return Heard(due, fact, *known, chances[0], chances[1], owners)
+        return Heard(due, row_type, *known, chances[0], chances[1], owners)
 
-    def _recall(self, heard: Heard, rows: Examples, at: Array, ledger: Ledger) -> None:
+    def _recall(self, heard: Heard, rows: Examples, at: Array, predictions: PredictionLog) -> None:
         """Fill in the predictions that were made in an earlier step."""
         earlier = -(-heard.opened // self.step) * self.step < heard.due
-        shown = np.flatnonzero(earlier & (heard.fact == Fact.CLICK_LABEL))
-        heard.chance[shown] = ledger.of_impressions(rows, at[shown])["predictions"][:, 0]
-        closing = np.flatnonzero(earlier & (heard.fact == Fact.BUCKET))
+        shown = np.flatnonzero(earlier & (heard.row_type == RowType.CLICK_LABEL))
+        heard.chance[shown] = predictions.of_impressions(rows, at[shown])["predictions"][:, 0]
+        closing = np.flatnonzero(earlier & (heard.row_type == RowType.BUCKET))
         if len(closing):
-            chances = -np.expm1(-ledger.of_clicks(rows, at[closing])["hazards"])
+            chances = -np.expm1(-predictions.of_clicks(rows, at[closing])["hazards"])
             bucket, chances = heard.bucket[closing], np.pad(chances, ((0, 0), (0, 1)))
             heard.chance[closing] = np.where(bucket == 0, chances[:, 0], np.nan)
             heard.chance_next[closing] = chances[np.arange(len(closing)), bucket + 1]

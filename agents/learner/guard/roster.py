@@ -9,7 +9,7 @@ from agents.learner.guard.rulings import ADVERTISER, PUBLISHER
 from agents.learner.guard.watches import EVERYONE, OPEN, WATCH
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
-from streams.examples import Examples, Fact
+from streams.examples import Examples, RowType
 
 _ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("since", "i8")])
 _INHERITED = "limits", "heard", "first_heard"
@@ -53,7 +53,9 @@ class Roster:
 
     def enrol(self, rows: Examples, table_rows: Array) -> None:
         """Give a watch to each value that is clicked for the first time."""
-        clicks = np.flatnonzero((rows.fact == Fact.CLICK) | (rows.fact == Fact.LONE_CLICK))
+        clicks = np.flatnonzero(
+            (rows.row_type == RowType.CLICK) | (rows.row_type == RowType.LONE_CLICK)
+        )
         values = table_rows[clicks][:, list(self._columns.values())].ravel()
         fresh = np.flatnonzero((values > 0) & (self._owners_of(values) == EVERYONE))
         if len(fresh):

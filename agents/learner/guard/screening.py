@@ -7,7 +7,7 @@ import numpy as np
 from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE, OPEN, flow_until, observe
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import HOUR
-from streams.examples import Fact
+from streams.examples import RowType
 from streams.kernels import kernel, step
 
 LEARN, HOLD, SKIP = range(3)
@@ -21,7 +21,7 @@ class Heard(NamedTuple):
     """Rows as the guard sees them. Each array has an item per row."""
 
     due: Array
-    fact: Array
+    row_type: Array
     opened: Array
     bucket: Array
     clicked: Array
@@ -54,8 +54,10 @@ def listen(
     slow for later buckets, so their predictions enter `pools`, which drain as conversions fall due.
     """
     for i in range(len(rows.due)):
-        fact, bucket, due = rows.fact[i], rows.bucket[i], rows.due[i]
-        feed = CONVERSIONS if fact == Fact.BUCKET or fact == Fact.CONVERSION else CLICKS
+        row_type, bucket, due = rows.row_type[i], rows.bucket[i], rows.due[i]
+        feed = (
+            CONVERSIONS if row_type == RowType.BUCKET or row_type == RowType.CONVERSION else CLICKS
+        )
         sound = feed == CLICKS or _of_click(watches, accidents, windows, rows, i) == LEARN
         # What an alarm already explains is kept from the other watches.
         alarmed = -1
@@ -68,17 +70,21 @@ def listen(
             if column and owner == EVERYONE:
                 continue
             watch = watches[owner, feed]
-            if fact == Fact.BUCKET and rows.converted_in[i] > bucket and rows.chance_next[i] > 0:
+            if (
+                row_type == RowType.BUCKET
+                and rows.converted_in[i] > bucket
+                and rows.chance_next[i] > 0
+            ):
                 for speed in range(len(_SPANS)):
                     pools[owner, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
                     pools[owner, bucket + 1, _ALL, speed] += rows.chance_next[i]
             if alarmed >= 0 and owner != alarmed:
                 continue
             flow_until(watch, due)
-            if fact == Fact.CLICK:
+            if row_type == RowType.CLICK:
                 watch.late += 1
                 watch.stale += rows.opened[i] < watch.stale_before
-            elif fact == Fact.CONVERSION:
+            elif row_type == RowType.CONVERSION:
                 watch.stale += rows.happened[i] < watch.stale_before
                 if windows.trusted[bucket]:
                     overdue = watch.backlog >= 1 or due - rows.happened[i] > HOUR
@@ -119,9 +125,9 @@ def drain(watches: Array, pools: Array, windows: Windows, since: int, until: int
 
 @step
 def _verdict(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
-    if rows.fact[i] == Fact.CONVERSION:
+    if rows.row_type[i] == RowType.CONVERSION:
         return LEARN
-    if rows.fact[i] != Fact.BUCKET:
+    if rows.row_type[i] != RowType.BUCKET:
         return _of_click(watches, accidents, windows, rows, i)
     began = rows.opened[i] + windows.starts[rows.bucket[i]]
     own = _of_span(watches, accidents, rows.owners[i], CONVERSIONS, began, rows.due[i])

@@ -7,7 +7,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from agents.runtime.monitoring.feeds import feed_problems
-from agents.runtime.task_manager import Role
+from agents.runtime.task_manager import TaskManager
 from bidloop_contract.durations import SECOND
 from state.migrations import upgrade_outage
 from streams.kafka.reports import JoinerReport, LearnerReport, PublisherReport, Report
@@ -38,35 +38,35 @@ _Sample = tuple[str, dict[str, str], float | None]
 
 
 class RoleMetrics(Collector):
-    def __init__(self, roles: Sequence[Role]) -> None:
-        self._roles = roles
+    def __init__(self, managers: Sequence[TaskManager]) -> None:
+        self._roles = managers
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for role in self._roles:
-            for name, labels, value in _samples(role):
+        for manager in self._roles:
+            for name, labels, value in _samples(manager):
                 if value is not None:
                     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                     family = families.setdefault(name, kind(f"bidloop_{name}", METRICS[name]))
-                    labels = {"prefix": role.service.kafka.prefix, **labels}
+                    labels = {"prefix": manager.service.kafka.prefix, **labels}
                     family.add_sample(f"bidloop_{name}", labels, value)
         return families.values()
 
 
-def _samples(role: Role) -> Iterator[_Sample]:
-    named = {"role": role.duty.name}
-    yield "ready", named, role.trouble is None
-    for (topic, number), lag in role.lags.items():
+def _samples(manager: TaskManager) -> Iterator[_Sample]:
+    named = {"role": manager.role.name}
+    yield "ready", named, manager.trouble is None
+    for (topic, number), lag in manager.lags.items():
         yield "lag_records", named | {"topic": topic, "partition": str(number)}, lag
-    service = role.service
+    service = manager.service
     for feed, cause, _ in feed_problems(
-        role.reports.values(),
+        manager.reports.values(),
         service.kafka.prefix,
         service.plan.join.goal,
         attributes=service.attributes,
     ):
         yield "feed_problem", {"kind": feed, "cause": cause}, 1
-    for unit, report in role.reports.items():
+    for unit, report in manager.reports.items():
         yield from _of_any(report, named | {"partition": str(unit)})
         if isinstance(report, JoinerReport):
             yield from _of_joiner(report, str(unit))
@@ -77,7 +77,7 @@ def _samples(role: Role) -> Iterator[_Sample]:
             yield "model_trained_until_seconds", {}, _seconds(report.trained_until)
             yield "model_pinned", {}, report.pinned is not None
             yield "model_held_in_a_row", {}, report.held_in_a_row
-            yield "publish_every_seconds", {}, _seconds(role.service.plan.publish.every)
+            yield "publish_every_seconds", {}, _seconds(manager.service.plan.publish.every)
 
 
 def _of_any(report: Report, labels: dict[str, str]) -> Iterator[_Sample]:

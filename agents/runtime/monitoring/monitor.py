@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client import generate_latest as render
 
 from agents.runtime.monitoring.metrics import RoleMetrics
-from agents.runtime.task_manager import Role
+from agents.runtime.task_manager import TaskManager
 from bidloop_contract.errors import InputError
 
 _USUAL_PORTS = range(9464, 9496)
@@ -24,11 +24,11 @@ _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def serve_monitor(roles: Sequence[Role], host: str, port: int | None) -> Iterator[None]:
+def serve_monitor(managers: Sequence[TaskManager], host: str, port: int | None) -> Iterator[None]:
     """Without a port, the first free one from 9464, so that workers can share a machine."""
     # No access log, since a line for each probe would bury the rest.
     runner = web.AppRunner(
-        _application(roles), access_log=None, keepalive_timeout=_IDLE_S, shutdown_timeout=1
+        _application(managers), access_log=None, keepalive_timeout=_IDLE_S, shutdown_timeout=1
     )
     ports = _USUAL_PORTS if port is None else [port]
     with _listen(host, ports) as listener, _in_own_thread(runner, listener):
@@ -37,19 +37,19 @@ def serve_monitor(roles: Sequence[Role], host: str, port: int | None) -> Iterato
         yield
 
 
-def _application(roles: Sequence[Role]) -> web.Application:
+def _application(managers: Sequence[TaskManager]) -> web.Application:
     registry = CollectorRegistry()
-    registry.register(RoleMetrics(roles))
+    registry.register(RoleMetrics(managers))
     ProcessCollector(registry=registry)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=render(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def health(_: web.Request) -> web.Response:
-        return _verdict({r: "is stuck" for r in roles if monotonic() - r.stirred_at > _STUCK_S})
+        return _verdict({r: "is stuck" for r in managers if monotonic() - r.stirred_at > _STUCK_S})
 
     async def readiness(_: web.Request) -> web.Response:
-        return _verdict({role: trouble for role in roles if (trouble := role.trouble)})
+        return _verdict({manager: trouble for manager in managers if (trouble := manager.trouble)})
 
     async def hint(_: web.Request) -> web.Response:
         return web.Response(status=404, text="Try /metrics, /healthz or /readyz.\n")
@@ -60,8 +60,8 @@ def _application(roles: Sequence[Role]) -> web.Application:
     return app
 
 
-def _verdict(failing: dict[Role, str]) -> web.Response:
-    text = "".join(f"The {role.duty.name} {fault}.\n" for role, fault in failing.items())
+def _verdict(failing: dict[TaskManager, str]) -> web.Response:
+    text = "".join(f"The {manager.role.name} {fault}.\n" for manager, fault in failing.items())
     return web.Response(status=503 if failing else 200, text=text or "ok\n")
 
 

@@ -160,11 +160,11 @@ def _run(
     ):
         joiner = Joiner(plan.joining, store)
         for piece in logs:
-            parcel = joiner.take(piece)
+            batch = joiner.take(piece)
             store.commit()
             for trial in trials:
-                rows = _without(parcel.examples, trial.without)
-                trial.learner.push(replace(parcel, examples=rows))
+                rows = _without(batch.examples, trial.without)
+                trial.learner.push(replace(batch, examples=rows))
                 for work in _works(trial.learner):
                     trial.note(work)
             progress(min(max(piece.progress, trials[0].scored / most), 1))

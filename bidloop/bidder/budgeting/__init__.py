@@ -1,1 +1,1 @@
-"""What to bid, by which route, and how fast a budget is spent."""
+"""How fast a budget is spent, and what is set aside for bids whose notices have not come."""

@@ -16,7 +16,7 @@ from bidloop.bidder.budgeting.notices import Notices
 from bidloop.bidder.budgeting.records import Record, Viewers, key_of, pack, unpack
 from bidloop.bidder.decisions import Decision
 from bidloop.bidder.ledgers.base import Account, Fate, FleetLedger, StoredBid, View
-from bidloop.bidder.pricing.shader_feedback import Lesson, Lessons
+from bidloop.bidder.pricing.shader_feedback import Feedback, ShaderFeedback
 from bidloop.bidder.pricing.supply_paths import Shading
 from bidloop.bidder.selection.creatives import Evidence
 from bidloop_contract.openrtb.billing import NOTICE_S
@@ -28,7 +28,7 @@ _log = logging.getLogger("bidloop.bidder")
 
 @dataclass(slots=True)
 class _Hold:
-    lesson: Lesson
+    feedback: Feedback
     leases: Sequence[Lease]
     amount: float
     learning: bool
@@ -36,7 +36,7 @@ class _Hold:
 
     def release(self, fate: Fate, cost: float = 0.0) -> None:
         for lease in self.leases:
-            lease.release(self.amount, self.lesson.route, fate, cost, learning=self.learning)
+            lease.release(self.amount, self.feedback.route, fate, cost, learning=self.learning)
 
 
 class OpenBids:
@@ -52,7 +52,7 @@ class OpenBids:
         self.now = 0.0
         """The time of the latest request or sync, by which a notice's delay is measured."""
         self._holds: OrderedDict[bytes, _Hold] = OrderedDict()
-        self._lessons, self._viewers = Lessons(ledger, self.notices), Viewers()
+        self._feedback, self._viewers = ShaderFeedback(ledger, self.notices), Viewers()
         self._unplaced: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()
         self._unclaimed: OrderedDict[bytes, tuple[Record, float]] = OrderedDict()
         self._unanswered: set[bytes] = set()  # wins that the ledger may have taken after a timeout
@@ -79,10 +79,10 @@ class OpenBids:
         """Set the money and the view aside, or say why not."""
         key, route, now = key_of(decision.id), decision.route.key, decision.time
         record = pack(Record(decision, [(lease.key, lease.start) for lease in leases]))
-        lesson = Lesson(
+        feedback = Feedback(
             key, route, now, decision.wait_s, decision.bid, decision.context, shader, bool(cap)
         )
-        hold = _Hold(lesson, [], decision.cost(), decision.learning, record)
+        hold = _Hold(feedback, [], decision.cost(), decision.learning, record)
         for lease in leases:
             if not lease.take(hold.amount, route, now, learning=hold.learning):
                 hold.release(Fate.LOST)
@@ -98,7 +98,7 @@ class OpenBids:
             self._holds[key] = hold
         if earlier:
             earlier.release(Fate.LOST)
-        self._lessons.add(lesson)
+        self._feedback.add(feedback)
         return None
 
     def won(self, auction: str, price: float | None, minimum: float | None) -> Decision | None:
@@ -135,7 +135,7 @@ class OpenBids:
             if hold := self._end_hold(key):
                 record = unpack(auction, hold.record)
         if hold:
-            hold.lesson.shader = hold.lesson.shader if teaches else None
+            hold.feedback.shader = hold.feedback.shader if teaches else None
             self._settle(hold, Fate.LOST, 0.0, minimum)
         return record.decision if record else None
 
@@ -149,7 +149,7 @@ class OpenBids:
             self._catch_up()
             self._end_holds(now)
             self.notices.sync(now)
-            self._lessons.sync(now)
+            self._feedback.sync(now)
             self.evidence.sync(now)
 
     @contextmanager
@@ -209,8 +209,8 @@ class OpenBids:
 
     def _settle(self, hold: _Hold, fate: Fate, cost: float, minimum: float | None) -> None:
         hold.release(fate, cost)
-        hold.lesson.fate, hold.lesson.minimum = fate, minimum
-        self._lessons.teach(hold.lesson.queue, most=2)  # a backlog is left to `sync`
+        hold.feedback.fate, hold.feedback.minimum = fate, minimum
+        self._feedback.teach(hold.feedback.queue, most=2)  # a backlog is left to `sync`
 
     def _charge(self, record: Record, cost: float) -> None:
         """At once, so that a crash loses no charge."""
@@ -254,20 +254,20 @@ class OpenBids:
     def _end_holds(self, now: float) -> None:
         with self._lock:
             over = list(takewhile(partial(_is_over, now), self._holds.values()))
-        found = self.ledger.advance([hold.lesson.key for hold in over], Fate.OPEN)
+        found = self.ledger.advance([hold.feedback.key for hold in over], Fate.OPEN)
         for hold, stored in zip(over, found, strict=True):
-            if self._end_hold(hold.lesson.key):
-                hold.lesson.fate = fate = stored.fate if stored else Fate.OPEN
+            if self._end_hold(hold.feedback.key):
+                hold.feedback.fate = fate = stored.fate if stored else Fate.OPEN
                 hold.release(fate, hold.amount)
                 if fate < Fate.LOST:
-                    route = hold.lesson.route
+                    route = hold.feedback.route
                     amount = hold.amount * hold.leases[0].weight(route)
-                    self.notices.missed(route, amount, hold.lesson.at)
-                    self._lessons.note_silence(hold.lesson)
+                    self.notices.missed(route, amount, hold.feedback.at)
+                    self._feedback.note_silence(hold.feedback)
 
 
 def _is_over(now: float, hold: _Hold) -> bool:
-    return hold.lesson.at + hold.leases[0].hold_s <= now
+    return hold.feedback.at + hold.leases[0].hold_s <= now
 
 
 def _charged(win: Win, stored: Account) -> Account:

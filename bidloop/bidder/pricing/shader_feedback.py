@@ -25,7 +25,7 @@ Queue = tuple[str, int]
 
 
 @dataclass(slots=True)
-class Lesson:
+class Feedback:
     key: bytes
     route: str
     at: float
@@ -49,24 +49,24 @@ class Lesson:
         return now >= self.at + max(_PATIENCE * usual_s, self.wait_s)
 
 
-class Lessons:
+class ShaderFeedback:
     """Thread-safe, but `note_silence` and `sync` belong to one thread at a time."""
 
     def __init__(self, ledger: FleetLedger, notices: Notices) -> None:
         self._ledger, self._notices = ledger, notices
-        self._waiting: defaultdict[Queue, deque[Lesson]] = defaultdict(deque)
-        self._views: defaultdict[Queue, deque[Lesson]] = defaultdict(deque)
+        self._waiting: defaultdict[Queue, deque[Feedback]] = defaultdict(deque)
+        self._views: defaultdict[Queue, deque[Feedback]] = defaultdict(deque)
         self._lock = threading.Lock()
 
-    def add(self, lesson: Lesson) -> None:
+    def add(self, feedback: Feedback) -> None:
         with self._lock:
-            if len(waiting := self._waiting[lesson.queue]) < MAX_WAITING:
-                waiting.append(lesson)
+            if len(waiting := self._waiting[feedback.queue]) < MAX_WAITING:
+                waiting.append(feedback)
 
-    def note_silence(self, lesson: Lesson) -> None:
-        lesson.silent = True
-        if lesson.capped and len(views := self._views[lesson.queue]) < MAX_WAITING:
-            views.append(lesson)
+    def note_silence(self, feedback: Feedback) -> None:
+        feedback.silent = True
+        if feedback.capped and len(views := self._views[feedback.queue]) < MAX_WAITING:
+            views.append(feedback)
 
     def sync(self, now: float) -> None:
         """Give up the bids that are overdue, and teach what is known."""
@@ -75,21 +75,21 @@ class Lessons:
             feed = self._notices.feed(queue[0])
             with self._lock:
                 ready = list(takewhile(_readiness(feed, now), self._waiting[queue]))
-            overdue = [lesson for lesson in ready if lesson.fate is Fate.OPEN]
-            found = self._ledger.advance([lesson.key for lesson in overdue], Fate.OPEN)
-            for lesson, stored in zip(overdue, found, strict=True):
-                lesson.shader = lesson.shader if stored else None
-                lesson.fate = max(stored.fate, Fate.LAPSED) if stored else Fate.LAPSED
+            overdue = [feedback for feedback in ready if feedback.fate is Fate.OPEN]
+            found = self._ledger.advance([feedback.key for feedback in overdue], Fate.OPEN)
+            for feedback, stored in zip(overdue, found, strict=True):
+                feedback.shader = feedback.shader if stored else None
+                feedback.fate = max(stored.fate, Fate.LAPSED) if stored else Fate.LAPSED
             self.teach(queue)
 
     def teach(self, queue: Queue, most: int = MAX_WAITING) -> None:
         feed = self._notices.feed(queue[0])
-        for lesson in islice(iter(partial(self._next, queue), None), most):
-            if lesson.shader and not feed.spoils(lesson.at):
-                won = lesson.fate is Fate.WON
-                lesson.shader.learn(lesson.context, lesson.bid, won, lesson.minimum)
+        for feedback in islice(iter(partial(self._next, queue), None), most):
+            if feedback.shader and not feed.spoils(feedback.at):
+                won = feedback.fate is Fate.WON
+                feedback.shader.learn(feedback.context, feedback.bid, won, feedback.minimum)
 
-    def _next(self, queue: Queue) -> Lesson | None:
+    def _next(self, queue: Queue) -> Feedback | None:
         with self._lock:
             waiting = self._waiting[queue]
             return waiting.popleft() if waiting and waiting[0].fate is not Fate.OPEN else None
@@ -101,16 +101,16 @@ class Lessons:
             feed = self._notices.feed(route)
             usual_s = feed.usual_s
             while views and views[0].at <= feed.reached and views[0].is_overdue(usual_s, now):
-                if not feed.spoils((lesson := views.popleft()).at):
-                    lapsed.append(lesson.key)
+                if not feed.spoils((feedback := views.popleft()).at):
+                    lapsed.append(feedback.key)
         self._ledger.advance(lapsed, Fate.LAPSED)
 
 
-def _readiness(feed: Feed, now: float) -> Callable[[Lesson], bool]:
+def _readiness(feed: Feed, now: float) -> Callable[[Feedback], bool]:
     usual_s = feed.usual_s if feed.delays else math.inf
 
-    def is_ready(lesson: Lesson) -> bool:
-        is_over = lesson.is_overdue(usual_s, now) or feed.spoils(lesson.at)
-        return lesson.fate is not Fate.OPEN or (lesson.silent and is_over)
+    def is_ready(feedback: Feedback) -> bool:
+        is_over = feedback.is_overdue(usual_s, now) or feed.spoils(feedback.at)
+        return feedback.fate is not Fate.OPEN or (feedback.silent and is_over)
 
     return is_ready

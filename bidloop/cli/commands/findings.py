@@ -37,10 +37,10 @@ def command(config_path: Path, as_json: bool) -> None:
             Store(Path(scratch, "joiner"), journaled=False) as store,
             progress_bar("Joining") as progress,
         ):
-            for piece, parcel in join_logs(
+            for piece, batch in join_logs(
                 UserLogs(config, logs), Joiner(plan.joining, store), store
             ):
-                watcher.add(piece, parcel.examples)
+                watcher.add(piece, batch.examples)
                 progress(piece.progress)
     for warning in logs.warnings:
         warn(warning)

@@ -35,7 +35,7 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
     from bidloop_contract.kafka.cluster import Cluster, explained
     from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
     from streams.decoding.cells import read_id
-    from streams.kafka.control import Forget, read_control, send_order
+    from streams.kafka.control import Forget, read_control, send_command
 
     if config_path is None and users[0].endswith(".toml"):
         config_path, users = Path(users[0]), users[1:]
@@ -55,13 +55,13 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
 
     if not offline:
         with explained(config.kafka), Cluster(config.kafka) as cluster:
-            charter = read_control(cluster).charter
-            theirs = charter and charter.fingerprint.get("history.key")
+            metadata = read_control(cluster).metadata
+            theirs = metadata and metadata.fingerprint.get("history.key")
             if theirs and theirs != config.plan().fingerprint()["history.key"]:
                 raise InputError(f"The service has another {KEY_VARIABLE}. Nothing was done.")
             for start in range(0, len(forgotten), _USERS_TO_A_RECORD):
                 part = forgotten[start : start + _USERS_TO_A_RECORD]
-                send_order(config.kafka, Forget(users=[f"{user:016x}" for user in part]))
+                send_command(config.kafka, Forget(users=[f"{user:016x}" for user in part]))
     note_forgotten(folder, pseudonyms, forgotten)
     changed = remove_from_audiences(folder, set(forgotten))
     click.echo(f"Users forgotten: {len(forgotten):,}. Audiences changed: {len(changed):,}.")

@@ -25,7 +25,7 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
     from bidloop_contract.durations import format_time
     from bidloop_contract.errors import InputError
     from bidloop_contract.kafka.cluster import Cluster, explained
-    from streams.kafka.control import Rewind, read_control, send_order
+    from streams.kafka.control import Rewind, read_control, send_command
     from streams.kafka.reports import LearnerReport, read_report
 
     kafka = load_config(config_path).kafka
@@ -52,7 +52,7 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
             for clock, offsets in learner.rewind_points
             if all(offset >= start for offset, start in zip(offsets, starts, strict=True))
         ]
-        from_nothing = not any(starts) and control.charter and control.charter.backtest is None
+        from_nothing = not any(starts) and control.metadata and control.metadata.backtest is None
         if not from_nothing and not any(clock < to for clock in usable):
             earliest = (
                 f"Choose a time after {format_time(min(usable))}, or" if usable else "Instead,"
@@ -61,7 +61,7 @@ def command(config_path: Path, to: int, skip_until: int | None) -> None:
                 f"No checkpoint from before {format_time(to)} is left whose examples Kafka still "
                 f"holds. {earliest} backtest your logs and start a new service from that."
             )
-        send_order(kafka, Rewind(to=to, skip_until=skip_until))
+        send_command(kafka, Rewind(to=to, skip_until=skip_until))
     skipped = "" if skip_until is None else f", skipping until {format_time(skip_until)}"
     click.echo(
         f"Generation {control.generation + 1}: the learner goes back to {format_time(to)}{skipped}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from bidloop.checks.leakage import TOO_WELL, foresight
+from bidloop.checks.leakage import TOO_WELL, leakage_score
 from bidloop.config.inference.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset_for
 from bidloop.config.inference.samples import Column, Sample
 from bidloop_contract.config.sources import Sources
@@ -232,7 +232,7 @@ def _why_not(column: Column, key: str, labels: list[pl.Series]) -> str | None:
     values = column.text
     if key == "numeric":
         values = cells.read_number(values, NumberStyle()).values
-    if any(foresight(values, label) > TOO_WELL for label in labels):
+    if any(leakage_score(values, label) > TOO_WELL for label in labels):
         return "it predicts the outcome almost perfectly, so it seems to leak it"
     if enough and key == "features" and column.uniqueness > 0.9:
         return "it is unique per row"

@@ -91,7 +91,7 @@ class Loop(Forecast):
         self._learner.push(self._joiner.take(LogSlice(frames, logs.until)))
         self._store.commit()
         for step in self._learner.advance():
-            if step.cut and (version := self._publisher.consider(step.cut).version):
+            if step.snapshot and (version := self._publisher.consider(step.snapshot).version):
                 self._coming.append((self._learner.clock + SERVES_AFTER, version))
         if arrived := [version for at, version in self._coming if at <= (logs.until or 0)]:
             del self._coming[: len(arrived)]

@@ -122,7 +122,7 @@ class _PolicyBidder:
 
 
 class _Shading:
-    """Takes its lessons in batches, as a bidder that follows a published shader does.
+    """Learns in batches, as a bidder that follows a published shader does.
 
     Without `shades` it bids all of the paced value, so the pacer shades every bid by one factor.
     """

@@ -3,7 +3,7 @@ import pytest
 
 from online_models.distillation.gate import judge
 from online_models.teacher import HEADS
-from tests.support.cuts import Toy
+from tests.support.snapshots import Toy
 
 
 @pytest.fixture
@@ -26,10 +26,10 @@ def noise(size, seed):
     return lambda slots: np.random.default_rng(seed).normal(0, size, 997)[slots.sum(axis=1) % 997]
 
 
-def faults(cut, candidate, in_service):
-    seen = {"p_click": cut.clicks, "p_conversion": cut.buckets}
-    unseen = {"p_click": cut.gate_clicks, "p_conversion": cut.gate_buckets}
-    return judge(candidate, in_service, cut.snapshot, cut.traffic, seen, unseen).faults
+def faults(snapshot, candidate, in_service):
+    seen = {"p_click": snapshot.clicks, "p_conversion": snapshot.buckets}
+    unseen = {"p_click": snapshot.gate_clicks, "p_conversion": snapshot.gate_buckets}
+    return judge(candidate, in_service, snapshot.teacher, snapshot.traffic, seen, unseen).faults
 
 
 @pytest.mark.parametrize("head", HEADS[:2])
@@ -44,7 +44,7 @@ def faults(cut, candidate, in_service):
     ],
 )
 def test_labels_hold_a_planted_bad_candidate(toy, head, change, reason):
-    found = faults(toy.cut(500, 20_000), model(toy, head, change), model(toy))
+    found = faults(toy.snapshot(500, 20_000), model(toy, head, change), model(toy))
     assert any(reason in fault for fault in found)
     assert all(fault.startswith(head) for fault in found)
 
@@ -55,7 +55,10 @@ def test_under_one_in_twenty_candidates_as_good_as_the_version_in_service_is_hel
     toy = Toy(sample=256, heads=HEADS[:2], factors=0)
     held = [
         bool(
-            faults(toy.cut(256, gate_rows), *(model(toy, change=noise(0.2, n + k)) for k in (0, 1)))
+            faults(
+                toy.snapshot(256, gate_rows),
+                *(model(toy, change=noise(0.2, n + k)) for k in (0, 1)),
+            )
         )
         for n in range(100)
     ]
@@ -64,7 +67,7 @@ def test_under_one_in_twenty_candidates_as_good_as_the_version_in_service_is_hel
 
 def test_a_candidate_that_is_off_passes_if_the_version_in_service_is_further_off(toy):
     candidate, in_service = (model(toy, change=lambda _, by=by: by) for by in (0.25, 0.6))
-    assert faults(toy.cut(500, 20_000), candidate, in_service) == []
+    assert faults(toy.snapshot(500, 20_000), candidate, in_service) == []
 
 
 @pytest.mark.parametrize("copied", [True, False])
@@ -84,9 +87,9 @@ def test_without_labels_or_a_rival_it_must_agree_with_the_online_models(
     copied, first, head, change, reason
 ):
     toy = Toy(copied=copied)
-    cut, in_service = toy.cut(2000, 3000 if first else 0), None if first else model(toy)
-    assert faults(cut, model(toy), in_service) == []
-    [fault] = faults(cut, model(toy, head, change), in_service)
+    snapshot, in_service = toy.snapshot(2000, 3000 if first else 0), None if first else model(toy)
+    assert faults(snapshot, model(toy), in_service) == []
+    [fault] = faults(snapshot, model(toy, head, change), in_service)
     assert fault.startswith(head)
     assert reason in fault
 
@@ -95,17 +98,18 @@ def test_without_labels_or_a_rival_it_must_agree_with_the_online_models(
 def test_it_may_differ_from_a_teacher_that_labels_show_to_be_wrong(correction, held):
     toy = Toy(bias=-0.7)
     candidate = model(toy, change=lambda _: correction)
-    assert bool(faults(toy.cut(20_000, 0), candidate, None)) == held
+    assert bool(faults(toy.snapshot(20_000, 0), candidate, None)) == held
 
 
 def test_few_labels_are_enough_to_replace_a_version_that_is_far_worse(toy):
-    cut, candidate = toy.cut(500, 800), model(toy, change=lambda _: 0.2)
-    assert faults(cut, candidate, model(toy))
-    assert not faults(cut, candidate, model(toy, change=lambda _: 3))
+    snapshot, candidate = toy.snapshot(500, 800), model(toy, change=lambda _: 0.2)
+    assert faults(snapshot, candidate, model(toy))
+    assert not faults(snapshot, candidate, model(toy, change=lambda _: 3))
 
 
 def test_a_bucket_that_had_not_closed_at_the_cut_is_left_out(toy):
     toy.teacher.hazard_shares[:, 2] = 0
     assert (
-        faults(toy.cut(500, 20_000), model(toy), model(toy, "p_conversion", lambda _: 0.02)) == []
+        faults(toy.snapshot(500, 20_000), model(toy), model(toy, "p_conversion", lambda _: 0.02))
+        == []
     )

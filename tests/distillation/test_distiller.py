@@ -7,12 +7,12 @@ from online_models.distillation.distiller import Distiller
 from online_models.distillation.losses import divergence
 from online_models.distillation.slimming import slim
 from online_models.teacher import HEADS
-from tests.support.cuts import Toy, busy_student, distil
+from tests.support.snapshots import Toy, busy_student, distil
 
 
-def trained(toy, cuts):
+def trained(toy, snapshots):
     distiller = Distiller(toy.plan.net, 0)
-    return [distil(distiller, toy.cut(gate_rows=0)) for _ in range(cuts)][-1]
+    return [distil(distiller, toy.snapshot(gate_rows=0)) for _ in range(snapshots)][-1]
 
 
 def excess(toy, scores, head):
@@ -71,9 +71,9 @@ def test_a_lasting_bias_is_calibrated_away_unless_that_is_turned_off(calibrate):
 
 def test_examples_that_were_learned_from_before_change_nothing():
     toy = Toy(triple=0.7)
-    distiller, cut = Distiller(toy.plan.net, 0), toy.cut()
-    first = distil(distiller, cut).scores(toy.slots)
-    np.testing.assert_allclose(distil(distiller, cut).scores(toy.slots), first, atol=1e-6)
+    distiller, snapshot = Distiller(toy.plan.net, 0), toy.snapshot()
+    first = distil(distiller, snapshot).scores(toy.slots)
+    np.testing.assert_allclose(distil(distiller, snapshot).scores(toy.slots), first, atol=1e-6)
 
 
 def test_only_the_most_frequent_slots_have_embeddings():
@@ -85,19 +85,19 @@ def test_only_the_most_frequent_slots_have_embeddings():
 
 def test_an_embedding_goes_when_its_slot_is_forgotten_or_given_to_another_value():
     toy = Toy()
-    distiller, cut = Distiller(toy.plan.net, 0), toy.cut()
-    assert {0, 1, 2} <= set(embedded(distil(distiller, cut)))
-    kept = cut.snapshot.slots != 0
-    snapshot = replace(
-        cut.snapshot,
-        slots=cut.snapshot.slots[kept],
+    distiller, snapshot = Distiller(toy.plan.net, 0), toy.snapshot()
+    assert {0, 1, 2} <= set(embedded(distil(distiller, snapshot)))
+    kept = snapshot.teacher.slots != 0
+    teacher = replace(
+        snapshot.teacher,
+        slots=snapshot.teacher.slots[kept],
         vocabulary={"campaign": {"newcomer": 1, "autumn": 2, "winter": 3}},
         heads={
             name: replace(head, weights=head.weights[kept], factors=head.factors[kept])
-            for name, head in cut.snapshot.heads.items()
+            for name, head in snapshot.teacher.heads.items()
         },
     )
-    assert {0, 1, 2} & set(embedded(distiller.distil(snapshot, []))) == {2}
+    assert {0, 1, 2} & set(embedded(distiller.distil(teacher, []))) == {2}
 
 
 def test_slimming_stays_within_its_budget_on_traffic_that_it_has_not_seen():

@@ -10,7 +10,7 @@ from online_models.distillation.adamw import AdamW
 from online_models.distillation.losses import curvature, loss, score_of, slope
 from online_models.distillation.residual import loss_slopes
 from online_models.distillation.slot_index import SlotIndex
-from online_models.distillation.training_batches import Lesson
+from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import Field, Layout, Source
 from online_models.teacher import HEADS, Link
 
@@ -33,8 +33,8 @@ def test_every_gradient_matches_finite_differences(dropout):
     weights["embeddings"][0] = factors[0] = 0
     layers = network.layers_of(weights)
     masks = network.dropout_masks(layers, 12, dropout, rng)
-    batch = [
-        Lesson(head, link, np.arange(4), rows[:4], *rng.uniform(0.1, 0.9, (3, 4)))
+    batches = [
+        TrainingBatch(head, link, np.arange(4), rows[:4], *rng.uniform(0.1, 0.9, (3, 4)))
         for head, link in zip(HEADS, Link, strict=True)
     ]
 
@@ -45,11 +45,11 @@ def test_every_gradient_matches_finite_differences(dropout):
     def total():
         residuals = flow()[-1].reshape(3, 4, 3)
         return sum(
-            lesson.weight @ loss(lesson.link, lesson.offset + residuals[h, :, h], lesson.target)
-            for h, lesson in enumerate(batch)
+            batch.weight @ loss(batch.link, batch.offset + residuals[h, :, h], batch.target)
+            for h, batch in enumerate(batches)
         )
 
-    slopes = loss_slopes(batch, flow()[-1])
+    slopes = loss_slopes(batches, flow()[-1])
     gradients = network.backward(layout, weights, rows, flow(), slopes, masks)
     assert gradients.keys() == weights.keys()
     for name, array in weights.items():
@@ -108,9 +108,9 @@ def test_the_moving_average_is_steadier_than_the_weights():
 
 def test_a_lesson_is_cut_by_due_time():
     due = np.array([1, 2, 2, 3])
-    lesson = Lesson("p_click", Link.LOGISTIC, due, due, due, due, due)
-    assert lesson.between(1, 2).due.tolist() == [2, 2]
-    assert replace(lesson, label=due).between(2, 9).label.tolist() == [3]
+    batch = TrainingBatch("p_click", Link.LOGISTIC, due, due, due, due, due)
+    assert batch.between(1, 2).due.tolist() == [2, 2]
+    assert replace(batch, label=due).between(2, 9).label.tolist() == [3]
 
 
 @settings(max_examples=50)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from agents.learner.snapshots import Cut, Labelled, Traffic
+from agents.learner.snapshots import Labelled, Snapshot, Traffic
 from agents.plan import Plan
 from agents.settings.features import FeatureSettings
 from bidloop_contract.durations import DAY, HOUR
@@ -14,11 +14,11 @@ from online_models.distillation.contributions import AverageRow
 from online_models.distillation.distiller import Distiller
 from online_models.distillation.settings import NetSettings
 from online_models.distillation.slot_index import SlotIndex
-from online_models.distillation.training_batches import lessons_of
+from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
 from online_models.layout import NO_SLOT, Source
-from online_models.teacher import HEADS, Link, Scorer, Snapshot
+from online_models.teacher import HEADS, Link, Scorer, Teacher
 
 SHARES = np.array([0.5, 0.3, 0.2], np.float32)
 CAMPAIGNS = ["spring", "夏", "autumn", "winter"]
@@ -55,7 +55,7 @@ class Toy:
         in_use = np.unique([NO_SLOT, *special, *np.unique(self.slots)]).astype(np.int32)
         scorers = {name: self._scorer(name, in_use, factors) for name in heads}
         shares = np.tile(SHARES, (np.searchsorted(in_use, layout.fields[0].rare_slot) + 1, 1))
-        self.teacher = Snapshot(layout, in_use, vocabulary, scorers, shares)
+        self.teacher = Teacher(layout, in_use, vocabulary, scorers, shares)
         self._index = SlotIndex(in_use)
         self._rare = np.searchsorted(in_use, [field.rare_slot for field in layout.columns])
         self._kept = {}
@@ -74,7 +74,7 @@ class Toy:
             self.score(head, slots) + self.triple * signs - np.log(np.cosh(self.triple)) + self.bias
         )
 
-    def cut(self, rows=4000, gate_rows=4000, cause="schedule"):
+    def snapshot(self, rows=4000, gate_rows=4000, cause="schedule"):
         self.time += 2 * HOUR
         slots, due = self._draw(rows)
         scores = np.stack([self.score(head, slots) for head in HEADS], axis=1)
@@ -87,11 +87,11 @@ class Toy:
         for name, sample in new.items():
             both = type(sample).concat([self._kept.get(name, sample[:0]), sample])
             self._kept[name] = both[-self.plan.net.sample :]
-        return Cut(
+        return Snapshot(
             time=self.time,
             cause=cause,
             horizon=7 * DAY,
-            snapshot=self.teacher if self.copied else self._uncopied(),
+            teacher=self.teacher if self.copied else self._uncopied(),
             gate_clicks=self._labelled("p_click", gate_rows),
             gate_buckets=self._labelled("p_conversion", gate_rows),
             **self._kept,
@@ -146,21 +146,23 @@ class Toy:
         return Labelled(due, slots, score, label.astype(np.float32), weight, bucket)
 
 
-def spoiled(cut, head, change):
-    """The cut, with `change(weights)` in place of the weights of one head of its snapshot."""
-    scorer = cut.snapshot.heads[head]
-    heads = {**cut.snapshot.heads, head: replace(scorer, weights=change(scorer.weights.copy()))}
-    return replace(cut, snapshot=replace(cut.snapshot, heads=heads))
+def spoiled(snapshot, head, change):
+    """The cut, with `change(weights)` in place of the weights of one head of its teacher."""
+    scorer = snapshot.teacher.heads[head]
+    heads = {**snapshot.teacher.heads, head: replace(scorer, weights=change(scorer.weights.copy()))}
+    return replace(snapshot, teacher=replace(snapshot.teacher, heads=heads))
 
 
-def distil(distiller, cut):
-    labelled = dict(zip(HEADS, (cut.clicks, cut.buckets, cut.values), strict=True))
-    return distiller.distil(cut.snapshot, lessons_of(cut.snapshot, cut.traffic, labelled))
+def distil(distiller, snapshot):
+    labelled = dict(zip(HEADS, (snapshot.clicks, snapshot.buckets, snapshot.values), strict=True))
+    return distiller.distil(
+        snapshot.teacher, training_batches_of(snapshot.teacher, snapshot.traffic, labelled)
+    )
 
 
 def busy_student(toy):
     """A student in which the net and the calibration both matter."""
-    student = distil(Distiller(toy.plan.net, 0), toy.cut(rows=600, gate_rows=0))
+    student = distil(Distiller(toy.plan.net, 0), toy.snapshot(rows=600, gate_rows=0))
     *hidden, last = student.layers
     last = tuple(toy.rng.normal(0, 0.3, array.shape).astype(np.float32) for array in last)
     shifts = toy.rng.uniform(-0.3, 0.3, (len(student.links), len(KNOTS))).astype(np.float32)

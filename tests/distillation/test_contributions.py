@@ -4,7 +4,7 @@ from itertools import permutations
 import numpy as np
 
 from online_models.distillation.contributions import AverageRow, contributions, output_contributions
-from tests.support.cuts import Toy, busy_student
+from tests.support.snapshots import Toy, busy_student
 
 
 def test_contributions_add_up_to_each_output():

@@ -13,11 +13,11 @@ from agents.settings.features import FeatureSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from online_models.export.graph import Graph, Session
 from online_models.export.model import GraphError, ModelFile
-from online_models.export.preprocessing_graph import SLOTS, add_front
+from online_models.export.preprocessing_graph import SLOTS, add_preprocessing_graph
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.slot_table import SlotTable
 from online_models.teacher import HEADS
-from tests.support.cuts import Toy, busy_student, exported
+from tests.support.snapshots import Toy, busy_student, exported
 
 NAMES = FeatureNames(categorical=("site", "seller"), multi_valued=("tags",), numeric=("age", "bid"))
 FEATURES = FeatureSettings(
@@ -63,7 +63,7 @@ def test_the_graph_gives_the_learners_slots(rows, sighted, campaigns):
     learners, vocabulary = table.slot_of[learners], table.vocabulary()
 
     signature, graph = Signature.of(plan.layout, vocabulary), Graph()
-    add_front(graph, plan.layout, vocabulary)
+    add_preprocessing_graph(graph, plan.layout, vocabulary)
     graph.declare(SLOTS, onnx.TensorProto.INT64, learners.shape[1])
     padded = zip(*([*values, "", ""][:2] for values in tags), strict=True)
     inputs = {
