@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
@@ -62,7 +62,11 @@ class ThreadedServer(Client):
         super().__init__(listener.getsockname()[1])
         self._loop = uvloop.new_event_loop()
         work = answer_until(self._stopping, model, settings, listener, Metrics())
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=(work,))
+        self._thread = threading.Thread(target=self._run, args=(work,))
+
+    def _run(self, work):
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left
+            runner.run(work)
 
     @contextmanager
     def stalled(self):
@@ -76,7 +80,8 @@ class ThreadedServer(Client):
             released.set()
 
     def stop(self):
-        self._loop.call_soon_threadsafe(self._stopping.set)
+        with suppress(RuntimeError):  # it has stopped already
+            self._loop.call_soon_threadsafe(self._stopping.set)
 
     def __enter__(self):
         self._thread.start()
@@ -85,7 +90,6 @@ class ThreadedServer(Client):
     def __exit__(self, *_):
         self.stop()
         self._thread.join()
-        self._loop.close()
 
 
 @contextmanager

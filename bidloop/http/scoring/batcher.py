@@ -23,7 +23,7 @@ from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import ServerSettings
 
 # Larger batches are no cheaper by the row, and would keep the sockets unread for longer.
-ROWS_PER_TURN = 256
+ROWS_PER_BATCH = 256
 
 _TOO_LATE = Refusal(504, "the deadline passed before the request could be scored")
 _FAILED = Refusal(500, "scoring failed. The server's log says why")
@@ -67,13 +67,23 @@ class Batcher:
     def _schedule(self) -> None:
         if self._jobs and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._turn)
+            asyncio.get_running_loop().call_soon(self._turn, monotonic())
 
-    def _turn(self) -> None:
-        self._scheduled = False
+    def _turn(self, scheduled_at: float) -> None:
+        """Score for as long as this turn had to wait. Or else, under overload, reading and
+        refusing requests would leave hardly any time to answer some."""
+        self._scheduled, now = False, monotonic()
+        until = now + (now - scheduled_at)
+        self._score_next_batch()
+        while self._jobs and monotonic() < until:
+            self._score_next_batch()
+        self._metrics.note_queue(self._rows)
+        self._schedule()
+
+    def _score_next_batch(self) -> None:
         batch, rows, now = list[Job](), 0, monotonic()
         scorer = self._jobs[0].scorer if self._jobs else None
-        while self._jobs and rows < ROWS_PER_TURN and self._jobs[0].scorer is scorer:
+        while self._jobs and rows < ROWS_PER_BATCH and self._jobs[0].scorer is scorer:
             job = self._jobs.popleft()
             self._rows -= job.rows or 1
             if job.deadline < now:
@@ -87,8 +97,6 @@ class Batcher:
         else:
             for job in batch:
                 self._answer([job])
-        self._metrics.note_queue(self._rows)
-        self._schedule()
 
     def _answer(self, jobs: list[Job]) -> None:
         if not jobs:
