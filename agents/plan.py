@@ -17,7 +17,7 @@ from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.limits import MAX_ID_BYTES
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 from online_models.distillation.settings import NetSettings
-from online_models.layout import Layout, Source
+from online_models.layout import IndexSource, Layout
 from online_models.settings import ModelSettings
 from streams.features import CAMPAIGN
 
@@ -86,7 +86,7 @@ class Plan:
     def joining(self) -> JoinPlan:
         """What the joiner has to keep of each event for these models."""
         layout, personal = self.layout, self.features.personal
-        hashed = layout.having(Source.HASHED, Source.EXACT)
+        hashed = layout.having(IndexSource.HASHED, IndexSource.EXACT)
         texts = {self.publisher: _NAME_BYTES} if self.publisher else {}
         if self.model.kind == "river":  # it gets values by name
             single = (f.name for f in hashed if f.width == 1 and f.name not in personal)

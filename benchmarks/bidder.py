@@ -65,7 +65,7 @@ def measure_calls(market: Market) -> None:
     for name, micros in times.items():
         print(f"{name:<28} {describe(micros)}")
     ratio = np.median(times["score, 1 row"]) / np.median(times["bare ONNX Runtime, 1 row"])
-    print(f"One row costs {ratio:.2f} times a bare call on ready tensors (target: at most 2)")
+    print(f"One row costs {ratio:.2f} times a bare call on ready tensors")
 
 
 def publish(topic: ModelTopic, versions: list[Version], numbers: range) -> None:

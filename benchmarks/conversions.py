@@ -46,13 +46,9 @@ def first_day_error(predicted: pl.DataFrame) -> float:
 def cold_start(logs: Logs, buckets: pl.DataFrame) -> list[str]:
     features = tomllib.loads(logs.config.read_text())["impressions"]["features"]
     own = {"features": [name for name in features if name not in PARENTS]}
-    flat = {"hierarchy": []}
-    errors = [
-        first_day_error(Joined(logs, features=flat, impressions=own).predict()),
-        first_day_error(Joined(logs, features=flat).predict()),
-        first_day_error(buckets),
-    ]
-    return [*(f"{error:.5f}" for error in errors), f"{errors[2] / errors[0] - 1:+.0%}"]
+    without = first_day_error(Joined(logs, features={"hierarchy": []}, impressions=own).predict())
+    with_parents = first_day_error(buckets)
+    return [f"{without:.5f}", f"{with_parents:.5f}", f"{with_parents / without - 1:+.0%}"]
 
 
 def main() -> None:
@@ -75,7 +71,7 @@ def main() -> None:
     print("\nPredicted over true after the first window; then with a tenth of the negatives")
     print_table(["world", "conversions", *["all", "young", "revenue"] * 2], ratios)
     print("\nExcess log loss on a campaign's first day")
-    print_table(["world", "no parents", "parents as features", "hierarchy", "change"], starts)
+    print_table(["world", "no parents", "parents as features", "change"], starts)
 
 
 if __name__ == "__main__":

@@ -5,19 +5,17 @@ just what it achieves in the healthy market, which leaves no margin against a fa
 """
 
 import argparse
-import tempfile
 from dataclasses import replace
 
 import polars as pl
 
-from agents.joiner.stage import Joiner
+from agents.joiner.stage import scratch_joiner
 from agents.plan import Plan
 from bidloop.findings.watcher import Watcher
 from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy
 from bidloop.simulator.auctions.market import FEATURES
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
-from bidloop_contract.store import Store
 
 HEALTHY = MarketSettings(
     visits_a_day=600, lot=200, users=2000, slots=5, target_cpa=8, turnover=False
@@ -70,8 +68,7 @@ def findings_of(market, campaigns, hours):
     join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")
     plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join)
     watcher = Watcher(plan, campaigns, None)
-    with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
-        joiner = Joiner(plan.joining, store)
+    with scratch_joiner(plan.joining) as joiner:
         for number, logs in enumerate(hours, 1):
             for kind, frame in logs.frames.items():
                 joiner.push(kind, frame)

@@ -25,7 +25,7 @@ from benchmarks.backtests import (
 from bidloop.cli.console import print_table
 from online_models import KalmanFM, KalmanLR
 from online_models.kalman import Loss, steps_of
-from online_models.layout import Field, Layout, Source
+from online_models.layout import Field, IndexSource, Layout
 from online_models.metrics import log_loss
 from online_models.slot_table import SlotTable
 from online_models.teacher import Link
@@ -45,7 +45,7 @@ def from_text(model, frame, labels):
 
 def from_hashes(model, frame, labels):
     """Rows per CPU-second, and the log loss."""
-    fields = [Field(name, Source.HASHED, model.size // frame.width) for name in frame.columns]
+    fields = [Field(name, IndexSource.HASHED, model.size // frame.width) for name in frame.columns]
     table, scores = SlotTable(Layout.of(fields)), []
     features = np.column_stack([*map(murmur3, frame)]).view(table.layout.record)[:, 0]
     priors, started = model.priors(frame.width, frame.width), time.process_time()

@@ -17,7 +17,7 @@ import numpy as np
 import polars as pl
 
 from agents.learner.snapshots import Snapshot
-from agents.publisher.stage import Decision, Publisher
+from agents.publisher.stage import PublishDecision, Publisher
 from bidloop.backtests import run_backtest
 from bidloop.cli.console import print_table
 from bidloop.config import load_config
@@ -142,7 +142,7 @@ def gate(market: Market, world: str, trials: int = 6) -> None:
     held: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     consider, distil = Publisher.consider, Distiller.distil
 
-    def with_trials(publisher: Publisher, snapshot: Snapshot) -> Decision:
+    def with_trials(publisher: Publisher, snapshot: Snapshot) -> PublishDecision:
         tried = len(held[next(iter(PLANTS))])
         if snapshot.cause == "schedule" and snapshot.time > START + DAY // 2 and tried < trials:
             copy = partial(Publisher.from_bytes, publisher._plan, publisher.to_bytes())

@@ -104,7 +104,7 @@ def main() -> None:
         with_it, without = np.median(rounds, axis=0)
         for name, (wall, cpu) in (("With coalescing", with_it), ("Without", without)):
             print(f"{name:<16} {wall:,.0f} one-row requests a second, {cpu:,.0f} per CPU-second")
-        print("Ratio: {:.2f}, and {:.2f} in CPU time (target: 3)".format(*with_it / without))
+        print("Ratio: {:.2f}, and {:.2f} in CPU time".format(*with_it / without))
 
         for name, requests, rate in (
             ("1 row", rows, 2000),

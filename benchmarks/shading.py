@@ -55,7 +55,7 @@ def main() -> None:
         micros = (time.process_time() - start) / len(prices) * 1e6
         best = best_in_hindsight(prices[late], values[late])
         print(
-            f"Seed {seed}: shading earns {surplus[late].sum() / best:.1%} (target: 96%), the best "
+            f"Seed {seed}: shading earns {surplus[late].sum() / best:.1%}, the best "
             f"fixed factor {best_fixed_factor(prices[late], values[late]) / best:.1%}. "
             f"{micros:.0f} µs to bid and learn",
             flush=True,

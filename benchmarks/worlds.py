@@ -8,15 +8,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from agents.joiner.stage import Joiner
+from agents.joiner.stage import scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.stage import Learner
-from bidloop.backtests.run import join_logs
 from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate
 from bidloop_contract.durations import DAY
-from bidloop_contract.store import Store
-from streams.examples import ExampleBatch
 from streams.files import open_logs
 
 
@@ -54,10 +51,11 @@ class Joined:
             self._tables[name] = self._tables.get(name, {}) | keys
         config = self._config({})
         plan = config.plan()
-        with tempfile.TemporaryDirectory() as scratch, Store(Path(scratch) / "state") as store:
-            joiner = Joiner(plan.joining, store, keep_ids=True)
-            pieces = join_logs(open_logs(config, Path(scratch)), joiner, store)
-            self._batches: list[ExampleBatch] = [batch for _, batch in pieces]
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            scratch_joiner(plan.joining, keep_ids=True) as joiner,
+        ):
+            self._batches = list(map(joiner.take, open_logs(config, Path(scratch))))
 
     def predict(self, **model: object) -> pl.DataFrame:
         """The truth, beside the `p` and `worth` predicted with these [model] settings."""

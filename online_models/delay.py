@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.heads import Batch, Head, Scores
+from online_models.heads import Batch, Head, HeadScores
 from online_models.teacher import Link
 
 
@@ -53,7 +53,7 @@ class DelayBuckets:
     def __init__(self, make_head: HeadMaker, buckets: int) -> None:
         self.heads = [make_head(Link.HAZARD, buckets=buckets)]
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         at_risk = said.closes & (said.converted_in >= said.bucket)
         labels = labels_where(at_risk, said.converted_in == said.bucket)
         return self.heads[0].run(batch, said.asked, labels, buckets=said.bucket)
@@ -65,7 +65,7 @@ class Waiting:
     def __init__(self, make_head: HeadMaker, wait: int) -> None:
         self.heads, self._wait = [make_head(Link.LOGISTIC)], wait
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         due = said.closes & (said.bucket == self._wait)
         labels = labels_where(due, said.converted_in <= self._wait)
         return self.heads[0].run(batch, said.asked, labels)
@@ -77,7 +77,7 @@ class Oracle:
     def __init__(self, make_head: HeadMaker) -> None:
         self.heads = [make_head(Link.LOGISTIC)]
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         if said.will_convert is None:
             raise ValueError('delay = "oracle" looks ahead, which only a backtest can')
         return self.heads[0].run(batch, said.asked, labels_where(said.opens, said.will_convert))
@@ -90,7 +90,7 @@ class FakeNegativeWeighting:
     def __init__(self, make_head: HeadMaker) -> None:
         self.heads = [make_head(Link.LOGISTIC, fake_negatives=True)]
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         labels = labels_where(said.opens | said.converts, said.converts)
         return self.heads[0].run(batch, said.asked, labels)
 
@@ -107,7 +107,7 @@ class ElapsedSampling:
         self.heads = [make_head(Link.LOGISTIC) for _ in range(3)]
         self._wait, self._last = wait, last
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         main, delayed, fake = self.heads
         observed = said.closes & (said.bucket == self._wait)
         repeated = said.converts & (said.bucket > self._wait)
@@ -140,5 +140,5 @@ def delay_method(name: str, make_head: HeadMaker, buckets: int) -> DelayMethod:
     return methods[name]()
 
 
-def _chance(scores: Scores) -> Array:
+def _chance(scores: HeadScores) -> Array:
     return Link.LOGISTIC.predict(np.ascontiguousarray(scores.asked[:, 0]))

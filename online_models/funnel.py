@@ -9,13 +9,13 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models.delay import DelayBuckets, Feedback, delay_method
-from online_models.heads import Batch, Head, KalmanHead, Scores
+from online_models.heads import Batch, Head, HeadScores, KalmanHead
 from online_models.kalman import SHOWN, VARIANCE, WEIGHT
-from online_models.layout import Field, Layout, Source
+from online_models.layout import Field, IndexSource, Layout
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
 from online_models.stock import StockHead
-from online_models.teacher import HEADS, Link, Scorer, Teacher
+from online_models.teacher import HEADS, Link, Teacher, TeacherHead
 from online_models.value import ValueModel
 
 _REMEMBERED_ORDERS = 10_000.0
@@ -29,7 +29,7 @@ class Outcome:
     """[m, 3]: the asked events' scores, in the order of HEADS. NaN for none."""
     hazards: Array
     """[m, K]: their hazard in each bucket. NaN with a baseline."""
-    heads: Mapping[str, Scores]
+    heads: Mapping[str, HeadScores]
 
 
 class Funnel:
@@ -125,7 +125,7 @@ class Funnel:
         """Where conversions are uploaded at night, today's clicks have had none all day long.
         The conversion model would blame that on the weekday."""
         if self._delay and isinstance(head := self._delay.heads[0], KalmanHead):
-            for field in self._layout.having(Source.WEEKDAY):
+            for field in self._layout.having(IndexSource.WEEKDAY):
                 head.clear(self.table.rows_of(field))
 
     def guess_buckets(self, chances: Array, variances: Array) -> None:
@@ -253,7 +253,7 @@ class Funnel:
         return np.tile(closed * (orders + 0.01) / (at_risk + 1), (len(segments), 1))
 
 
-def _shifted(scorer: Scorer, shifts: Array) -> Scorer:
+def _shifted(scorer: TeacherHead, shifts: Array) -> TeacherHead:
     """Add a shift per campaign. The first, for none, goes into the bias."""
     weights = scorer.weights.copy()
     weights[: len(shifts)] += shifts - shifts[0]

@@ -10,9 +10,9 @@ from bidloop_contract.arrays import Array
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
 from online_models.field_priors import FieldPriors
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss, steps_of
-from online_models.layout import Layout, Source
+from online_models.layout import IndexSource, Layout
 from online_models.settings import ModelSettings
-from online_models.teacher import Link, Scorer
+from online_models.teacher import Link, TeacherHead
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Batch:
     """From 0 to 1, fixed by the event. A negative is kept if this is below `keep_negatives`."""
 
 
-class Scores(NamedTuple):
+class HeadScores(NamedTuple):
     asked: Array
     """[m, K]: for the events that were to be scored, a score per bucket."""
     learned: Array
@@ -50,12 +50,12 @@ class Head(Protocol):
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
-    ) -> Scores:
+    ) -> HeadScores:
         """Score the events that are `asked`, and learn those whose label is not NaN."""
 
     def reserve(self, rows: int) -> None: ...
 
-    def scorer(self, rows: Array) -> Scorer:
+    def scorer(self, rows: Array) -> TeacherHead:
         """These rows' weights, for the first bucket and without a campaign's offsets."""
 
     def state(self) -> dict[str, Any]: ...
@@ -93,7 +93,7 @@ class KalmanHead:
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
-        for field in layout.having(Source.HOUR, Source.WEEKDAY):
+        for field in layout.having(IndexSource.HOUR, IndexSource.WEEKDAY):
             # In the first days they cannot be told from a trend, so they must earn their weight.
             self.priors.variance[layout.column_of(field.name)] /= 20
         self._field_priors = FieldPriors(layout, self.priors)
@@ -105,7 +105,7 @@ class KalmanHead:
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
-    ) -> Scores:
+    ) -> HeadScores:
         labels = sample_negatives(labels, batch.draws, self.loss.keep_negatives)
         learning = ~np.isnan(labels)
         picks = np.flatnonzero(asked | learning)
@@ -121,7 +121,7 @@ class KalmanHead:
         )
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
-        return Scores(scores.compress(asked[picks], axis=0), picks[learned], before)
+        return HeadScores(scores.compress(asked[picks], axis=0), picks[learned], before)
 
     def adapt_priors(self, slot_of: Array) -> None:
         self._field_priors.adapt(self.model.weights.table, slot_of)
@@ -147,10 +147,10 @@ class KalmanHead:
         if self._by_campaign:
             self.model.weights.offsets[segments] = 0
 
-    def scorer(self, rows: Array) -> Scorer:
+    def scorer(self, rows: Array) -> TeacherHead:
         table = self.model.weights.table
         factors = table[rows, FACTORS : FACTORS + self.model.factors]
-        return Scorer(self.link, self.model.bias, table[rows, WEIGHT], factors)
+        return TeacherHead(self.link, self.model.bias, table[rows, WEIGHT], factors)
 
     def state(self) -> dict[str, Any]:
         return self.model.state() | self._field_priors.state()

@@ -31,7 +31,7 @@ DEFAULT_EDGES = tuple(
 """Powers of two from 0.001 to a billion, coarser below zero. Zero has a bucket of its own."""
 
 
-class Source(IntEnum):
+class IndexSource(IntEnum):
     """Where a field's index, its slot less its offset, comes from."""
 
     HASHED = 0
@@ -52,7 +52,7 @@ class Source(IntEnum):
 @dataclass(frozen=True)
 class Field:
     name: str
-    source: Source
+    source: IndexSource
     size: int
     width: int = 1
     """How many columns it takes. More than one for a multi-valued field."""
@@ -65,7 +65,7 @@ class Field:
     def from_json(cls, keys: Mapping[str, Any]) -> Self:
         """From what `vars` gave."""
         lists = {name: tuple(keys[name]) for name in ("edges", "parts")}
-        return cls(**{**keys, **lists, "source": Source(keys["source"])})
+        return cls(**{**keys, **lists, "source": IndexSource(keys["source"])})
 
     @property
     def missing_slot(self) -> int:
@@ -97,7 +97,7 @@ class Layout:
             offset += field.size + 2
         return cls(tuple(placed))
 
-    def having(self, *sources: Source) -> list[Field]:
+    def having(self, *sources: IndexSource) -> list[Field]:
         return [field for field in self.fields if field.source in sources]
 
     @cached_property
@@ -118,20 +118,22 @@ class Layout:
     @cached_property
     def categorical(self) -> list[str]:
         """The names of the text inputs. A multi-valued field repeats its name."""
-        return [f.name for f in self.columns if f.source in (Source.HASHED, Source.EXACT)]
+        return [f.name for f in self.columns if f.source in (IndexSource.HASHED, IndexSource.EXACT)]
 
     @cached_property
     def numeric(self) -> list[str]:
-        return [field.name for field in self.having(Source.NUMBER)]
+        return [field.name for field in self.having(IndexSource.NUMBER)]
 
     @cached_property
     def exact(self) -> list[str]:
-        return [field.name for field in self.having(Source.EXACT)]
+        return [field.name for field in self.having(IndexSource.EXACT)]
 
     @cached_property
     def record(self) -> Dtype:
         """The features that it reads."""
-        texts = {field.name: field.width for field in self.having(Source.HASHED, Source.EXACT)}
+        texts = {
+            field.name: field.width for field in self.having(IndexSource.HASHED, IndexSource.EXACT)
+        }
         return feature_record(texts, self.numeric, self.exact)
 
     def kept_from(self, earlier: "Layout") -> list[tuple[Field, Field]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Source
+from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, IndexSource
 from streams.kernels import compiled, kernel, prefetch, step
 
 MAX_PROBES = 64
@@ -51,7 +51,7 @@ class Index(NamedTuple):
     """By slot, whether an exact value has it."""
 
 
-class Rows(NamedTuple):
+class WeightRows(NamedTuple):
     """What is known of each row of weights."""
 
     slots: Array
@@ -60,7 +60,7 @@ class Rows(NamedTuple):
     """The sweeps since it was last seen."""
 
 
-class Events(NamedTuple):
+class LookupBatch(NamedTuple):
     words: Array
     """[n, C] uint32: their features."""
     times: Array
@@ -71,7 +71,7 @@ class Events(NamedTuple):
 
 
 @compiled(cache=True, allocates=True)
-def find_known(index: Index, ages: Array, events: Events) -> None:
+def find_known(index: Index, ages: Array, events: LookupBatch) -> None:
     """Fill `events.rows`, with −1 where `admit` has to decide.
 
     A tile's cells are all asked for before the first is read, so that the waits overlap.
@@ -102,7 +102,7 @@ def find_known(index: Index, ages: Array, events: Events) -> None:
 
 @compiled(cache=True, allocates=True)
 def admit(
-    index: Index, known: Rows, free: Array, room: int, events: Events, start: int
+    index: Index, known: WeightRows, free: Array, room: int, events: LookupBatch, start: int
 ) -> tuple[int, int, int]:
     """Complete `events.rows` from `start` on.
 
@@ -131,12 +131,12 @@ def admit(
                 continue
             _read_values(column, index.edges, events, i, values, owners)
             value, owner = values[0], owners[0]
-            if column.source == Source.CROSS:
+            if column.source == IndexSource.CROSS:
                 value, owner = _crossed(column, index.parts, indexes)
             cell, indexes[j] = index.cells[_place(index.cells, column.key ^ value)], value
-            if column.source == Source.EXACT and cell.row > 0:
+            if column.source == IndexSource.EXACT and cell.row > 0:
                 indexes[j] = known.slots[cell.row] - column.offset
-            elif column.source == Source.EXACT:
+            elif column.source == IndexSource.EXACT:
                 indexes[j] = _free_index(index.taken, column, value, events.sighted[i])
             if events.sighted[i]:
                 has_room = indexes[j] < column.size
@@ -150,7 +150,7 @@ def admit(
                         spare -= 1
                         cell.row, slot = free[spare], column.offset + indexes[j]
                         known.slots[cell.row], known.keys[cell.row] = slot, cell.key
-                        if column.source == Source.EXACT:
+                        if column.source == IndexSource.EXACT:
                             index.taken[slot] = True
             rows[i, j] = cell.row if cell.row > 0 else column.rare_row
             known.ages[rows[i, j]] = 0
@@ -180,28 +180,28 @@ def _home(cells: Array, key: np.uint64) -> np.uint64:
 
 @step
 def _read_values(
-    column: Any, edges: Array, events: Events, first: int, values: Array, owners: Array
+    column: Any, edges: Array, events: LookupBatch, first: int, values: Array, owners: Array
 ) -> None:
     """From the `first` event on: each one's part of the key, or `size` for none, and its owner."""
     size, source = np.uint64(column.size), column.source
     words, times = events.words[first:, column.word], events.times[first:]
     owners[:] = 0
-    if source == Source.HASHED:
+    if source == IndexSource.HASHED:
         for at in range(len(values)):
             values[at], owners[at] = _modulo(words[at], size) if words[at] else size, words[at]
-    elif source == Source.EXACT:
+    elif source == IndexSource.EXACT:
         for at in range(len(values)):
             check = np.uint64(events.words[first + at, column.check]) << np.uint64(32)
             values[at] = check | np.uint64(words[at]) if words[at] else size
-    elif source == Source.NUMBER:
+    elif source == IndexSource.NUMBER:
         own = edges[column.first : column.last]
         for at in range(len(values)):
             number = np.uint32(words[at]).view(np.float32)
             values[at] = column.size if np.isnan(number) else np.searchsorted(own, number, "right")
-    elif source == Source.HOUR:
+    elif source == IndexSource.HOUR:
         for at in range(len(values)):
             values[at] = times[at] // _HOUR % 24
-    elif source == Source.WEEKDAY:
+    elif source == IndexSource.WEEKDAY:
         for at in range(len(values)):
             values[at] = (times[at] // (24 * _HOUR) + _THURSDAY) % 7
     else:  # a cross waits for its parts, and no cell has this

@@ -7,8 +7,8 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models import slot_lookup
-from online_models.layout import NO_SLOT, Field, Layout, Source
-from online_models.slot_lookup import CELL, COLUMN, Events, Index, Rows
+from online_models.layout import NO_SLOT, Field, IndexSource, Layout
+from online_models.slot_lookup import CELL, COLUMN, Index, LookupBatch, WeightRows
 from streams.features import field_key
 from streams.named_columns import conform
 
@@ -41,7 +41,7 @@ class SlotTable:
         """
         record, width = self.layout.record, len(self.layout.columns)
         words = conform(features, record).view(np.uint32).reshape(-1, record.itemsize // 4)
-        events = Events(words, times, sighted, np.empty((len(features), width), np.int32))
+        events = LookupBatch(words, times, sighted, np.empty((len(features), width), np.int32))
         slot_lookup.find_known(self._index, self._ages, events)
         done = 0
         while done < len(features):
@@ -49,7 +49,7 @@ class SlotTable:
                 self._grow()
             if self._room < width:
                 self._rebuild(self._entries())
-            known = Rows(self.slot_of, self.key_of, self._ages)
+            known = WeightRows(self.slot_of, self.key_of, self._ages)
             done, spare, self._room = slot_lookup.admit(
                 self._index, known, self._free, self._room, events, done
             )
@@ -157,7 +157,7 @@ class SlotTable:
         cells, taken = np.zeros(length, CELL), np.zeros(self.layout.slot_count, np.bool_)
         slot_lookup.insert(cells, entries)
         slots = self.slot_of[entries["row"][entries["row"] > 0]]
-        for field in self.layout.having(Source.EXACT):
+        for field in self.layout.having(IndexSource.EXACT):
             taken[slots[field.holds(slots)]] = True
         self._index = self._index._replace(cells=cells, taken=taken)
         self._room = length // 2 - len(entries)
@@ -207,9 +207,11 @@ def _empty_index(layout: Layout, min_count: int) -> Index:
     for at, (column, field) in enumerate(zip(columns, layout.columns, strict=True)):
         column["key"], column["source"] = field_key(field.name), field.source
         column["offset"], column["size"] = field.offset, field.size
-        column["min_count"] = min_count if field.source in (Source.HASHED, Source.CROSS) else 1
+        column["min_count"] = (
+            min_count if field.source in (IndexSource.HASHED, IndexSource.CROSS) else 1
+        )
         column["word"] = at if at < inputs else 0
-        if field.source is Source.EXACT:
+        if field.source is IndexSource.EXACT:
             column["check"] = inputs + layout.exact.index(field.name)
         column["first"] = len(parts) if field.parts else len(edges)
         column["last"] = column["first"] + len(field.parts or field.edges)

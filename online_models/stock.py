@@ -14,11 +14,11 @@ import numpy as np
 from river import base, compose, preprocessing
 
 from bidloop_contract.arrays import Array
-from online_models.heads import Batch, Scores, sample_negatives
-from online_models.layout import Field, Layout, Source
+from online_models.heads import Batch, HeadScores, sample_negatives
+from online_models.layout import Field, IndexSource, Layout
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
-from online_models.teacher import Link, Scorer
+from online_models.teacher import Link, TeacherHead
 
 _LEAST = 1e-9
 _CENTRING = preprocessing.StandardScaler, preprocessing.MinMaxScaler, preprocessing.RobustScaler
@@ -86,7 +86,7 @@ class StockHead:
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
-    ) -> Scores:
+    ) -> HeadScores:
         labels = sample_negatives(labels, batch.draws, self._keep)
         learning = ~np.isnan(labels)
         scores, before = [], []
@@ -102,14 +102,14 @@ class StockHead:
                 self.digest = hashlib.sha256(self.digest + before[-1].hex().encode()).digest()
                 self._model.learn_one(self._in_bucket(x, bucket), bool(labels[i]))
         asked_scores = np.array(scores, np.float32).reshape(-1, len(self._closed))
-        return Scores(asked_scores, np.flatnonzero(learning), np.array(before, np.float32))
+        return HeadScores(asked_scores, np.flatnonzero(learning), np.array(before, np.float32))
 
     def reserve(self, rows: int) -> None:
         """River's models grow by themselves."""
 
-    def scorer(self, rows: Array) -> Scorer:
+    def scorer(self, rows: Array) -> TeacherHead:
         nothing = np.zeros((len(rows), 0), np.float32)
-        return Scorer(self.link, 0.0, np.zeros(len(rows), np.float32), nothing, copied=False)
+        return TeacherHead(self.link, 0.0, np.zeros(len(rows), np.float32), nothing, copied=False)
 
     def state(self) -> dict[str, Any]:
         model = np.frombuffer(pickle.dumps(self._model), np.uint8)
@@ -132,7 +132,7 @@ class StockHead:
                 x[self._one_hot[row]] = 1
             elif self._table.slot_of[row] == field.missing_slot:
                 continue
-            elif field.source is Source.NUMBER:
+            elif field.source is IndexSource.NUMBER:
                 x[field.name] = float(batch.features["number"][field.name][event])
             else:
                 x[field.name] = self._relation(field, row).removeprefix("=")
@@ -143,10 +143,10 @@ class StockHead:
         index = int(self._table.slot_of[row]) - field.offset
         if index >= field.size:
             return "=" if index == field.size else "=(rare)"
-        if field.source is Source.NUMBER:
+        if field.source is IndexSource.NUMBER:
             edge = np.float32(field.edges[max(index - 1, 0)])
             return f">={edge!s}" if index else f"<{edge!s}"
-        if field.source in (Source.HOUR, Source.WEEKDAY):
+        if field.source in (IndexSource.HOUR, IndexSource.WEEKDAY):
             return f"={index}"
         return "=" + self._table.names[field.name].get(row, f"#{index}")
 

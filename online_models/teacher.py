@@ -30,7 +30,7 @@ class Link(IntEnum):
 
 
 @dataclass(frozen=True)
-class Scorer:
+class TeacherHead:
     """One head. Whatever depends on the campaign alone, such as its delays, is in `weights`."""
 
     link: Link
@@ -58,7 +58,7 @@ class Teacher:
     each field's rare and missing slots are among them."""
     vocabulary: Mapping[str, Mapping[str, int]]
     """For each exact field, the slot of each value."""
-    heads: Mapping[str, Scorer]
+    heads: Mapping[str, TeacherHead]
     """Those of HEADS that the logs can train."""
     hazard_shares: Array
     """[c, K]: each delay bucket's share of the hazard, for each of the first c rows. These are

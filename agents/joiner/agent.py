@@ -14,7 +14,7 @@ from agents.joiner.live.ceiling import Ceiling
 from agents.joiner.live.idleness import Idleness
 from agents.joiner.live.intake import InputState, Intake
 from agents.joiner.live.journal import Entry, IdleAdvance, Sent, read_journal
-from agents.joiner.live.progress import Progress, check_rekeying
+from agents.joiner.live.progress import JoinerProgress, check_rekeying
 from agents.joiner.stage import Joiner
 from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slice, Slices
@@ -51,9 +51,9 @@ def add_agent(app: RoleApp) -> None:
     app.on_partitions_revoked.connect(app.checkpoint_tasks)
 
 
-class JoinerTask(StoredTask[Progress]):
+class JoinerTask(StoredTask[JoinerProgress]):
     def __init__(self, context: TaskContext) -> None:
-        super().__init__(context, "joiner", Progress)
+        super().__init__(context, "joiner", JoinerProgress)
         first_plan, progress = self.plan.tuned(self.service.metadata.tuning), self.progress
         self._joiner = Joiner(first_plan.joining, self.store, self.number)
         if self.is_new and (backtest := self.service.backtest()):
@@ -94,7 +94,7 @@ class JoinerTask(StoredTask[Progress]):
         moves = [self._make(move) for move in self._changes_of_reorder()]
         rejections = [r for i in self._intakes for r in self._take(i, slices.get(i.partition))]
         moves += map(
-            self._make, self._idleness.moves(slices, self.offsets, self._joiner.watermarks)
+            self._make, self._idleness.advances(slices, self.offsets, self._joiner.watermarks)
         )
         if moves or (self.offsets, len(self._moves)) != before:
             batches, sent = self._unsent(self._joiner.advance())

@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -97,7 +99,7 @@ class Joiner:
         self._buffers[kind].reorder = reorder
 
     def take(self, piece: LogSlice) -> ExampleBatch:
-        """Push a slice of the logs, and advance to its end."""
+        """Push a slice of the logs, advance to its end, and commit."""
         for rejection in piece.rejections:
             self.reject(rejection.kind, rejection.reason)
         for kind in self._buffers:
@@ -105,13 +107,15 @@ class Joiner:
                 self.push(kind, piece.frames[kind])
             if piece.until is not None:
                 self.set_watermark(kind, piece.until)
-        return self.advance()
+        batch = self.advance()
+        self._store.commit()
+        return batch
 
     def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
         self.counts.add(kind, reason, count)
 
     def advance(self) -> ExampleBatch:
-        """IdleAdvance the clock up to the slowest input, and return the rows that fell due."""
+        """Move the clock up to the slowest input, and return the rows that fell due."""
         before, self.clock = self.clock, min(self.watermarks.values())
         joins = {
             Kind.IMPRESSION: self._open_impressions,
@@ -303,3 +307,10 @@ class Joiner:
         for kind, buffer in self._buffers.items():
             progress |= {kind.value: buffer.watermark, f"{kind}s": buffer.latest}
         self._store.put(_PROGRESS, json.dumps(progress | {"format": STATE_FORMAT}).encode())
+
+
+@contextmanager
+def scratch_joiner(plan: JoinPlan, keep_ids: bool = False) -> Iterator[Joiner]:
+    """For one pass over logs, after which its windows are thrown away."""
+    with TemporaryDirectory(prefix="bidloop-") as folder, Store(folder, journaled=False) as store:
+        yield Joiner(plan, store, keep_ids=keep_ids)

@@ -8,7 +8,7 @@ from agents.learner.snapshots import Labelled
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
-from online_models.heads import Scores
+from online_models.heads import HeadScores
 from online_models.value.tail import BODY
 from streams.examples import ExampleBatch, Examples, RowType
 from streams.hashing import mix
@@ -45,7 +45,7 @@ def feedback_of(
 
 
 def sample_of(
-    head: str, rows: Examples, slots: Array, scores: Scores, plan: Plan
+    head: str, rows: Examples, slots: Array, scores: HeadScores, plan: Plan
 ) -> tuple[str, Labelled]:
     """What a head has just learned, and the name of that sample in a snapshot."""
     learned, bucket = scores.learned, rows.bucket[scores.learned]

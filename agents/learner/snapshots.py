@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from bidloop_contract.arrays import Array, pack, unpack
 from online_models.layout import Field, Layout
-from online_models.teacher import Link, Scorer, Teacher
+from online_models.teacher import Link, Teacher, TeacherHead
 from streams.columns import Columns
 
 
@@ -81,7 +81,7 @@ class Snapshot:
         stored, facts = unpack(data)
         arrays = {name: array.copy() for name, array in stored.items()}
         heads = {
-            name: Scorer(
+            name: TeacherHead(
                 Link(link), bias, arrays[f"{name}.weights"], arrays[f"{name}.factors"], copied
             )
             for name, (link, bias, copied) in facts["heads"].items()

@@ -61,7 +61,7 @@ def add_agent(app: RoleApp) -> None:
     app.on_partitions_revoked.connect(app.checkpoint_tasks)
 
 
-class Progress(StoredProgress):
+class ProfilerProgress(StoredProgress):
     offset: int = 0
     clocks: dict[int, int] = {}
     """By joiner."""
@@ -73,11 +73,11 @@ class Progress(StoredProgress):
         return self.offset, self.forgotten
 
 
-class ProfilerTask(StoredTask[Progress]):
+class ProfilerTask(StoredTask[ProfilerProgress]):
     random_reads = True
 
     def __init__(self, context: TaskContext) -> None:
-        super().__init__(context, "profiler", Progress)
+        super().__init__(context, "profiler", ProfilerProgress)
         assert self.plan.history and self.plan.pseudonyms
         self._activity = self.kafka.topic("activity"), self.number
         self._output = self.kafka.topic("profiles"), self.number

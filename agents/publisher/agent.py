@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kafka.errors import KafkaError
 
 from agents.learner.snapshots import Snapshot
-from agents.publisher.stage import Decision, Publisher
+from agents.publisher.stage import PublishDecision, Publisher
 from agents.publisher.trials import Trials
 from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
@@ -48,7 +48,7 @@ def add_agent(app: RoleApp) -> None:
 class _Deciding(NamedTuple):
     snapshot: SnapshotName
     resume_at: int
-    decision: Future[Decision]
+    decision: Future[PublishDecision]
 
 
 class PublisherTask(Task):

@@ -22,10 +22,10 @@ from online_models.distillation.student import Student
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
 from online_models.export.raw_rows import Signature
-from online_models.layout import Source
+from online_models.layout import IndexSource
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
 
-__all__ = ["Decision", "Publisher"]
+__all__ = ["PublishDecision", "Publisher"]
 
 MAX_MODEL_BYTES = 2**30
 """Protocol buffers, which ONNX is written in, end at 2 GiB."""
@@ -39,7 +39,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
-class Decision:
+class PublishDecision:
     version: Version | None
     """None if the candidate was held."""
     record: dict[str, Any]
@@ -70,7 +70,7 @@ class Publisher:
         self._traffic = np.zeros((0, len(plan.layout.columns)), np.int32)
         self._threads = ThreadpoolController()
 
-    def consider(self, snapshot: Snapshot) -> Decision:
+    def consider(self, snapshot: Snapshot) -> PublishDecision:
         record: dict[str, Any] = {
             "version": None,
             "time": _iso(snapshot.time),
@@ -86,7 +86,7 @@ class Publisher:
             self._holds += 1
             if isinstance(held, GraphError) or self._holds % HOLDS_BEFORE_RESTART == 0:
                 self._distiller.restart()
-            return Decision(None, record | {"reason": str(held)})
+            return PublishDecision(None, record | {"reason": str(held)})
 
     def serve(self, version: Version) -> None:
         """Judge the next candidate against this version, as after a rollback.
@@ -144,7 +144,7 @@ class Publisher:
             publisher._in_service = ModelFile.from_bytes(model)
         return publisher
 
-    def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> Decision:
+    def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
         snapshot = _without_untaught_heads(snapshot)
         student = self._candidate(snapshot, record)
         model = ModelFile.of(student, AverageRow.of(student, self._traffic))
@@ -185,7 +185,7 @@ class Publisher:
         )
         self._in_service, self._holds = model, 0
         self.next_version += 1
-        return Decision(Version(manifest, onnx), record, model)
+        return PublishDecision(Version(manifest, onnx), record, model)
 
     def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:
         labelled = {
@@ -229,7 +229,7 @@ def _usual_fields(snapshot: Snapshot) -> list[str]:
     layout, slots = snapshot.teacher.layout, snapshot.traffic.slots
     return [
         field.name
-        for field in layout.having(Source.HASHED, Source.EXACT, Source.NUMBER)
+        for field in layout.having(IndexSource.HASHED, IndexSource.EXACT, IndexSource.NUMBER)
         if len(slots) >= _USUAL_ROWS
         and np.mean(slots[:, layout.column_of(field.name)] != field.missing_slot) >= _USUAL_SHARE
     ]

@@ -14,7 +14,7 @@ from bidloop_contract.config.section import Section
 from bidloop_contract.durations import HOUR
 from bidloop_contract.events.kinds import FeatureNames
 from bidloop_contract.profiles.record import RECENT, RECENT_VIEWS
-from online_models.layout import DEFAULT_EDGES, Field, Layout, Source
+from online_models.layout import DEFAULT_EDGES, Field, IndexSource, Layout
 from streams.features import CAMPAIGN
 
 MAX_SLOTS = 2**30
@@ -22,7 +22,10 @@ MAX_COLUMNS = 1024
 
 _Size = Annotated[int, Setting(ge=1, le=2**28)]
 _Names = Annotated[tuple[str, ...], Setting(min_length=2)]
-_CALENDAR = (Field("time.hour", Source.HOUR, 24), Field("time.weekday", Source.WEEKDAY, 7))
+_CALENDAR = (
+    Field("time.hour", IndexSource.HOUR, 24),
+    Field("time.weekday", IndexSource.WEEKDAY, 7),
+)
 _COUNT_EDGES = (0.05, 0.3, *(0.75 * 2.0**power for power in range(16)))
 _RECENCY_EDGES = tuple(300.0 * 3**power for power in range(9))
 
@@ -66,14 +69,16 @@ class FeatureSettings(Section):
                 f'[features] "{both[0]}" is personal, so it cannot be exact, in a hierarchy or '
                 "watched for outages: those keep its values as text"
             )
-        fields = [self._sized(n, Source.EXACT if n in exact else Source.HASHED) for n in single]
+        fields = [
+            self._sized(n, IndexSource.EXACT if n in exact else IndexSource.HASHED) for n in single
+        ]
         fields += [self._several(name) for name in names.multi_valued]
         fields += [self._number(name) for name in names.numeric]
         fields += _CALENDAR if timed and self.calendar else ()
         for parts in self.crosses:
             _check_known("crosses", parts, [f.name for f in fields if f.width == 1 and not f.parts])
-            fields.append(self._sized("*".join(parts), Source.CROSS, parts=parts))
-        sized = (Source.HASHED, Source.EXACT, Source.CROSS)
+            fields.append(self._sized("*".join(parts), IndexSource.CROSS, parts=parts))
+        sized = (IndexSource.HASHED, IndexSource.EXACT, IndexSource.CROSS)
         _check_known("sizes", self.sizes, [f.name for f in fields if f.source in sized])
         if repeated := [
             name for name, count in Counter(f.name for f in fields).items() if count > 1
@@ -89,13 +94,13 @@ class FeatureSettings(Section):
         return layout
 
     def _sized(
-        self, name: str, source: Source, width: int = 1, parts: tuple[str, ...] = ()
+        self, name: str, source: IndexSource, width: int = 1, parts: tuple[str, ...] = ()
     ) -> Field:
         return Field(name, source, self.sizes.get(name, self.size), width, parts=parts)
 
     def _several(self, name: str) -> Field:
         widths = {SEQUENCE: RECENT, PAIRS: RECENT - RECENT_VIEWS}
-        return self._sized(name, Source.HASHED, widths.get(name, self.max_values))
+        return self._sized(name, IndexSource.HASHED, widths.get(name, self.max_values))
 
     def _number(self, name: str) -> Field:
         usual = DEFAULT_EDGES
@@ -104,7 +109,7 @@ class FeatureSettings(Section):
         edges = tuple(np.array(self.edges.get(name, usual), np.float32).tolist())
         if not edges or not all(a < b for a, b in pairwise((-np.inf, *edges, np.inf))):
             raise ValueError(f'[features] edges of "{name}" must be finite and rise')
-        return Field(name, Source.NUMBER, len(edges) + 1, edges=edges)
+        return Field(name, IndexSource.NUMBER, len(edges) + 1, edges=edges)
 
 
 def _check_known(key: str, used: Iterable[str], known: Iterable[str]) -> None:

@@ -1,1 +1,1 @@
-"""User history for people: logs with history, label files, audiences and forgetting."""
+"""Lists of users: label files that come in, audiences that go out, and the forgotten."""

@@ -1,7 +1,6 @@
 """Drives the joiner, the learner and the publisher over logs."""
 
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from agents.joiner.counts import Counts
 from agents.joiner.goals import unmet_goal
-from agents.joiner.stage import Joiner
+from agents.joiner.stage import Joiner, scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.stage import Learner
 from agents.plan import Plan
@@ -19,7 +18,6 @@ from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
 from bidloop.findings.watcher import Watcher
 from bidloop.report import measure, write_report
-from bidloop_contract.arrays import Array
 from bidloop_contract.durations import format_duration
 from bidloop_contract.errors import InputError
 from bidloop_contract.store import Store
@@ -48,7 +46,8 @@ def run_backtest(
     learner, versions = Learner(plan, partitions=1), _versions(plan, out)
     learner.serve = versions.serve if versions else None
     if plan.model.delay == "oracle":
-        learner.converters = _look_ahead(plan, UserLogs(config, logs), out)
+        with scratch_joiner(plan.joining) as ahead_of_time:
+            learner.converters = converters_of(map(ahead_of_time.take, UserLogs(config, logs)))
 
     start, watcher = None, None
     if config.campaigns or config.findings:
@@ -57,9 +56,7 @@ def run_backtest(
         Store(out / "state" / "joiner", journaled=False) as store,
         closing(Tables(out, plan.timed)) as tables,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
-        ahead(
-            join_logs(prepared, joiner := Joiner(plan.joining, store, keep_ids=True), store)
-        ) as joined,
+        ahead(_joined(prepared, joiner := Joiner(plan.joining, store, keep_ids=True))) as joined,
     ):
         rejected = RejectedRows(file)
         for piece, batch in joined:
@@ -99,18 +96,8 @@ def run_backtest(
     return summary
 
 
-def join_logs(logs: Logs, joiner: Joiner, store: Store) -> Iterator[tuple[LogSlice, ExampleBatch]]:
-    for piece in logs:
-        batch = joiner.take(piece)
-        store.commit()
-        yield piece, batch
-
-
-def _look_ahead(plan: Plan, logs: Logs, out: Path) -> Array:
-    """The oracle's first pass: which clicks will convert."""
-    with tempfile.TemporaryDirectory(dir=out) as folder, Store(folder, journaled=False) as store:
-        pieces = join_logs(logs, Joiner(plan.joining, store), store)
-        return converters_of(batch for _, batch in pieces)
+def _joined(logs: Logs, joiner: Joiner) -> Iterator[tuple[LogSlice, ExampleBatch]]:
+    return ((piece, joiner.take(piece)) for piece in logs)
 
 
 def _poorly_joined(counts: Counts) -> list[str]:

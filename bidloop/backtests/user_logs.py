@@ -11,7 +11,7 @@ import polars as pl
 
 from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import pseudonyms_of
-from agents.joiner.stage import Joiner
+from agents.joiner.stage import Joiner, scratch_joiner
 from agents.profiler.attribution import Attributor
 from agents.profiler.enrichment import Enricher
 from bidloop.audiences.forgotten import read_forgotten
@@ -62,15 +62,20 @@ class UserLogs:
             )
             if self._attributes:
                 ads = tuple(kind for kind in kinds if kind != Kind.CONVERSION)
-                watch = _Watch(self._config, ads, stack.enter_context(Store(folder / "ads")))
-                pieces = self._attributed(pieces, ProfileStore(store), watch)
+                joiner = stack.enter_context(scratch_joiner(self._without_features(ads)))
+                pieces = self._attributed(pieces, ProfileStore(store), joiner)
             if self._config.history:
-                watch = _Watch(self._config, kinds, stack.enter_context(Store(folder / "all")))
-                pieces = self._enriched(pieces, ProfileStore(store), watch)
+                joiner = stack.enter_context(scratch_joiner(self._without_features(kinds)))
+                pieces = self._enriched(pieces, ProfileStore(store), joiner)
             for piece in pieces:
                 store.commit()
                 yield piece
             store.commit()
+
+    def _without_features(self, kinds: tuple[Kind, ...]) -> JoinPlan:
+        """For a joiner that only tells what users did."""
+        vertical, pseudonyms = self._config.plan().joining.vertical, Pseudonyms.or_throwaway()
+        return JoinPlan(kinds, self._config.join, pseudonyms=pseudonyms, vertical=vertical)
 
     def _without_forgotten(
         self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
@@ -90,11 +95,12 @@ class UserLogs:
             yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
 
     def _attributed(
-        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
+        self, pieces: Iterable[LogSlice], store: ProfileStore, joiner: Joiner
     ) -> Iterator[LogSlice]:
         attributor, settled = Attributor(self._config.join, store), 0
         for piece in pieces:
-            attributor.add(watch(piece), settled)
+            joiner.take(piece)
+            attributor.add(joiner.activity, settled)
             frames = dict(piece.frames)
             if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
                 frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
@@ -111,14 +117,15 @@ class UserLogs:
         return pl.concat(parts, how="diagonal").sort("row").drop("row")
 
     def _enriched(
-        self, pieces: Iterable[LogSlice], store: ProfileStore, watch: "_Watch"
+        self, pieces: Iterable[LogSlice], store: ProfileStore, joiner: Joiner
     ) -> Iterator[LogSlice]:
         plan, end = self._config.plan(), 0
         assert plan.history
         enricher = Enricher(plan, store)
         enricher.add(self.labels())
         for piece in pieces:
-            enricher.add(watch(piece))
+            joiner.take(piece)
+            enricher.add(joiner.activity)
             end = piece.until or end
             if not plan.history.logged:
                 piece = replace(piece, frames=enricher.enrich(piece.frames))
@@ -133,17 +140,3 @@ class UserLogs:
             return Activity.none()
         undated = self._logs.start() - 2 * history.lag
         return read_labels(self._config, self._pseudonyms, undated, self._logs.warn)
-
-
-class _Watch:
-    """Tells each slice's activity, by a joiner that keeps no features."""
-
-    def __init__(self, config: Config, kinds: tuple[Kind, ...], store: Store) -> None:
-        vertical = config.plan().joining.vertical
-        plan = JoinPlan(kinds, config.join, pseudonyms=Pseudonyms.or_throwaway(), vertical=vertical)
-        self._joiner, self._store = Joiner(plan, store), store
-
-    def __call__(self, piece: LogSlice) -> Activity:
-        self._joiner.take(piece)
-        self._store.commit()
-        return self._joiner.activity

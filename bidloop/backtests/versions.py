@@ -8,7 +8,7 @@ import numpy as np
 
 from agents.learner.snapshots import Snapshot
 from agents.plan import Plan
-from agents.publisher.stage import Decision, Publisher
+from agents.publisher.stage import PublishDecision, Publisher
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import MINUTE
 from online_models.teacher import HEADS
@@ -23,7 +23,7 @@ class Versions:
         self.records: list[dict[str, Any]] = []
         self._folder, self._keep = folder, plan.publish.keep
         self._written: list[int] = []
-        self._serving: list[tuple[int, int, Decision]] = []
+        self._serving: list[tuple[int, int, PublishDecision]] = []
 
     def consider(self, snapshot: Snapshot, clock: int) -> None:
         decision = self.publisher.consider(snapshot)

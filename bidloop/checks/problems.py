@@ -21,7 +21,7 @@ _WIDEST_OFFSET = 26 * HOUR
 
 
 @dataclass
-class Events:
+class CheckedLog:
     kind: Kind
     read: int
     rejected: int
@@ -51,7 +51,7 @@ class Findings:
     sampled: bool
     without_id: int = 0
     """Conversions that will be attributed by their user, and are left out of `joins`."""
-    events: list[Events] = field(default_factory=list)
+    events: list[CheckedLog] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)
 
@@ -74,11 +74,11 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
             repeats = 1 - len(_without_repeats(sample, kind)) / max(len(sample), 1)
             period = (seen.first, seen.last) if timed else (None, None)
             findings.events.append(
-                Events(kind, seen.count + rejected + by_user, rejected, repeats, *period)
+                CheckedLog(kind, seen.count + rejected + by_user, rejected, repeats, *period)
             )
             findings.mistakes += _mistakes_within(kind, sample, repeats, config)
         else:
-            findings.events.append(Events(kind, rejected + by_user, rejected, 0.0, None, None))
+            findings.events.append(CheckedLog(kind, rejected + by_user, rejected, 0.0, None, None))
             findings.mistakes += [] if by_user else [f"There are no {kind}s at all."]
     windows = config.join.click_window, config.join.conversion_window
     for parent, child, window in zip(Kind, list(Kind)[1:], windows, strict=False):

@@ -9,7 +9,7 @@ import polars as pl
 from agents.settings.experiments import ExperimentSettings
 from bidloop.config import Config
 from bidloop.experiments.sequential import Moments, split_warning
-from bidloop.experiments.user_logs import Activity, UserLogs
+from bidloop.experiments.user_logs import ExperimentLogs, UserEvents
 from bidloop_contract.errors import InputError
 
 MEASURES = (
@@ -53,7 +53,7 @@ def read_population(config: Config) -> Population:
     if personal := {*settings.features, *settings.numeric} & {*config.plan().features.personal}:
         raise InputError(f'[experiment]: "{min(personal)}" is personal, so it cannot be a feature.')
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
-        logs = UserLogs(config, settings, Path(scratch))
+        logs = ExperimentLogs(config, settings, Path(scratch))
         activity = logs.read()
     last = logs.end + config.join.conversion_window
     orders = activity.orders.filter(pl.col("time") < last)
@@ -70,7 +70,7 @@ def read_population(config: Config) -> Population:
     return Population(settings, users, outcome, activity.arrived, [*logs.warnings, *doubts])
 
 
-def _users(activity: Activity, orders: pl.DataFrame, start: int, outcome: str) -> pl.DataFrame:
+def _users(activity: UserEvents, orders: pl.DataFrame, start: int, outcome: str) -> pl.DataFrame:
     users = activity.entries
     if users is None:
         seen = pl.concat([activity.ads["user"], orders["user"]]).drop_nulls().unique()
@@ -93,7 +93,7 @@ def _users(activity: Activity, orders: pl.DataFrame, start: int, outcome: str) -
 
 
 def _doubts(
-    settings: ExperimentSettings, activity: Activity, orders: pl.DataFrame, users: pl.DataFrame
+    settings: ExperimentSettings, activity: UserEvents, orders: pl.DataFrame, users: pl.DataFrame
 ) -> list[str]:
     found, ads = [], activity.ads
     shown, counted = int(ads["impressions"].sum()), int(users["impressions"].sum())

@@ -31,7 +31,7 @@ class _Logs(Sources):
 
 
 @dataclass
-class Activity:
+class UserEvents:
     ads: pl.DataFrame
     """By user, the experiment's `impressions` and `spend`, and how many were `priced`."""
     orders: pl.DataFrame
@@ -57,7 +57,7 @@ class _ByUser:
         return pl.concat(self._parts).group_by("user").agg(self._aggregates)
 
 
-class UserLogs:
+class ExperimentLogs:
     def __init__(self, config: Config, settings: ExperimentSettings, scratch: Path) -> None:
         self.warnings: list[str] = []
         self.start = round(settings.start.timestamp() * 1e6) if settings.start else -_END_OF_TIME
@@ -65,7 +65,7 @@ class UserLogs:
         self._config, self._settings, self._scratch = config, settings, scratch
         self._ad = Kind.IMPRESSION if Kind.IMPRESSION in config.kinds() else Kind.CLICK
 
-    def read(self) -> Activity:
+    def read(self) -> UserEvents:
         if Kind.CONVERSION not in self._config.kinds():
             raise InputError("An experiment is judged by its conversions. Add [conversions].")
         tables = {
@@ -92,7 +92,7 @@ class UserLogs:
         credited = self._credited(wanted, touches)
         pending.add_delays((credited["received"] - credited["touched"]).drop_nulls().to_numpy())
         self.warnings += [*logs.warnings, *filter(None, [pending.warning()])]
-        return Activity(ads, credited, self._entries(), pending.arrived())
+        return UserEvents(ads, credited, self._entries(), pending.arrived())
 
     def _ads(
         self, logs: Timeline, orders: pl.DataFrame, pending: Pending

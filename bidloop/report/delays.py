@@ -17,7 +17,7 @@ _FEWEST_FOR_A_CURVE = 30
 class Delays:
     """Counts by bucket. `closes` is how long after a click each bucket closes.
 
-    The model adds nothing for a bucket that has never closed, so it is judged at an edge only
+    The model only guesses at a bucket that has never closed, so it is judged at an edge only
     on the clicks that it scored after that edge first closed. Those clicks are called settled.
     """
 

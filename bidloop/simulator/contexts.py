@@ -31,7 +31,7 @@ TAG_GROUPS, TAGS_PER_GROUP = 4, 15
 
 
 @dataclass(frozen=True)
-class Field:
+class ContextField:
     """A categorical field whose k-th value has a share of traffic of about 1 / k."""
 
     name: str
@@ -50,13 +50,13 @@ class Field:
         return codes
 
 
-def draw_fields(count: int, delay_spread: float, rng: Generator) -> list[Field]:
+def draw_fields(count: int, delay_spread: float, rng: Generator) -> list[ContextField]:
     further = [
         (f"field{n}", _FURTHER_SIZES[n % len(_FURTHER_SIZES)], 0.1 * (n % 3 > 0))
         for n in range(count - len(_NAMED))
     ]
     return [
-        Field(
+        ContextField(
             name,
             strength * draw_effects(rng, size, 1.0, 0.8, 0.3, 0.7 * delay_spread),
             draw_traits(rng, np.log1p(1 / np.arange(1, size + 1))),

@@ -31,7 +31,7 @@ _SHARES: dict[DelayShape, dict[float, float]] = {
 }
 
 
-class Delays:
+class DelayDistribution:
     """A delay distribution F. For a click of a given haste, the odds F / (1 − F) of having
     ordered by any time are multiplied by exp(haste)."""
 

@@ -17,7 +17,7 @@ from bidloop.simulator.world import START
 
 
 @dataclass(frozen=True)
-class Events:
+class SimulatedEvents:
     impressions: pl.DataFrame
     clicks: pl.DataFrame
     conversions: pl.DataFrame
@@ -39,7 +39,7 @@ class Player:
         self._first_id = rng.integers(1 << 62, dtype=np.uint64)
         self._blind_spots = rng.standard_normal((2, len(names["campaign"])))
 
-    def play(self, auctions: Auctions, first: int, rng: Generator) -> Events:
+    def play(self, auctions: Auctions, first: int, rng: Generator) -> SimulatedEvents:
         """`first` is the position of the first of these auctions in the whole log."""
         click_rng, order_rng, price_rng, incumbent_rng = rng.spawn(4)
         count = len(auctions.time)
@@ -96,7 +96,7 @@ class Player:
             truth = truth.with_columns(user=users, fan=self._market.people.is_fan[auctions.users])
         if not self._market.world.named_events:
             conversions = conversions.drop("event")
-        return Events(impressions, clicks, conversions, truth)
+        return SimulatedEvents(impressions, clicks, conversions, truth)
 
     def _ids(self, first: int, count: int) -> pl.Series:
         # Each step can be undone, so no two auctions share an id, and ids say nothing of time.

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.random import Generator
 
-from bidloop.simulator.delays import DAY, HOUR, Array, Delays
+from bidloop.simulator.delays import DAY, HOUR, Array, DelayDistribution
 from bidloop.simulator.world import World
 from bidloop_contract.durations import SECOND, parse_duration
 
@@ -37,7 +37,10 @@ class Orders:
     def __init__(self, world: World) -> None:
         self._world = world
         self.window = parse_duration(world.conversion_window) / SECOND
-        self._delays = Delays(world.delay), Delays(world.delay, world.delay_jump)
+        self._delays = (
+            DelayDistribution(world.delay),
+            DelayDistribution(world.delay, world.delay_jump),
+        )
         self._worth = [self._tabulate_worth(delays) for delays in self._delays]
 
     def expect(self, buyers: Buyers) -> tuple[Array, Array]:
@@ -87,7 +90,7 @@ class Orders:
     def _premium(self, delay: Array) -> Array:
         return 1 + self._world.late_premium * delay / (delay + 12 * HOUR)
 
-    def _tabulate_worth(self, delays: Delays) -> tuple[Array, Array]:
+    def _tabulate_worth(self, delays: DelayDistribution) -> tuple[Array, Array]:
         """By haste, in baskets: what a first order nets within the window, and what a repeat does.
 
         With time t left after the first order, a repeat or a refund is inside the window if one

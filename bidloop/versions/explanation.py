@@ -12,7 +12,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.models.manifest import Manifest
 from online_models.distillation.contributions import output_contributions
 from online_models.export.model import ModelFile
-from online_models.layout import NO_SLOT, Field, Source
+from online_models.layout import NO_SLOT, Field, IndexSource
 from streams.features import CAMPAIGN
 
 _EVENT_KEYS = {"id", "time", "received", "campaign", "user", "price", "observable", "features"}
@@ -65,13 +65,13 @@ def unused_keys(manifest: Manifest, row: Mapping[str, Any]) -> list[str]:
 
 def _shown(field: Field, manifest: Manifest, tensors: Mapping[str, Array]) -> str | None:
     """The value as the model received it, "" if missing, and None for a cross."""
-    if field.source is Source.CROSS:
+    if field.source is IndexSource.CROSS:
         return None
-    if field.source is Source.NUMBER:
+    if field.source is IndexSource.NUMBER:
         number = tensors["numeric"][0, manifest.numeric.index(field.name)]
         return "" if np.isnan(number) else f"{number:g}"
-    if field.source in (Source.HOUR, Source.WEEKDAY):
+    if field.source in (IndexSource.HOUR, IndexSource.WEEKDAY):
         moment = datetime.fromtimestamp(int(tensors["time"][0]), UTC)
-        return moment.strftime("%H:00 UTC" if field.source is Source.HOUR else "%A")
+        return moment.strftime("%H:00 UTC" if field.source is IndexSource.HOUR else "%A")
     columns = [column for column, name in enumerate(manifest.categorical) if name == field.name]
     return ",".join(filter(None, (tensors["categorical"][0, column] for column in columns)))

@@ -76,7 +76,7 @@ class TimeStyle:
     """The column holds dates, though it spells them with 00:00:00."""
 
 
-class Reading(NamedTuple):
+class ParsedTime(NamedTuple):
     micros: int
     local: bool
     """Read off a wall clock, so that the zone still has to be applied."""
@@ -146,7 +146,7 @@ def to_utc(local: int, style: TimeStyle) -> tuple[int, bool]:
     return later if style.repeated_hour == "later" else earlier, earlier != later
 
 
-def read_time(text: str, style: TimeStyle) -> Reading:
+def read_time(text: str, style: TimeStyle) -> ParsedTime:
     """The time as written, before any zone is applied."""
     if len(text) > _LONGEST:
         raise ValueError(NOT_A_TIME)
@@ -167,7 +167,7 @@ def match_date(text: str) -> re.Match[str] | None:
     return next((found for date in _DATES if (found := date.fullmatch(text))), None)
 
 
-def _by_format(text: str, pattern: str, or_date: bool = False) -> Reading:
+def _by_format(text: str, pattern: str, or_date: bool = False) -> ParsedTime:
     if "%" in pattern:
         if reading := _strptime(text, pattern):
             return reading
@@ -179,15 +179,15 @@ def _by_format(text: str, pattern: str, or_date: bool = False) -> Reading:
         number = Decimal(text.replace(",", "."))
         if pattern == "excel":  # a count of days, whose digits hold no more than milliseconds
             micros = round((number - _EXCEL_EPOCH_DAYS) * DAY / 1000) * 1000
-            return Reading(micros, local=True, date_only=text.isdigit())
-        return Reading(int(number * UNITS[pattern]), local=False)
+            return ParsedTime(micros, local=True, date_only=text.isdigit())
+        return ParsedTime(int(number * UNITS[pattern]), local=False)
     # A date that starts with its year means the same under any format that the user had in mind.
     if re.match(r"\d{4}-\d\d-\d\d", text) and not pattern.startswith("%Y-%d"):
         return _by_shape(text, TimeStyle())
     raise ValueError(f'does not fit the time_format "{pattern}"')
 
 
-def _strptime(text: str, pattern: str) -> Reading | None:
+def _strptime(text: str, pattern: str) -> ParsedTime | None:
     if re.fullmatch(r"(%[YymdHMSf])+", pattern):  # strptime would let a short value borrow digits
         width = len(_EPOCH.strftime(pattern.replace("%f", "")))
         if len(text) - width not in ((3, 6) if "%f" in pattern else (0,)):
@@ -198,10 +198,10 @@ def _strptime(text: str, pattern: str) -> Reading | None:
         return None
     in_utc = "%Z" in pattern or pattern.replace("%Z", "").endswith("Z")
     local = moment.tzinfo is None and not in_utc
-    return Reading(_micros(moment), local, date_only=not _CLOCK_IN_FORMAT.search(pattern))
+    return ParsedTime(_micros(moment), local, date_only=not _CLOCK_IN_FORMAT.search(pattern))
 
 
-def _by_shape(text: str, style: TimeStyle) -> Reading:
+def _by_shape(text: str, style: TimeStyle) -> ParsedTime:
     if number := _NUMBER.fullmatch(text):
         digits = len(number[1])
         if digits in UNIT_BY_DIGITS and text[0] != "0":
@@ -231,7 +231,7 @@ def _by_shape(text: str, style: TimeStyle) -> Reading:
         raise ValueError("is a date or an hour that does not exist") from None
     fraction = int((parts["f"] or "").ljust(6, "0")[:6]) + SECOND * (second == 60)
     local = not (parts["utc"] or parts["sign"])
-    return Reading(_micros(wall) + fraction - _offset(parts), local, date_only=not parts["H"])
+    return ParsedTime(_micros(wall) + fraction - _offset(parts), local, date_only=not parts["H"])
 
 
 def _offset(parts: dict[str, str | None]) -> int:

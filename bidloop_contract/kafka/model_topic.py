@@ -51,7 +51,7 @@ class _Current(BaseModel):
     version: StrictInt
 
 
-class Service(BaseModel):
+class PublisherRecord(BaseModel):
     """What the publisher must remember besides `current`. Bidders do not need it."""
 
     served: list[int] = []
@@ -73,7 +73,7 @@ class Catalog:
     unreadable: dict[int, str] = field(default_factory=dict)
     """Why each of the other manifests could not be read."""
     chunk_offsets: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
-    service: Service = field(default_factory=Service)
+    service: PublisherRecord = field(default_factory=PublisherRecord)
     held: list[dict[str, Any]] = field(default_factory=list)
     """The gate's records of the latest candidates that stayed back."""
     canary: Canary | None = None
@@ -127,7 +127,7 @@ class Catalog:
             if key == CURRENT_KEY:
                 self.current = None if value is None else _version_in(value)
             elif key == SERVICE_KEY:
-                self.service = Service.model_validate_json(value or b"{}")
+                self.service = PublisherRecord.model_validate_json(value or b"{}")
             elif key == HELD_KEY:
                 self.held = _RECORDS.validate_json(value or b"[]")
             elif key == TRIALS_KEY:

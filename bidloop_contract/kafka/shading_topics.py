@@ -18,7 +18,7 @@ _Text = Annotated[str, msgspec.Meta(max_length=256)]
 _MOST = 1e12
 
 
-class Outcome(msgspec.Struct, omit_defaults=True):
+class AuctionOutcome(msgspec.Struct, omit_defaults=True):
     """One record of the auctions topic, in JSON."""
 
     context: Annotated[dict[_Text, _Text | bool | int | float | None], msgspec.Meta(max_length=16)]
@@ -27,7 +27,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     minimum_to_win: Annotated[float, msgspec.Meta(ge=0, le=_MOST)] | None = None
 
 
-class Head(msgspec.Struct):
+class ShadingHead(msgspec.Struct):
     parts: int
     sha256: str
     offsets: dict[int, int]
@@ -40,10 +40,10 @@ class TornShaderError(ValueError):
     """The topic's last records are not one whole shader."""
 
 
-_OUTCOME = msgspec.json.Decoder(Outcome)
+_OUTCOME = msgspec.json.Decoder(AuctionOutcome)
 
 
-def read_outcome(value: bytes | None) -> Outcome | None:
+def read_outcome(value: bytes | None) -> AuctionOutcome | None:
     """None for a record that is no outcome.
 
     >>> read_outcome(b'{"context": {"site": "a"}, "bid": 0.002, "won": false}').bid
@@ -60,11 +60,11 @@ def shader_records(data: bytes, **facts: Any) -> dict[bytes, bytes]:
     """The keys and values of one transaction. `facts` are the rest of its `Head`."""
     starts = enumerate(range(0, len(data), CHUNK_BYTES))
     parts = {b"part/%d" % index: data[start : start + CHUNK_BYTES] for index, start in starts}
-    head = Head(len(parts), hashlib.sha256(data).hexdigest(), **facts)
+    head = ShadingHead(len(parts), hashlib.sha256(data).hexdigest(), **facts)
     return parts | {HEAD_KEY: msgspec.json.encode(head)}
 
 
-def read_shader(cluster: Cluster) -> tuple[Head, bytes] | None:
+def read_shader(cluster: Cluster) -> tuple[ShadingHead, bytes] | None:
     """The latest shader, or None before the first."""
     partition = cluster.kafka.topic("shading"), 0
     end = cluster.ends([partition])[partition]
@@ -74,7 +74,7 @@ def read_shader(cluster: Cluster) -> tuple[Head, bytes] | None:
     if last is None:
         return None
     try:
-        head = msgspec.json.decode(last.value or b"", type=Head)
+        head = msgspec.json.decode(last.value or b"", type=ShadingHead)
     except msgspec.DecodeError:
         raise TornShaderError(f'"{partition[0]}" does not end in a head') from None
     parts = cluster.read({partition: range(max(last.offset - head.parts, 0), last.offset)})

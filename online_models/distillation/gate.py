@@ -9,7 +9,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models.distillation.losses import divergence, score_of
-from online_models.distillation.training_batches import Examples, Scored, hazard_shares
+from online_models.distillation.training_batches import LabelledRows, ScoredRows, hazard_shares
 from online_models.layout import NO_SLOT
 from online_models.teacher import HEADS, Link, Teacher
 
@@ -31,7 +31,7 @@ _UNCOPIED_LATITUDE = 2
 
 
 @dataclass
-class Verdict:
+class GateVerdict:
     faults: list[str] = field(default_factory=list)
     """Why the candidate is held. Empty if it passes."""
     heads: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -42,15 +42,15 @@ def judge(
     candidate: Predict,
     in_service: Predict | None,
     teacher: Teacher,
-    traffic: Scored,
-    seen: Mapping[str, Examples],
-    unseen: Mapping[str, Examples],
-) -> Verdict:
+    traffic: ScoredRows,
+    seen: Mapping[str, LabelledRows],
+    unseen: Mapping[str, LabelledRows],
+) -> GateVerdict:
     """Judge each head on labels that neither model has seen, or failing that, by its teacher.
 
     The labels `seen` before the snapshot only tell how far the teacher itself has been off.
     """
-    verdict = Verdict()
+    verdict = GateVerdict()
     names = {slot: name for name, slot in teacher.vocabulary.get("campaign", {}).items()}
     recent = traffic.slots[-AGREEMENT_ROWS:]
     predicted = candidate(recent)
@@ -87,7 +87,7 @@ class _Trial:
 
     @classmethod
     def of(
-        cls, head: str, new: Predict, old: Predict, teacher: Teacher, examples: Examples
+        cls, head: str, new: Predict, old: Predict, teacher: Teacher, examples: LabelledRows
     ) -> "_Trial":
         shares = np.ones(len(examples.label))
         if head == "p_conversion":
@@ -158,7 +158,7 @@ def _measurably_better(figures: Mapping[str, float]) -> bool:
     return theirs - ours > AGREEMENT_DIVERGENCE * theirs + RATIO_ERRORS * figures["log_loss_error"]
 
 
-def _known_error(link: Link, examples: Examples) -> float:
+def _known_error(link: Link, examples: LabelledRows) -> float:
     """Real over predicted positives, as near to 1 as chance allows."""
     predicted = float(examples.weight @ link.predict(examples.score))
     real = float(examples.weight @ examples.label)
@@ -171,7 +171,7 @@ def _disagreements(
     ours: Array,
     known_error: float,
     teacher: Teacher,
-    traffic: Scored,
+    traffic: ScoredRows,
     figures: dict[str, Any],
     names: Mapping[int, str],
 ) -> Iterator[str]:

@@ -8,7 +8,7 @@ from bidloop_contract.arrays import Array
 from online_models.distillation.losses import divergence
 from online_models.distillation.network import field_of_column
 from online_models.distillation.student import Student
-from online_models.layout import Source
+from online_models.layout import IndexSource
 
 _MEASURED_ROWS = 2048
 _FEWEST_ROWS = 512
@@ -75,7 +75,7 @@ def _least_needed_first(student: Student, traffic: Array) -> Array:
     fields = student.layout.fields
     owners = np.searchsorted([field.offset for field in fields], student.slots, side="right") - 1
     free = np.zeros(len(owners), bool)
-    for field in student.layout.having(Source.HASHED, Source.CROSS):
+    for field in student.layout.having(IndexSource.HASHED, IndexSource.CROSS):
         free |= field.holds(student.slots)
     free[: len(student.embeddings) - 1] = False
     rows = np.flatnonzero(free)

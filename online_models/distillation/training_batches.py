@@ -16,7 +16,7 @@ _HALF_SHARE_POSITIVES = 200
 _LABEL_SHARE_UNCOPIED = 0.1
 
 
-class Scored(Protocol):
+class ScoredRows(Protocol):
     """Rows that the online models scored, oldest first."""
 
     @property
@@ -27,7 +27,7 @@ class Scored(Protocol):
     def scores(self) -> Array: ...
 
 
-class Examples(Protocol):
+class LabelledRows(Protocol):
     """Closed labels, oldest first, each with the teacher's score just before it learned it."""
 
     @property
@@ -74,7 +74,7 @@ class TrainingBatch:
         return self[start:stop]
 
 
-def hazard_shares(teacher: Teacher, examples: Examples) -> Array:
+def hazard_shares(teacher: Teacher, examples: LabelledRows) -> Array:
     """Each example's bucket's share of its campaign's hazard. 0 if that has never closed."""
     campaigns = teacher.slots[: len(teacher.hazard_shares)]
     # The campaign's rare slot is the last, and stands for those that are not in use.
@@ -84,7 +84,7 @@ def hazard_shares(teacher: Teacher, examples: Examples) -> Array:
 
 
 def training_batches_of(
-    teacher: Teacher, traffic: Scored, labelled: Mapping[str, Examples]
+    teacher: Teacher, traffic: ScoredRows, labelled: Mapping[str, LabelledRows]
 ) -> list[TrainingBatch]:
     """A copied head learns what its teacher gets wrong. Another learns to imitate its teacher."""
     batches = []
@@ -102,7 +102,7 @@ def training_batches_of(
     return [batch for batch in map(_finite, batches) if len(batch)]
 
 
-def _from_labels(teacher: Teacher, name: str, examples: Examples) -> TrainingBatch:
+def _from_labels(teacher: Teacher, name: str, examples: LabelledRows) -> TrainingBatch:
     link, log_share = teacher.heads[name].link, np.zeros_like(examples.score)
     if name == "p_conversion":
         link = Link.HAZARD

@@ -16,7 +16,7 @@ from online_models.export.graph import Graph, Session
 from online_models.export.model_graph import FOUND, add_model_graph
 from online_models.export.preprocessing_graph import SLOTS, add_preprocessing_graph, lookup_name
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
-from online_models.layout import Field, Layout, Source
+from online_models.layout import Field, IndexSource, Layout
 from online_models.teacher import HEADS, Link
 
 GRAPH_FORMAT = 1
@@ -78,7 +78,7 @@ class ModelFile:
         return Session(preprocessing.SerializeToString()).run(rows)[SLOTS]
 
     def score(self, slots: Array) -> Array:
-        """Run the model graph alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
+        """The model graph alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
         predictions = np.full((len(slots), len(HEADS)), np.nan, np.float32)
         for start in range(0, len(slots), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
@@ -128,7 +128,7 @@ class ModelFile:
         depth = sum(f"w{depth}" in stored for depth in range(len(stored)))
         return Student(
             layout=layout,
-            vocabulary={f.name: self._vocabulary(f) for f in layout.having(Source.EXACT)},
+            vocabulary={f.name: self._vocabulary(f) for f in layout.having(IndexSource.EXACT)},
             links={name: Link(link) for name, link in self._notes["links"].items()},
             slots=slots,
             bias=stored["bias"],

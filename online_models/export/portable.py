@@ -10,7 +10,7 @@ from online_models.export.model import ModelFile
 from online_models.export.model_graph import FOUND
 from online_models.export.preprocessing_graph import SLOTS
 from online_models.export.raw_rows import Signature
-from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Source
+from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, IndexSource
 
 RECIPE_FORMAT = 1
 
@@ -31,15 +31,15 @@ def slot_recipe(model: ModelFile) -> dict[str, Any]:
     for column, field in enumerate(layout.columns):
         entry: dict[str, Any] = {"name": field.name, "kind": field.source.name.lower()}
         entry |= {"offset": field.offset, "size": field.size, "missing_slot": field.missing_slot}
-        if field.source in (Source.HASHED, Source.EXACT):
+        if field.source in (IndexSource.HASHED, IndexSource.EXACT):
             entry["input"] = texts.index(column) if column in texts else None
-        if field.source is Source.EXACT:
+        if field.source is IndexSource.EXACT:
             entry["indices"] = {
                 t: slot - field.offset for t, slot in vocabulary[field.name].items()
             }
-        elif field.source is Source.NUMBER:
+        elif field.source is IndexSource.NUMBER:
             entry |= {"input": layout.numeric.index(field.name), "edges": list(field.edges)}
-        elif field.source is Source.CROSS:
+        elif field.source is IndexSource.CROSS:
             entry["parts"] = [layout.column_of(part) for part in field.parts]
         columns.append(entry)
     cross = {"multiplier": CROSS_MULTIPLIER, "modulus": CROSS_MODULUS}

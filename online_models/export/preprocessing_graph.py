@@ -11,7 +11,14 @@ from onnx import TensorProto
 
 from online_models.export.graph import Graph
 from online_models.export.raw_rows import Signature
-from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, NO_SLOT, Field, Layout, Source
+from online_models.layout import (
+    CROSS_MODULUS,
+    CROSS_MULTIPLIER,
+    NO_SLOT,
+    Field,
+    IndexSource,
+    Layout,
+)
 
 SLOTS = "slots"
 _HOURS_A_WEEK = 168
@@ -49,23 +56,25 @@ def add_preprocessing_graph(
     signature, fields = Signature.of(layout, vocabulary), layout.columns
     indices = _Indices(graph)
 
-    def columns(*sources: Source) -> list[int]:
+    def columns(*sources: IndexSource) -> list[int]:
         return [column for column, field in enumerate(fields) if field.source in sources]
 
     if texts := signature.text_columns:
         graph.declare("categorical", TensorProto.STRING, len(texts))
-        if columns(Source.HASHED):
+        if columns(IndexSource.HASHED):
             indices.append(_hashed(graph, [fields[c] for c in texts]), texts)
         for place, column in enumerate(texts):
-            if (field := fields[column]).source is Source.EXACT:
+            if (field := fields[column]).source is IndexSource.EXACT:
                 indices.append(_exact(graph, place, field, vocabulary[field.name]), [column])
-    if numbers := columns(Source.NUMBER):
+    if numbers := columns(IndexSource.NUMBER):
         indices.append(_bucketed(graph, [fields[c] for c in numbers]), numbers)
-    if calendar := columns(Source.HOUR, Source.WEEKDAY):
+    if calendar := columns(IndexSource.HOUR, IndexSource.WEEKDAY):
         indices.append(_calendar(graph, [fields[c] for c in calendar]), calendar)
     if 0 not in texts:
         indices.append(graph.add("Clip", indices.take([1]), NO_SLOT, NO_SLOT), [0])
-    for _, group in groupby(columns(Source.CROSS), key=lambda column: len(fields[column].parts)):
+    for _, group in groupby(
+        columns(IndexSource.CROSS), key=lambda column: len(fields[column].parts)
+    ):
         crosses = list(group)
         indices.append(_crossed(graph, layout, indices, [fields[c] for c in crosses]), crosses)
     graph.add("Add", indices.take(range(len(fields))), [f.offset for f in fields], out=SLOTS)
@@ -116,7 +125,10 @@ def _bucketed(graph: Graph, fields: Sequence[Field]) -> str:
 def _calendar(graph: Graph, fields: Sequence[Field]) -> str:
     second = graph.add("Mod", graph.declare("time", TensorProto.INT64), _HOURS_A_WEEK * 3600)
     hours = np.arange(_HOURS_A_WEEK)
-    by_source = {Source.HOUR: hours % 24, Source.WEEKDAY: (hours // 24 + _FIRST_WEEKDAY) % 7}
+    by_source = {
+        IndexSource.HOUR: hours % 24,
+        IndexSource.WEEKDAY: (hours // 24 + _FIRST_WEEKDAY) % 7,
+    }
     table = np.stack([by_source[field.source] for field in fields], axis=1)
     return graph.add("Gather", table, graph.add("Div", second, 3600))
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, Layout, Source
+from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, IndexSource, Layout
 from streams.features import CAMPAIGN
 
 Vocabulary = Mapping[str, Mapping[str, int]]
@@ -30,13 +30,13 @@ class Signature:
     def of(cls, layout: Layout, vocabulary: Vocabulary) -> Self:
         """Logs without campaigns give a model without that input, unless it is the only one."""
         texts = list(range(len(layout.categorical)))
-        others = [field for field in layout.fields[1:] if field.source is not Source.CROSS]
+        others = [field for field in layout.fields[1:] if field.source is not IndexSource.CROSS]
         if others and not vocabulary.get(CAMPAIGN):
             texts = texts[1:]
         present = {
             "categorical": texts,
             "numeric": layout.numeric,
-            "time": layout.having(Source.HOUR, Source.WEEKDAY),
+            "time": layout.having(IndexSource.HOUR, IndexSource.WEEKDAY),
         }
         names = [layout.categorical[column] for column in texts]
         return cls(texts, names, layout.numeric, [name for name in present if present[name]])
@@ -55,7 +55,7 @@ def made_up_rows(layout: Layout, vocabulary: Vocabulary, count: int) -> dict[str
         column[1:] = [choices[pick] for pick in rng.integers(len(choices), size=count - 1)]
         column[1 : 1 + len(known[:3])] = known[:3]
     numbers = np.full((count, len(layout.numeric)), np.nan, np.float32)
-    for column, field in zip(numbers.T, layout.having(Source.NUMBER), strict=True):
+    for column, field in zip(numbers.T, layout.having(IndexSource.NUMBER), strict=True):
         column[1:] = rng.choice([np.nan, *_NUMBERS, *rng.choice(field.edges, 8)], count - 1)
     time = _SOME_MONDAY + rng.integers(14 * 86_400, size=count)
     rows = {"categorical": texts, "numeric": numbers, "time": time}
@@ -73,19 +73,19 @@ def slots_of(layout: Layout, vocabulary: Vocabulary, rows: Mapping[str, Array]) 
     slots = np.empty((count, len(layout.columns)), np.int32)
     indices: dict[str, Array] = {}
     for column, field in enumerate(layout.columns):
-        if field.source is Source.HASHED:
+        if field.source is IndexSource.HASHED:
             index = np.where(hashes[:, column] == 0, field.size, hashes[:, column] % field.size)
-        elif field.source is Source.EXACT:
+        elif field.source is IndexSource.EXACT:
             known = vocabulary.get(field.name, {})
             found = np.array([known.get(text, field.rare_slot) for text in texts[:, column]])
             index = np.where(texts[:, column] == "", field.size, found - field.offset)
-        elif field.source is Source.NUMBER:
+        elif field.source is IndexSource.NUMBER:
             numbers = rows["numeric"][:, layout.numeric.index(field.name)]
             passed = np.searchsorted(np.array(field.edges, np.float32), numbers, side="right")
             index = np.where(np.isnan(numbers), field.size, passed)
-        elif field.source is Source.HOUR:
+        elif field.source is IndexSource.HOUR:
             index = rows["time"] // 3600 % 24
-        elif field.source is Source.WEEKDAY:
+        elif field.source is IndexSource.WEEKDAY:
             index = (rows["time"] // 86_400 + 3) % 7
         else:
             index = np.zeros(count, np.int64)

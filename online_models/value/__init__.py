@@ -8,7 +8,7 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.estimators import GammaRegressor
-from online_models.heads import Batch, KalmanHead, Scores, segment_count
+from online_models.heads import Batch, HeadScores, KalmanHead, segment_count
 from online_models.kalman import WEIGHT
 from online_models.layout import Layout
 from online_models.settings import ModelSettings
@@ -46,7 +46,7 @@ class ValueModel:
         self.shifts = np.zeros(segments, np.float32)
         """These two lead from the log of a quick first order to the log of the whole value."""
 
-    def run(self, batch: Batch, said: Feedback) -> Scores:
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
         """`asked` has one column: the log of the value."""
         self.payers.add(batch.segments, said)
         settled = said.closes & (said.first_value > 0) & ~np.isnan(said.revenue)
@@ -59,7 +59,7 @@ class ValueModel:
         learned, before = scores.learned[known], scores.before[known]
         self._balance(batch.segments[learned], labels[learned], before)
         shift = self.common_shift + self.shifts[batch.segments[said.asked]]
-        return Scores((quick[said.asked[wanted]] + shift)[:, None], learned, before)
+        return HeadScores((quick[said.asked[wanted]] + shift)[:, None], learned, before)
 
     def refresh(self, segments: Array, shares: Array) -> None:
         """Work out the shifts anew. `segments` starts with 0, and `shares` [c, K] says in which

@@ -15,7 +15,7 @@ from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from bidloop_contract.events.packed import MARK as PACKED
 from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.layout import OUTCOMES, ColumnMapping
 from streams.decoding.mapping import Mapped, map_rows
 from streams.decoding.unpacking import column_types, unpacked_together
 from streams.frames import (
@@ -48,11 +48,11 @@ class Decoder:
     def __init__(self, sources: Sources, kind: Kind, *, by_user: bool = False) -> None:
         """With `by_user`, a conversion that has a user needs no id."""
         self._kind = kind
-        self._own = Layout.canonical(sources, kind)
+        self._own = ColumnMapping.canonical(sources, kind)
         self._own = replace(self._own, by_user=by_user and self._own.by_user)
         self._packed_types = column_types(self._own.names)
         self._own_rows = JsonRows(_own_paths(self._own), self._own)
-        self._mapped = layout = _on_a_topic(Layout.of(sources, kind), self._own)
+        self._mapped = layout = _on_a_topic(ColumnMapping.of(sources, kind), self._own)
         features = set(layout.features.values())
         paths = {column: paths_of(column, column in features) for column in layout.wanted()}
         paths |= {c: p for c, p in _own_paths(self._own).items() if c in features - layout.required}
@@ -149,11 +149,11 @@ def _chosen(records: list[bytes], mask: Array) -> list[bytes]:
     return list(itertools.compress(records, mask.tolist()))
 
 
-def _own_paths(layout: Layout) -> dict[str, list[JsonPath]]:
+def _own_paths(layout: ColumnMapping) -> dict[str, list[JsonPath]]:
     return {column: [tuple(column.split(".", 1))] for column in layout.wanted()}
 
 
-def _on_a_topic(layout: Layout, own: Layout) -> Layout:
+def _on_a_topic(layout: ColumnMapping, own: ColumnMapping) -> ColumnMapping:
     """A record has an id and a time, and is one event: outcomes have topics of their own."""
     outcomes = {*OUTCOMES, *(flag for flag, _ in OUTCOMES.values())}
     if layout.kind is not Kind.CONVERSION:

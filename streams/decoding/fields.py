@@ -16,7 +16,7 @@ from bidloop_contract.events.scalars import NumberStyle
 from bidloop_contract.limits import LARGEST_NUMBER, MAX_ID_BYTES
 from streams.decoding import cells
 from streams.decoding.cells import Cells
-from streams.decoding.layout import DISPENSABLE, OUTCOMES, Layout
+from streams.decoding.layout import DISPENSABLE, OUTCOMES, ColumnMapping
 from streams.decoding.times import NO_TIME, read_times
 
 _LAST_VERSION = 2**24  # it travels as a float32
@@ -39,7 +39,7 @@ class Rows:
 class FieldReader:
     """One batch on its way to a frame. It keeps the first problem of each row."""
 
-    def __init__(self, rows: Rows, layout: Layout, now: int | Array) -> None:
+    def __init__(self, rows: Rows, layout: ColumnMapping, now: int | Array) -> None:
         """`now` is the start of the backtest, or each record's own time in Kafka."""
         self._layout, self._source, self._now = layout, layout.source, now
         self._size = len(rows.positions)

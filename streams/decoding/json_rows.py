@@ -17,7 +17,7 @@ from bidloop_contract.events.feature_text import LIST_ITEM, text_of
 from bidloop_contract.events.json_values import JsonPath, Reshape, beyond_limits, decode_object
 from streams.decoding.fields import Rows
 from streams.decoding.json_paths import OBJECTS, Found, PathDecoder
-from streams.decoding.layout import DISPENSABLE, Layout
+from streams.decoding.layout import DISPENSABLE, ColumnMapping
 
 _FEATURES = ("features",)
 _RECORDS_AT_ONCE = 1024  # their Python objects fit the CPU's cache, which saves a third of the time
@@ -32,7 +32,7 @@ class JsonRows:
     def __init__(
         self,
         paths: Mapping[str, Sequence[JsonPath]],
-        layout: Layout,
+        layout: ColumnMapping,
         reshape: Reshape | None = None,
     ) -> None:
         self._paths, self._reshape = paths, reshape

@@ -30,7 +30,7 @@ _ONLY_IF_NAMED = ("clicked", "clicked_at", "converted", "converted_at", "value")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMapping:
     source: Source
     id: tuple[str, ...]
     columns: Mapping[str, str]

@@ -9,7 +9,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind, feature_column
 from streams.decoding.fields import FieldReader, Rows
-from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.layout import OUTCOMES, ColumnMapping
 from streams.decoding.times import NO_TIME
 from streams.frames import Reason
 
@@ -27,7 +27,7 @@ class Mapped:
     """What was read in a way that the user may not expect."""
 
 
-def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
+def map_rows(rows: Rows, layout: ColumnMapping, now: int | Array) -> Mapped:
     """`now` is the start of the backtest, or each record's own time in Kafka."""
     reading = FieldReader(rows, layout, now)
     kind = layout.kind
@@ -71,7 +71,7 @@ def map_rows(rows: Rows, layout: Layout, now: int | Array) -> Mapped:
     )
 
 
-def arrivals(rows: Rows, layout: Layout, now: int) -> Array:
+def arrivals(rows: Rows, layout: ColumnMapping, now: int) -> Array:
     """When the chosen rows arrived, from their times and filters alone. Some may be bad rows."""
     reading = FieldReader(rows, layout, now)
     received = reading.time_of("received")
@@ -81,7 +81,7 @@ def arrivals(rows: Rows, layout: Layout, now: int) -> Array:
     return chosen
 
 
-def _has_features(frame: pl.DataFrame, layout: Layout) -> pl.Expr:
+def _has_features(frame: pl.DataFrame, layout: ColumnMapping) -> pl.Expr:
     if layout.stands_alone:
         return pl.lit(True)
     present = [pl.lit(False)]

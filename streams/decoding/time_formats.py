@@ -32,7 +32,7 @@ _DIRECTIVES = {
 _UNPADDED = dict.fromkeys(("%m", "%d", "%H"), "[0-9]{1,2}")
 
 
-class Format(NamedTuple):
+class TimeFormat(NamedTuple):
     pattern: str
     """One of the `UNITS`, or a strptime format as polars spells it."""
     shape: str
@@ -57,7 +57,7 @@ class Format(NamedTuple):
         return text.str.to_datetime(pattern, time_unit="us", strict=False, cache=False).dt.epoch()
 
 
-def format_of(example: str, style: TimeStyle) -> Format | None:
+def format_of(example: str, style: TimeStyle) -> TimeFormat | None:
     """For a value that `read_time` takes. None where such values have to be read one by one."""
     if number := re.fullmatch(r"([0-9]+)(\.[0-9]{1,6})?", example):
         digits = len(number[1])
@@ -65,7 +65,7 @@ def format_of(example: str, style: TimeStyle) -> Format | None:
             most = _MOST_DIGITS[str(unit)]
             shape = f"[0-9]{{1,{most}}}" if style.format else f"[1-9][0-9]{{{digits - 1}}}"
             fraction = r"(?:\.[0-9]{1,6})?" if number[2] and unit == "seconds" else ""
-            return Format(str(unit), shape + fraction) if digits <= most else None
+            return TimeFormat(str(unit), shape + fraction) if digits <= most else None
         if not style.format:  # a compact time is only known as one if it starts with 20
             return _fitting(COMPACT_BY_DIGITS[digits].replace("%Y", "20%y"), example)
     pattern = style.format or _pattern_of(example, style.day_first)
@@ -86,7 +86,7 @@ def _pattern_of(example: str, day_first: bool | None) -> str | None:
     return example
 
 
-def _fitting(pattern: str, example: str) -> Format | None:
+def _fitting(pattern: str, example: str) -> TimeFormat | None:
     """With as many digits in its fraction as the example has."""
     clock = [part in pattern for part in ("%H", "%M", "%S", "%f")]
     if clock != sorted(clock, reverse=True):  # polars takes no part without those above it
@@ -99,5 +99,5 @@ def _fitting(pattern: str, example: str) -> Format | None:
             return None
         shape = "".join(shapes.get(piece) or pl.escape_regex(piece) for piece in pieces)
         if re.fullmatch(shape, example):
-            return Format(spelled, shape)
+            return TimeFormat(spelled, shape)
     return None

@@ -12,7 +12,7 @@ from bidloop_contract.config.source_tables import Source
 from bidloop_contract.errors import InputError
 from bidloop_contract.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files import headers
 from streams.files.irregular import Mended, Shape, mend
 from streams.files.text import Block, TextFile, blame_garbled
@@ -27,7 +27,7 @@ _CUT_OFF = "the row is cut off by the end of the file"
 
 
 class DelimitedFile:
-    def __init__(self, text: TextFile, head: str, layout: Layout) -> None:
+    def __init__(self, text: TextFile, head: str, layout: ColumnMapping) -> None:
         self.name, self._text = text.name, text
         source = layout.source
         self.separator, rows, last_lines = _best_split(head, layout, self.name)
@@ -167,7 +167,9 @@ def split_head(head: str, separator: str) -> tuple[list[list[str]], list[int]]:
     return rows, last_lines
 
 
-def _best_split(head: str, layout: Layout, name: str) -> tuple[str, list[list[str]], list[int]]:
+def _best_split(
+    head: str, layout: ColumnMapping, name: str
+) -> tuple[str, list[list[str]], list[int]]:
     source = layout.source
     present = [mark for mark in SEPARATORS if mark in head] or [","]
     splits = {mark: split_head(head, mark) for mark in source.separator or present}

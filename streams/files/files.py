@@ -15,7 +15,7 @@ from typing import IO, Protocol
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.scalars import NumberStyle
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files.delimited import DelimitedFile
 from streams.files.json_file import JsonFile
 from streams.files.spelling import settle_numbers
@@ -43,7 +43,7 @@ class LogFile(Protocol):
         """
 
 
-def number_style(file: LogFile, rows: Rows, layout: Layout) -> NumberStyle:
+def number_style(file: LogFile, rows: Rows, layout: ColumnMapping) -> NumberStyle:
     """From the file's first rows."""
     semicolons = isinstance(file, DelimitedFile) and file.separator == ";"
     style = settle_numbers(rows, layout, file.name, semicolons)
@@ -101,7 +101,9 @@ def _naturally(path: Path) -> list[str]:
     return [part.zfill(30) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 
 
-def open_file(path: Path, name: str, layout: Layout, warn: Callable[[str], None]) -> LogFile | None:
+def open_file(
+    path: Path, name: str, layout: ColumnMapping, warn: Callable[[str], None]
+) -> LogFile | None:
     """None if the file is empty."""
     try:
         with path.open("rb") as file:

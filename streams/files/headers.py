@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from bidloop_contract.errors import InputError
 from bidloop_contract.limits import MAX_COLUMNS
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 
 HEAD_ROWS = 60
 
@@ -23,7 +23,7 @@ def plain(name: str) -> str:
     return _NOT_A_LETTER.sub("", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
-def locate(layout: Layout, header: Sequence[str], file: str) -> dict[str, int]:
+def locate(layout: ColumnMapping, header: Sequence[str], file: str) -> dict[str, int]:
     """Where in the header each column of the layout is. An exact name beats a similar one."""
     if len(header) > MAX_COLUMNS:
         raise too_wide(file)
@@ -55,7 +55,7 @@ def usual_width(rows: Iterable[Sequence[str]]) -> int:
     return max(widths, key=lambda width: (widths[width] * min(width, 3), width), default=0)
 
 
-def find_header(rows: Sequence[Sequence[str]], layout: Layout) -> tuple[int, int]:
+def find_header(rows: Sequence[Sequence[str]], layout: ColumnMapping) -> tuple[int, int]:
     """The row that names most of the layout's columns, and how many it names.
 
     Where none names any, it is the first row that is as full as the rows below.

@@ -13,7 +13,7 @@ from bidloop_contract.events.json_values import JsonPath, decode_object, explain
 from bidloop_contract.limits import MAX_COLUMNS, MAX_DOCUMENT_BYTES, TOO_DEEP
 from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files import headers
 from streams.files.text import TextFile, blame_garbled
 
@@ -24,7 +24,7 @@ _BATCH = 16_384
 class JsonFile:
     """A position is a line, or in a document the record's number."""
 
-    def __init__(self, text: TextFile, head: str, layout: Layout) -> None:
+    def __init__(self, text: TextFile, head: str, layout: ColumnMapping) -> None:
         self.name, self._text, self._layout = text.name, text, layout
         self._reshape = preset_of(layout.source.preset).reshape
         self._is_document = _is_document(head)

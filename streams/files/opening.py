@@ -11,9 +11,9 @@ from bidloop_contract.config.sources import Sources
 from bidloop_contract.durations import format_time
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files.files import LogFile, find_files, open_file
-from streams.files.table import Table
+from streams.files.table import LogTable
 from streams.files.timeline import Timeline
 from streams.files.typed import TypedFile
 
@@ -43,12 +43,12 @@ def open_logs(
         raise InputError("The config names no logs. Add [impressions] or [clicks], with files.")
     tables = []
     for kind in sources.tables():
-        layout = Layout.of(sources, kind)
+        layout = ColumnMapping.of(sources, kind)
         if frames and kind in frames:
             files: list[LogFile] = [TypedFile(frames[kind], f"the {kind}s frame", layout)]
         else:
             files = _open_files(layout, sources.folder, warn)
-        tables.append(Table(layout, files, now, warn))
+        tables.append(LogTable(layout, files, now, warn))
     if not any(table.files for table in tables):
         raise InputError(f"{tables[0].name} files: the logs are empty.")
     tables = [table for table in tables if table.files]
@@ -57,7 +57,7 @@ def open_logs(
     return Timeline(tables, scratch, warnings)
 
 
-def _open_files(layout: Layout, folder: Path, warn: Callable[[str], None]) -> list[LogFile]:
+def _open_files(layout: ColumnMapping, folder: Path, warn: Callable[[str], None]) -> list[LogFile]:
     source, files = layout.source, []
     if not source.files:
         raise InputError(f'{source.table} names no logs. Set files = ["NAME.csv"].')
@@ -70,7 +70,7 @@ def _open_files(layout: Layout, folder: Path, warn: Callable[[str], None]) -> li
     return files
 
 
-def _check_joins(tables: Sequence[Table], warn: Callable[[str], None]) -> None:
+def _check_joins(tables: Sequence[LogTable], warn: Callable[[str], None]) -> None:
     for table in tables if tables[1:] else ():
         if not table.has_ids:
             raise table.lacks("id", "by which the tables are joined")
@@ -100,18 +100,18 @@ def _check_joins(tables: Sequence[Table], warn: Callable[[str], None]) -> None:
             )
 
 
-def _is_anchored(table: Table) -> bool:
+def _is_anchored(table: LogTable) -> bool:
     return bool(_period(table)) and (not table.local_times or bool(table.layout.times.zone))
 
 
-def _period(table: Table) -> tuple[int, int] | None:
+def _period(table: LogTable) -> tuple[int, int] | None:
     spans = [span for spans in table.spans for span in spans if span.rows]
     if not spans:
         return None
     return min(span.marks[0] for span in spans), max(span.marks[-1] for span in spans)
 
 
-def _check_outcomes(tables: Sequence[Table], warn: Callable[[str], None]) -> None:
+def _check_outcomes(tables: Sequence[LogTable], warn: Callable[[str], None]) -> None:
     for table in tables:
         columns = table.layout.columns
         if table.timed and "converted" in columns and "converted_at" not in columns:

@@ -48,7 +48,7 @@ class Run:
     read: Callable[[], Iterator[pl.DataFrame]]
 
 
-class Waiting:
+class ReorderQueue:
     """Events that wait for their turn: by `received`, and then by `position` in the log."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ def in_order(runs: Sequence[Run], scratch: Path) -> Iterator[Step]:
         yield from _merge(runs)
         return
     floor = min(span.marks[0] for run in runs for span in run.spans)
-    waiting = Waiting()
+    waiting = ReorderQueue()
     for frame in sort_on_disk((frame for run in runs for frame in run.read()), scratch, _STEP):
         if frame is not None:
             waiting.add(frame)
@@ -129,7 +129,7 @@ def _most_held(runs: Sequence[Run]) -> float:
 
 def _merge(runs: Sequence[Run]) -> Iterator[Step]:
     readers: dict[int, Iterator[pl.DataFrame]] = {}
-    waiting, fresh = Waiting(), 0
+    waiting, fresh = ReorderQueue(), 0
     for run, batch, floor in _schedule(runs):
         if batch == 0:
             readers[run] = runs[run].read()

@@ -18,7 +18,7 @@ from bidloop_contract.limits import LARGEST_NUMBER
 from streams.decoding import cells
 from streams.decoding.cells import Cells
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files.files import LogFile, no_column, number_style, open_file
 
 MAX_ROWS = 20_000_000
@@ -46,7 +46,7 @@ def read_table(
         problem = first["msg"].removeprefix("Value error, ")
         raise InputError(f"--{first['loc'][0]}: {problem}.") from None
     layout = replace(
-        Layout.of(Sources(), Kind.CLICK),
+        ColumnMapping.of(Sources(), Kind.CLICK),
         source=source,
         id=(*labels, *optional),
         columns={},
@@ -70,7 +70,7 @@ def _for_options(message: str) -> str:
     return _SETTING.sub(r"\1 --\2", message)
 
 
-def _frames(file: LogFile, layout: Layout) -> Iterator[pl.DataFrame]:
+def _frames(file: LogFile, layout: ColumnMapping) -> Iterator[pl.DataFrame]:
     wanted, count, style = layout.wanted(), 0, layout.numbers
     for column in wanted:
         if column in layout.required and not file.has(column):

@@ -13,7 +13,7 @@ from bidloop_contract.events.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyl
 from bidloop_contract.events.time_styles import TimeStyle, read_time
 from streams.decoding.cells import read_text
 from streams.decoding.fields import Rows
-from streams.decoding.layout import TIME_FIELDS, Layout
+from streams.decoding.layout import TIME_FIELDS, ColumnMapping
 from streams.decoding.times import read_times
 
 Warn = Callable[[str], None]
@@ -30,7 +30,9 @@ _DECIMAL = (
 )
 
 
-def settle_times(samples: Sequence[tuple[str, Rows]], layout: Layout, warn: Warn) -> TimeStyle:
+def settle_times(
+    samples: Sequence[tuple[str, Rows]], layout: ColumnMapping, warn: Warn
+) -> TimeStyle:
     """The style of a table's times, from the first batch of some of its files."""
     style = layout.times
     columns = [
@@ -64,7 +66,9 @@ def settle_times(samples: Sequence[tuple[str, Rows]], layout: Layout, warn: Warn
     return replace(style, format=pattern)
 
 
-def all_at_midnight(samples: Sequence[tuple[str, Rows]], layout: Layout, style: TimeStyle) -> bool:
+def all_at_midnight(
+    samples: Sequence[tuple[str, Rows]], layout: ColumnMapping, style: TimeStyle
+) -> bool:
     """Whether conversions are dates that a workbook, pandas or a database has given an hour."""
     column = layout.columns.get(layout.conversion_times()[0])
     cells = [rows.columns[column] for _, rows in samples if column in rows.columns]
@@ -80,7 +84,7 @@ def _spread(columns: Sequence[pl.Series]) -> Iterator[str]:
         yield from filled.gather_every(len(filled) // _SAMPLE + 1)
 
 
-def _number_format(numbers: list[str], file: str, layout: Layout) -> str | None:
+def _number_format(numbers: list[str], file: str, layout: ColumnMapping) -> str | None:
     def most(fits: Callable[[str], bool]) -> bool:
         return sum(map(fits, numbers)) > len(numbers) * 0.95
 
@@ -111,7 +115,7 @@ def _reads(cell: str, pattern: str) -> bool:
     return True
 
 
-def _day_first(columns: Sequence[tuple[str, Rows, str, pl.Series]], layout: Layout) -> bool:
+def _day_first(columns: Sequence[tuple[str, Rows, str, pl.Series]], layout: ColumnMapping) -> bool:
     evidence = [0, 0]
     for *_, text in columns:
         for part in (0, 1):
@@ -129,7 +133,9 @@ def _day_first(columns: Sequence[tuple[str, Rows, str, pl.Series]], layout: Layo
     )
 
 
-def settle_numbers(rows: Rows, layout: Layout, file: str, commas_likely: bool) -> NumberStyle:
+def settle_numbers(
+    rows: Rows, layout: ColumnMapping, file: str, commas_likely: bool
+) -> NumberStyle:
     """The style of a file's numbers, from its first batch.
 
     `commas_likely` says that the file looks like one from a country that writes 1.234 for 1234.

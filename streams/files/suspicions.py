@@ -9,7 +9,7 @@ import polars as pl
 from bidloop_contract.config.presets import preset_of
 from bidloop_contract.events.scalars import ROUNDED_ID
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files.headers import plain
 
 _ROWS = 4000
@@ -27,7 +27,9 @@ _OTHER_NAMES = {
 }
 
 
-def overlooked_columns(header: Sequence[str], absent: set[str], layout: Layout) -> Iterator[str]:
+def overlooked_columns(
+    header: Sequence[str], absent: set[str], layout: ColumnMapping
+) -> Iterator[str]:
     """Columns that seem to hold a field which the table is read without."""
     used = set(map(plain, layout.wanted()))
     for field, pattern in _OTHER_NAMES.items():
@@ -40,7 +42,7 @@ def overlooked_columns(header: Sequence[str], absent: set[str], layout: Layout) 
                 )
 
 
-def changed_values(rows: Rows, layout: Layout) -> Iterator[str]:
+def changed_values(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
     categories = layout.columns_of(("campaign",), layout.names.categorical)
     always_there = set(layout.features.values()) - set(preset_of(layout.source.preset).optional)
     filtered = layout.source.only or layout.source.skip

@@ -10,7 +10,7 @@ import polars as pl
 from bidloop_contract.errors import InputError
 from streams.decoding.cells import read_currency
 from streams.decoding.fields import Rows
-from streams.decoding.layout import OUTCOMES, Layout
+from streams.decoding.layout import OUTCOMES, ColumnMapping
 from streams.decoding.mapping import Mapped, arrivals, map_rows
 from streams.decoding.times import read_times
 from streams.files import spelling, suspicions
@@ -25,7 +25,7 @@ _FILE_SHIFT = 40
 
 
 @dataclass
-class Tally:
+class ReadCounts:
     """What one reading of a file, or of several, has come to."""
 
     good: int = 0
@@ -46,18 +46,18 @@ class Tally:
 
 
 @dataclass
-class Reading:
+class LogPass:
     """One pass over the logs."""
 
     rejections: list[Rejection] = field(default_factory=list)
     batches: int = 0
-    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+    tallies: dict[tuple[str, str], ReadCounts] = field(default_factory=dict)
     """By table and file."""
 
 
-class Table:
+class LogTable:
     def __init__(
-        self, layout: Layout, files: Sequence[LogFile], now: int, warn: Callable[[str], None]
+        self, layout: ColumnMapping, files: Sequence[LogFile], now: int, warn: Callable[[str], None]
     ) -> None:
         self.name, self.files = layout.source.table, files
         self.shares_files: set[str] = set()
@@ -78,7 +78,7 @@ class Table:
             self._try_out(name, rows)
         self.spans = [self._spans(file) for file in files]
 
-    def runs(self, reading: Reading) -> list[Run]:
+    def runs(self, reading: LogPass) -> list[Run]:
         return [
             Run(spans, partial(self._frames, at, reading)) for at, spans in enumerate(self.spans)
         ]
@@ -87,7 +87,7 @@ class Table:
         column = self.layout.columns.get(field_name)
         return column is not None and any(file.has(column) for file in self.files)
 
-    def _fitted(self, layout: Layout) -> Layout:
+    def _fitted(self, layout: ColumnMapping) -> ColumnMapping:
         """The layout, less the id and the time if the files have none."""
         for file in self.files:
             for column in layout.wanted():
@@ -134,7 +134,7 @@ class Table:
         for sign in suspicions.changed_values(rows, self.layout):
             self._warn(f"{self.name} {sign}")
         file = next(file for file in self.files if file.name == name)
-        tally = Tally()
+        tally = ReadCounts()
         layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
         self._count(self._map(rows, layout, name), name, tally)
         tally.refuse_if_mostly_bad(name, _ENOUGH_TO_JUDGE, share=0.9)
@@ -156,9 +156,9 @@ class Table:
     def _any_column(self, file: LogFile) -> list[str]:
         return [column for column in self.layout.wanted() if file.has(column)][:1]
 
-    def _frames(self, number: int, reading: Reading) -> Iterator[pl.DataFrame]:
+    def _frames(self, number: int, reading: LogPass) -> Iterator[pl.DataFrame]:
         file, spans = self.files[number], self.spans[number]
-        tally = reading.tallies[self.name, file.name] = Tally()
+        tally = reading.tallies[self.name, file.name] = ReadCounts()
         layout, batches = None, file.batches(self.layout.wanted())
         for at, span in enumerate(spans):
             rows = next(batches, None)
@@ -177,7 +177,7 @@ class Table:
                 tally.refuse_if_mostly_bad(file.name, _ENOUGH_TO_JUDGE if self.files[1:] else 1)
             yield frame.with_columns(pl.col("position") + (number << _FILE_SHIFT))
 
-    def _map(self, rows: Rows, layout: Layout, name: str) -> Mapped:
+    def _map(self, rows: Rows, layout: ColumnMapping, name: str) -> Mapped:
         if name in self.shares_files:
             rows.broken = []
         mapped = map_rows(rows, layout, self._now)
@@ -198,7 +198,7 @@ class Table:
                 )
         return mapped
 
-    def _count(self, mapped: Mapped, name: str, tally: Tally) -> list[Rejection]:
+    def _count(self, mapped: Mapped, name: str, tally: ReadCounts) -> list[Rejection]:
         tally.good += len(mapped.frame)
         tally.filtered += mapped.filtered
         for line, kind, _, problem in mapped.rejected:
@@ -215,7 +215,7 @@ def _first_rows(file: LogFile, columns: Sequence[str]) -> Rows | None:
     )
 
 
-def _missing(file: LogFile, column: str, layout: Layout) -> InputError:
+def _missing(file: LogFile, column: str, layout: ColumnMapping) -> InputError:
     headless = isinstance(file, DelimitedFile) and not any(map(file.has, layout.wanted()))
     hint = "If the file has no header, name its columns with columns = [...]. " * headless
     return no_column(file, column, f", which {layout.source.table} needs", hint)

@@ -12,8 +12,8 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import OUTCOMES
 from streams.decoding.times import NO_TIME
-from streams.files.ordering import END, Step, Waiting, in_order
-from streams.files.table import Reading, Table, Tally
+from streams.files.ordering import END, ReorderQueue, Step, in_order
+from streams.files.table import LogPass, LogTable, ReadCounts
 from streams.frames import LogSlice
 
 SLICE_ROWS = 120_000
@@ -25,7 +25,9 @@ _TABLE_SHIFT = 60
 class Timeline:
     """Logs that can be read from the start, any number of times."""
 
-    def __init__(self, tables: Sequence[Table], scratch: Path, warnings: dict[str, None]) -> None:
+    def __init__(
+        self, tables: Sequence[LogTable], scratch: Path, warnings: dict[str, None]
+    ) -> None:
         self.tables, self._scratch, self._warnings = tables, scratch, warnings
         self.timed = all(table.timed for table in tables)
         """False without a time column: a row's time is then its number."""
@@ -49,16 +51,16 @@ class Timeline:
     def has_conversions_without_id(self) -> bool:
         """This reads the conversions, if they have users."""
         tables = (table for table in self.tables if table.layout.by_user and table.has("user"))
-        runs = (run for table in tables for run in table.runs(Reading()))
+        runs = (run for table in tables for run in table.runs(LogPass()))
         return any(frame["id"].has_nulls() for run in runs for frame in run.read())
 
     def __iter__(self) -> Iterator[LogSlice]:
-        reading = Reading()
+        reading = LogPass()
         batches = sum(len(spans) for table in self.tables for spans in table.spans)
         rows = sum(span.rows for table in self.tables for spans in table.spans for span in spans)
         steps = [self._steps(table, reading) for table in self.tables]
         floors = [-1] * len(steps)
-        waiting = {kind: Waiting() for kind in Kind}
+        waiting = {kind: ReorderQueue() for kind in Kind}
         greatest, ordered = -1, 0
         while min(floors) < END:
             slowest = floors.index(min(floors))
@@ -86,7 +88,7 @@ class Timeline:
                 if until == known:
                     break
 
-    def _steps(self, table: Table, reading: Reading) -> Iterator[Step]:
+    def _steps(self, table: LogTable, reading: LogPass) -> Iterator[Step]:
         runs = table.runs(reading)
         if table.timed:
             yield from in_order(runs, self._scratch)
@@ -97,13 +99,13 @@ class Timeline:
             count += len(frame)
             yield frame.with_columns(time=number, received=number) if len(frame) else None, count
 
-    def _account(self, reading: Reading, steps: list[Iterator[Step]], greatest: int) -> None:
+    def _account(self, reading: LogPass, steps: list[Iterator[Step]], greatest: int) -> None:
         for _ in itertools.chain(*steps):
             pass  # the last batches may hold only bad rows, and a sort has its files to remove
         rows: dict[str, int] = {}
         claimed: Counter[str] = Counter()
         for table in self.tables:
-            whole = Tally()
+            whole = ReadCounts()
             for (name, file), tally in reading.tallies.items():
                 if name == table.name:
                     whole.good += tally.good
@@ -125,7 +127,7 @@ class Timeline:
             raise InputError(f"{self.tables[0].files[0].name}: the logs hold no events.{why}")
 
 
-def _events(frame: pl.DataFrame, table: Table) -> Iterator[tuple[Kind, pl.DataFrame]]:
+def _events(frame: pl.DataFrame, table: LogTable) -> Iterator[tuple[Kind, pl.DataFrame]]:
     """A table's rows, which hold all of each instant, and the events that are their outcomes."""
     own_kind = table.layout.kind
     if not table.has_ids:

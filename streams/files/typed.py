@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from bidloop_contract.errors import InputError
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files import headers
 from streams.files.text import BLOCK_LINES
 
@@ -19,7 +19,7 @@ from streams.files.text import BLOCK_LINES
 class TypedFile:
     """A position is the row's number, counted from 1. A struct's fields have dotted names."""
 
-    def __init__(self, content: pl.DataFrame | Path, name: str, layout: Layout) -> None:
+    def __init__(self, content: pl.DataFrame | Path, name: str, layout: ColumnMapping) -> None:
         self.name, self._content = name, content
         with self._readable():
             schema = (

@@ -12,7 +12,7 @@ import polars as pl
 from bidloop_contract.errors import InputError
 from bidloop_contract.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.decoding.fields import Rows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files import headers
 from streams.files.text import BLOCK_LINES
 
@@ -30,7 +30,9 @@ def is_workbook(path: Path) -> bool:
 class Workbook:
     """A position is the row's number in the sheet."""
 
-    def __init__(self, path: Path, name: str, layout: Layout, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, name: str, layout: ColumnMapping, warn: Callable[[str], None]
+    ) -> None:
         self.name, self._path = name, path
         source = layout.source
         sheets = {title: _head(cells) for title, cells in self._sheets(source.sheet) if len(cells)}

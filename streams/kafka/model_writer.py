@@ -18,7 +18,7 @@ from bidloop_contract.kafka.model_topic import (
     SERVICE_KEY,
     TRIALS_KEY,
     ModelReader,
-    Service,
+    PublisherRecord,
     chunk_key,
     manifest_key,
 )
@@ -207,7 +207,7 @@ class ModelWriter:
         manifest = version.manifest.model_copy(update={"chunks": len(starts), "experiment": None})
         self._send({manifest_key(number): manifest.model_dump_json().encode()})
 
-    def _release(self, number: int, service: Service, trial: Canary | None) -> None:
+    def _release(self, number: int, service: PublisherRecord, trial: Canary | None) -> None:
         canary = self.catalog.on_trial
         if canary and canary.version != number:
             self._close_trial({"promoted": False, "reason": f"version {number} replaced it"})
@@ -224,11 +224,11 @@ class ModelWriter:
             trials = [*self.catalog.trials, {"version": canary.version, **record}][-_RECORDS_KEPT:]
             self._send({TRIALS_KEY: json.dumps(trials).encode(), CANARY_KEY: None})
 
-    def _note(self, service: Service) -> None:
+    def _note(self, service: PublisherRecord) -> None:
         if service != self.catalog.service:
             self._send({SERVICE_KEY: service.model_dump_json().encode()})
 
-    def _point_to(self, number: int, service: Service) -> None:
+    def _point_to(self, number: int, service: PublisherRecord) -> None:
         served = [*(n for n in service.served if n < number), number][-_SERVED_KEPT:]
         self._note(service.model_copy(update={"served": served}))
         if number != self.catalog.current:

@@ -10,7 +10,7 @@ import pytest
 from agents.joiner.encoding import encode
 from bidloop.config import parse_config
 from bidloop.http.answers import Refusal
-from bidloop.http.collecting.intake import Intake
+from bidloop.http.collecting.intake import EventIntake
 from bidloop.http.collecting.postbacks import Postbacks
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
@@ -50,7 +50,7 @@ def taken(route, config, *queries):
 )
 def test_a_retry_is_the_same_order_even_to_another_collector(queries, orders):
     config = config_of()
-    frames = [taken(Intake(config, Kind.CONVERSION), config, query) for query in queries]
+    frames = [taken(EventIntake(config, Kind.CONVERSION), config, query) for query in queries]
     events = [
         encode(config.plan().joining, Kind.CONVERSION, frame, keep_ids=False) for frame in frames
     ]

@@ -11,14 +11,14 @@ from online_models.distillation.losses import curvature, loss, score_of, slope
 from online_models.distillation.residual import loss_slopes
 from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import TrainingBatch
-from online_models.layout import Field, Layout, Source
+from online_models.layout import Field, IndexSource, Layout
 from online_models.teacher import HEADS, Link
 
 LAYOUT = Layout.of(
     [
-        Field("campaign", Source.EXACT, 9),
-        Field("tags", Source.HASHED, 9, width=3),
-        Field("site", Source.HASHED, 9),
+        Field("campaign", IndexSource.EXACT, 9),
+        Field("tags", IndexSource.HASHED, 9, width=3),
+        Field("site", IndexSource.HASHED, 9),
     ]
 )
 

@@ -11,7 +11,7 @@ from bidloop_contract.events.json_values import paths_of
 from bidloop_contract.events.kinds import Kind
 from streams.decoding import json_rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from tests.support.logs import sources_of
 
 CONFIG = """
@@ -21,7 +21,7 @@ CONFIG = """
     multi_valued = ["tags"]
     [clicks]
 """
-LAYOUT = Layout.of(sources_of(CONFIG), Kind.IMPRESSION)
+LAYOUT = ColumnMapping.of(sources_of(CONFIG), Kind.IMPRESSION)
 PATHS = {column: paths_of(column, column in LAYOUT.features) for column in LAYOUT.wanted()}
 READERS = {
     "dicts": JsonRows(PATHS, LAYOUT),  # msgspec has no struct for a key with a quote

@@ -17,8 +17,8 @@ from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
-from online_models.layout import NO_SLOT, Source
-from online_models.teacher import HEADS, Link, Scorer, Teacher
+from online_models.layout import NO_SLOT, IndexSource
+from online_models.teacher import HEADS, Link, Teacher, TeacherHead
 
 SHARES = np.array([0.5, 0.3, 0.2], np.float32)
 CAMPAIGNS = ["spring", "夏", "autumn", "winter"]
@@ -106,7 +106,7 @@ class Toy:
             if field.width > 1:
                 texts[rng.random(count) < 0.5, column] = ""
         texts[:, 0] = rng.choice(np.array(CAMPAIGNS, object), count)
-        numbers = rng.lognormal(1, 1, (count, len(layout.having(Source.NUMBER))))
+        numbers = rng.lognormal(1, 1, (count, len(layout.having(IndexSource.NUMBER))))
         time = rng.integers(1_700_000_000, 1_800_000_000, count)
         rows = {"categorical": texts, "numeric": numbers.astype(np.float32), "time": time}
         return {name: array for name, array in rows.items() if array.size}
@@ -121,11 +121,11 @@ class Toy:
         weights = self.rng.normal(0, 0.15, len(in_use)).astype(np.float32)
         vectors = self.rng.normal(0, 0.1, (len(in_use), width)).astype(np.float32)
         weights[0], vectors[0] = 0, 0
-        return Scorer(link, bias, weights, vectors)
+        return TeacherHead(link, bias, weights, vectors)
 
     def _uncopied(self):
         heads = {
-            name: Scorer(head.link, 0.0, 0 * head.weights, head.factors[:, :0], copied=False)
+            name: TeacherHead(head.link, 0.0, 0 * head.weights, head.factors[:, :0], copied=False)
             for name, head in self.teacher.heads.items()
             if name != "value"
         }

@@ -30,7 +30,7 @@ class Idleness:
         states = [intake.state for intake in self._intakes if intake.state.newest is not None]
         return max(states, key=lambda state: state.newest or 0).skew if states else None
 
-    def moves(
+    def advances(
         self, slices: Slices, offsets: Mapping[Partition, int], watermarks: Mapping[Kind, int]
     ) -> list[IdleAdvance]:
         for intake in self._intakes:

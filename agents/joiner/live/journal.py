@@ -1,7 +1,7 @@
 """A joiner's journal: how far its output has gone, and each advance that no input explains.
 
 An entry is written in the same transaction as the output that it describes. Whoever reads the
-inputs again, from any earlier state, makes the same moves and sends nothing twice.
+inputs again, from any earlier state, makes the same advances and sends nothing twice.
 """
 
 import logging

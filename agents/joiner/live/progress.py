@@ -8,7 +8,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 
 
-class Progress(StoredProgress):
+class JoinerProgress(StoredProgress):
     offsets: dict[str, int] = {}
     inputs: dict[Kind, InputState] = {}
     sent: Sent = Sent()
@@ -20,7 +20,7 @@ class Progress(StoredProgress):
         return sum(self.offsets.values()), self.journal
 
 
-def check_rekeying(progress: Progress, service: Service, number: int) -> None:
+def check_rekeying(progress: JoinerProgress, service: Service, number: int) -> None:
     """An input can move to its re-keyed copy once, at the point that its output has reached."""
     kafka = service.kafka
     for kind in service.plan.kinds:

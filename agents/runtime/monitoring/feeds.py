@@ -15,7 +15,7 @@ _NAMED = "event:"
 _ENOUGH = 5
 _ENOUGH_NAMES = 20
 _EXPECTED_GOALS = 10
-_ORGANIC = 0.95  # with attribution by user, most commands may rightly have no click
+_ORGANIC = 0.95  # with attribution by user, most orders may rightly have no click
 
 
 class _Cause(NamedTuple):

@@ -5,7 +5,6 @@ on the same labels. A second pass tries leaving out together those that seem nee
 two fields that say the same, each seems so.
 """
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from agents.joiner.stage import Joiner
+from agents.joiner.stage import scratch_joiner
 from agents.learner.stage import Learner
 from agents.learner.steps import Work
 from agents.plan import Plan
@@ -21,8 +20,7 @@ from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
 from bidloop_contract.arrays import Array
 from bidloop_contract.errors import InputError
-from bidloop_contract.store import Store
-from online_models.layout import Source
+from online_models.layout import IndexSource
 from streams.examples import Examples
 from streams.features import CAMPAIGN
 from streams.files import Timeline
@@ -48,8 +46,10 @@ def measure_gains(
         model=plan.model.model_copy(update={"delay": "buckets"}),
         publish=plan.publish.model_copy(update={"every": None}),
     )
-    names = [f.name for f in plan.layout.fields if f.source <= Source.NUMBER and f.name != CAMPAIGN]
-    names += [CALENDAR] if plan.layout.having(Source.HOUR) else []
+    names = [
+        f.name for f in plan.layout.fields if f.source <= IndexSource.NUMBER and f.name != CAMPAIGN
+    ]
+    names += [CALENDAR] if plan.layout.having(IndexSource.HOUR) else []
     if not names:
         raise InputError("The config lists no features.")
     prepared = UserLogs(config, logs)
@@ -154,14 +154,9 @@ def _run(
     progress: Callable[[float], None],
 ) -> list[_Trial]:
     trials = [_Trial(names, Learner(plan, 1), {h: _Losses() for h in HEADS}) for names in left_out]
-    with (
-        tempfile.TemporaryDirectory(prefix="bidloop-") as folder,
-        Store(folder, journaled=False) as store,
-    ):
-        joiner = Joiner(plan.joining, store)
+    with scratch_joiner(plan.joining) as joiner:
         for piece in logs:
             batch = joiner.take(piece)
-            store.commit()
             for trial in trials:
                 rows = _without(batch.examples, trial.without)
                 trial.learner.push(replace(batch, examples=rows))

@@ -21,26 +21,19 @@ def command(config_path: Path, as_json: bool) -> None:
 
     config = load_config(config_path)
 
-    from agents.joiner.stage import Joiner
-    from bidloop.backtests.run import join_logs
+    from agents.joiner.stage import scratch_joiner
     from bidloop.backtests.user_logs import UserLogs
     from bidloop.cli.console import progress_bar, warn
     from bidloop.findings.watcher import Watcher
-    from bidloop_contract.store import Store
     from streams.files import open_logs
 
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = open_logs(config, Path(scratch))
         plan = config.plan(timed=logs.timed)
         watcher = Watcher(plan, config.campaigns, config.findings)
-        with (
-            Store(Path(scratch, "joiner"), journaled=False) as store,
-            progress_bar("Joining") as progress,
-        ):
-            for piece, batch in join_logs(
-                UserLogs(config, logs), Joiner(plan.joining, store), store
-            ):
-                watcher.add(piece, batch.examples)
+        with scratch_joiner(plan.joining) as joiner, progress_bar("Joining") as progress:
+            for piece in UserLogs(config, logs):
+                watcher.add(piece, joiner.take(piece).examples)
                 progress(piece.progress)
     for warning in logs.warnings:
         warn(warning)

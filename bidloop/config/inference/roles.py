@@ -12,7 +12,7 @@ from bidloop_contract.config.sources import Sources
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.scalars import NO_VALUE, NumberStyle
 from streams.decoding import cells
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 
 _TIME = r"time|timestamp|ts|datetime|date|at|hour|when"
 _ARRIVAL = r"received|arrived|arrival|ingested|ingestion|ingest|logged|server|collector"
@@ -88,7 +88,9 @@ def guess_roles(
             guess.take(name, sample.column(name))
         guess.take("price", guess.first(_PRICE, _is_number))
         _features(guess, _labels(guess, later))
-    for name in Layout.of(Sources(), kind).wanted():  # or they would be read for their names alone
+    for name in ColumnMapping.of(
+        Sources(), kind
+    ).wanted():  # or they would be read for their names alone
         if name not in guess.settings and sample.column(name):
             guess.settings[name] = ""
     return guess

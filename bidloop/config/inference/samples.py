@@ -16,7 +16,7 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.scalars import CURRENCY_SIGNS, NO_VALUE, NumberStyle
 from bidloop_contract.events.time_styles import TimeStyle
 from streams.decoding import cells
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.decoding.times import NO_TIME, read_times
 from streams.files.delimited import DelimitedFile
 from streams.files.files import LogFile, open_file
@@ -154,7 +154,7 @@ def _open(
     log: Path | pl.DataFrame, name: str, names: list[str], headerless: bool
 ) -> LogFile | None:
     layout = replace(
-        Layout.of(Sources(), Kind.CLICK),
+        ColumnMapping.of(Sources(), Kind.CLICK),
         source=Clicks(columns=tuple(names) if headerless else ()),
         id=tuple(names),
         columns={},

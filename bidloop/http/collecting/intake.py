@@ -17,7 +17,7 @@ from bidloop_contract.events.scalars import NO_VALUE
 from bidloop_contract.events.schemas import stand_in_id
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.decoding.codec import Decoder, encode
-from streams.decoding.layout import Layout
+from streams.decoding.layout import ColumnMapping
 from streams.files.headers import plain
 
 Records = list[tuple[bytes | None, bytes]]
@@ -30,12 +30,12 @@ class _Value(NamedTuple):
     """It came without a time."""
 
 
-class Intake:
+class EventIntake:
     def __init__(self, sources: Sources, kind: Kind) -> None:
         self.kind, self._names = kind, sources.feature_names()
         self._decoder, self._layout = (
             Decoder(sources, kind, by_user=sources.attributes_live()),
-            Layout.of(sources, kind),
+            ColumnMapping.of(sources, kind),
         )
         self._columns = {plain(column): column for column in self._layout.wanted()}
         """Senders spell names their own way, as in AppsFlyer's event_revenue_USD."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bidloop.config import Config
-from bidloop.http.collecting.intake import Intake, Records
+from bidloop.http.collecting.intake import EventIntake, Records
 from bidloop_contract.config.source_tables import Conversions
 from bidloop_contract.events.json_values import follow
 from bidloop_contract.events.kinds import Kind
@@ -27,7 +27,7 @@ class Postbacks:
         """`note` is told of what is lost from a postback that is taken."""
         self._config, self._note = config, note
         self._usual, self._own = Conversions(preset=preset), config.conversions or Conversions()
-        self._intakes: dict[str, Intake] = {}
+        self._intakes: dict[str, EventIntake] = {}
 
     async def take(self, records: list[dict[str, Any]]) -> Records:
         keys = {plain(key) for record in records for key in record}
@@ -38,7 +38,7 @@ class Postbacks:
         table = self._table(has)
         if (name := repr(table)) not in self._intakes:
             sources = self._config.model_copy(update={"conversions": table})
-            self._intakes[name] = Intake(sources, self.kind)
+            self._intakes[name] = EventIntake(sources, self.kind)
         return await self._intakes[name].take([self._convertible(r, table) for r in records])
 
     def _table(self, has: Callable[[str], bool]) -> Conversions:

@@ -12,7 +12,7 @@ from bidloop.config import Config
 from bidloop.http.answers import Refusal, json_response
 from bidloop.http.collecting.access import check_secret, check_token, read_billing
 from bidloop.http.collecting.bodies import read_records
-from bidloop.http.collecting.intake import Intake
+from bidloop.http.collecting.intake import EventIntake
 from bidloop.http.collecting.metrics import Metrics
 from bidloop.http.collecting.postbacks import Postbacks
 from bidloop.http.collecting.sender import Sender
@@ -34,7 +34,7 @@ def collector(config: Config, token: str, timeout: float = 5.0) -> web.Applicati
     sender = Sender(config.kafka, config.kinds(), timeout)
     places, metrics = asyncio.Semaphore(MAX_REQUESTS), Metrics()
 
-    async def take(intake: Intake | Postbacks, request: web.Request) -> web.Response:
+    async def take(intake: EventIntake | Postbacks, request: web.Request) -> web.Response:
         if request.path == _BILLING:
             records = [read_billing(request, token)]
         else:
@@ -99,9 +99,9 @@ async def _counted(request: web.Request, handler: Handler) -> web.StreamResponse
     return response
 
 
-def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, Intake | Postbacks]]:
+def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, EventIntake | Postbacks]]:
     for kind in config.kinds():
-        yield f"/{kind}s", Intake(config, kind)
+        yield f"/{kind}s", EventIntake(config, kind)
     if Kind.IMPRESSION in config.kinds():
         # A notice brings the features that `billing_url` took from the request, and a CPM.
         money = {key: PRESETS["openrtb"].settings[key] for key in ("price_scale", "skip")}
@@ -113,7 +113,7 @@ def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, Intake | P
             **money,
         )
         sources = config.model_copy(update={"impressions": notices})
-        yield _BILLING, Intake(sources, Kind.IMPRESSION)
+        yield _BILLING, EventIntake(sources, Kind.IMPRESSION)
     for name, preset in PRESETS.items():
         if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
             yield f"/{name}", Postbacks(config, name, partial(metrics.count_lost_value, f"/{name}"))

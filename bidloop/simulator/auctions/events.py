@@ -10,7 +10,7 @@ import polars as pl
 from bidloop.bidder import Decision
 from bidloop.simulator.auctions.market import FEATURES, ORDER_VALUE, Market
 from bidloop.simulator.auctions.visits import Visit
-from bidloop.simulator.delays import Delays
+from bidloop.simulator.delays import DelayDistribution
 from bidloop.simulator.world import START
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import DAY, HOUR, SECOND
@@ -31,11 +31,15 @@ class Win(NamedTuple):
     value: float
 
 
-class Events:
+class AuctionEvents:
     """A page view's luck is the same whoever wins it, so that policies differ by skill alone."""
 
     def __init__(self, market: Market) -> None:
-        self._market, self._settings, self._delays = market, market.settings, Delays("retail")
+        self._market, self._settings, self._delays = (
+            market,
+            market.settings,
+            DelayDistribution("retail"),
+        )
         self._random = np.random.default_rng([market.seed, 2])
         self._organic_random = np.random.default_rng([market.seed, 3])
         self._anyway = np.array(self._settings.anyway)[market.codes["segment"]]

@@ -76,7 +76,7 @@ class Loop(Forecast):
             crosses=tuple(("campaign", name) for name in CONTEXT if crosses),
         )
         plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join, features=features, **tables)
-        self._store, self._joiner = store, Joiner(plan.joining, store)
+        self._joiner = Joiner(plan.joining, store)
         self._learner, self._publisher = Learner(plan, 1), Publisher(plan)
         self._coming: list[tuple[int, Version]] = []
         self._unread: list[LogSlice] = []
@@ -89,7 +89,6 @@ class Loop(Forecast):
         frames = {kind: pl.concat([piece.frames[kind] for piece in self._unread]) for kind in Kind}
         self._unread = []
         self._learner.push(self._joiner.take(LogSlice(frames, logs.until)))
-        self._store.commit()
         for step in self._learner.advance():
             if step.snapshot and (version := self._publisher.consider(step.snapshot).version):
                 self._coming.append((self._learner.clock + SERVES_AFTER, version))

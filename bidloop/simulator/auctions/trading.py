@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from bidloop.bidder import Decision, Request
-from bidloop.simulator.auctions.events import Events, Win
+from bidloop.simulator.auctions.events import AuctionEvents, Win
 from bidloop.simulator.auctions.market import Market
 from bidloop.simulator.auctions.visits import Visit, visits_by_hour
 from bidloop_contract.arrays import Array
@@ -53,7 +53,7 @@ class Trading:
         """By day and campaign."""
         self.incremental: dict[str, float] = defaultdict(float)
         """By user, the revenue that would not have come without the ads."""
-        self._market, self._trader, self._events = market, trader, Events(market)
+        self._market, self._trader, self._events = market, trader, AuctionEvents(market)
         self._ads = {ad["creative"]: at for at, ad in enumerate(market.ads)}
         self._seen: Counter[tuple[str | None, str]] = Counter()
 
