@@ -158,9 +158,9 @@ def check_model_topic(loop):
 
 def check_one_history(loop):
     """Kafka holds each joiner's rows exactly once. Returns how many there are."""
-    rows = Counter()
+    rows, columns = Counter(), loop.config.plan().joining.record
     for record in loop.read("examples"):
-        batch = read_example_batch(record.value)
+        batch = read_example_batch(record.value, columns)
         assert batch.first == rows[batch.partition]
         rows[batch.partition] += len(batch.examples)
     return rows.total()

@@ -32,11 +32,13 @@ def stock_classifier(settings: ModelSettings) -> base.Classifier:
     name, found = settings.river, _imported(str(settings.river))
     model: Any
     try:
-        if isinstance(found, base.Estimator):
-            model = found.clone(settings.river_arguments)
-        else:
+        if isinstance(found, type) and issubclass(found, base.Estimator):
             seed = {"seed": settings.seed} if "seed" in inspect.signature(found).parameters else {}
             model = found(**seed | settings.river_arguments)
+        else:  # a config's words are never passed to anything but an estimator
+            model = found() if inspect.isfunction(found) else found
+            if isinstance(model, base.Estimator):
+                model = model.clone(settings.river_arguments)
     except (TypeError, ValueError) as error:
         raise ValueError(f"river_arguments do not suit {name}: {error}") from None
     last = model[len(model) - 1] if isinstance(model, compose.Pipeline) else model

@@ -29,7 +29,8 @@ class Payers:
         values = said.first_value[at]
         fates = np.where(values > 0, _PAID, np.where(values == 0, _FREE, _BLANK))
         np.add.at(self._closed, (segments[at], said.bucket[at], fates), 1)
-        np.add.at(self._payers[:, _AT_ONCE], segments[said.converts & (said.revenue > 0)], 1)
+        at_once = said.converts & (said.first_value > 0)
+        np.add.at(self._payers[:, _AT_ONCE], segments[at_once], 1)
         np.add.at(self._payers[:, _IN_ALL], segments[at[said.paid_in[at] == said.bucket[at]]], 1)
 
     def refresh(self, segments: Array) -> Array:

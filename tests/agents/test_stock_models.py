@@ -52,7 +52,11 @@ def test_a_users_classifier_gets_features_by_name_and_no_personal_text(form, exp
 @pytest.mark.parametrize(
     "model",
     [
-        {"river": f"{HOME}:by_site", "river_input": "raw", "river_arguments": {"l2": 1e-6}},
+        {
+            "river": f"{HOME}:by_site",
+            "river_input": "raw",
+            "river_arguments": {"LogisticRegression": {"l2": 1e-6}},
+        },
         {"river": f"{HOME}:BOUNDED"},
         {"river": "online_models.KalmanFM"},
         {"river": "river.linear_model.LogisticRegression"},
@@ -71,7 +75,8 @@ def test_any_importable_classifier_or_pipeline_learns(model):
         ({"river": "linear_model.Absent"}, "cannot be imported"),
         ({"river": "linear_model.LinearRegression"}, "predicts probabilities"),
         ({"river": f"{HOME}:SCALED"}, "one-hot feature into 0"),
-        ({"river": f"{HOME}:by_site", "river_arguments": {"rate": 1}}, "do not suit"),
+        ({"river": "linear_model.LogisticRegression", "river_arguments": {"r": 1}}, "do not suit"),
+        ({"river": "os.system", "river_arguments": {"command": "true"}}, "is no classifier"),
     ],
 )
 def test_a_model_that_cannot_be_used_is_refused_with_the_config(model, message, tmp_path):

@@ -158,7 +158,7 @@ def test_what_the_user_must_fix_stops_with_status_2(tmp_path, rows, config, caus
         ('[join]\nbuckets = ["2h", "1h"]', "buckets must rise"),
         ('[publish]\nevery = "0s"', "every"),
         ('[model]\nkind = "river"', "Set both or neither"),
-        ('[model]\nkind = "river"\nriver = "os.system"', "not one of River's classifiers"),
+        ('[model]\nkind = "river"\nriver = "os.system"', "is no classifier"),
         (
             '[model]\nkind = "river"\nriver = "facto.FMClassifier"\nriver_arguments = {x = 1}',
             "suit",

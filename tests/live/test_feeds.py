@@ -66,7 +66,7 @@ def test_good_events_or_an_hour_end_a_problem_and_a_long_past_hides_none():
 
 
 @pytest.mark.parametrize("cut", range(1, 8))
-def test_events_are_restamped_alike_in_any_slices_and_at_any_later_time(monkeypatch, snapshot):
+def test_events_are_restamped_alike_in_any_slices_and_at_any_later_time(monkeypatch, cut):
     wall, early = 10 * HOUR, 30 * HOUR
     received = [HOUR, 2 * HOUR, early, early, 3 * HOUR, early, 4 * HOUR, 3 * DAY]
     frame = pl.DataFrame({"position": range(0, 16, 2), "received": received})
@@ -77,6 +77,6 @@ def test_events_are_restamped_alike_in_any_slices_and_at_any_later_time(monkeypa
 
     monkeypatch.setattr(ceiling, "now", lambda: 2 * DAY)  # by when they would pass
     second = Ceiling("clicks", 0, first.take_unsent())
-    again = pl.concat([second.apply(part, 11) for part in (frame[:snapshot], frame[snapshot:])])
+    again = pl.concat([second.apply(part, 11) for part in (frame[:cut], frame[cut:])])
     assert again["received"].to_list()[:7] == [*live, 4 * HOUR] and again["received"][7] <= 2 * DAY
     assert [(r.start, r.end) for r in second.take_unsent()] == [(14, 15)] and not second.pending

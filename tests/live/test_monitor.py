@@ -14,7 +14,7 @@ from tests.support.server import Client
 
 def test_it_answers_while_the_callers_thread_is_held_up_and_others_are_silent():
     role, port = Mock(stirred_at=monotonic(), trouble=None), free_port()
-    role.duty.name = "joiner"
+    role.role.name = "joiner"
     with serve_monitor([role], "127.0.0.1", port), socket.create_connection(("127.0.0.1", port)):
         ask = Client(port).ask
         assert ask("/healthz") == ask("/readyz?verbose") == (200, b"ok\n")

@@ -13,9 +13,9 @@ class Recorder(base.Classifier):
         return {False: 0.9, True: 0.1}
 
 
-def by_site(l2=0.0):
+def by_site():
     encoded = compose.Select("site") | preprocessing.OneHotEncoder()
-    return (encoded + compose.Select("floor")) | linear_model.LogisticRegression(l2=l2)
+    return (encoded + compose.Select("floor")) | linear_model.LogisticRegression()
 
 
 BOUNDED = preprocessing.MaxAbsScaler() | linear_model.LogisticRegression()
