@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from river import base, compose, preprocessing
+from river import base
 
 from bidloop_contract.arrays import Array
 from online_models.heads import Batch, HeadScores, sample_negatives
@@ -21,7 +21,6 @@ from online_models.slot_table import SlotTable
 from online_models.teacher import Link, TeacherHead
 
 _LEAST = 1e-9
-_CENTRING = preprocessing.StandardScaler, preprocessing.MinMaxScaler, preprocessing.RobustScaler
 _BUCKET = "delay.bucket"
 
 Features = dict[Any, Any]
@@ -29,6 +28,8 @@ Features = dict[Any, Any]
 
 def stock_classifier(settings: ModelSettings) -> base.Classifier:
     """The classifier that the settings name. It is seeded, since a replay must repeat it."""
+    from river import compose, preprocessing  # these take a second to import
+
     name, found = settings.river, _imported(str(settings.river))
     model: Any
     try:
@@ -46,7 +47,8 @@ def stock_classifier(settings: ModelSettings) -> base.Classifier:
     if predicts in (None, base.Classifier.predict_proba_one):
         raise ValueError(f"{name} is no classifier that predicts probabilities. Choose one that is")
     first = model[0] if isinstance(model, compose.Pipeline) else None
-    if settings.river_input == "one-hot" and isinstance(first, _CENTRING):
+    centring = preprocessing.StandardScaler, preprocessing.MinMaxScaler, preprocessing.RobustScaler
+    if settings.river_input == "one-hot" and isinstance(first, centring):
         raise ValueError(
             f"{name} starts with {first}, which turns every one-hot feature into 0. Set "
             'river_input = "raw", scale only the numbers, and pass the text to OneHotEncoder'

@@ -8,13 +8,15 @@ column may be absent, which means null in every row.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
+
+INLINE_BYTES = 12
 
 
 class Reason(StrEnum):
@@ -70,19 +72,28 @@ def feature_schema(names: FeatureNames) -> dict[str, pl.DataType]:
     )
 
 
-def text_buffers(texts: pl.Series | Sequence[str]) -> tuple[Array, Array]:
-    """Arrow's offsets and UTF-8 bytes. Null is the empty text."""
-    if isinstance(texts, pl.Series):
-        texts = texts.cast(pl.String).fill_null("") if texts.null_count() else texts
-        array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
-        _, offset_bytes, text_bytes = array.buffers()
-        offsets = np.frombuffer(offset_bytes, np.int64)[array.offset :][: len(array) + 1]
-    else:
-        encoded = [text.encode() for text in texts]
-        offsets, text_bytes = np.cumsum([0, *map(len, encoded)]), b"".join(encoded)
+def text_views(texts: pl.Series) -> Array:
+    """Arrow's views, uint32 [n, 4]: a length, then up to INLINE_BYTES of text, padded with 0."""
+    array = _as_arrow(texts, pl.CompatLevel.newest())
+    views = np.frombuffer(array.buffers()[1] or b"", np.uint32).reshape(-1, 4)
+    views.flags.writeable = False
+    return views[array.offset :][: len(array)]
+
+
+def text_buffers(texts: pl.Series) -> tuple[Array, Array]:
+    """Arrow's offsets and UTF-8 bytes."""
+    array = _as_arrow(texts, pl.CompatLevel.oldest())
+    _, offset_bytes, text_bytes = array.buffers()
+    offsets = np.frombuffer(offset_bytes, np.int64)[array.offset :][: len(array) + 1]
     data = np.frombuffer(text_bytes or b"", np.uint8)
     offsets.flags.writeable = data.flags.writeable = False
     return offsets, data
+
+
+def _as_arrow(texts: pl.Series, level: pl.CompatLevel) -> Any:
+    """Null is the empty text."""
+    texts = texts.cast(pl.String).fill_null("") if texts.null_count() else texts
+    return texts.rechunk().to_arrow(compat_level=level)
 
 
 @dataclass(frozen=True)

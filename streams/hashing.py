@@ -7,7 +7,7 @@ import polars as pl
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.limits import MAX_ID_BYTES
-from streams.frames import text_buffers
+from streams.frames import INLINE_BYTES, text_buffers, text_views
 from streams.kernels import kernel, step
 
 _u32 = np.uint32
@@ -22,8 +22,13 @@ def murmur3(texts: pl.Series | Sequence[str], seed: int = 0) -> Array:
     >>> murmur3(pl.Series(["hello", None])).tolist()
     [613153351, 0]
     """
-    hashes = np.empty(len(texts), np.uint32)
-    _murmur3(*text_buffers(texts), seed, hashes)
+    texts = texts if isinstance(texts, pl.Series) else pl.Series(texts, dtype=pl.String)
+    hashes, views = np.empty(len(texts), np.uint32), text_views(texts)
+    # Most values are short enough to lie within their view, and so need not be copied.
+    long = np.flatnonzero(views[:, 0] > INLINE_BYTES)
+    _murmur3_of_views(views, seed, hashes)
+    if len(long):
+        _murmur3(*text_buffers(texts.gather(long)), seed, long, hashes)
     return hashes
 
 
@@ -60,17 +65,25 @@ def mix(*parts: Array) -> Array:
 
 
 @kernel
-def _murmur3(offsets: Array, data: Array, seed: int, hashes: Array) -> None:
-    for row in range(len(hashes)):
-        text = data[offsets[row] : offsets[row + 1]]  # a slice never reaches beyond the data
+def _murmur3(offsets: Array, data: Array, seed: int, rows: Array, hashes: Array) -> None:
+    for i in range(len(rows)):
+        text = data[offsets[i] : offsets[i + 1]]  # a slice never reaches beyond the data
         h, whole = _u32(seed), len(text) & ~3
         for at in range(0, whole, 4):
-            h = _rotate(_u32(h ^ _scramble(_word(text, at, 4))), 13)
-            h = _u32(h * _u32(5) + _u32(0xE6546B64))
-        h = _u32(h ^ _scramble(_word(text, whole, len(text) - whole)) ^ _u32(len(text)))
-        h = _u32((h ^ (h >> _u32(16))) * _u32(0x85EBCA6B))
-        h = _u32((h ^ (h >> _u32(13))) * _u32(0xC2B2AE35))
-        hashes[row] = h ^ (h >> _u32(16))
+            h = _absorb(h, _word(text, at, 4))
+        hashes[rows[i]] = _finish(h, _word(text, whole, len(text) - whole), len(text))
+
+
+@kernel
+def _murmur3_of_views(views: Array, seed: int, hashes: Array) -> None:
+    """Right for the texts that lie within their view."""
+    for row in range(len(hashes)):
+        h, tail, length = _u32(seed), _u32(0), views[row, 0]
+        for at in range(3):
+            word = views[row, at + 1]
+            h = _absorb(h, word) if at < length >> 2 else h
+            tail = word if at == length >> 2 else tail
+        hashes[row] = _finish(h, tail, length)
 
 
 @kernel
@@ -102,6 +115,19 @@ def _word(text: Array, at: int, count: int) -> np.uint32:
     for byte in range(count):
         word = _u32(word | (_u32(text[np.uint64(at + byte)]) << _u32(8 * byte)))
     return word
+
+
+@step
+def _absorb(h: np.uint32, word: np.uint32) -> np.uint32:
+    return _u32(_rotate(_u32(h ^ _scramble(word)), 13) * _u32(5) + _u32(0xE6546B64))
+
+
+@step
+def _finish(h: np.uint32, tail: np.uint32, length: int) -> np.uint32:
+    h = _u32(h ^ _scramble(tail) ^ _u32(length))
+    h = _u32((h ^ (h >> _u32(16))) * _u32(0x85EBCA6B))
+    h = _u32((h ^ (h >> _u32(13))) * _u32(0xC2B2AE35))
+    return _u32(h ^ (h >> _u32(16)))
 
 
 @step
