@@ -84,8 +84,9 @@ class Config(InputConfig):
         return tuple(dict.fromkeys([*self.features.personal, *holding_users]))
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path | str) -> Config:
     """Read a TOML config. Paths in it are relative to its folder."""
+    path = Path(path)
     return parse_config(read_tables(path), folder=path.parent.absolute(), name=str(path))
 
 

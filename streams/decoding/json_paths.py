@@ -9,6 +9,8 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import iadd
 from typing import Any, NoReturn
 
 import msgspec
@@ -27,7 +29,7 @@ class PathDecoder:
     >>> decoder = PathDecoder([("imp", "0", "floor"), ("id",)])
     >>> found = Found(decoder.decode([b'{"id": 7, "imp": [{"floor": 0.50}]}', b"{}"]))
     >>> found.at(("id",)), found.at(("imp", "0", "floor")), found.at(("site",))
-    ((7, None), [b'0.50', None], ())
+    ([7, None], [b'0.50', None], ())
     """
 
     def __init__(self, paths: Collection[JsonPath]) -> None:
@@ -60,13 +62,14 @@ class Found:
         return self._values[path]
 
     def _keep(self, path: JsonPath, values: Sequence[Any]) -> None:
-        given = any(values) or values.count(None) < len(values)  # `any` is only a short cut
+        given = bool(values) and (values[0] is not None or values.count(None) < len(values))
         self._values[path] = values if given else ()
         if given and isinstance(first := values[0], msgspec.Struct):
             with suppress(TypeError):  # if all are structs, they are taken apart at once
-                columns = zip(*map(astuple, values), strict=True)
-                for key, members in zip(first.__struct_encode_fields__, columns, strict=True):
-                    self._keep((*path, key), members)
+                members: list[Any] = reduce(iadd, map(astuple, values), [])
+                keys = first.__struct_encode_fields__
+                for at, key in enumerate(keys):
+                    self._keep((*path, key), members[at :: len(keys)])
 
 
 def _type_of(paths: Collection[JsonPath]) -> Any:

@@ -87,8 +87,15 @@ class JsonRows:
         if column in self._lists:
             lists, problems = _spelled(values, _as_list)
             return pl.Series(pa.array(lists, pa.large_list(pa.large_string()))), problems
-        with suppress(TypeError, UnicodeError):  # most columns hold nothing but strings
-            return pl.Series(values, dtype=pl.String), {}
+        if isinstance(values[0], str | None):
+            with suppress(TypeError, UnicodeError):  # most columns hold nothing but strings
+                return pl.Series(values, dtype=pl.String), {}
+        kinds = set(map(type, values)) - {NoneType}
+        if kinds == {int}:  # such as times
+            with suppress(TypeError, OverflowError):
+                return pl.Series(values, dtype=pl.Int64).cast(pl.String), {}
+        if kinds == {bytes} and column in self._numbers and self._as_number is _as_number:
+            return pl.Series(values, dtype=pl.Binary).cast(pl.String), {}
         texts, problems = _spelled(values, self._as_number if column in self._numbers else _as_text)
         return pl.Series(texts, dtype=pl.String), problems
 
