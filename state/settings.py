@@ -4,14 +4,14 @@ from pathlib import Path
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import ConfigPath, Section
 from bidloop_contract.durations import Duration
 
 
 class StateSettings(Section):
     """Paths are relative to the config file."""
 
-    dir: Path = Path("state-data")
+    dir: ConfigPath = Path("state-data")
     """A folder on the worker's own disk. Workers on one machine may share it."""
     checkpoints: str | None = None
     """A folder that all workers reach, or "s3://bucket/path". By default, checkpoints/ in `dir`,
@@ -20,13 +20,8 @@ class StateSettings(Section):
     """How often each stage copies its state there. Keep it far below the topics' retention."""
     keep_checkpoints: Duration = Field(default="3d")  # type: ignore[assignment]
     """How far back, on the learner's clock, `bidloop rewind` finds a checkpoint."""
-    start_from: Path | None = None
+    start_from: ConfigPath | None = None
     """A backtest's output folder. A new service takes over its open windows and its models."""
-
-    @field_validator("dir", "start_from")
-    @classmethod
-    def _beside_the_config(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        return info.context["folder"] / path.expanduser() if path and info.context else path
 
     @field_validator("checkpoints")
     @classmethod

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from agents.settings.experiments import CanarySettings
+from online_models.mixture import rules_out
 
 ALPHA = 0.01
 """For each guardrail, over a whole trial."""
@@ -51,9 +52,7 @@ def rate_ratio(events: float, others: float, exposure: float) -> Ratio:
 
     def stands(ratio: float) -> bool:
         p = ratio * exposure / (1 + ratio * exposure)
-        a, b = _PRIOR_EVENTS * p, _PRIOR_EVENTS * (1 - p)
-        mixture = _log_beta(a + events, b + others) - _log_beta(a, b)
-        return mixture - events * math.log(p) - others * math.log1p(-p) < -math.log(ALPHA)
+        return not rules_out((events, others), (p, 1 - p), _PRIOR_EVENTS, ALPHA)
 
     def edge(inside: float, outside: float) -> float:
         for _ in range(30):
@@ -123,7 +122,3 @@ def rule(
     if goal and ratios[goal].value < floors[goal] and ratios[goal].z < _LAST_LOOK_Z:
         return Ruling(False, f"probably worse at the end: {standing}", ratios)
     return Ruling(settings.undecided == "promote", f"undecided at the end: {standing}", ratios)
-
-
-def _log_beta(a: float, b: float) -> float:
-    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)

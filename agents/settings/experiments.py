@@ -1,12 +1,11 @@
 """The [experiment] and [canary] tables."""
 
 import json
-from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import ConfigPath, Section
 from bidloop_contract.config.source_tables import Names
 from bidloop_contract.durations import Duration
 from bidloop_contract.errors import InputError
@@ -29,13 +28,8 @@ class ExperimentSettings(Design):
     """The features in those logs that describe the user, and on which uplift depends."""
     numeric: Names = ()
     """Likewise, those that are numbers."""
-    uplift: Path | None = None
+    uplift: ConfigPath | None = None
     """The file that `bidloop experiment uplift` writes. The publisher passes on each change."""
-
-    @field_validator("uplift")
-    @classmethod
-    def _beside_the_config(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        return info.context["folder"] / path.expanduser() if path and info.context else path
 
     @model_validator(mode="after")
     def _uplift_can_be_learned(self) -> Self:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array
+from online_models.mixture import rules_out
 
 ALPHA = 0.05
 MIXTURE_USERS = 500
@@ -166,11 +167,8 @@ def split_warning(users: Mapping[str, int], shares: Mapping[str, float]) -> str 
     >>> split_warning({"a": 5050, "b": 4950}, {"a": 0.5, "b": 0.5})
     """
     total = sum(users.values())
-    evidence = math.lgamma(_SPLIT_PRIOR) - math.lgamma(_SPLIT_PRIOR + total)
-    for name, share in shares.items():
-        count, prior = users.get(name, 0), _SPLIT_PRIOR * share
-        evidence += math.lgamma(prior + count) - math.lgamma(prior) - count * math.log(share)
-    if evidence < -math.log(SPLIT_ALPHA):
+    counts = [users.get(name, 0) for name in shares]
+    if not rules_out(counts, list(shares.values()), _SPLIT_PRIOR, SPLIT_ALPHA):
         return None
     found = ", ".join(
         f'"{name}" has {users.get(name, 0) / total:.2%} instead of {share:.2%}'

@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import ConfigPath, Section
 from bidloop_contract.durations import MINUTE, SECOND, Duration, format_duration
 from bidloop_contract.profiles.record import TALLIES
 from bidloop_contract.profiles.rules import LABEL_NAME, Rule
@@ -46,13 +46,8 @@ class HistorySettings(Section):
     """How far a bidder's profiles trail the events: `reorder` and a little. A backtest uses it."""
     logged: bool = False
     """The log files hold the history features that the bidder used, so none are rebuilt."""
-    audiences: Path = Path("audiences")
+    audiences: ConfigPath = Path("audiences")
     """The folder for audiences, and for the list of forgotten users."""
-
-    @field_validator("audiences")
-    @classmethod
-    def _beside_the_config(cls, path: Path, info: ValidationInfo) -> Path:
-        return info.context["folder"] / path.expanduser() if info.context else path
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

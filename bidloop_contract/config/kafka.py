@@ -3,12 +3,11 @@
 import os
 import re
 import ssl
-from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import ConfigPath, Section
 from bidloop_contract.durations import Duration
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
@@ -43,11 +42,11 @@ class KafkaSettings(Section):
     """How long a silent worker keeps its partitions before another takes them."""
     tls: bool = False
     """Encrypt connections, and check the brokers' certificates and host names."""
-    ca_file: Path | None = None
+    ca_file: ConfigPath | None = None
     """The authorities to trust, in PEM. By default, the system's."""
-    cert_file: Path | None = None
+    cert_file: ConfigPath | None = None
     """A client certificate in PEM, for brokers that ask for one."""
-    key_file: Path | None = None
+    key_file: ConfigPath | None = None
     """The certificate's key. If it is encrypted, set BIDLOOP_KAFKA_KEY_PASSWORD."""
     sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
     """How to sign in, with BIDLOOP_KAFKA_USERNAME and BIDLOOP_KAFKA_PASSWORD."""
@@ -60,11 +59,6 @@ class KafkaSettings(Section):
             if not found or not 0 < int(found[1]) < 65536:
                 raise ValueError('write each broker as "host:port", such as "127.0.0.1:9092"')
         return brokers
-
-    @field_validator("ca_file", "cert_file", "key_file")
-    @classmethod
-    def _beside_the_config(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        return info.context["folder"] / path.expanduser() if path and info.context else path
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

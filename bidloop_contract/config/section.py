@@ -1,6 +1,9 @@
 """The base of every table in the config."""
 
-from pydantic import BaseModel, ConfigDict
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 
 
 class Section(BaseModel):
@@ -13,3 +16,11 @@ class Section(BaseModel):
         validate_default=True,
         use_attribute_docstrings=True,
     )
+
+
+def _beside_the_config(path: Path, info: ValidationInfo) -> Path:
+    return info.context["folder"] / path.expanduser() if info.context else path
+
+
+ConfigPath = Annotated[Path, AfterValidator(_beside_the_config)]
+"""A path that is relative to the config's folder."""

@@ -51,7 +51,7 @@ class Source(Section):
     separator: str | None = None
     """What stands between cells. By default, whichever usual one fits the header."""
     encoding: str | None = None
-    """Such as "cp1251". By default UTF-8, or what a byte-order mark says."""
+    """Such as "cp1251". By default it is detected: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     sheet: str | None = None
     """The sheet of a workbook. By default, the one that has the columns."""
     decimal: Literal[".", ","] | None = None

@@ -16,7 +16,7 @@ from bidloop.bidder.budgeting.notices import Notices
 from bidloop.bidder.budgeting.records import Record, Viewers, key_of, pack, unpack
 from bidloop.bidder.decisions import Decision
 from bidloop.bidder.ledgers.base import Account, Fate, FleetLedger, StoredBid, View
-from bidloop.bidder.pricing.shader_feedback import ShaderFeedback
+from bidloop.bidder.pricing.shader_feedback import BidFeedback, ShaderFeedback
 from bidloop.bidder.pricing.supply_paths import Shading
 from bidloop.bidder.selection.creatives import Evidence
 from bidloop_contract.openrtb.billing import NOTICE_S
@@ -28,7 +28,7 @@ _log = logging.getLogger("bidloop.bidder")
 
 @dataclass(slots=True)
 class _Hold:
-    feedback: ShaderFeedback
+    feedback: BidFeedback
     leases: Sequence[Lease]
     amount: float
     learning: bool
@@ -79,7 +79,7 @@ class OpenBids:
         """Set the money and the view aside, or say why not."""
         key, route, now = key_of(decision.id), decision.route.key, decision.time
         record = pack(Record(decision, [(lease.key, lease.start) for lease in leases]))
-        feedback = ShaderFeedback(
+        feedback = BidFeedback(
             key, route, now, decision.wait_s, decision.bid, decision.context, shader, bool(cap)
         )
         hold = _Hold(feedback, [], decision.cost(), decision.learning, record)

@@ -25,7 +25,7 @@ Queue = tuple[str, int]
 
 
 @dataclass(slots=True)
-class ShaderFeedback:
+class BidFeedback:
     key: bytes
     route: str
     at: float
@@ -54,16 +54,16 @@ class ShaderFeedback:
 
     def __init__(self, ledger: FleetLedger, notices: Notices) -> None:
         self._ledger, self._notices = ledger, notices
-        self._waiting: defaultdict[Queue, deque[ShaderFeedback]] = defaultdict(deque)
-        self._views: defaultdict[Queue, deque[ShaderFeedback]] = defaultdict(deque)
+        self._waiting: defaultdict[Queue, deque[BidFeedback]] = defaultdict(deque)
+        self._views: defaultdict[Queue, deque[BidFeedback]] = defaultdict(deque)
         self._lock = threading.Lock()
 
-    def add(self, feedback: ShaderFeedback) -> None:
+    def add(self, feedback: BidFeedback) -> None:
         with self._lock:
             if len(waiting := self._waiting[feedback.queue]) < MAX_WAITING:
                 waiting.append(feedback)
 
-    def note_silence(self, feedback: ShaderFeedback) -> None:
+    def note_silence(self, feedback: BidFeedback) -> None:
         feedback.silent = True
         if feedback.capped and len(views := self._views[feedback.queue]) < MAX_WAITING:
             views.append(feedback)
@@ -89,7 +89,7 @@ class ShaderFeedback:
                 won = feedback.fate is Fate.WON
                 feedback.shader.learn(feedback.context, feedback.bid, won, feedback.minimum)
 
-    def _next(self, queue: Queue) -> ShaderFeedback | None:
+    def _next(self, queue: Queue) -> BidFeedback | None:
         with self._lock:
             waiting = self._waiting[queue]
             return waiting.popleft() if waiting and waiting[0].fate is not Fate.OPEN else None
@@ -106,10 +106,10 @@ class ShaderFeedback:
         self._ledger.advance(lapsed, Fate.LAPSED)
 
 
-def _readiness(feed: Feed, now: float) -> Callable[[ShaderFeedback], bool]:
+def _readiness(feed: Feed, now: float) -> Callable[[BidFeedback], bool]:
     usual_s = feed.usual_s if feed.delays else math.inf
 
-    def is_ready(feedback: ShaderFeedback) -> bool:
+    def is_ready(feedback: BidFeedback) -> bool:
         is_over = feedback.is_overdue(usual_s, now) or feed.spoils(feedback.at)
         return feedback.fate is not Fate.OPEN or (feedback.silent and is_over)
 
