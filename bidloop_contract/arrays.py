@@ -1,4 +1,4 @@
-"""The one binary format that arrays are stored and sent in."""
+"""The types of arrays, and the one binary format that they are stored and sent in."""
 
 import json
 import math
@@ -10,6 +10,17 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+Bools = npt.NDArray[np.bool_]
+Int8s = npt.NDArray[np.int8]
+Int32s = npt.NDArray[np.int32]
+Int64s = npt.NDArray[np.int64]
+UInt8s = npt.NDArray[np.uint8]
+UInt32s = npt.NDArray[np.uint32]
+UInt64s = npt.NDArray[np.uint64]
+Float32s = npt.NDArray[np.float32]
+Float64s = npt.NDArray[np.float64]
+Records = npt.NDArray[np.void]
+ByteStrings = npt.NDArray[np.bytes_]
 
 _ALIGNMENT = 8
 

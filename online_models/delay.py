@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Bools, Float32s, Int8s
 from online_models.heads import Batch, Head, HeadScores
 from online_models.teacher import Link
 
@@ -17,23 +17,23 @@ from online_models.teacher import Link
 class Feedback:
     """What each event of a batch says. Clicks that cannot be observed say nothing."""
 
-    asked: Array
+    asked: Bools
     """It is to be scored."""
-    clicked: Array
+    clicked: Float32s
     """An impression's label, or NaN."""
-    opens: Array
+    opens: Bools
     """A click's window opens."""
-    converts: Array
+    converts: Bools
     """A click's first order arrives, in `bucket`."""
-    closes: Array
+    closes: Bools
     """A click's `bucket` closes."""
-    bucket: Array
-    converted_in: Array
+    bucket: Int8s
+    converted_in: Int8s
     """Where a bucket closes: the bucket of the first order so far, or one beyond the last."""
-    paid_in: Array
+    paid_in: Int8s
     """The same for the first order with a value above 0."""
-    first_value: Array
-    revenue: Array
+    first_value: Float32s
+    revenue: Float32s
     """Where the last bucket closes, net revenue. Where a click converts, that order's value."""
     will_convert: Array | None = None
     """Where a window opens: what only the oracle knows."""

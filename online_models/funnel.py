@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s
 from online_models.delay import DelayBuckets, Feedback, delay_method
 from online_models.heads import Batch, Head, HeadScores, KalmanHead
 from online_models.kalman import SHOWN, VARIANCE, WEIGHT
@@ -25,9 +25,9 @@ _LEAST_GUESS, _SUREST_GUESS = 1e-4, 0.1
 
 @dataclass(frozen=True)
 class Outcome:
-    scores: Array
+    scores: Float32s
     """[m, 3]: the asked events' scores, in the order of HEADS. NaN for none."""
-    hazards: Array
+    hazards: Float32s
     """[m, K]: their hazard in each bucket. NaN with a baseline."""
     heads: Mapping[str, HeadScores]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s, Records, UInt64s
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
 from online_models.field_priors import FieldPriors
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss, steps_of
@@ -19,24 +19,24 @@ from online_models.teacher import Link, TeacherHead
 class Batch:
     """Events in order. Each array has a row per event."""
 
-    rows: Array
+    rows: Int32s
     """[n, W]: its rows in the weight tables."""
-    segments: Array
+    segments: Int32s
     """One more than its campaign's slot, so 0 for none."""
-    features: Array
+    features: Records
     """As they came. See `streams.features`."""
-    keys: Array
+    keys: UInt64s
     """The key of each row of the weight tables, and so the one array that is not by event."""
-    draws: Array
+    draws: Float64s
     """From 0 to 1, fixed by the event. A negative is kept if this is below `keep_negatives`."""
 
 
 class HeadScores(NamedTuple):
-    asked: Array
+    asked: Float32s
     """[m, K]: for the events that were to be scored, a score per bucket."""
-    learned: Array
+    learned: Int64s
     """The positions of the events that were learned."""
-    before: Array
+    before: Float32s
     """The score of each of those just before, in its own bucket."""
 
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s
 from online_models.lanes import add_moments, item, load, store, total, zeros
 from online_models.teacher import Link
 from streams.kernels import compiled, prefetch
@@ -52,18 +52,18 @@ _index = np.uint32  # an index with no sign needs no test for counting from the 
 class Weights(NamedTuple):
     table: Array
     """[R, 2 + 2k] float32. Row 0 stays zero."""
-    shared: Array
+    shared: Float64s
     """[K, 3] float64: the bias, then each later bucket's offset from the first bucket."""
-    offsets: Array
+    offsets: Float64s
     """[S, K, 2] float64: each campaign's own offsets. Segment 0, no campaign, stays zero."""
 
 
 class Priors(NamedTuple):
-    variance: Array
+    variance: Float32s
     """[W, 2] float32: by column, where the variance of a weight and of a factor starts."""
-    evidence: Array
+    evidence: Float64s
     """[W, 2, 2] float64, for `online_models.field_priors`. The kernel adds to it."""
-    drift: Array
+    drift: Float32s
     """[W] float32."""
     factor_drift: float
     bucket_variance: float
@@ -78,12 +78,12 @@ class Priors(NamedTuple):
 class Steps(NamedTuple):
     """What to do, in order: score where the label is NaN, and otherwise score and learn."""
 
-    picks: Array
+    picks: Int64s
     """Which event's rows each step uses."""
-    labels: Array
-    importance: Array
-    buckets: Array
-    segments: Array
+    labels: Float32s
+    importance: Float32s
+    buckets: Int32s
+    segments: Int32s
 
 
 def steps_of(

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import (
+    Array,
+    Bools,
+    Float32s,
+    Int32s,
+    Int64s,
+    Records,
+    UInt8s,
+    UInt32s,
+    UInt64s,
+)
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, IndexSource
 from streams.kernels import compiled, kernel, prefetch, step
 
@@ -41,9 +51,9 @@ _THURSDAY = 3  # 1970-01-01
 
 
 class Index(NamedTuple):
-    columns: Array
+    columns: Records
     """Of COLUMN, one for each column of slots."""
-    edges: Array
+    edges: Float32s
     parts: Array
     cells: Array
     """Of CELL: a hash table with linear probing, whose length is a power of two."""
@@ -54,19 +64,19 @@ class Index(NamedTuple):
 class WeightRows(NamedTuple):
     """What is known of each row of weights."""
 
-    slots: Array
-    keys: Array
-    ages: Array
+    slots: Int32s
+    keys: UInt64s
+    ages: UInt8s
     """The sweeps since it was last seen."""
 
 
 class LookupBatch(NamedTuple):
-    words: Array
+    words: UInt32s
     """[n, C] uint32: their features."""
-    times: Array
-    sighted: Array
+    times: Int64s
+    sighted: Bools
     """Which count towards admitting a value."""
-    rows: Array
+    rows: Int32s
     """[n, W] int32, to be filled."""
 
 

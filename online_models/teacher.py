@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Int32s
 from online_models.layout import NO_SLOT, Layout
 
 HEADS = ("p_click", "p_conversion", "value")
@@ -35,9 +35,9 @@ class TeacherHead:
 
     link: Link
     bias: float
-    weights: Array
+    weights: Float32s
     """[R] float32."""
-    factors: Array
+    factors: Float32s
     """[R, k] float32. k is 0 for a linear model."""
     copied: bool = True
     """False for a stock River model, whose weights cannot be copied: these are then zero."""
@@ -53,14 +53,14 @@ class TeacherHead:
 @dataclass(frozen=True)
 class Teacher:
     layout: Layout
-    slots: Array
+    slots: Int32s
     """[R] int32, rising: the slots in use. The first is NO_SLOT, whose weights are zero, and
     each field's rare and missing slots are among them."""
     vocabulary: Mapping[str, Mapping[str, int]]
     """For each exact field, the slot of each value."""
     heads: Mapping[str, TeacherHead]
     """Those of HEADS that the logs can train."""
-    hazard_shares: Array
+    hazard_shares: Float32s
     """[c, K]: each delay bucket's share of the hazard, for each of the first c rows. These are
     NO_SLOT and the campaign's slots. K is 0 unless conversions are learned from buckets."""
 

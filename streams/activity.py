@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Int8s, Int64s, UInt32s, UInt64s
 from bidloop_contract.profiles.acts import Act
 from streams.columns import Columns
 
@@ -27,16 +27,16 @@ class Credit(IntEnum):
 
 @dataclass(frozen=True)
 class Activity(Columns):
-    due: Array
+    due: Int64s
     """When the joiner accepted it."""
-    time: Array
-    act: Array
-    user: Array
-    campaign: Array
-    vertical: Array
-    amount: Array
+    time: Int64s
+    act: Int8s
+    user: UInt64s
+    campaign: UInt32s
+    vertical: UInt32s
+    amount: Float32s
     """Seconds of dwell, or an order's value. 0 if unknown."""
-    key: Array
+    key: UInt64s
     """The hash of the auction's id."""
 
     @classmethod
@@ -54,7 +54,7 @@ class Activity(Columns):
 
     def sorted(self) -> Self:
         """In an order that depends neither on the partitioning nor on the pseudonyms' key."""
-        return self[np.lexsort([self.key, self.act, self.due])]
+        return self[np.lexsort((self.key, self.act, self.due))]
 
 
 _TYPES = {

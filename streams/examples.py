@@ -7,7 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array, pack
+from bidloop_contract.arrays import (
+    Array,
+    Bools,
+    ByteStrings,
+    Float32s,
+    Int8s,
+    Int32s,
+    Int64s,
+    Records,
+    UInt32s,
+    UInt64s,
+    pack,
+)
 from streams.columns import Columns, order_of
 from streams.named_columns import Dtype
 
@@ -49,48 +61,48 @@ class RowType(IntEnum):
 class Examples(Columns):
     """Rows in the order of `due`, then `row_type`, then `key`."""
 
-    due: Array
-    row_type: Array
-    key: Array
+    due: Int64s
+    row_type: Int8s
+    key: UInt64s
     """The 64-bit hash of the auction's id."""
-    opened: Array
+    opened: Int64s
     """When the window that the row is about opened: on CONVERSION and BUCKET rows the click's,
     and otherwise the impression's or the lone click's."""
-    time: Array
+    time: Int64s
     """When the impression, or the click that stands alone, happened."""
-    features: Array
+    features: Records
     """Records, as `streams.features` describes them."""
-    observable: Array
+    observable: Bools
     """On rows that open a click, whether its conversions can be observed."""
 
     # On scored rows. A number that is unknown is NaN.
-    id: Array
+    id: ByteStrings
     """As bytes, if the joiner was asked to keep ids."""
-    texts: Array
+    texts: Records
     """Records with the values of some features, as bytes."""
-    price: Array
-    canary: Array
+    price: Float32s
+    canary: Int32s
     """N if version N was on trial and scored it, −N if another did, and otherwise 0."""
-    incumbent_p_click: Array
-    incumbent_p_conversion: Array
+    incumbent_p_click: Float32s
+    incumbent_p_conversion: Float32s
 
     # Labels.
-    clicked: Array
+    clicked: Bools
     """True on CLICK rows, and on the CLICK_LABEL rows of clicked impressions."""
-    bucket: Array
+    bucket: Int8s
     """On BUCKET and CONVERSION rows, which bucket."""
-    converted_in: Array
+    converted_in: Int8s
     """On BUCKET rows, the bucket in which the first order arrived, or NOT_CONVERTED."""
-    paid_in: Array
+    paid_in: Int8s
     """Likewise, of the first order with a value above 0."""
-    first_value: Array
+    first_value: Float32s
     """On BUCKET rows, that order's value, or 0 if the conversion was free and nothing has been
     paid since. On CONVERSION rows, the conversion's own."""
-    revenue: Array
+    revenue: Float32s
     """At the last bucket, net revenue."""
-    lag: Array
+    lag: Float32s
     """On CONVERSION rows, the seconds that the order took to arrive."""
-    currency: Array
+    currency: UInt32s
     """The first letters of the currency of the row's money, or 0 for the service's own."""
 
     @classmethod

@@ -9,7 +9,19 @@ from agents.joiner.activity import persons_of
 from agents.joiner.goals import converts, is_browsing, is_refund
 from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import depersonalised
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import (
+    Array,
+    Bools,
+    ByteStrings,
+    Float32s,
+    Float64s,
+    Int8s,
+    Int32s,
+    Int64s,
+    Records,
+    UInt32s,
+    UInt64s,
+)
 from bidloop_contract.events.kinds import Kind
 from streams.activity import Credit
 from streams.columns import Columns
@@ -24,29 +36,29 @@ _NUMBERS = "price", "incumbent_p_click", "incumbent_p_conversion"
 class Events(Columns):
     """Events of one kind. Columns that the kind has no use for are zero."""
 
-    arrival: Array
-    time: Array
-    key: Array
+    arrival: Int64s
+    time: Int64s
+    key: UInt64s
     """Kafka's murmur2 of the id in the lower half, and MurmurHash3 in the upper."""
-    observable: Array
-    has_features: Array
-    order: Array
+    observable: Bools
+    has_features: Bools
+    order: UInt64s
     """Equal for a conversion and its repeats."""
-    is_goal: Array
-    value: Array
-    person: Array
+    is_goal: Bools
+    value: Float64s
+    person: Records
     """See `agents.joiner.activity`."""
-    credit: Array
+    credit: Int8s
 
     # As in `Examples`.
-    features: Array
-    texts: Array
-    id: Array
-    price: Array
-    canary: Array
-    incumbent_p_click: Array
-    incumbent_p_conversion: Array
-    currency: Array
+    features: Records
+    texts: Records
+    id: ByteStrings
+    price: Float32s
+    canary: Int32s
+    incumbent_p_click: Float32s
+    incumbent_p_conversion: Float32s
+    currency: UInt32s
 
 
 def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from bidloop_contract.arrays import Array, pack, unpack
+from bidloop_contract.arrays import Float32s, Int8s, Int32s, Int64s, pack, unpack
 from online_models.layout import Field, Layout
 from online_models.teacher import Link, Teacher, TeacherHead
 from streams.columns import Columns
@@ -13,10 +13,10 @@ from streams.columns import Columns
 class Traffic(Columns):
     """Rows that were scored, oldest first."""
 
-    due: Array
-    slots: Array
+    due: Int64s
+    slots: Int32s
     """[n, W] int32."""
-    scores: Array
+    scores: Float32s
     """[n, 3] float32: the online models' scores then, in the order of HEADS. NaN for none."""
 
 
@@ -24,17 +24,17 @@ class Traffic(Columns):
 class Labelled(Columns):
     """Examples that the online models learned from, oldest first."""
 
-    due: Array
-    slots: Array
+    due: Int64s
+    slots: Int32s
     """[n, W] int32."""
-    score: Array
+    score: Float32s
     """The online model's score just before it learned this example. For a bucket, the log of
     that bucket's own hazard. For a value, the log of the first order expected in that bucket."""
-    label: Array
+    label: Float32s
     """0 or 1, or the first order's value, capped as the online model caps it."""
-    weight: Array
+    weight: Float32s
     """1, or for a negative that was sampled, one over its chance."""
-    bucket: Array
+    bucket: Int8s
 
 
 _SAMPLES = {"traffic": Traffic} | dict.fromkeys(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agents.learner.snapshots import Snapshot
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Int32s, Int64s, Records
 from streams.examples import Examples
 
 Serve = Callable[[Array, Array], tuple[Array, Array]]
@@ -16,17 +16,17 @@ predictions [m, 3]."""
 class Entries:
     """Some of a step's rows, with their entries in the prediction log."""
 
-    positions: Array
-    entries: Array
+    positions: Int64s
+    entries: Records
 
 
 @dataclass(frozen=True)
 class Work:
     rows: Examples
-    campaigns: Array
+    campaigns: Int32s
     """Each row's campaign, as its row in the slot table."""
     scored: Entries
-    served_versions: Array
+    served_versions: Int64s
     impressions: Entries
     """Those whose click window closed."""
     buckets: Entries

@@ -31,7 +31,7 @@ class Attributor:
     def add(self, activity: Activity, settled: int) -> None:
         """No claim that arrived before `settled` is still to come."""
         met = activity[np.isin(activity.act, list(self._windows)) & (activity.campaign > 0)]
-        met = met[np.lexsort([met.campaign, met.user])]
+        met = met[np.lexsort((met.campaign, met.user))]
         touches = np.empty(len(met), TOUCH)
         for name in TOUCH.names or ():
             touches[name] = getattr(met, name)

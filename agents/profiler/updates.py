@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, UInt32s
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.durations import SECOND
 from bidloop_contract.profiles.acts import Act
@@ -31,17 +31,17 @@ _NEGLIGIBLE = 1e-4  # a zero takes no room
 class _Profiles(NamedTuple):
     """Views of one array of records, which spare numba a kernel for each number of horizons."""
 
-    words: Array
-    updated: Array
-    last: Array
-    totals: Array
-    verticals: Array
-    by_vertical: Array
-    campaigns: Array
-    frequency: Array
-    today: Array
-    recent: Array
-    labels: Array
+    words: UInt32s
+    updated: UInt32s
+    last: UInt32s
+    totals: Float32s
+    verticals: UInt32s
+    by_vertical: Float32s
+    campaigns: UInt32s
+    frequency: Float32s
+    today: UInt32s
+    recent: UInt32s
+    labels: UInt32s
 
 
 def update(

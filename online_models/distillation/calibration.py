@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float64s
 from online_models.distillation.losses import curvature, loss, score_of, slope
 from online_models.teacher import Link
 
@@ -34,7 +34,7 @@ def calibrated(scores: Array, shifts: Array) -> Array:
 
 @dataclass
 class Calibrator:
-    tallies: Array = field(default_factory=lambda: np.zeros((len(_MEMORIES), 3, len(KNOTS))))
+    tallies: Float64s = field(default_factory=lambda: np.zeros((len(_MEMORIES), 3, len(KNOTS))))
     """For each memory, the examples, predicted positives and real positives near each knot."""
 
     def observe(self, scores: Array, predicted: Array, labels: Array, weights: Array) -> None:

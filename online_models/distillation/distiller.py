@@ -78,7 +78,7 @@ class Distiller:
 
     def state(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Arrays and JSON for `restore`."""
-        arrays = {"gains": self._gains}
+        arrays: dict[str, Array] = {"gains": self._gains}
         arrays["tallies"] = np.stack([calibrator.tallies for calibrator in self._calibrators])
         facts = {"cuts": self._snapshots, "until": self._until, "names": list(self._names.items())}
         if net := self._net:

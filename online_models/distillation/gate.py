@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s
 from online_models.distillation.losses import divergence, score_of
 from online_models.distillation.training_batches import LabelledRows, ScoredRows, hazard_shares
 from online_models.layout import NO_SLOT
@@ -79,11 +79,11 @@ def judge(
 class _Trial:
     """Two models' probabilities for the same labels."""
 
-    new: Array
-    old: Array
-    labels: Array
-    weights: Array
-    campaigns: Array
+    new: Float64s
+    old: Float64s
+    labels: Float32s
+    weights: Float32s
+    campaigns: Int32s
 
     @classmethod
     def of(
@@ -122,7 +122,7 @@ class _Trial:
         new, old = (np.clip(p, 1e-12, 1 - 1e-7) for p in (self.new, self.old))
         ours, theirs = (-np.log(np.where(labels > 0, p, 1 - p)) for p in (new, old))
         gaps = ours - theirs - np.average(ours - theirs, weights=weights)
-        positives = max(weights @ labels, 0.5)
+        positives = max(float(weights @ labels), 0.5)
         # A negative that stands for w adds p² w², a positive (1 − p)². Were the candidate right,
         # positives would come at the rate p, which holds even when none came.
         variance = weights @ (new * (1 - new) ** 2) + np.square(weights * new) @ (1 - labels)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.random import Generator
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Int32s
 from online_models.distillation import network
 from online_models.distillation.adamw import AdamW
 from online_models.distillation.losses import slope
@@ -28,9 +28,9 @@ _SCORED_AT_ONCE = 2048
 @dataclass
 class ResidualNet:
     layout: Layout
-    slots: Array
+    slots: Int32s
     """[E] The slots that have embeddings, after NO_SLOT, whose row all others share."""
-    factors: Array
+    factors: Float32s
     """[E, width] Their factors in the first online model. The learned embeddings add to these."""
     optimizer: AdamW
 

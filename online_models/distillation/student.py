@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Int32s
 from online_models.distillation.calibration import calibrated
 from online_models.distillation.losses import SCORE_LIMIT
 from online_models.distillation.network import Layers, field_of_column, forward, pool
@@ -21,20 +21,20 @@ class Student:
     vocabulary: Mapping[str, Mapping[str, int]]
     links: Mapping[str, Link]
     """The H heads that it has, in the order of HEADS."""
-    slots: Array
+    slots: Int32s
     """[R] The slot of each row: each field's rare slot, those with embeddings, then the rest."""
-    bias: Array
+    bias: Float32s
     """[H]"""
-    weights: Array
+    weights: Float32s
     """[R, H]"""
     factors: Array
     """[R, K] All heads' factors side by side, in float32 or float16."""
-    factor_heads: Array
+    factor_heads: Float32s
     """[K, H] 1 where a factor belongs to a head."""
     embeddings: Array
     """[E, D] The net's input for the first rows. The last is zero and stands for all later rows."""
     layers: Layers
-    shifts: Array
+    shifts: Float32s
     """[H, knots] The calibration."""
 
     @cached_property

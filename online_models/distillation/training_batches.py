@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s
 from online_models.teacher import HEADS, Link, Teacher
 
 _LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}
@@ -50,11 +50,11 @@ class TrainingBatch:
 
     head: str
     link: Link
-    due: Array
-    slots: Array
-    offset: Array
-    target: Array
-    weight: Array
+    due: Int64s
+    slots: Int32s
+    offset: Float32s
+    target: Float64s
+    weight: Float32s
     label: Array | None = None
     """What happened. None where only the teacher's opinion is known."""
     log_share: Array | None = None

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Int64s
 from bidloop_contract.config.presets import preset_of
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind, feature_column
@@ -28,7 +28,7 @@ class Rows:
 
     columns: dict[str, pl.Series]
     """By the names that the config uses. One that no record has may be absent."""
-    positions: Array
+    positions: Int64s
     """Each row's line or offset."""
     broken: list[tuple[int, str]] = field(default_factory=list)
     """The position and the problem of each record that did not become a row."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Bools, Int64s
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.scalars import is_never
 from bidloop_contract.events.time_styles import (
@@ -32,10 +32,10 @@ _YEAR_2100 = 47_482 * DAY
 
 @dataclass
 class Times:
-    micros: Array
-    local: Array
+    micros: Int64s
+    local: Bools
     """Which were written without an offset."""
-    date_only: Array
+    date_only: Bools
     problems: dict[int, str] = field(default_factory=dict)
     in_repeated_hour: int = 0
 

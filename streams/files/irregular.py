@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Int64s
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.files.text import Block
 
@@ -31,7 +31,7 @@ class Shape:
 class Mended:
     data: bytes
     """Rows of the full width, quoted as RFC 4180 has it."""
-    lines: Array
+    lines: Int64s
     """The line on which each row starts."""
     short: list[int] = field(default_factory=list)
     """The lines of the rows that were filled up with empty cells."""

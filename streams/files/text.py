@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from xopen import xopen
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Int64s
 from bidloop_contract.errors import InputError
 from bidloop_contract.limits import MAX_RECORD_BYTES
 from streams.decoding.fields import Rows
@@ -40,7 +40,7 @@ class Block:
     data: bytes
     """Lines that each end with a line feed."""
     first_line: int
-    ends: Array
+    ends: Int64s
     """Where each line feed is."""
     unfinished: bool = False
     """The file ends here, with no line end of its own."""

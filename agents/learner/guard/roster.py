@@ -8,7 +8,7 @@ import numpy as np
 from agents.learner.guard.rulings import ADVERTISER, PUBLISHER
 from agents.learner.guard.watches import EVERYONE, OPEN, WATCH
 from agents.plan import Plan
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float64s, Int32s, Records
 from streams.examples import Examples, RowType
 
 _ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("since", "i8")])
@@ -20,10 +20,10 @@ _MISSING = "(none)"
 class Roster:
     """`watches` [n, 2] has one for each feed, and `pools` what each still expects by bucket."""
 
-    watches: Array
-    pools: Array
-    _entries: Array
-    _owner_of: Array
+    watches: Records
+    pools: Float64s
+    _entries: Records
+    _owner_of: Int32s
     _room: list[Array]
 
     def __init__(self, plan: Plan) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE, OPEN, flow_until, observe
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Bools, Float64s, Int8s, Int32s, Int64s
 from bidloop_contract.durations import HOUR
 from streams.examples import RowType
 from streams.kernels import kernel, step
@@ -20,27 +20,27 @@ _SPANS = (1 / 8, 1.0)
 class Heard(NamedTuple):
     """Rows as the guard sees them. Each array has an item per row."""
 
-    due: Array
-    row_type: Array
-    opened: Array
-    bucket: Array
-    clicked: Array
-    converted_in: Array
-    happened: Array
+    due: Int64s
+    row_type: Int8s
+    opened: Int64s
+    bucket: Int8s
+    clicked: Bools
+    converted_in: Int8s
+    happened: Int64s
     """When a conversion did."""
-    chance: Array
+    chance: Float64s
     """What was predicted for a click label or a first bucket. NaN if that is not known."""
-    chance_next: Array
+    chance_next: Float64s
     """For a bucket, what was predicted for the next."""
-    owners: Array
+    owners: Int32s
     """[n, 3]: its watches: EVERYONE, the advertiser's and the publisher's."""
 
 
 class Windows(NamedTuple):
     click: int
-    starts: Array
-    closes: Array
-    trusted: Array
+    starts: Int64s
+    closes: Int64s
+    trusted: Bools
     """The buckets for whose conversions there are predictions to go by."""
 
 
