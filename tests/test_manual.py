@@ -105,7 +105,7 @@ class Reader:
         else:
             assert words[0] == "bidloop", words
             typed = Path(words[-1]).read_text() if "<" in words else None
-            if words[1] == "replay":  # a busy publisher skips cuts, and a rollback needs two
+            if words[1] == "replay":  # a busy publisher skips snapshots, and a rollback needs two
                 run_command(*words[1:], "--until", "2025-01-07T06:00")
                 wait_for(self._has_caught_up, "a first version", seconds=300)
             run_command(*words[1 : -2 if typed else None], input=typed)

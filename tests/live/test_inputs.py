@@ -8,7 +8,8 @@ import zlib
 import pytest
 from kafka import KafkaAdminClient
 
-from bidloop_contract.durations import format_time
+from agents.learner.snapshot_schedule import on_grid
+from bidloop_contract.durations import MINUTE, format_time
 from bidloop_contract.kafka.cluster import client_options, open_producer
 from bidloop_contract.kafka.topics import ensure_topics
 from tests.support.live import SHORT_WINDOWS, Loop, event, outcome
@@ -77,7 +78,7 @@ def test_bad_records_are_noted_once_by_offset_and_the_partition_moves_on(loop):
 
 
 @pytest.mark.long
-def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_moves(loop):
+def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_advances(loop):
     worker = loop.start()
     loop.wait_until()
     loop.send("impressions", [shown("a"), shown("b")])  # one partition and two inputs stay empty
@@ -87,7 +88,8 @@ def test_idle_inputs_do_not_stop_the_clock_and_a_lost_disk_repeats_the_same_move
     arrival = loop.read("impressions")[0].timestamp + 500
     loop.send("clicks", [event("a", time=arrival, received=arrival)])
     loop.wait_until(lambda status: status["events"]["click"]["used"])
-    settled = format_time((arrival + 10_000) * 1000)  # until then, its buckets still teach
+    # Its buckets teach for 10 s more, and the priors then adapt at the next whole minute.
+    settled = format_time(on_grid((arrival + 10_000) * 1000, MINUTE))
     before = loop.wait_until(lambda status: status["clock"] > settled)
     assert before["events"]["click"]["late"] == 1
 

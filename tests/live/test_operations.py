@@ -36,7 +36,7 @@ def learned_without(loop, start, end):
     learner = Learner(loop.config.plan(), loop.kafka.partitions)
     learner.skip(start, end)
     for record in loop.read("examples"):
-        learner.push(read_example_batch(record.value))
+        learner.push(read_example_batch(record.value, loop.config.plan().joining.record))
     list(learner.advance())
     return learner.weights_sha256()
 
@@ -223,7 +223,7 @@ def test_a_changed_setting_holds_from_one_moment_even_for_a_worker_that_reads_al
             (retune,) = read_control(cluster).retunes
         learner = Learner(old_plan, loop.kafka.partitions)
         for record in loop.read("examples"):
-            learner.push(read_example_batch(record.value))
+            learner.push(read_example_batch(record.value, old_plan.joining.record))
         unchanged = Learner.from_bytes(old_plan, learner.to_bytes())
         list(learner.advance(START + DAY))
         learner = Learner.from_bytes(loop.config.plan(), learner.to_bytes())
