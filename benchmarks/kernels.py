@@ -1,7 +1,8 @@
 """The estimators that users import, beside Vowpal Wabbit from its cache and River's FM.
 
-Each scores a row and then learns it. "From text" is `learn_many` on a frame of strings. "From
-hashes" is how the learner calls the same estimator, and includes finding each value's weights.
+Each scores a row and then learns it. "From hashes" is how the learner calls the estimator, and
+includes finding each value's weights. "From text" is its `learn_many` on the first rows as strings,
+always with 2^20 slots, since it then has weights for all of them.
 Vowpal Wabbit's start-up is taken off. Of three rounds the quickest counts, for it as for us.
 """
 
@@ -32,6 +33,7 @@ from online_models.teacher import Link
 from streams.hashing import murmur3
 
 BATCH = 16_384
+TEXT_ROWS = 200_000
 ROUNDS = range(3)
 LOSS = Loss(int(Link.LOGISTIC), 1.0, False)
 
@@ -73,6 +75,7 @@ def measure(folder, count):
     config = logs_in(folder, count, days=2)
     rows = joined_rows(config).collect()
     frame, labels, lines = rows.select(pl.exclude(NOT_FEATURES)), rows["clicked"], []
+    few = frame[:TEXT_ROWS], labels[:TEXT_ROWS]
     for kind in (KalmanLR, KalmanFM):  # compiles
         from_text(kind(), frame[:100], labels[:100])
         from_hashes(kind(), frame[:100], labels[:100])
@@ -82,7 +85,7 @@ def measure(folder, count):
         lines.append([f"Vowpal Wabbit LR, 2^{bits}", f"{vw:,.0f}", "", "", "", f"{vw_loss:.4f}"])
         for name, kind, peer in (("LR", KalmanLR, vw), ("FM", KalmanFM, river)):
             rate, loss = max(from_hashes(kind(2**bits), frame, labels) for _ in ROUNDS)
-            rates = rate, max(from_text(kind(2**bits), frame, labels) for _ in ROUNDS)
+            rates = rate, max(from_text(kind(2**20), *few) for _ in ROUNDS)
             figures = [text for r in rates for text in (f"{r:,.0f}", f"{r / peer:,.1f}")]
             lines.append([f"bidloop {name}, 2^{bits}", *figures, f"{loss:.4f}"])
     lines.append(["River FM", f"{river:,.0f}", "", "", "", ""])
