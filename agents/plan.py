@@ -51,6 +51,8 @@ class Plan:
     """With its `vertical` filled in."""
     pseudonyms: Pseudonyms | None = None
     """None where users are not followed."""
+    missing: tuple[str, ...] = ()
+    """What stands for no value in a feature, which a version has to know."""
 
     @classmethod
     def of(
@@ -80,6 +82,7 @@ class Plan:
             publisher=_publisher_of(names, features.personal, outage.publisher),
             history=history,
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
+            missing=tables.get("missing", ()),
         )
 
     @cached_property

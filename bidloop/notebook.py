@@ -87,7 +87,7 @@ def backtest(
             load_config(path)
         folder, name, tables = path.parent.absolute(), str(path), _tables_in(path)
     for kind, log in logs.items():
-        files = [str(path) for path in log] if isinstance(log, list) else []
+        files = log if isinstance(log, list) else []
         tables[f"{kind}s"] = {**tables.get(f"{kind}s", {}), "files": files}
     settings = parse_config(tables, folder=folder, name=name)
 
@@ -109,7 +109,7 @@ def _tables_in(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: the config cannot be read: {error}.") from None
 
 
-def _as_log(kind: Kind, log: Any) -> pl.DataFrame | list[Path]:
+def _as_log(kind: Kind, log: Any) -> pl.DataFrame | list[str]:
     if isinstance(log, pl.DataFrame | pl.LazyFrame):
         return log.lazy().collect()
     if type(log).__module__.startswith("pandas") and hasattr(log, "columns"):
@@ -117,7 +117,7 @@ def _as_log(kind: Kind, log: Any) -> pl.DataFrame | list[Path]:
     paths = list(log) if isinstance(log, list | tuple) else [log]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"{kind}s has to be a pandas or polars frame, a path or a list of paths.")
-    return [Path(path).expanduser().absolute() for path in paths]
+    return [p if "://" in p else str(Path(p).expanduser().absolute()) for p in map(str, paths)]
 
 
 def _from_pandas(kind: Kind, frame: Any) -> pl.DataFrame:

@@ -19,7 +19,7 @@ from typing import Annotated, Any, BinaryIO
 import fsspec
 from pydantic import BaseModel, Field, ValidationError
 
-from bidloop_contract.errors import InputError
+from bidloop_contract.errors import needs_extra
 
 _ABANDONED_S = 6 * 3600  # an upload that no manifest names by then will never get one
 _MARKER = "in-use"  # keeps the path in being when its last checkpoint is removed
@@ -53,14 +53,10 @@ class Checkpoints:
         self._root = f"{place.removeprefix('s3://').rstrip('/')}/{path}"
         self._manifests: dict[str, Checkpoint] = {}
         self._table_digests: dict[str, str] = {}
-        try:
+        with needs_extra("s3", "[state] checkpoints in S3"):
             self._files = fsspec.filesystem(
                 "s3" if self._remote else "file", use_listings_cache=False
             )
-        except ImportError:
-            raise InputError(
-                '[state] checkpoints in S3 need the extra "s3": pip install ".[s3]".'
-            ) from None
 
     def newest_first(self) -> list[Checkpoint]:
         found = {}

@@ -20,6 +20,7 @@ from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slice, Slices
 from agents.runtime.monitoring.feeds import fates_of
 from agents.runtime.role_app import RoleApp
+from agents.runtime.schemas import SchemaGate
 from agents.runtime.service import Service
 from agents.runtime.stored_task import StoredTask
 from agents.runtime.task import TaskContext
@@ -63,7 +64,7 @@ class JoinerTask(StoredTask[JoinerProgress]):
         ahead, self._journal_end = read_journal(
             self.cluster, self._journal, progress.journal, progress.sent
         )
-        self.offsets, self._intakes = {}, []
+        self.offsets, self._intakes, self._schemas = {}, [], SchemaGate(self.kafka)
         for kind in self.plan.kinds:
             topic, _ = partition = self.kafka.keyed_topic(kind), self.number
             self.offsets[partition] = progress.offsets.get(topic, self.service.origin(partition))
@@ -71,7 +72,15 @@ class JoinerTask(StoredTask[JoinerProgress]):
             state.reorder = first_plan.join.reorder if state.reorder is None else state.reorder
             self._joiner.set_reorder(kind, state.reorder)
             ceiling = Ceiling(topic, self.offsets[partition], ahead.restamps)
-            intake = Intake(self.service, self._joiner, kind, self.number, state, ceiling)
+            intake = Intake(
+                self.service,
+                self._joiner,
+                kind,
+                self.number,
+                state,
+                ceiling,
+                self._schemas.registry,
+            )
             self._intakes.append(intake)
         progress.sent = ahead.sent
         self._moves = [move for move in ahead.moves if (move.topic, self.number) in self.offsets]
@@ -84,12 +93,13 @@ class JoinerTask(StoredTask[JoinerProgress]):
     def wanted(self) -> dict[tuple[str, int], int]:
         """When much is waiting for the clock, only the inputs that hold the clock back."""
         if self._joiner.buffered < _BUFFERED_EVENTS:
-            return dict(self.offsets)
+            return self._schemas.wanted(self.offsets)
         marks = self._joiner.watermarks
         slowest = [i.partition for i in self._intakes if marks[i.kind] == min(marks.values())]
-        return {partition: self.offsets[partition] for partition in slowest}
+        return self._schemas.wanted({partition: self.offsets[partition] for partition in slowest})
 
     def step(self, slices: Slices) -> None:
+        slices = self._schemas.readable(slices)
         before = dict(self.offsets), len(self._moves)
         moves = [self._make(move) for move in self._changes_of_reorder()]
         rejections = [r for i in self._intakes for r in self._take(i, slices.get(i.partition))]
@@ -112,6 +122,7 @@ class JoinerTask(StoredTask[JoinerProgress]):
                 str(kind): own.recent_fates.tally(now())
                 for kind, own in self.progress.inputs.items()
             },
+            held_up=self._schemas.problem,
             event_names=dict(self._joiner.event_names),
         )
         # With the topics that it used to read: a new rekeyer goes on from there.

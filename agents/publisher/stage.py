@@ -147,7 +147,7 @@ class Publisher:
     def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
         snapshot = _without_untaught_heads(snapshot)
         student = self._candidate(snapshot, record)
-        model = ModelFile.of(student, AverageRow.of(student, self._traffic))
+        model = ModelFile.of(student, AverageRow.of(student, self._traffic), self._plan.missing)
         rows, outputs = model.check(student, self._traffic)
         verdict = judge(
             model.score,
@@ -177,6 +177,7 @@ class Publisher:
             numeric=signature.numeric,
             inputs=signature.inputs,
             outputs=model.outputs,
+            missing=list(self._plan.missing),
             usual=_usual_fields(snapshot),
             horizon=None if snapshot.horizon is None else format_duration(snapshot.horizon),
             gate={key: record[key] for key in ("cause", "reason", "heads", "size")},

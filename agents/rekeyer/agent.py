@@ -16,6 +16,7 @@ from agents.joiner.privacy import depersonalised
 from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
 from agents.runtime.role_app import RoleApp
+from agents.runtime.schemas import SchemaGate
 from agents.runtime.service import Service
 from agents.runtime.task import Task, TaskContext
 from agents.runtime.task_manager import Role
@@ -60,8 +61,10 @@ class RekeyerTask(Task):
         self._outbox = context.cleanup.enter_context(closing(outbox))
         kinds = [kind for kind in self.plan.kinds if f"{kind}s" in self.kafka.rekey]
         self._kinds = {self.kafka.input_topic(kind): kind for kind in kinds}
+        self._schemas = SchemaGate(self.kafka)
+        sources, by_user = self.service.sources, self.service.attributes
         self._decoders = {
-            kind: Decoder(self.service.sources, kind, by_user=self.service.attributes)
+            kind: Decoder(sources, kind, by_user=by_user, registry=self._schemas.registry)
             for kind in kinds
         }
         reports = read_reports(self.cluster)
@@ -83,11 +86,14 @@ class RekeyerTask(Task):
         self._target: tuple[int, dict[Partition, int]] | None = None
 
     def wanted(self) -> dict[Partition, int]:
-        return {p: at for p, at in self.offsets.items() if len(self._waiting[p]) < _WAITING_RECORDS}
+        roomy = {
+            p: at for p, at in self.offsets.items() if len(self._waiting[p]) < _WAITING_RECORDS
+        }
+        return self._schemas.wanted(roomy)
 
     def step(self, slices: Slices) -> None:
         wall_ms = now() // 1000  # a record from the future would hold up those behind it
-        for partition, piece in slices.items():
+        for partition, piece in self._schemas.readable(slices).items():
             source = f"{partition[0]}[{partition[1]}]"
             self._waiting[partition].extend(
                 _Record(min(max(r.timestamp or 0, 0), wall_ms), source, r.offset, r.value)
@@ -107,7 +113,7 @@ class RekeyerTask(Task):
             send_report(self._outbox, self.kafka, self.report())
 
     def describe(self) -> RekeyerReport:
-        return RekeyerReport(drained_at=self._drained_at)
+        return RekeyerReport(drained_at=self._drained_at, held_up=self._schemas.problem)
 
     def report(self) -> Report:
         report = super().report()

@@ -181,7 +181,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
         kafka = self.app.kafka
         session_ms = kafka.session_timeout // 1000
         return AIOKafkaConsumer(
-            **kafka.client_options(),
+            **kafka.client_options(for_asyncio=True),
             client_id=f"bidloop-{time.time_ns()}",  # member ids start with it, and so sort by age
             group_id=self.app.conf.id,
             partition_assignment_strategy=[self.app.assignment_rule],

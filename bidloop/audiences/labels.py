@@ -19,7 +19,8 @@ from bidloop_contract.profiles.rules import LABEL_NAME
 from streams.activity import Activity
 from streams.decoding import cells
 from streams.decoding.times import NO_TIME, read_times
-from streams.files.files import find_files
+from streams.files.listing import find_files
+from streams.files.paths import LogPath
 from streams.files.plain_table import LINE, read_table
 
 
@@ -36,7 +37,7 @@ def read_labels(
     return labels[(labels.user > REFUSED) & ~np.isin(labels.user, forgotten)].sorted()
 
 
-def users_in(table: pl.DataFrame, path: Path, pseudonyms: Pseudonyms) -> pl.Series:
+def users_in(table: pl.DataFrame, path: Path | str, pseudonyms: Pseudonyms) -> pl.Series:
     """The pseudonyms of a table's column `user`, spelled as the logs' readers spell it."""
     users, problems = cells.read_id(table["user"])
     _refuse(problems, table, path, "user")
@@ -44,9 +45,10 @@ def users_in(table: pl.DataFrame, path: Path, pseudonyms: Pseudonyms) -> pl.Seri
 
 
 def _labels_in(
-    path: Path, pseudonyms: Pseudonyms, undated: int, warn: Callable[[str], None]
+    file: LogPath, pseudonyms: Pseudonyms, undated: int, warn: Callable[[str], None]
 ) -> Activity:
-    table = read_table(path, ["user", "label"], [], warn, optional=["time"])
+    path = file.address
+    table = read_table(file, ["user", "label"], [], warn, optional=["time"])
     written = table["label"].fill_null("")
     table = table.with_columns(written.replace({n: plain_label(n) for n in written.unique()}))
     if odd := [name for name in table["label"].unique() if not re.fullmatch(LABEL_NAME, name)]:
@@ -62,11 +64,13 @@ def _labels_in(
     due = np.where(times.micros == NO_TIME, undated, times.micros)
     users = users_in(table, path, pseudonyms).to_numpy()
     if nameless := np.count_nonzero(users <= REFUSED):
-        warn(f"{path.name}: {nameless:,} rows have no user, or a zeroed id, and are left out.")
+        warn(
+            f"{Path(path).name}: {nameless:,} rows have no user, or a zeroed id, and are left out."
+        )
     return Activity.of(users, Act.LABEL, due, campaign=tags_of(table, "label"))
 
 
-def _refuse(problems: dict[int, str], table: pl.DataFrame, path: Path, column: str) -> None:
+def _refuse(problems: dict[int, str], table: pl.DataFrame, path: Path | str, column: str) -> None:
     if problems:
         row = min(problems)
         raise InputError(

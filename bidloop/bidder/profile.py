@@ -7,6 +7,7 @@ import numpy as np
 
 from bidloop.bidder.scoring.rows import Array, Row, flat, text_for
 from bidloop_contract.config.history import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE, HistorySettings
+from bidloop_contract.events.feature_text import spelled
 from bidloop_contract.profiles.acts import tag_of
 from bidloop_contract.profiles.reading import (
     Reading,
@@ -96,4 +97,4 @@ class _Table:
 
 def _text(ad: Row, request: Row, name: str) -> str:
     value = flat(ad).get(name, flat(request).get(name))
-    return value if isinstance(value, str) else text_for(name, value)
+    return spelled(text_for(name, value), name=name == "campaign")

@@ -1,7 +1,9 @@
 """The command line: finds the commands, groups them by purpose and sets the exit status."""
 
+import codecs
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -11,6 +13,9 @@ import click
 from bidloop.cli import commands
 from bidloop_contract.errors import InputError
 
+_LOOKALIKES = str.maketrans(
+    {"–": "-", "−": "-", "×": "x", "±": "+/-", "µ": "u", "…": "...", "’": "'"}
+)
 _PURPOSES = {
     "Try it": ("demo", "simulate"),
     "Learn from your logs": ("init", "check", "backtest", "compare", "features", "findings"),
@@ -44,9 +49,20 @@ def cli() -> None:
     """Learn click, conversion and value models from ad logs, and publish them to bidders."""
 
 
+def _lookalike(error: UnicodeError) -> tuple[str, int]:
+    """What a terminal shows for characters that its encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_LOOKALIKES)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects and no garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and we use none
+    codecs.register_error("lookalike", _lookalike)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="lookalike")
     try:
         cli(prog_name="bidloop")
     except InputError as error:

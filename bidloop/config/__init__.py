@@ -71,6 +71,7 @@ class Config(InputConfig):
             outage=self.outage,
             canary=self.canary,
             experiment=self.experiment,
+            missing=self.missing_words(),
         )
 
     def _personal(self) -> tuple[str, ...]:

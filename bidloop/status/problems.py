@@ -47,6 +47,8 @@ def data_problems(config: Config, reports: Reports) -> Iterator[str]:
         feeding, config.kafka.prefix, config.join.goal, attributes=config.attributes_live()
     ):
         yield problem.text
+    if held := [r.held_up for r in (reports.rekeyer, *reports.joiners) if r and r.held_up]:
+        yield f"Reading is held up: {held[0]}"
     marks = {
         (kind, number): mark
         for number, report in enumerate(reports.joiners)

@@ -38,6 +38,9 @@ class InputConfig(Sources):
             self.attributes_by_user() and bool(self.history) and "conversions" in self.kafka.rekey
         )
 
+    def goal_events(self) -> tuple[str, ...]:
+        return (self.join.goal,) if self.join.goal else ()
+
     def logged_history(self) -> tuple[str, ...]:
         return self.history.feature_names if self.history and self.history.logged else ()
 

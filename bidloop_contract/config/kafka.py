@@ -48,8 +48,23 @@ class KafkaSettings(Section):
     """A client certificate in PEM, for brokers that ask for one."""
     key_file: ConfigPath | None = None
     """The certificate's key. If it is encrypted, set BIDLOOP_KAFKA_KEY_PASSWORD."""
-    sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
-    """How to sign in, with BIDLOOP_KAFKA_USERNAME and BIDLOOP_KAFKA_PASSWORD."""
+    sasl: (
+        Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"] | None
+    ) = None
+    """How to sign in. PLAIN and SCRAM take BIDLOOP_KAFKA_USERNAME and BIDLOOP_KAFKA_PASSWORD."""
+    token_provider: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    """For OAUTHBEARER: your function that returns a token, as "module:function"."""
+    sasl_extensions: dict[str, str] = Field(default_factory=dict)
+    """What is sent with the token, such as Confluent Cloud's { logicalCluster = "lkc-1" }."""
+    aws_region: str | None = None
+    """For AWS_MSK_IAM. By default, the one in the brokers' names."""
+    compression: Literal["none", "gzip", "snappy", "lz4", "zstd"] = "lz4"
+    """Of the records that bidloop writes."""
+    registry: str | None = Field(default=None, pattern=r"^https?://[^\s@]+$")
+    """The URL of a Confluent-compatible schema registry, for inputs in Avro, Protobuf or JSON.
+    It takes BIDLOOP_REGISTRY_USERNAME and BIDLOOP_REGISTRY_PASSWORD, if they are set."""
+    registry_ca_file: ConfigPath | None = None
+    """The authorities to trust for the registry, in PEM. By default, the public ones."""
 
     @field_validator("brokers")
     @classmethod
@@ -71,6 +86,12 @@ class KafkaSettings(Section):
             raise ValueError("each kind of event needs a topic of its own")
         if not self.tls and (self.ca_file or self.cert_file or self.key_file):
             raise ValueError("certificates are only used with tls = true")
+        if (self.sasl == "OAUTHBEARER") != bool(self.token_provider):
+            raise ValueError('sasl = "OAUTHBEARER" and token_provider go together')
+        if self.sasl == "AWS_MSK_IAM" and not (self.tls and self._region()):
+            raise ValueError(
+                "AWS_MSK_IAM needs tls = true, and aws_region unless the brokers' names hold it"
+            )
         return self
 
     def topic(self, name: str) -> str:
@@ -86,8 +107,12 @@ class KafkaSettings(Section):
         """Where joiners read this kind of event: the input topic, or its re-keyed copy."""
         return self.topic(f"{kind}s.keyed") if f"{kind}s" in self.rekey else self.input_topic(kind)
 
-    def client_options(self) -> dict[str, Any]:
-        """Keyword arguments for any kafka-python or aiokafka client. They hold the password."""
+    @property
+    def compression_type(self) -> str | None:
+        return None if self.compression == "none" else self.compression
+
+    def client_options(self, *, for_asyncio: bool = False) -> dict[str, Any]:
+        """Keyword arguments for any kafka-python client, or aiokafka's. They hold the password."""
         options: dict[str, Any] = {
             "bootstrap_servers": list(self.brokers),
             "security_protocol": ("SASL_" if self.sasl else "")
@@ -95,11 +120,26 @@ class KafkaSettings(Section):
         }
         if self.tls:
             options["ssl_context"] = self._ssl_context()
-        if self.sasl:
+        if self.sasl in ("OAUTHBEARER", "AWS_MSK_IAM"):
+            from bidloop_contract.kafka import tokens  # a backtest need not load Kafka's client
+
+            source = (
+                tokens.imported(self.token_provider)
+                if self.token_provider
+                else tokens.of_msk(self._region())
+            )
+            provider = tokens.AsyncProvider if for_asyncio else tokens.Provider
+            options["sasl_mechanism"] = "OAUTHBEARER"
+            options["sasl_oauth_token_provider"] = provider(source, self.sasl_extensions)
+        elif self.sasl:
             options["sasl_mechanism"] = self.sasl
             options["sasl_plain_username"] = _secret(USERNAME_VARIABLE)
             options["sasl_plain_password"] = _secret(PASSWORD_VARIABLE)
         return options
+
+    def _region(self) -> str:
+        named = re.search(r"\.kafka(?:-serverless)?\.([a-z0-9-]+)\.amazonaws\.com", self.brokers[0])
+        return self.aws_region or (named[1] if named else "")
 
     def _ssl_context(self) -> ssl.SSLContext:
         try:

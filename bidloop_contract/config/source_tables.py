@@ -17,6 +17,9 @@ from bidloop_contract.config.section import Section
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.time_styles import check_time_format, check_timezone
 
+OUTCOME_FIELDS = ("clicked", "clicked_at", "converted", "converted_at", "converted_after")
+"""The settings that name an outcome on the same row."""
+
 
 def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else (value,)
@@ -43,7 +46,8 @@ class Source(Section):
     kind: ClassVar[Kind]
 
     files: Names = ()
-    """Files, folders or globs, relative to the config. Live topics need none."""
+    """Files, folders or globs, relative to the config or at an address such as "s3://logs/clicks".
+    Live topics need none."""
     preset: str | None = None
     """A vendor's layout, which fills in whatever this table leaves out."""
     columns: Names = ()
@@ -159,14 +163,17 @@ class FeatureSource(Source):
     """The version that scored it. It is read only beside `canary`."""
     converted_at: str | None = None
     """When the row converted, or empty if it did not."""
+    converted_after: str | None = None
+    """How many seconds after its `time` the row converted. Empty or negative if it did not."""
+    delay_scale: Factor = 1.0
+    """What to multiply `converted_after` by: 3600 for hours, 0.001 for milliseconds."""
     converted: str | None = None
-    """Whether the row converted. Without `converted_at`, it did so at once."""
+    """Whether the row converted. Without a time or a delay, it did so at once."""
 
     @model_validator(mode="after")
     def _features_are_sound(self) -> Self:
         listed = Counter((*self.features, *self.numeric, *self.multi_valued))
-        outcomes = ("clicked", "clicked_at", "converted", "converted_at", "value")
-        leaks = {getattr(self, field, None): field for field in outcomes}
+        leaks = {getattr(self, field, None): field for field in (*OUTCOME_FIELDS, "value")}
         for name, count in listed.items():
             if not name or count > 1:
                 raise ValueError(f'list each feature once and by name, unlike "{name}"')
@@ -176,10 +183,13 @@ class FeatureSource(Source):
             raise ValueError('"campaign" is categorical. List it under features, or not at all')
         if self.value and Kind.CONVERSION not in self.outcome_kinds():
             raise ValueError("value belongs to a conversion. Set converted_at or converted too")
+        if self.converted_at and self.converted_after:
+            raise ValueError("converted_at and converted_after say the same. Set only one")
         return self
 
     def outcome_kinds(self) -> tuple[Kind, ...]:
-        return (Kind.CONVERSION,) if self.converted_at or self.converted else ()
+        converts = self.converted_at or self.converted_after or self.converted
+        return (Kind.CONVERSION,) if converts else ()
 
 
 class Impressions(FeatureSource):

@@ -86,9 +86,18 @@ class Sources(Section):
         """Whether that holds on the topics too, which takes a rekeyer and profilers."""
         return False
 
+    def goal_events(self) -> tuple[str, ...]:
+        """The events that the config names as goals. The whole config knows which."""
+        return ()
+
     def logged_history(self) -> tuple[str, ...]:
         """The history features that the logs hold. The whole config knows which."""
         return ()
+
+    def missing_words(self) -> tuple[str, ...]:
+        """What stands for no value in a feature. A bidder's row belongs to neither table."""
+        tables = [table for table in (self.impressions, self.clicks) if table]
+        return tuple(dict.fromkeys(word for table in tables for word in table.missing))
 
     def feature_names(self) -> FeatureNames:
         """The features of impressions and clicks together, apart from `campaign`."""

@@ -6,9 +6,17 @@ from dataclasses import dataclass
 NO_VALUE = frozenset(["", "null", "none", "nil", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n"])
 """How exports spell an absent time, number or flag. Not so in text, where "NA" is Namibia."""
 CURRENCY_SIGNS = "$€£¥₹₽₩"
+_MACRO = r"[\w.:-]*[g-z_][\w.:-]*"  # hexadecimal digits in braces are a GUID
+NO_ID = (
+    r"^(?i:\s*|-+1?|#n/a|\\n|0{8}(?:-?0{4}){3}-?0{12}|\[object object\]"
+    r"|[(<\[-]?(?:null|none|nil|nan|n/?a|undefined|unknown|empty|missing"
+    r"|not[ _-]?(?:set|provided|available))[)>\]-]?"
+    rf"|\$?\{{+{_MACRO}\}}+|%+{_MACRO}%+|__{_MACRO}__|\[{_MACRO}\])$"
+)
+"""What many rows share by accident: a placeholder, a zeroed device id or an unexpanded macro."""
 FLOAT_ID = r"^(-?[0-9]+)\.0+$"
-ROUNDED_ID = r"^-?[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+$"
-ROUNDED = "is an id that a spreadsheet has rounded (export it again, as text)"
+ROUNDED_ID = r"^-?(?:[0-9][eE]\+[0-9]+|[0-9][.,][0-9]+[eE]\+?[0-9]+|[0-9]{16,}\.0)$"
+ROUNDED = "is an id that a spreadsheet or a float has rounded (export it again, as text)"
 OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
 
 _TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
@@ -37,6 +45,20 @@ def parse_flag(text: str) -> bool | None:
         return FLAGS[text.strip().lower()]
     except KeyError:
         raise ValueError("is neither true (1, yes) nor false (0, no)") from None
+
+
+def parse_count(text: str) -> float | None:
+    """A label, as data sets write it.
+
+    >>> [parse_count(text) for text in ("Yes", "-1", "+1", "2.0", "not clicked")]
+    [1.0, 0.0, 1.0, 2.0, 0.0]
+    """
+    text = text.strip().lower()
+    if found := re.fullmatch(r"(-1|\+?[0-9]{1,9})(?:[.,]0+)?", text):
+        return max(float(found[1]), 0.0)
+    if found := re.fullmatch(r"(not?[ _-]?)?(?:click|clicked|converted|conversion)", text):
+        return float(not found[1])
+    return None if (flag := parse_flag(text)) is None else float(flag)
 
 
 def parse_number(text: str, style: NumberStyle) -> float | None:

@@ -10,6 +10,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,7 +24,7 @@ from pydantic import (
 
 from bidloop_contract.durations import DAY, SECOND, to_datetime
 from bidloop_contract.events import scalars
-from bidloop_contract.events.feature_text import LIST_ITEM, NO_ID, text_of
+from bidloop_contract.events.feature_text import LIST_ITEM, text_of
 from bidloop_contract.events.json_values import FORMAT
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.events.scalars import NumberStyle
@@ -34,9 +35,9 @@ __all__ = ["SCHEMAS", "Claim", "Click", "Conversion", "Event", "Impression", "st
 
 
 def _text(value: Any) -> str | None:
-    if hasattr(value, "item"):  # one of numpy's scalars
-        value = value.item()
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return None
     if isinstance(value, Mapping | list | tuple | set | bytes):
         raise ValueError("is not a single value")
@@ -57,7 +58,7 @@ def _currency(value: Any) -> str | None:
 
 def _optional_id(value: Any) -> str | None:
     text = _label(value)
-    if text is None or re.fullmatch(NO_ID, text):
+    if text is None or re.fullmatch(scalars.NO_ID, text):
         return None
     if re.fullmatch(scalars.ROUNDED_ID, text):
         raise ValueError(scalars.ROUNDED)

@@ -1,7 +1,7 @@
 """The spellings of a time, read one value at a time. `times` reads whole columns."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import lru_cache
@@ -29,7 +29,7 @@ NO_UNIT = 'is a number that is no epoch time (set time_format, such as "seconds"
 ROUNDED = "is a time that a spreadsheet has rounded (export it again, as text)"
 SKIPPED_HOUR = "is a local time that daylight saving skips (check timezone)"
 
-_LONGEST = 64
+_LONGEST = 80
 _EPOCH = datetime(1970, 1, 1)
 _EXCEL_EPOCH_DAYS = 25_569
 _MONTHS = "january february march april may june july august september october november december"
@@ -58,6 +58,7 @@ _DATES = [
 ]
 _BASIC_ISO = re.compile(r"(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)(.*)", _FLAGS)
 _CLOCK_IN_FORMAT = re.compile(r"[ T,:_]*%[HIcX].*")
+_WITH_ZONE = re.compile(r"(.*[\dZ]) ?\[?([A-Z][a-z]+/[A-Za-z_/-]+)]?", re.ASCII)
 _NUMBER = re.compile(r"(\d+)(?:[.,]\d+)?", _FLAGS)
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?e\+?(\d\d?)", _FLAGS)
 
@@ -151,6 +152,8 @@ def read_time(text: str, style: TimeStyle) -> ParsedTime:
     if len(text) > _LONGEST:
         raise ValueError(NOT_A_TIME)
     text = " ".join(text.split())
+    if found := _WITH_ZONE.fullmatch(text):
+        return _in_zone(read_time(found[1], style), found[2], style)
     if found := _SCIENTIFIC.fullmatch(text):
         if len(found[1] or "") < min(int(found[2]), 9):
             raise ValueError(ROUNDED)
@@ -165,6 +168,17 @@ def read_time(text: str, style: TimeStyle) -> ParsedTime:
 def match_date(text: str) -> re.Match[str] | None:
     """The named parts of a written date."""
     return next((found for date in _DATES if (found := date.fullmatch(text))), None)
+
+
+def _in_zone(written: ParsedTime, zone: str, style: TimeStyle) -> ParsedTime:
+    try:
+        check_timezone(zone)
+    except ValueError:
+        raise ValueError("names a time zone that does not exist") from None
+    if not written.local:
+        return written
+    micros, _ = to_utc(written.micros, replace(style, zone=zone))
+    return ParsedTime(micros, local=False, date_only=written.date_only)
 
 
 def _by_format(text: str, pattern: str, or_date: bool = False) -> ParsedTime:

@@ -32,7 +32,8 @@ def client_options(kafka: KafkaSettings) -> dict[str, Any]:
 
 def open_producer(kafka: KafkaSettings, **options: Any) -> Any:
     defaults = {"allow_auto_create_topics": False, "metrics_enabled": False}
-    return KafkaProducer(**client_options(kafka), **defaults, max_block_ms=TIMEOUT_MS, **options)
+    options = {"compression_type": kafka.compression_type, "max_block_ms": TIMEOUT_MS} | options
+    return KafkaProducer(**client_options(kafka), **defaults, **options)
 
 
 @contextmanager

@@ -3,10 +3,17 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from kafka import KafkaAdminClient
 from kafka.admin import ConfigResource
-from kafka.errors import NoError, TopicAlreadyExistsError, for_code
+from kafka.errors import (
+    InvalidConfigurationError,
+    NoError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.errors import InputError
@@ -21,6 +28,8 @@ _LOG = {"cleanup.policy": "delete"}
 _FOR_EVER = _LOG | {"retention.ms": "-1", "retention.bytes": "-1"}
 _COMPACTED = {"cleanup.policy": "compact"}
 _SMALL_SEGMENTS = {"segment.bytes": str(64 << 20), "min.cleanable.dirty.ratio": "0.1"}
+_TUNING = set(_SMALL_SEGMENTS)
+"""Managed services keep these to themselves, and nothing is lost without them."""
 _ANY_RECORD = {"max.message.bytes": str(2 * MAX_RECORD_BYTES)}
 _DAY_MS = 86_400_000
 # These two bound how long a forgotten user's records stay on the brokers.
@@ -63,8 +72,7 @@ def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool
             if name not in counts
         }
         if missing:
-            for topic in admin.create_topics(missing, TIMEOUT_MS, raise_errors=False)["topics"]:
-                _check_created(topic["name"], topic["error_code"], topic["error_message"])
+            _create(admin, missing)
             admin.wait_for_topics(list(missing), TIMEOUT_MS)
     finally:
         admin.close()
@@ -143,9 +151,16 @@ def _check_partitions(name: str, found: int, need: _Needs) -> None:
     )
 
 
-def _check_created(name: str, code: int, message: str | None) -> None:
-    if for_code(code) not in (NoError, TopicAlreadyExistsError):  # another worker was quicker
-        raise InputError(
-            f'Kafka did not create the topic "{name}": {message or for_code(code).__name__}. '
-            "Check replication under [kafka], or create the topics that docs/operations.md lists."
-        )
+def _create(admin: Any, topics: dict[str, dict[str, Any]]) -> None:
+    for topic in admin.create_topics(topics, TIMEOUT_MS, raise_errors=False)["topics"]:
+        name, error = topic["name"], for_code(topic["error_code"])
+        configs = topics[name]["configs"]
+        if error in (PolicyViolationError, InvalidConfigurationError) and _TUNING & configs.keys():
+            allowed = {key: value for key, value in configs.items() if key not in _TUNING}
+            _create(admin, {name: topics[name] | {"configs": allowed}})
+        elif error not in (NoError, TopicAlreadyExistsError):  # another worker was quicker
+            cause = topic["error_message"] or error.__name__
+            raise InputError(
+                f'Kafka did not create the topic "{name}": {cause}. Check replication under '
+                "[kafka], or create the topics that docs/operations.md lists."
+            )

@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     inputs: list[str]
     """Which of "categorical", "numeric" and "time" the graph takes."""
     outputs: list[str]
+    missing: list[str] = []
+    """The config's words for no value. The graph knows them."""
     usual: list[str] = []
     """The fields that nearly all recent training rows had."""
     horizon: str | None = None

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.events.feature_text import spelled, text_of
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -34,9 +35,7 @@ def level(value: Any, numeric: bool) -> str:
         except (TypeError, ValueError, OverflowError):
             return ""  # a bid is not lost to one odd value
         return f"{math.copysign(math.ldexp(0.5, exponent), fraction):g}" if fraction else "0"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return spelled(text_of(value))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bidloop_contract.errors import InputError
-from bidloop_contract.events.feature_text import NO_ID, text_of
+from bidloop_contract.events.feature_text import text_of
 from bidloop_contract.events.json_values import decode_object, follow, to_json
+from bidloop_contract.events.scalars import NO_ID
 from bidloop_contract.limits import LONGEST_WAIT_S
 from bidloop_contract.openrtb.consent import has_consent
 

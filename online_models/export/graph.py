@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,17 @@ from bidloop_contract.arrays import Array
 
 IR_VERSION = 9
 OPSETS = {"": 20, "ai.onnx.ml": 3, "com.microsoft": 1}
-_DOMAINS = {"LabelEncoder": "ai.onnx.ml", "MurmurHash3": "com.microsoft"}
+_DOMAINS = {
+    "LabelEncoder": "ai.onnx.ml",
+    "MurmurHash3": "com.microsoft",
+    "Tokenizer": "com.microsoft",
+}
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """A branch needs a `prefix`, which keeps its names apart from those around it."""
+        self._prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.types: dict[str, onnx.ValueInfoProto] = {}
@@ -37,14 +44,15 @@ class Graph:
         """Python's integers become int64 and its floats float32."""
         array = np.asarray(values)
         array = array.astype(np.float32) if array.dtype == np.float64 else array
-        name = name or f"constant{len(self.constants)}"
+        array = array.astype(object) if array.dtype.kind == "U" else array
+        name = name or f"{self._prefix}constant{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(array, name))
         return name
 
     def add(self, operator: str, *inputs: Any, out: str | None = None, **attributes: Any) -> str:
         """Add a node and return its output's name. An input that is no name becomes a constant."""
         names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
-        out = out or f"{operator.lower()}{len(self.nodes)}_{len(self.constants)}"
+        out = out or f"{self._prefix}{operator.lower()}{len(self.nodes)}_{len(self.constants)}"
         node = helper.make_node(operator, names, [out], domain=_DOMAINS.get(operator))
         for key, value in attributes.items():
             if isinstance(value, np.ndarray):  # make_attribute would look at every element
@@ -53,6 +61,11 @@ class Graph:
                 node.attribute.append(helper.make_attribute(key, value))
         self.nodes.append(node)
         return out
+
+    def branch(self, output: str, kind: int) -> onnx.GraphProto:
+        """For an If. It may read only values that the condition is made from."""
+        outputs = [helper.make_tensor_value_info(output, kind, None)]
+        return helper.make_graph(self.nodes, self._prefix, [], outputs, self.constants)
 
     def model(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
         """The part of the graph that leads from these inputs to these outputs."""
@@ -68,7 +81,8 @@ class Graph:
         for name in outputs:
             include(name)
         used = {name for node in nodes.values() for name in node.input}
-        domains = {"", *(node.domain for node in nodes.values())}
+        branches = [a.g.node for node in nodes.values() for a in node.attribute]
+        domains = {"", *(node.domain for node in chain(nodes.values(), *branches))}
         model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="bidloop")
         model.opset_import.extend(helper.make_opsetid(d, OPSETS[d]) for d in sorted(domains))
         model.graph.name = "bidloop"

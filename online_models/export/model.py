@@ -40,19 +40,24 @@ class ModelFile:
                 f"its graph has format {self._notes.get('format')} and this release reads format "
                 f"{GRAPH_FORMAT}"
             )
+        words = self._notes.get("missing")
+        self.missing = None if words is None else tuple(words)
+        """None if the graph takes each text as it is written."""
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
 
     @classmethod
-    def of(cls, student: Student, average: AverageRow) -> Self:
+    def of(cls, student: Student, average: AverageRow, missing: tuple[str, ...] = ()) -> Self:
+        """`missing` are the config's words for no value."""
         graph = Graph()
-        add_preprocessing_graph(graph, student.layout, student.vocabulary)
+        add_preprocessing_graph(graph, student.layout, student.vocabulary, missing)
         outputs = add_model_graph(graph, student)
         model = graph.model(Signature.of(student.layout, student.vocabulary).inputs, outputs)
         notes = {
             "format": GRAPH_FORMAT,
             "fields": [vars(field) for field in student.layout.fields],
             "links": student.links,
+            "missing": missing,
             "average": [a.astype(np.float64).round(5).tolist() for a in vars(average).values()],
         }
         model.metadata_props.add(key=_NOTES, value=json.dumps(notes, separators=(",", ":")))
@@ -94,7 +99,7 @@ class ModelFile:
         Made-up strings seldom meet a slot in use, so real `traffic` is scored too.
         """
         rows = made_up_rows(student.layout, student.vocabulary, _CHECKED_ROWS)
-        slots = slots_of(student.layout, student.vocabulary, rows)
+        slots = slots_of(student.layout, student.vocabulary, rows, self.missing or ())
         outputs = Session(self.to_bytes()).run(rows)
         if not np.array_equal(self.slots(rows), slots):
             raise GraphError("the graph gives made-up rows other slots than the learner would")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.events.feature_text import missing_numbers, synonyms
 from online_models.export.graph import Graph
 from online_models.export.model import ModelFile
 from online_models.export.model_graph import FOUND
@@ -43,7 +44,10 @@ def slot_recipe(model: ModelFile) -> dict[str, Any]:
             entry["parts"] = [layout.column_of(part) for part in field.parts]
         columns.append(entry)
     cross = {"multiplier": CROSS_MULTIPLIER, "modulus": CROSS_MODULUS}
-    return {"format": RECIPE_FORMAT, "cross": cross, "columns": columns}
+    spelling = None
+    if model.missing is not None:
+        spelling = {"words": synonyms(model.missing), "numbers": missing_numbers(model.missing)}
+    return {"format": RECIPE_FORMAT, "spelling": spelling, "cross": cross, "columns": columns}
 
 
 def _add_search(graph: Graph, slots: Array) -> None:

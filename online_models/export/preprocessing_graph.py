@@ -9,8 +9,11 @@ from itertools import groupby
 import numpy as np
 from onnx import TensorProto
 
+from bidloop_contract.config.history import PREFIX as HISTORY
+from bidloop_contract.events.feature_text import missing_numbers
 from online_models.export.graph import Graph
 from online_models.export.raw_rows import Signature
+from online_models.export.spelling_graph import add_spelling
 from online_models.layout import (
     CROSS_MODULUS,
     CROSS_MULTIPLIER,
@@ -51,8 +54,12 @@ class _Indices:
 
 
 def add_preprocessing_graph(
-    graph: Graph, layout: Layout, vocabulary: Mapping[str, Mapping[str, int]]
+    graph: Graph,
+    layout: Layout,
+    vocabulary: Mapping[str, Mapping[str, int]],
+    missing: tuple[str, ...] = (),
 ) -> None:
+    """`missing` are the config's words for no value."""
     signature, fields = Signature.of(layout, vocabulary), layout.columns
     indices = _Indices(graph)
 
@@ -60,14 +67,16 @@ def add_preprocessing_graph(
         return [column for column, field in enumerate(fields) if field.source in sources]
 
     if texts := signature.text_columns:
-        graph.declare("categorical", TensorProto.STRING, len(texts))
+        given = graph.declare("categorical", TensorProto.STRING, len(texts))
+        spelled = add_spelling(graph, given, missing, campaign=0 if 0 in texts else -1)
         if columns(IndexSource.HASHED):
-            indices.append(_hashed(graph, [fields[c] for c in texts]), texts)
+            indices.append(_hashed(graph, spelled, [fields[c] for c in texts]), texts)
         for place, column in enumerate(texts):
             if (field := fields[column]).source is IndexSource.EXACT:
-                indices.append(_exact(graph, place, field, vocabulary[field.name]), [column])
+                own = graph.add("Slice", spelled, [place], [place + 1], [1])
+                indices.append(_exact(graph, own, field, vocabulary[field.name]), [column])
     if numbers := columns(IndexSource.NUMBER):
-        indices.append(_bucketed(graph, [fields[c] for c in numbers]), numbers)
+        indices.append(_bucketed(graph, [fields[c] for c in numbers], missing), numbers)
     if calendar := columns(IndexSource.HOUR, IndexSource.WEEKDAY):
         indices.append(_calendar(graph, [fields[c] for c in calendar]), calendar)
     if 0 not in texts:
@@ -85,8 +94,8 @@ def lookup_name(field: Field) -> str:
     return f"vocabulary{field.offset}"
 
 
-def _hashed(graph: Graph, fields: Sequence[Field]) -> str:
-    hashes = graph.add("MurmurHash3", "categorical", seed=0, positive=1)
+def _hashed(graph: Graph, texts: str, fields: Sequence[Field]) -> str:
+    hashes = graph.add("MurmurHash3", texts, seed=0, positive=1)
     hashes = graph.add("Cast", hashes, to=TensorProto.INT64)
     sizes = np.array([field.size for field in fields])
     if (sizes & (sizes - 1)).any():
@@ -97,11 +106,11 @@ def _hashed(graph: Graph, fields: Sequence[Field]) -> str:
     return graph.add("Where", graph.add("Equal", hashes, 0), missing, indices)  # "" hashes to 0
 
 
-def _exact(graph: Graph, place: int, field: Field, known: Mapping[str, int]) -> str:
+def _exact(graph: Graph, texts: str, field: Field, known: Mapping[str, int]) -> str:
     slots = {**known, "": field.missing_slot}
     return graph.add(
         "LabelEncoder",
-        graph.add("Slice", "categorical", [place], [place + 1], [1]),
+        texts,
         keys_strings=[text.encode() for text in slots],
         values_int64s=np.array(list(slots.values())) - field.offset,
         default_int64=field.rare_slot - field.offset,
@@ -109,7 +118,7 @@ def _exact(graph: Graph, place: int, field: Field, known: Mapping[str, int]) -> 
     )
 
 
-def _bucketed(graph: Graph, fields: Sequence[Field]) -> str:
+def _bucketed(graph: Graph, fields: Sequence[Field], missing: tuple[str, ...]) -> str:
     numbers = graph.declare("numeric", TensorProto.FLOAT, len(fields))
     edges = np.full((len(fields), max(len(field.edges) for field in fields)), np.nan)
     for row, field in zip(edges, fields, strict=True):
@@ -119,7 +128,11 @@ def _bucketed(graph: Graph, fields: Sequence[Field]) -> str:
     counts = graph.add(
         "Cast", graph.add("ReduceSum", passed, [2], keepdims=0), to=TensorProto.INT64
     )
-    return graph.add("Where", graph.add("IsNaN", numbers), [f.size for f in fields], counts)
+    absent = graph.add("IsNaN", numbers)
+    for none in missing_numbers(missing):
+        own = [np.nan if field.name.startswith(HISTORY) else none for field in fields]
+        absent = graph.add("Or", absent, graph.add("Equal", numbers, own))
+    return graph.add("Where", absent, [f.size for f in fields], counts)
 
 
 def _calendar(graph: Graph, fields: Sequence[Field]) -> str:

@@ -8,12 +8,27 @@ from typing import Self
 import numpy as np
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.history import PREFIX as HISTORY
+from bidloop_contract.events.feature_text import missing_numbers, spelled
 from online_models.layout import CROSS_MODULUS, CROSS_MULTIPLIER, IndexSource, Layout
 from streams.features import CAMPAIGN
 
 Vocabulary = Mapping[str, Mapping[str, int]]
 
-_TEXTS = ("example", "4", "true", "München", "東京", "Москва", "القاهرة", "🙂", " a,b ", "x" * 70)
+_TEXTS = (
+    "example",
+    "4",
+    "4.50",
+    "true",
+    "True",
+    "München",
+    "東京",
+    "Москва",
+    "القاهرة",
+    "🙂",
+    " a,b ",
+    "x" * 70,
+)
 _NUMBERS = (0.0, 1.0, -1.0, 0.1, 2.5, 37.0, 1e-9, 123456.0, -4e7, 3e38)
 _SOME_MONDAY = 1_736_121_600
 
@@ -62,13 +77,17 @@ def made_up_rows(layout: Layout, vocabulary: Vocabulary, count: int) -> dict[str
     return {name: rows[name] for name in signature.inputs}
 
 
-def slots_of(layout: Layout, vocabulary: Vocabulary, rows: Mapping[str, Array]) -> Array:
+def slots_of(
+    layout: Layout, vocabulary: Vocabulary, rows: Mapping[str, Array], missing: tuple[str, ...] = ()
+) -> Array:
     """What the preprocessing graph must give, worked out a field at a time."""
     from streams.hashing import murmur3  # slow to load, and only this check needs it
 
     signature, count = Signature.of(layout, vocabulary), len(next(iter(rows.values())))
     texts = np.full((count, len(layout.categorical)), "", object)
     texts[:, signature.text_columns] = rows.get("categorical", "")
+    for column, given in enumerate(texts.T):
+        given[:] = [spelled(text, missing, name=column == 0) for text in given]
     hashes = murmur3(texts.ravel().tolist()).reshape(texts.shape).astype(np.int64)
     slots = np.empty((count, len(layout.columns)), np.int32)
     indices: dict[str, Array] = {}
@@ -82,7 +101,9 @@ def slots_of(layout: Layout, vocabulary: Vocabulary, rows: Mapping[str, Array]) 
         elif field.source is IndexSource.NUMBER:
             numbers = rows["numeric"][:, layout.numeric.index(field.name)]
             passed = np.searchsorted(np.array(field.edges, np.float32), numbers, side="right")
-            index = np.where(np.isnan(numbers), field.size, passed)
+            none = [] if field.name.startswith(HISTORY) else missing_numbers(missing)
+            absent = np.isnan(numbers) | np.isin(numbers, np.array(none, np.float32))
+            index = np.where(absent, field.size, passed)
         elif field.source is IndexSource.HOUR:
             index = rows["time"] // 3600 % 24
         elif field.source is IndexSource.WEEKDAY:

@@ -5,18 +5,22 @@ Each reader takes the common spelling a column at a time, and looks at the other
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import polars as pl
 
-from bidloop_contract.events.feature_text import LIST_ITEM, NO_ID, text_of
+from bidloop_contract.durations import SECOND
+from bidloop_contract.events.feature_text import LIST_ITEM, text_of
 from bidloop_contract.events.scalars import (
     FLAGS,
     FLOAT_ID,
+    NO_ID,
     NO_VALUE,
     ROUNDED,
     ROUNDED_ID,
     NumberStyle,
+    parse_count,
     parse_flag,
     parse_number,
 )
@@ -35,10 +39,10 @@ def read_text(cells: pl.Series) -> Cells:
     if cells.dtype == pl.String:
         return Cells(cells, {})
     if cells.dtype.is_float():
-        floats = cells.cast(pl.String).cast(pl.Float64) if cells.dtype == pl.Float32 else cells
-        return one_by_one(floats.fill_nan(None), text_of, pl.String())
-    if cells.dtype == pl.Binary:
-        return one_by_one(cells, _text_or_hex, pl.String())
+        write = (lambda n: text_of(np.float32(n))) if cells.dtype == pl.Float32 else text_of
+        return one_by_one(cells.fill_nan(None), write, pl.String())
+    if cells.dtype == pl.Binary or cells.dtype.is_decimal():
+        return one_by_one(cells, text_of, pl.String())
     if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Duration):
         return _all_wrong(cells, "is not a single value", pl.String())
     return Cells(cells.cast(pl.String), {})
@@ -78,10 +82,13 @@ def read_list(cells: pl.Series) -> Cells:
     if isinstance(cells.dtype, pl.List | pl.Array):
         if cells.dtype.inner.is_nested():
             return _all_wrong(cells, "is not a list of single values", pl.List(pl.String))
-        lists = cells.cast(pl.List(pl.String))
-        if cells.dtype.inner.is_float():
-            lists = lists.list.eval(pl.element().str.strip_suffix(".0"))
-        return Cells(lists.list.drop_nulls(), {})
+        lists = cells.cast(pl.List(cells.dtype.inner)).list.drop_nulls()
+        if cells.dtype.inner != pl.String:
+            as_text = pl.element().map_batches(
+                lambda items: read_text(items).values, pl.String, is_elementwise=True
+            )
+            lists = lists.list.eval(as_text).list.drop_nulls()
+        return Cells(lists, {})
     text, problems = read_text(cells)
     return Cells(text.str.extract_all(LIST_ITEM), problems)
 
@@ -92,6 +99,21 @@ def read_flag(cells: pl.Series) -> Cells:
     text, problems = read_text(cells)
     flags = text.replace_strict(FLAGS, default=None, return_dtype=pl.Boolean)
     return _patched(Cells(flags, problems), text, parse_flag)
+
+
+def read_count(cells: pl.Series) -> Cells:
+    """How often something happened: a flag, a count, or −1 for not at all."""
+    text, problems = read_text(cells)
+    counts = text.replace_strict(FLAGS, default=None, return_dtype=pl.Boolean).cast(pl.Float64)
+    return _patched(Cells(counts, problems), text, parse_count)
+
+
+def read_delay(style: NumberStyle, scale: float, cells: pl.Series) -> Cells:
+    """In seconds. `scale` applies to numbers, and not to a column of durations."""
+    if cells.dtype == pl.Duration:
+        return Cells(cells.dt.total_microseconds() / SECOND, {})
+    numbers, problems = read_number(cells, style)
+    return Cells(numbers * scale, problems)
 
 
 def read_number(cells: pl.Series, style: NumberStyle) -> Cells:
@@ -109,6 +131,11 @@ def read_number(cells: pl.Series, style: NumberStyle) -> Cells:
         problems |= dict.fromkeys(np.flatnonzero(np.isinf(array)).tolist(), "is infinite")
         numbers = numbers.clone().scatter(odd, None)
     return Cells(numbers, problems)
+
+
+def fixed_text(value: bytes) -> str:
+    """A value of a binary column of fixed width, which at 16 bytes holds UUIDs."""
+    return str(UUID(bytes=value)) if len(value) == 16 else text_of(value)
 
 
 def one_by_one(cells: pl.Series, parse: Callable[[Any], Any], dtype: pl.DataType) -> Cells:
@@ -140,11 +167,3 @@ def _patched(quick: Cells, text: pl.Series, parse: Callable[[str], Any]) -> Cell
 def _all_wrong(cells: pl.Series, problem: str, dtype: pl.DataType) -> Cells:
     rows = cells.is_not_null().arg_true().to_list()
     return Cells(pl.Series(cells.name, [None] * len(cells), dtype), dict.fromkeys(rows, problem))
-
-
-def _text_or_hex(value: bytes) -> str:
-    """Bytes as text, and a binary id such as a UUID as hexadecimal."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.hex()

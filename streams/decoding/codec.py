@@ -1,4 +1,4 @@
-"""Events on topics: one JSON object to a record, or many events packed."""
+"""Events on topics: one JSON, Avro or Protobuf object to a record, or many events packed."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,16 @@ import numpy as np
 import polars as pl
 
 from bidloop_contract.arrays import Array
-from bidloop_contract.config.presets import preset_of
+from bidloop_contract.config.source_tables import OUTCOME_FIELDS
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.events.json_values import FORMAT, JsonPath, paths_of
 from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from bidloop_contract.events.packed import MARK as PACKED
 from streams.decoding.fields import Rows
 from streams.decoding.json_rows import JsonRows
-from streams.decoding.layout import OUTCOMES, ColumnMapping
+from streams.decoding.layout import ColumnMapping
 from streams.decoding.mapping import Mapped, map_rows
+from streams.decoding.registry import Registry, schema_id
 from streams.decoding.unpacking import column_types, unpacked_together
 from streams.frames import (
     DERIVED_SCHEMA,
@@ -45,9 +46,17 @@ class Decoder:
     depends on the others in its batch.
     """
 
-    def __init__(self, sources: Sources, kind: Kind, *, by_user: bool = False) -> None:
-        """With `by_user`, a conversion that has a user needs no id."""
-        self._kind = kind
+    def __init__(
+        self,
+        sources: Sources,
+        kind: Kind,
+        *,
+        by_user: bool = False,
+        registry: Registry | None = None,
+    ) -> None:
+        """With `by_user`, a conversion that has a user needs no id. A `registry` has to have
+        fetched the schemas of the records that are decoded."""
+        self._kind, self._registry = kind, registry
         self._own = ColumnMapping.canonical(sources, kind)
         self._own = replace(self._own, by_user=by_user and self._own.by_user)
         self._packed_types = column_types(self._own.names)
@@ -58,7 +67,7 @@ class Decoder:
         paths |= {c: p for c, p in _own_paths(self._own).items() if c in features - layout.required}
         self._renamed = {*layout.id, layout.columns["time"]} - {"id", "time"}
         paths |= {name: [(name,)] for name in ("id", "time") if name not in paths}
-        self._mapped_rows = JsonRows(paths, layout, preset_of(layout.source.preset).reshape)
+        self._mapped_rows = JsonRows(paths, layout, layout.preset.reshape)
 
     def decode(
         self,
@@ -73,6 +82,7 @@ class Decoder:
         """
         positions, now = np.asarray(offsets, np.int64), np.asarray(record_times_us, np.int64)
         records = [value or b"" for value in values]
+        unread = self._to_json(records)
         sizes = np.fromiter(map(len, records), np.int64).cumsum() // _BATCH_BYTES
         cuts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(records)]
         parts = [
@@ -85,7 +95,24 @@ class Decoder:
             frames = [pl.concat(frames, how="diagonal").sort("position", maintain_order=True)]
         frame = frames[0] if frames else pl.DataFrame(schema=_ALWAYS | {"position": pl.Int64()})
         rejected = sorted(rejection for part in parts for rejection in part.rejected)
-        return frame, [Rejection(kind, why, source, at, text) for at, kind, why, text in rejected]
+        causes = {int(positions[at]): problem for at, problem in unread.items()}
+        return frame, [
+            Rejection(kind, why, source, at, causes.get(at, text))
+            for at, kind, why, text in rejected
+        ]
+
+    def _to_json(self, records: list[bytes]) -> dict[int, str]:
+        """In place. A record that cannot be read is left empty, and its problem returned."""
+        problems: dict[int, str] = {}
+        if self._registry is None:
+            return problems
+        for at, record in enumerate(records):
+            if (number := schema_id(record)) is not None:
+                try:
+                    records[at] = self._registry.to_json(record, number)
+                except ValueError as error:
+                    records[at], problems[at] = b"", str(error)
+        return problems
 
     def _map(self, records: list[bytes], positions: Array, now: Array) -> Iterator[Mapped]:
         def read(reader: JsonRows, chosen: Array) -> tuple[Rows, Array]:
@@ -155,7 +182,7 @@ def _own_paths(layout: ColumnMapping) -> dict[str, list[JsonPath]]:
 
 def _on_a_topic(layout: ColumnMapping, own: ColumnMapping) -> ColumnMapping:
     """A record has an id and a time, and is one event: outcomes have topics of their own."""
-    outcomes = {*OUTCOMES, *(flag for flag, _ in OUTCOMES.values())}
+    outcomes = set(OUTCOME_FIELDS)
     if layout.kind is not Kind.CONVERSION:
         outcomes.add("value")
     columns = {name: column for name, column in layout.columns.items() if name not in outcomes}

@@ -9,17 +9,27 @@ import numpy as np
 import polars as pl
 
 from bidloop_contract.arrays import Array, Int64s
-from bidloop_contract.config.presets import preset_of
-from bidloop_contract.durations import DAY
-from bidloop_contract.events.kinds import Kind, feature_column
-from bidloop_contract.events.scalars import NumberStyle
+from bidloop_contract.config.history import PREFIX as HISTORY
+from bidloop_contract.config.source_tables import FeatureSource
+from bidloop_contract.durations import DAY, SECOND
+from bidloop_contract.events.feature_text import missing_numbers
+from bidloop_contract.events.kinds import feature_column
+from bidloop_contract.events.scalars import ROUNDED, NumberStyle
+from bidloop_contract.events.time_styles import LATEST
 from bidloop_contract.limits import LARGEST_NUMBER, MAX_ID_BYTES
 from streams.decoding import cells
+from streams.decoding.categories import Speller
 from streams.decoding.cells import Cells
-from streams.decoding.layout import DISPENSABLE, OUTCOMES, ColumnMapping
+from streams.decoding.layout import DISPENSABLE, NO_ID_COLUMN, OUTCOMES, ColumnMapping
 from streams.decoding.times import NO_TIME, read_times
 
+_ENOUGH = 20
+_NO_USER = "holds no user, which a conversion without an id needs"
 _LAST_VERSION = 2**24  # it travels as a float32
+_ROUNDED_CATEGORY = (
+    "has values like 1.2E+17, which a spreadsheet or a float has rounded. They are not the ids "
+    "that a bidder sends: export them again, as text."
+)
 
 
 @dataclass
@@ -43,7 +53,15 @@ class FieldReader:
         """`now` is the start of the backtest, or each record's own time in Kafka."""
         self._layout, self._source, self._now = layout, layout.source, now
         self._size = len(rows.positions)
-        self._columns = _without(self._source.missing, rows.columns)
+        self._columns, self._as_written = _without(self._source.missing, rows.columns), rows.columns
+        for column, other in layout.preset.otherwise.items():
+            if other in self._columns:
+                both = [
+                    cells.read_text(self._columns[c]).values
+                    for c in (column, other)
+                    if c in self._columns
+                ]
+                self._columns = self._columns | {column: pl.select(pl.coalesce(both)).to_series()}
         self.problems: dict[int, str] = {}
         self.notes: list[str] = []
         for column, problems in rows.problems.items():
@@ -63,7 +81,11 @@ class FieldReader:
             part = self._read(column, cells.read_id)
             part = pl.Series([None] * self._size, dtype=pl.String) if part is None else part
             if part.has_nulls():
-                self._fail(column, part.is_null().to_numpy() & ~self._has_user(), "holds no id")
+                lacking = part.is_null().to_numpy() & ~self._has_user()
+                if column == NO_ID_COLUMN:
+                    self._fail(self._layout.columns["user"], lacking, _NO_USER)
+                else:
+                    self._fail(column, lacking, "holds no id")
             parts.append(part)
         if len(parts) > 1:
             parts = [pl.select(pl.concat_str(parts, separator=":")).to_series()]
@@ -84,15 +106,15 @@ class FieldReader:
         outcomes, columns = {}, self._layout.columns
         time = np.zeros(self._size, np.int64) if time is None else time
         for name, (flag_name, _) in OUTCOMES.items():
-            if name not in columns and flag_name not in columns:
+            delayed = name == "converted_at" and "converted_after" in columns
+            if name not in columns and flag_name not in columns and not delayed:
                 continue
             when = self.time_of(name) if name in columns else time.copy()
             when[(when == 0) & (time > 0)] = NO_TIME  # how some databases spell "never"
-            if flag_name in columns:
-                flags = self._read(columns[flag_name], cells.read_flag)
-                happened = np.zeros(self._size, np.bool_)
-                if flags is not None:
-                    happened = flags.fill_null(False).to_numpy()
+            happened = self._happened(columns[flag_name]) if flag_name in columns else None
+            if delayed:
+                when = self._after(time, happened)
+            if happened is not None:
                 if name in columns:
                     problem = f'holds no time, though "{columns[flag_name]}" is true'
                     self._fail(columns[name], happened & (when == NO_TIME), problem)
@@ -103,7 +125,6 @@ class FieldReader:
     def fields(self) -> dict[str, pl.Series]:
         column = self._layout.columns.get
         found = {
-            "campaign": self._read(column("campaign"), cells.read_label),
             "user": self._read(column("user"), cells.read_id, needed=False),
             "consent": self._consent(column("consent")),
             "event_id": self._read(column("event_id"), cells.read_id),
@@ -130,17 +151,27 @@ class FieldReader:
         return {name: values for name, values in found.items() if values is not None}
 
     def features(self) -> dict[str, pl.Series]:
-        found: dict[str, pl.Series | None] = {}
-        names, column = self._layout.names, self._layout.features.get
-        for name in names.categorical:
-            read = cells.read_label if name in self._layout.exact else cells.read_text
-            found[name] = self._read(column(name), read)
-        for name in names.numeric:
-            numbers = self._number(column(name))
-            found[name] = None if numbers is None else numbers.cast(pl.Float32)
-        for name in names.multi_valued:
-            found[name] = self._read(column(name), cells.read_list)
-        return {feature_column(name): found for name, found in found.items() if found is not None}
+        """With the campaign."""
+        layout, names = self._layout, self._layout.names
+        columns = {name: c for name, c in layout.features.items() if c in self._columns}
+        texts = {}
+        for name in filter(columns.__contains__, (*names.categorical, *names.multi_valued)):
+            read = cells.read_label if name in layout.exact else cells.read_text
+            read = cells.read_list if name in names.multi_valued else read
+            texts[name], problems = read(self._as_written[columns[name]])
+            self._blame(columns[name], problems)
+        campaigns = self._read(layout.columns.get("campaign"), cells.read_label)
+        speller = Speller(
+            [*texts.values(), *([] if campaigns is None else [campaigns])], layout.missing
+        )
+        found = {} if campaigns is None else {"campaign": self._campaigns(campaigns, speller)}
+        for name, written in texts.items():
+            found[feature_column(name)] = speller.spell(written)
+            if speller.rounded_in(written):
+                self.notes.append(f'column "{columns[name]}" {_ROUNDED_CATEGORY}')
+        for name in filter(columns.__contains__, names.numeric):
+            found[feature_column(name)] = self._numeric(name, columns[name])
+        return found
 
     def time_of(self, name: str) -> Array:
         column = self._layout.columns.get(name, "")
@@ -165,6 +196,55 @@ class FieldReader:
         if isinstance(self._now, int):
             return np.where(day_ends > self._now, np.maximum(starts, self._now), day_ends)
         return np.where(day_ends > self._now + DAY, starts, day_ends)
+
+    def _happened(self, column: str) -> Array:
+        counts = self._read(column, cells.read_count)
+        found = np.zeros(self._size) if counts is None else counts.fill_null(0).to_numpy()
+        if found.max(initial=0) > 1:
+            self.notes.append(
+                f'column "{column}" has counts above 1, which count once. Each row has to be one '
+                "event, not a sum of several."
+            )
+        return found > 0
+
+    def _after(self, time: Array, happened: Array | None) -> Array:
+        """The time of each conversion, from its delay. A negative delay is none."""
+        column, source = self._layout.columns["converted_after"], self._source
+        assert isinstance(source, FeatureSource)
+        given = self._read(
+            column, partial(cells.read_delay, self._layout.numbers, source.delay_scale)
+        )
+        seconds = np.full(self._size, np.nan) if given is None else given.to_numpy()
+        known = (seconds >= 0) & (time != NO_TIME)
+        delays = np.rint(np.where(known, seconds, 0).clip(max=LATEST / SECOND) * SECOND)
+        if happened is not None and (happened & ~known).any():
+            self.notes.append(
+                f'column "{column}" has no delay in some converted rows. They count as instant.'
+            )
+        if happened is None and (seconds == 0).sum() > max(self._size / 2, _ENOUGH):
+            self.notes.append(
+                f'column "{column}" is mostly 0, which is a conversion at once. If it means none, '
+                'set converted to the column that says so, or missing = ["0"].'
+            )
+        return np.where(
+            known if happened is None else happened, time + delays.astype(np.int64), NO_TIME
+        )
+
+    def _campaigns(self, written: pl.Series, speller: Speller) -> pl.Series:
+        """Two campaigns whose ids were rounded would share a model and a line of the report."""
+        if rounded := speller.rounded_in(written):
+            rows = written.is_in(rounded).fill_null(False).to_numpy()
+            self._fail(self._layout.columns["campaign"], rows, ROUNDED)
+        return speller.spell(written, name=True)
+
+    def _numeric(self, name: str, column: str) -> pl.Series:
+        """bidloop's own history features have no word for missing, whatever the logs have."""
+        missing = () if name.startswith(HISTORY) else self._layout.missing
+        written = _without(missing, {column: self._as_written[column]})[column]
+        numbers, problems = _within(self._layout.numbers, -LARGEST_NUMBER, LARGEST_NUMBER, written)
+        self._blame(column, problems)
+        numbers = numbers.cast(pl.Float32)
+        return numbers.replace(none, None) if (none := missing_numbers(missing)) else numbers
 
     def _has_user(self) -> Array:
         column = self._layout.columns.get("user") if self._layout.by_user else None
@@ -192,8 +272,8 @@ class FieldReader:
 
     def _event(self, column: str | None) -> pl.Series | None:
         """Vendors give names to in-app events, and none to an install."""
-        names, preset = self._read(column, cells.read_label), preset_of(self._source.preset)
-        if column is None or preset.kind is not Kind.CONVERSION:
+        names, preset = self._read(column, cells.read_label), self._layout.preset
+        if column is None or not preset.unnamed_is_install:
             return names
         unnamed = pl.repeat("install", self._size, eager=True)
         if (kinds := self._read(preset.activity, cells.read_label)) is not None:
@@ -264,11 +344,12 @@ def _within(style: NumberStyle, low: float, high: float, column: pl.Series) -> C
 
 
 def _without(missing: tuple[str, ...], columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
-    text = {name: column for name, column in columns.items() if column.dtype == pl.String}
-    if not missing or not text:
+    if not missing:
         return columns
-    blanked = pl.select(
-        pl.when(~pl.lit(column).is_in(missing)).then(pl.lit(column)).alias(str(at))
-        for at, column in enumerate(text.values())
-    )
-    return columns | dict(zip(text, blanked.get_columns(), strict=True))
+    numbers, blanked = missing_numbers(missing), {}
+    for name, column in columns.items():
+        if column.dtype == pl.String:
+            blanked[name] = column.set(column.is_in(missing), None)
+        elif numbers and column.dtype.is_numeric():
+            blanked[name] = column.set(column.cast(pl.Float64).is_in(numbers), None)
+    return columns | blanked

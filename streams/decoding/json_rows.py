@@ -16,6 +16,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.events.feature_text import LIST_ITEM, text_of
 from bidloop_contract.events.json_values import JsonPath, Reshape, beyond_limits, decode_object
 from streams.decoding.fields import Rows
+from streams.decoding.foreign import looks_like
 from streams.decoding.json_paths import OBJECTS, Found, PathDecoder
 from streams.decoding.layout import DISPENSABLE, ColumnMapping
 
@@ -193,6 +194,8 @@ def _finite(written: bytes) -> float:
 
 
 def _why_not(record: bytes) -> str:
+    if form := looks_like(record):
+        return f"the record is not valid JSON, and looks like {form}"
     try:
         record.decode()
         decode_object(record)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from bidloop_contract.config.presets import preset_of
-from bidloop_contract.config.source_tables import FeatureSource, Source
+from bidloop_contract.config.presets import Preset, preset_of
+from bidloop_contract.config.source_tables import OUTCOME_FIELDS, FeatureSource, Source
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.events.scalars import NumberStyle
@@ -13,9 +13,11 @@ from bidloop_contract.events.time_styles import TimeStyle
 
 OUTCOMES = {"clicked_at": ("clicked", Kind.CLICK), "converted_at": ("converted", Kind.CONVERSION)}
 """Each time of an outcome on the same row, with its flag and the kind of event that it is."""
+NO_ID_COLUMN = "\0no id"
+"""Stands for the id of a table that has none, and whose rows are attributed by user."""
 TIME_FIELDS = ("time", "received", *OUTCOMES)
 _LOGGED = ("price", "dwell_ms", "incumbent_p_click", "incumbent_p_conversion", "canary", "version")
-NUMBER_FIELDS = ("value", *_LOGGED)
+NUMBER_FIELDS = ("value", "converted_after", *_LOGGED)
 DISPENSABLE = ("user", *_LOGGED)
 """Learning can do without these, so a value that cannot be read is unknown and its event stays."""
 
@@ -26,7 +28,7 @@ _BY_OWN_NAME = {
     Kind.CLICK: _SHARED + _SCORED,
     Kind.CONVERSION: (*_SHARED, "event_id", "event", "value"),
 }
-_ONLY_IF_NAMED = ("clicked", "clicked_at", "converted", "converted_at", "value")
+_ONLY_IF_NAMED = (*OUTCOME_FIELDS, "value")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class ColumnMapping:
     currencies: Mapping[str, float]
     exact: tuple[str, ...]
     """The features whose values are kept as text, and so are limited in length."""
+    missing: tuple[str, ...] = ()
+    """What stands for no value in a feature or a campaign."""
     by_user: bool = False
     """A row with a user needs no id."""
     times: TimeStyle = field(default_factory=TimeStyle)
@@ -54,6 +58,12 @@ class ColumnMapping:
     def of(cls, sources: Sources, kind: Kind) -> Self:
         """The layout that the config gives this kind's table."""
         source = sources.table(kind)
+        preset = preset_of(source.preset, kind)
+        if (event := preset.filtered_by_goal) and source.only[event] == preset.settings["only"][
+            event
+        ]:
+            only = source.only | {event: (*source.only[event], *sources.goal_events())}
+            source = source.model_copy(update={"only": only})
         settings = {
             name: getattr(source, name, None) for name in _ONLY_IF_NAMED + _BY_OWN_NAME[kind]
         }
@@ -76,10 +86,11 @@ class ColumnMapping:
             columns=defaults | named,
             names=sources.feature_names(),
             features=features,
-            required=frozenset(required - set(preset_of(source.preset).optional)),
+            required=frozenset(required - set(preset.optional)),
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
             currencies=sources.currencies,
             exact=sources.exact_features(),
+            missing=sources.missing_words(),
             by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
             times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),
             numbers=NumberStyle(source.decimal),
@@ -95,6 +106,7 @@ class ColumnMapping:
             plain,
             names=names,
             exact=sources.exact_features(),
+            missing=sources.missing_words(),
             by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
             features={} if kind is Kind.CONVERSION else {n: f"features.{n}" for n in listed},
             stands_alone=Kind.IMPRESSION not in sources.kinds(),
@@ -104,12 +116,16 @@ class ColumnMapping:
     def kind(self) -> Kind:
         return self.source.kind
 
+    @property
+    def preset(self) -> Preset:
+        return preset_of(self.source.preset, self.kind)
+
     def wanted(self) -> list[str]:
         """Every column that is read."""
         filters = (*self.source.only, *self.source.skip)
-        return list(
-            dict.fromkeys((*self.id, *self.columns.values(), *self.features.values(), *filters))
-        )
+        columns = [*self.id, *self.columns.values(), *self.features.values(), *filters]
+        columns += [other for own, other in self.preset.otherwise.items() if own in columns]
+        return list(dict.fromkeys(columns))
 
     def columns_of(self, fields: tuple[str, ...], features: tuple[str, ...] = ()) -> list[str]:
         """The columns that hold these fields and features."""

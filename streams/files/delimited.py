@@ -1,6 +1,7 @@
 """CSV, TSV and their kin. The first lines tell the separator and the header, and polars parses."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -10,37 +11,43 @@ import polars as pl
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.source_tables import Source
 from bidloop_contract.errors import InputError
+from bidloop_contract.events.feature_text import PADDING
 from bidloop_contract.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from streams.decoding.fields import Rows
 from streams.decoding.layout import ColumnMapping
+from streams.decoding.names import plain
 from streams.files import headers
-from streams.files.irregular import Mended, Shape, mend
+from streams.files.irregular import Mended, Shape, mend, unescaped
+from streams.files.log_file import LogFile
 from streams.files.text import Block, TextFile, blame_garbled
 
 SEPARATORS = ",\t;|\x01 "
 
-_PADDING = " \t\n\xa0"
-"""What is stripped from around a cell."""
 _CELLS_AT_ONCE = 4_000_000
 _HEAD_LINES = 1000
 _CUT_OFF = "the row is cut off by the end of the file"
 
 
-class DelimitedFile:
+class DelimitedFile(LogFile):
     def __init__(self, text: TextFile, head: str, layout: ColumnMapping) -> None:
         self.name, self._text = text.name, text
         source = layout.source
-        self.separator, rows, last_lines = _best_split(head, layout, self.name)
+        self._separator, rows, last_lines = _best_split(head, layout, self.name)
+        self.separator = self._separator
         if source.columns:
             self.header, self._skipped = list(source.columns), 0
         else:
             at, _ = headers.find_header(rows, layout)
-            self.header, self._skipped = rows[at], last_lines[at]
+            self.title, self.header, self._skipped = rows[:at], rows[at], last_lines[at]
             if warning := headers.rows_above_warning(rows, at, self.name):
                 text.warn(warning)
             rows = rows[at + 1 :]
         self.first_rows = rows[:20]
         self._places = headers.locate(layout, self.header, self.name)
+        words = (re.findall(r"[^\W_]+", name[:60]) for name in self.header[:100])
+        self._any_name = (
+            rf"(?i)^[ {{_]*(?:{'|'.join('[ _.-]*'.join(w) for w in words if w)})[ }}]*$"
+        )
         self._shape = self._shape_of(rows, source)
 
     def has(self, column: str) -> bool:
@@ -67,7 +74,7 @@ class DelimitedFile:
                 f"{self.name}: its rows have {usual} cells, but columns under {source.table} "
                 f"names {width}. Name every column, and set separator if it is unusual."
             )
-        return Shape(self.separator, width, named)
+        return Shape(self._separator, width, named)
 
     def _read(
         self, block: Block, places: dict[str, int], rough: bool, last: bool = False
@@ -78,7 +85,7 @@ class DelimitedFile:
             return Rows(self._stripped(cells, places, block.data), block.numbers()), None
         cells, mended = self._parse_strictly(block, more=not (last or block.unfinished))
         columns = self._stripped(cells, places, block.data)
-        keep = ~_blank(cells, columns) & ~self._headers_again(columns, len(cells))
+        keep = ~_blank(cells, columns) & ~self._headers_again(cells, mended)
         if block.unfinished and mended.short and mended.short[-1] == block.numbers()[-1]:
             mended.broken.append((mended.short.pop(), _CUT_OFF))
             keep[-1] = False
@@ -101,7 +108,7 @@ class DelimitedFile:
 
     def _seems_regular(self, block: Block) -> bool:
         """Whether it has no quote, no overlong line, and as many cells as its lines should have."""
-        separators = np.count_nonzero(np.frombuffer(block.data, np.uint8) == ord(self.separator))
+        separators = np.count_nonzero(np.frombuffer(block.data, np.uint8) == ord(self._separator))
         return bool(
             b'"' not in block.data
             and separators == len(block.ends) * (self._shape.width - 1)
@@ -110,11 +117,11 @@ class DelimitedFile:
 
     def _parse(self, data: bytes, only: list[int] | None = None) -> pl.DataFrame:
         """Columns of text, named by their places. With `only`, a row may have any width."""
-        header = self.separator.join(map(str, range(self._shape.width)))
+        header = self._separator.join(map(str, range(self._shape.width)))
         return pl.read_csv(
             f"{header}\n".encode() + data,
             columns=only,
-            separator=self.separator,
+            separator=self._separator,
             quote_char='"' if b'"' in data else None,
             infer_schema=False,
             truncate_ragged_lines=only is not None,
@@ -124,17 +131,31 @@ class DelimitedFile:
         self, cells: pl.DataFrame, places: dict[str, int], data: bytes
     ) -> dict[str, pl.Series]:
         # Most logs have no padding, and only within quotes can a cell have a line feed.
-        if any(mark in data for mark in b' \t\xa0"' if mark != ord(self.separator)):
+        if any(mark in data for mark in b' \t\xa0"' if mark != ord(self._separator)):
             chosen = pl.col(sorted(map(str, set(places.values()))))
-            cells = cells.select(chosen.str.strip_chars(_PADDING).replace("", None))
+            cells = cells.select(chosen.str.strip_chars(PADDING).replace("", None))
         return {column: cells[str(place)] for column, place in places.items()}
 
-    def _headers_again(self, columns: dict[str, pl.Series], count: int) -> Array:
-        """Files that were joined end to end repeat their header."""
-        same = np.full(count, bool(columns))
-        for name, column in columns.items():
-            if same.any():
-                same &= (column == self.header[self._places[name]]).fill_null(False).to_numpy()
+    def _headers_again(self, cells: pl.DataFrame, mended: Mended) -> Array:
+        """Files that were joined end to end repeat their header. With another header, the rows
+        below would be read into the wrong columns."""
+        own = [plain(name) for name in self.header if name]
+        probes = {0, min(1, cells.width - 1), max(self._shape.named - 1, 0)}
+        alike = pl.any_horizontal(pl.nth(sorted(probes)).str.contains(self._any_name))
+        rows = cells.select(alike).to_series().arg_true().to_list()
+        same = np.zeros(len(cells), np.bool_)
+        suspects = [(at, mended.lines[at], cells.row(at)) for at in rows]
+        for at, line, row in (*suspects, *((None, line, row) for line, row in mended.wide)):
+            names = [plain(cell) for cell in row if cell and cell.strip(PADDING)]
+            if names == own and at is not None:
+                same[at] = True
+            elif len({n for n in names if n in own and not n.isdecimal()}) >= max(
+                min(len(names), len(own)) / 2, 2
+            ):
+                raise InputError(
+                    f"{self.name}, line {line}: another header begins here, with other columns or "
+                    "in another order. List the files that were joined as files of their own."
+                )
         return same
 
 
@@ -142,13 +163,14 @@ def _blank(cells: pl.DataFrame, stripped: dict[str, pl.Series]) -> Array:
     """The rows that hold only padding, also in the columns that are not read."""
     if not all(column.has_nulls() for column in stripped.values()):
         return np.zeros(len(cells), np.bool_)
-    empty = pl.all().fill_null("").str.strip_chars(_PADDING) == ""
+    empty = pl.all().fill_null("").str.strip_chars(PADDING) == ""
     return cells.select(pl.all_horizontal(empty)).to_series().to_numpy()
 
 
 def split_head(head: str, separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows that are not blank, and the line that each ends on."""
     lines = head.split("\n", _HEAD_LINES)[:_HEAD_LINES]
+    lines = [unescaped(line, separator) or line for line in lines]
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=separator, skipinitialspace=separator != " "
     )
@@ -173,6 +195,8 @@ def _best_split(
     source = layout.source
     present = [mark for mark in SEPARATORS if mark in head] or [","]
     splits = {mark: split_head(head, mark) for mark in source.separator or present}
+    if " " in splits and any(_is_even(rows) for mark, (rows, _) in splits.items() if mark != " "):
+        del splits[" "]  # or a word within a cell could pass for a column's name
 
     def fit(separator: str) -> tuple[float, ...]:
         rows = splits[separator][0]
@@ -189,3 +213,7 @@ def _best_split(
     if not rows:
         raise InputError(f"{name}: its first lines hold no header and no row within the limits.")
     return separator, rows, last_lines
+
+
+def _is_even(rows: list[list[str]]) -> bool:
+    return len(rows) > 1 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows)

@@ -1,26 +1,14 @@
 """Finding the header among a file's first rows, and the config's columns in the header."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bidloop_contract.errors import InputError
 from bidloop_contract.limits import MAX_COLUMNS
 from streams.decoding.layout import ColumnMapping
+from streams.decoding.names import plain
 
 HEAD_ROWS = 60
-
-_NOT_A_LETTER = re.compile(r"[\W_]+")
-
-
-def plain(name: str) -> str:
-    """A column's name without its case, spaces and punctuation.
-
-    >>> plain(" Click Time") == plain("click_time") == plain("clickTime")
-    True
-    """
-    return _NOT_A_LETTER.sub("", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
 def locate(layout: ColumnMapping, header: Sequence[str], file: str) -> dict[str, int]:
@@ -73,7 +61,9 @@ def first_full_row(rows: Sequence[Sequence[str]]) -> int:
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filter(None, filled))
     enough = (middle := usual[len(usual) // 2]) - (middle > 3) if usual else 0
-    return next((at for at, count in enumerate(filled) if count >= enough), 0)
+    # pandas leaves the name of its index empty.
+    indexed = [len(row) > 1 and not row[0] and all(row[1:]) for row in rows]
+    return next((at for at, count in enumerate(filled) if count + indexed[at] >= enough), 0)
 
 
 def rows_above_warning(rows: Sequence[Sequence[str]], header: int, file: str) -> str | None:

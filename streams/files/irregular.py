@@ -5,6 +5,7 @@ polars tells neither a row's line nor its width, and a stray quote makes it join
 
 import csv
 import io
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,6 +38,8 @@ class Mended:
     """The lines of the rows that were filled up with empty cells."""
     broken: list[tuple[int, str]] = field(default_factory=list)
     """The line and the problem of each row that was left out."""
+    wide: list[tuple[int, list[str]]] = field(default_factory=list)
+    """The line and the cells of those that were too wide."""
     rest: Block | None = None
     """The lines of a last row that the next block may finish."""
 
@@ -68,6 +71,26 @@ def mend(block: Block, shape: Shape, more: bool) -> Mended:
     return mended
 
 
+def unescaped(line: str, separator: str, width: int | None = None) -> str | None:
+    r"""The line with doubled quotes, if it only makes a row when \" is a quote, as Spark has it.
+
+    >>> unescaped(r'1,"a \"b\" c"', ","), unescaped(r'1,"C:\"', ",")
+    ('1,"a ""b"" c"', None)
+    """
+    if '\\"' not in line:
+        return None
+
+    def is_row(text: str) -> bool:
+        try:
+            cells = next(csv.reader([text], delimiter=separator, strict=True))
+        except csv.Error:
+            return False
+        return width in (None, len(cells))
+
+    doubled = re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", line)
+    return doubled if not is_row(line) and is_row(doubled) else None
+
+
 def _irregular(text: pl.Series, shape: Shape) -> list[int]:
     separator = rf"\x{ord(shape.separator):02x}"
     cell = f'(?:"(?:[^"]|"")*"|[^"{separator}]*)'
@@ -80,7 +103,8 @@ def _row_at(lines: list[str], at: int, shape: Shape) -> tuple[list[str] | None, 
     separator = shape.separator
     if '"' not in lines[at] or len(lines[at]) > MAX_RECORD_BYTES:
         return lines[at].split(separator), 1
-    following = (line + "\n" for line in lines[at : at + _LINES_IN_A_CELL])
+    first = unescaped(lines[at], separator, shape.width) or lines[at]
+    following = (line + "\n" for line in (first, *lines[at + 1 : at + _LINES_IN_A_CELL]))
     reader = csv.reader(
         following, delimiter=separator, strict=True, skipinitialspace=separator != " "
     )
@@ -108,6 +132,7 @@ def _judged(
     elif len(cells) > shape.width:
         problem = f"the row has more than {shape.width} cells (check its quotes)"
         mended.broken.append((line, problem))
+        mended.wide.append((line, cells))
     else:
         if len(cells) < shape.named:
             mended.short.append(line)

@@ -12,7 +12,9 @@ from bidloop_contract.durations import format_time
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import ColumnMapping
-from streams.files.files import LogFile, find_files, open_file
+from streams.files.files import open_file
+from streams.files.listing import find_files
+from streams.files.log_file import LogFile
 from streams.files.table import LogTable
 from streams.files.timeline import Timeline
 from streams.files.typed import TypedFile
@@ -61,8 +63,8 @@ def _open_files(layout: ColumnMapping, folder: Path, warn: Callable[[str], None]
     source, files = layout.source, []
     if not source.files:
         raise InputError(f'{source.table} names no logs. Set files = ["NAME.csv"].')
-    for path in find_files(source.files, folder, f"{source.table} files: "):
-        name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+    for path in find_files(source.files, folder, f"{source.table} files: ", warn):
+        name = path.name_from(folder.absolute())
         if file := open_file(path, name, layout, warn):
             files.append(file)
         else:
@@ -114,8 +116,10 @@ def _period(table: LogTable) -> tuple[int, int] | None:
 def _check_outcomes(tables: Sequence[LogTable], warn: Callable[[str], None]) -> None:
     for table in tables:
         columns = table.layout.columns
-        if table.timed and "converted" in columns and "converted_at" not in columns:
+        when = {"converted_at", "converted_after"} & columns.keys()
+        if table.timed and "converted" in columns and not when:
             warn(
                 f"{table.name} says whether a row converted but not when, so every conversion "
-                "counts as instant, which flatters the results. Set converted_at if you have it."
+                "counts as instant, which flatters the results. Set converted_at or "
+                "converted_after if you have it."
             )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import polars as pl
 from pydantic import ValidationError
 
@@ -19,7 +20,9 @@ from streams.decoding import cells
 from streams.decoding.cells import Cells
 from streams.decoding.fields import Rows
 from streams.decoding.layout import ColumnMapping
-from streams.files.files import LogFile, no_column, number_style, open_file
+from streams.files.files import no_column, number_style, open_file
+from streams.files.log_file import LogFile
+from streams.files.paths import LogPath
 
 MAX_ROWS = 20_000_000
 LINE = "\0line"
@@ -29,7 +32,7 @@ _SETTING = re.compile(r"([Ss]et) (decimal|encoding|separator|sheet)\b(?: under \
 
 
 def read_table(
-    path: Path,
+    path: Path | LogPath,
     labels: Sequence[str],
     numbers: Sequence[str],
     warn: Callable[[str], None],
@@ -55,13 +58,15 @@ def read_table(
         required=frozenset([*labels, *numbers]),
         numbers=NumberStyle(source.decimal),
     )
+    name = path.address if isinstance(path, LogPath) else str(path)
+    where = path if isinstance(path, LogPath) else LogPath(fsspec.filesystem("file"), name)
     try:
-        file = open_file(path, str(path), layout, lambda message: warn(_for_options(message)))
+        file = open_file(where, name, layout, lambda message: warn(_for_options(message)))
         frames = list(_frames(file, layout)) if file else []
     except InputError as error:
         raise InputError(_for_options(str(error))) from None
     if not frames:
-        raise InputError(f"{path}: the table has no rows.")
+        raise InputError(f"{name}: the table has no rows.")
     return pl.concat(frames)
 
 

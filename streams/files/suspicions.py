@@ -2,21 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import polars as pl
 
-from bidloop_contract.config.presets import preset_of
-from bidloop_contract.events.scalars import ROUNDED_ID
+from bidloop_contract.events.feature_text import spelled
 from streams.decoding.fields import Rows
 from streams.decoding.layout import ColumnMapping
-from streams.files.headers import plain
+from streams.decoding.names import plain
 
 _ROWS = 4000
 _VALUES = 300
 _ENOUGH = 20
 _NO_SECONDS = r"\d+[-/.]\w+[-/.]\d+([ T]\d\d?:\d\d( ?[AP]M)?)?"
-_NULL_WORDS = {"NULL", "null", "\\N", "NaN", "nan", "N/A", "#N/A", "None"}
 _OTHER_NAMES = {
     "time": r".*(time|timestamp|date).*|ts|.*edat",
     "received": r"(received|arrived|arrival)(at|time|ts)",
@@ -44,7 +43,7 @@ def overlooked_columns(
 
 def changed_values(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
     categories = layout.columns_of(("campaign",), layout.names.categorical)
-    always_there = set(layout.features.values()) - set(preset_of(layout.source.preset).optional)
+    always_there = set(layout.features.values()) - set(layout.preset.optional)
     filtered = layout.source.only or layout.source.skip
     for column, cells in rows.columns.items():
         if cells.null_count() == len(cells) >= _ENOUGH and column in always_there and not filtered:
@@ -52,9 +51,9 @@ def changed_values(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
         if cells.dtype != pl.String:
             continue
         if column in layout.id:
-            signs = _in_ids
+            signs: Callable[[list[str]], str | None] = _in_ids
         elif column in categories:
-            signs = _in_categories
+            signs = partial(_in_categories, name=column == layout.columns.get("campaign"))
         elif column == layout.columns.get("time"):
             signs = _in_times
         else:
@@ -81,20 +80,12 @@ def _in_times(values: list[str]) -> str | None:
     return "has times without seconds, so delays are coarse." if coarse else None
 
 
-def _in_categories(values: list[str]) -> str | None:
-    """Values are hashed as they are written, since a bidder's are."""
-    if all(value.endswith(".0") and value[:-2].lstrip("-").isdecimal() for value in values):
-        return (
-            'has only values that end in ".0", as when integers were saved as floats. '
-            '"4.0" is not the "4" that a bidder sends.'
-        )
-    if any(re.match(ROUNDED_ID, value) for value in values if "+" in value):
-        return "has values like 1.0E+19, which a spreadsheet has rounded."
-    if words := _NULL_WORDS.intersection(values):
-        return (
-            f'holds "{min(words)}", which is read as a value like any other. '
-            f"If it stands for none, set missing = ['{min(words)}']."
-        )
+def _in_categories(values: list[str], name: bool) -> str | None:
+    """What stays apart may be one value, and what counts as one may be two."""
+    for value in () if name else values:
+        if re.fullmatch(r"\d+\.[1-9]0", value) and value[:-1] in values:
+            return f'has "{value}" and "{value[:-1]}", which count as one number.'
+    values = list({spelled(value, name=name) for value in values})
     folded = {unicodedata.normalize("NFKC", value).casefold().strip(" .") for value in values}
     if len(folded) < len(values):
         return "has values that differ only in case, spaces or the like. Each counts by itself."

@@ -7,16 +7,18 @@ from functools import partial
 
 import polars as pl
 
+from bidloop_contract.config.source_tables import OUTCOME_FIELDS
 from bidloop_contract.errors import InputError
 from streams.decoding.cells import read_currency
 from streams.decoding.fields import Rows
-from streams.decoding.layout import OUTCOMES, ColumnMapping
+from streams.decoding.layout import NO_ID_COLUMN, OUTCOMES, ColumnMapping
 from streams.decoding.mapping import Mapped, arrivals, map_rows
 from streams.decoding.times import read_times
 from streams.files import spelling, suspicions
-from streams.files.delimited import DelimitedFile
-from streams.files.files import LogFile, listed, no_column, number_style
+from streams.files.files import listed, no_column, number_style
+from streams.files.log_file import LogFile
 from streams.files.ordering import Run, Span
+from streams.files.zones import stated_zone
 from streams.frames import Rejection
 
 _SAMPLED_FILES = 12
@@ -67,6 +69,7 @@ class LogTable:
         self.layout = self._fitted(layout)
         self.timed, self.has_ids = "time" in self.layout.columns, bool(self.layout.id)
         self.local_times = False
+        self._zones = {file.name: stated_zone(file, self.layout, warn) for file in files}
         sampled = files[:: len(files) // _SAMPLED_FILES + 1]
         columns = self.layout.wanted()
         samples = [(f.name, rows) for f in sampled if (rows := _first_rows(f, columns)) is not None]
@@ -89,23 +92,27 @@ class LogTable:
 
     def _fitted(self, layout: ColumnMapping) -> ColumnMapping:
         """The layout, less the id and the time if the files have none."""
-        for file in self.files:
-            for column in layout.wanted():
-                if column in layout.required and not file.has(column):
-                    raise _missing(file, column, layout)
         absent = set()
+        # Without these, an older file's rows would be unjoinable or count as not converted.
+        vital = {*layout.id, *layout.columns_of(("time", *OUTCOME_FIELDS)), *layout.source.only}
         for column in layout.wanted():
             lacking = [file for file in self.files if not file.has(column)]
-            if len(lacking) == len(self.files):
-                absent.add(column)
-            elif lacking and column in (*layout.id, *layout.columns_of(("time",))):
+            everywhere = len(lacking) == len(self.files)
+            if lacking and column in (layout.required if everywhere else vital):
                 raise _missing(lacking[0], column, layout)
+            if everywhere:
+                absent.add(column)
             elif lacking:
-                self._warn(f'{lacking[0].name} has no column "{column}", unlike other files.')
+                others = f" and {len(lacking) - 1:,} more have" if lacking[1:] else " has"
+                self._warn(
+                    f'{lacking[0].name}{others} no column "{column}", unlike other files. '
+                    "There it is read as empty."
+                )
         columns = dict(layout.columns)
         if "time" not in columns or columns["time"] in absent:
             columns.pop("time", None)
-            if self.files and (needing := next((n for n in OUTCOMES if n in columns), None)):
+            timed = (*OUTCOMES, "converted_after")
+            if self.files and (needing := next((n for n in timed if n in columns), None)):
                 raise self.lacks("time", f"which {needing} needs")
         for sign in suspicions.overlooked_columns(
             self.files[0].header if self.files else (), absent, layout
@@ -114,7 +121,7 @@ class LogTable:
         ids = () if self.files and absent & set(layout.id) else layout.id
         who = set(layout.columns_of(("user", "campaign"))) - absent
         if layout.by_user and not ids and len(who) == 2:
-            ids = layout.id or ("\0no id",)
+            ids = layout.id or (NO_ID_COLUMN,)
             if layout.id:
                 self._warn(
                     f'{self.name} has no column "id", so its rows are attributed by user and '
@@ -129,16 +136,25 @@ class LogTable:
             f"under {self.name}. The file has: {listed(file.header)}."
         )
 
+    def _layout_of(self, file: LogFile, first_rows: Rows | None = None) -> ColumnMapping:
+        """With the file's own time zone, and the style of its numbers."""
+        layout = self.layout
+        if zone := self._zones[file.name]:
+            layout = replace(layout, times=replace(layout.times, zone=zone))
+        if first_rows is None:
+            return layout
+        return replace(layout, numbers=number_style(file, first_rows, layout))
+
     def _try_out(self, name: str, rows: Rows) -> None:
         """Say now what the first rows already show, not after an hour of reading."""
         for sign in suspicions.changed_values(rows, self.layout):
             self._warn(f"{self.name} {sign}")
         file = next(file for file in self.files if file.name == name)
         tally = ReadCounts()
-        layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
-        self._count(self._map(rows, layout, name), name, tally)
+        self._count(self._map(rows, self._layout_of(file, rows), name), name, tally)
         tally.refuse_if_mostly_bad(name, _ENOUGH_TO_JUDGE, share=0.9)
-        if self.timed and (times := rows.columns.get(self.layout.columns["time"])) is not None:
+        times = rows.columns.get(self.layout.columns.get("time", ""))
+        if times is not None and not self._zones[name]:
             self.local_times |= bool(read_times(times.head(50), self.layout.times).local.any())
 
     def _spans(self, file: LogFile) -> list[Span]:
@@ -151,7 +167,7 @@ class LogTable:
         source = self.layout.source
         columns = [*self.layout.columns_of(("time", "received")), *source.only, *source.skip]
         batches = file.batches(columns, rough=True)
-        return [Span.of(arrivals(rows, self.layout, self._now)) for rows in batches]
+        return [Span.of(arrivals(rows, self._layout_of(file), self._now)) for rows in batches]
 
     def _any_column(self, file: LogFile) -> list[str]:
         return [column for column in self.layout.wanted() if file.has(column)][:1]
@@ -165,7 +181,7 @@ class LogTable:
             if rows is None:
                 raise _changed(file)
             if layout is None and len(rows.positions):
-                layout = replace(self.layout, numbers=number_style(file, rows, self.layout))
+                layout = self._layout_of(file, rows)
             tally.broken += len(rows.broken)
             mapped = self._map(rows, layout or self.layout, file.name)
             reading.rejections += self._count(mapped, file.name, tally)
@@ -216,7 +232,7 @@ def _first_rows(file: LogFile, columns: Sequence[str]) -> Rows | None:
 
 
 def _missing(file: LogFile, column: str, layout: ColumnMapping) -> InputError:
-    headless = isinstance(file, DelimitedFile) and not any(map(file.has, layout.wanted()))
+    headless = file.separator is not None and not any(map(file.has, layout.wanted()))
     hint = "If the file has no header, name its columns with columns = [...]. " * headless
     return no_column(file, column, f", which {layout.source.table} needs", hint)
 

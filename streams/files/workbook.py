@@ -4,34 +4,38 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from bidloop_contract.errors import InputError
+from bidloop_contract.events.feature_text import PADDING
 from bidloop_contract.limits import MAX_DOCUMENT_BYTES, MAX_SHEET_CELLS
 from streams.decoding.fields import Rows
 from streams.decoding.layout import ColumnMapping
 from streams.files import headers
+from streams.files.log_file import LogFile
+from streams.files.paths import LogPath
 from streams.files.text import BLOCK_LINES
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
-def is_workbook(path: Path) -> bool:
+def is_workbook(path: LogPath) -> bool:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open() as file, zipfile.ZipFile(file) as archive:
             return "xl/workbook.xml" in archive.namelist()
     except (*_DAMAGE, OSError):
         return False
 
 
-class Workbook:
+class Workbook(LogFile):
     """A position is the row's number in the sheet."""
 
+    has_true_numbers = True
+
     def __init__(
-        self, path: Path, name: str, layout: ColumnMapping, warn: Callable[[str], None]
+        self, path: LogPath, name: str, layout: ColumnMapping, warn: Callable[[str], None]
     ) -> None:
         self.name, self._path = name, path
         source = layout.source
@@ -48,7 +52,7 @@ class Workbook:
             )
         self.header, self._skipped = list(source.columns), 0
         if not source.columns:
-            self.header, self._skipped = rows[at], at + 1
+            self.title, self.header, self._skipped = rows[:at], rows[at], at + 1
             if warning := headers.rows_above_warning(rows, at, name):
                 warn(warning)
         self._places = headers.locate(layout, self.header[: len(rows[0])], name)
@@ -71,20 +75,21 @@ class Workbook:
 
         try:
             self._check_size()
-            book = fastexcel.read_excel(self._path.read_bytes())
+            with self._path.open() as file:
+                book = fastexcel.read_excel(file.read())
             if only and only not in book.sheet_names:
                 titles = ", ".join(book.sheet_names)
                 raise InputError(f'{self.name}: it has no sheet "{only}". It has: {titles}.')
             for title in [only] if only else book.sheet_names:
                 sheet = book.load_sheet(title, header_row=None, skip_rows=0, dtypes="string")
-                yield title, sheet.to_polars().select(pl.all().str.strip_chars())
+                yield title, sheet.to_polars().select(pl.all().str.strip_chars(PADDING))
         except (fastexcel.FastExcelError, OSError, *_DAMAGE):
             raise InputError(f"{self.name}: the workbook is damaged. Save it again.") from None
 
     def _check_size(self) -> None:
         """A sheet is read whole, as the rectangle that reaches its furthest cell."""
         advice = "Save it as CSV, which has no such limit."
-        with zipfile.ZipFile(self._path) as archive:
+        with self._path.open() as file, zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_DOCUMENT_BYTES:
                 limit = f"{MAX_DOCUMENT_BYTES >> 20} MiB"
                 raise InputError(f"{self.name}: it unpacks to more than {limit}. {advice}")

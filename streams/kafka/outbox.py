@@ -19,7 +19,7 @@ class Outbox:
     """
 
     def __init__(self, kafka: KafkaSettings, name: str, **options: Any) -> None:
-        options |= {"compression_type": "lz4", "max_request_size": 2 * MAX_RECORD_BYTES}
+        options |= {"max_request_size": 2 * MAX_RECORD_BYTES}
         self._producer = open_producer(kafka, transactional_id=kafka.topic(name), **options)
         self._sent: list[Any] = []
         try:

@@ -31,6 +31,8 @@ class Report(BaseModel):
     worker: str = ""
     stopped: str | None = None
     """Why the worker gave up, if it did."""
+    held_up: str | None = None
+    """What keeps it from reading on, and will pass."""
     offsets: dict[str, dict[int, int]] = {}
     """By topic and partition, the next offset to read."""
     topic_ids: dict[str, str] = {}

@@ -15,6 +15,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import homes_of
+from streams.decoding.registry import Registry
 from streams.frames import Reason, Rejection
 from streams.kafka.marks import MARK_KEY, BadRow, Watermark, parse_mark
 from streams.kafka.reports import now
@@ -49,13 +50,14 @@ class Intake:
         number: int,
         state: InputState,
         ceiling: Ceiling,
+        registry: Registry | None = None,
     ) -> None:
         self.kind, self.state, self.ceiling = kind, state, ceiling
         self.topic = service.kafka.keyed_topic(kind)
         self.partition = self.topic, number
         self._service, self._joiner = service, joiner
         self._source = f"{self.topic}[{number}]"
-        self._decoder = Decoder(service.sources, kind)
+        self._decoder = Decoder(service.sources, kind, registry=registry)
 
     def take(self, records: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
         """Push events and watermarks in their order. Returns what was rejected, with its offset.

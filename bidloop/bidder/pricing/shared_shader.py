@@ -50,7 +50,7 @@ class SharedShader:
         )
 
         class Settings(KafkaSettings):
-            def client_options(self) -> dict[str, Any]:
+            def client_options(self, *, for_asyncio: bool = False) -> dict[str, Any]:
                 return super().client_options() | dict(client or {})
 
         if not 0 < sample <= 1:

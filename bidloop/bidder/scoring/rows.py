@@ -10,9 +10,11 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +22,7 @@ import numpy.typing as npt
 from bidloop.bidder.scoring.gaps import Gaps
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.feature_text import LIST_ITEM, text_of
+from bidloop_contract.events.scalars import NO_VALUE
 from bidloop_contract.models.manifest import Manifest
 
 Array = npt.NDArray[Any]
@@ -31,6 +34,7 @@ LATEST_TIME = 10**10
 
 _WORTH_SHARING = 4  # with fewer rows, it is quicker to look up the shared fields for each
 _CLOCKS = (int, float, np.integer, np.floating)
+_SCALARS = (int, float, np.number, np.bool_, Decimal, UUID, date)
 _PLAIN_NUMBERS = {int, float, type(None)}
 
 
@@ -45,6 +49,7 @@ class RowEncoder:
         self._categorical = _TextColumns(tuple(manifest.categorical))
         self._fields = frozenset(manifest.categorical)
         self._numeric = tuple(manifest.numeric)
+        self._no_value = NO_VALUE | {word.lower() for word in manifest.missing}
         self._nulls = (None,) * len(self._numeric)
         self._timed = "time" in manifest.inputs
         self.gaps = Gaps(manifest)
@@ -84,7 +89,9 @@ class RowEncoder:
         if _PLAIN_NUMBERS.issuperset(map(type, cells)):
             with suppress(OverflowError):
                 return np.array(cells, np.float32).reshape(-1, width)
-        numbers = [_number(names[at % width], cell) for at, cell in enumerate(cells)]
+        numbers = [
+            _number(names[at % width], cell, self._no_value) for at, cell in enumerate(cells)
+        ]
         return np.array(numbers, np.float32).reshape(-1, width)
 
 
@@ -149,11 +156,9 @@ def text_for(name: str, value: object) -> str:
         return ""
     if type(value) is int or isinstance(value, str):
         return f"{value}"
-    if isinstance(value, np.generic):  # through text, so that float32's 0.1 stays 0.1
-        value = float(str(value)) if isinstance(value, np.floating) else value.item()
-    if isinstance(value, int | float):
+    if isinstance(value, _SCALARS) and not isinstance(value, datetime):
         return "" if value != value else text_of(value)  # a data frame's missing value is NaN
-    raise RowError(f'"{name}" takes one string, integer or boolean, not {type(value).__name__}')
+    raise RowError(f'"{name}" takes one string, number or boolean, not {type(value).__name__}')
 
 
 def _padded(name: str, given: object, width: int) -> list[str]:
@@ -168,8 +173,8 @@ def _padded(name: str, given: object, width: int) -> list[str]:
     return [*values, *[""] * width][:width]
 
 
-def _number(name: str, value: Any) -> float:
-    if value is None or (isinstance(value, str) and not value.strip()):
+def _number(name: str, value: Any, no_value: frozenset[str]) -> float:
+    if value is None or (isinstance(value, str) and value.strip().lower() in no_value):
         return math.nan
     try:
         return float(value)

@@ -5,21 +5,23 @@ import re
 import tempfile
 import textwrap
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
+from agents.joiner.goals import converts
 from bidloop.config import parse_config
-from bidloop.config.inference.kinds import assign_kinds, find_ids, kind_in, split_mixed
+from bidloop.config.inference.evidence import find_ids
+from bidloop.config.inference.groups import group_files, patterns_of
+from bidloop.config.inference.kinds import assign_kinds, preset_for, split_mixed
 from bidloop.config.inference.roles import Guess, guess_roles, share_features
-from bidloop.config.inference.samples import Sample, header_of, sample_of
+from bidloop.config.inference.samples import Header, Sample, header_of, sample_of
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.files import open_logs
-from streams.files.files import find_files
-from streams.files.headers import plain
+from streams.files.listing import find_files
 
 _WIDTH = 100
 _TRIED_UP_TO_BYTES = 200 << 20
@@ -35,7 +37,7 @@ class Draft:
 def guess_config(
     patterns: Sequence[str] = (),
     beside: Path | None = None,
-    known: Mapping[Kind, pl.DataFrame | list[Path]] | None = None,
+    known: Mapping[Kind, pl.DataFrame | list[str]] | None = None,
 ) -> Draft:
     """A config for files, or for logs whose kinds are `known`.
 
@@ -45,20 +47,21 @@ def guess_config(
     if known:
         samples = [sample for kind, log in known.items() for sample in _known(kind, log)]
     else:
-        groups = _groups(find_files(patterns, Path.cwd(), ""), doubts)
-        samples = [part for group in groups for part in split_mixed(group)]
-        assign_kinds(samples)
+        groups = group_files(find_files(patterns, Path.cwd(), ""), doubts)
+        samples = [part for group in groups for part in split_mixed(group, len(groups) == 1)]
+        assign_kinds(samples, doubts)
     chosen = _one_of_each_kind(samples, doubts)
-    ids = find_ids(chosen)
+    ids = {} if all(preset_for(sample) == "ga4" for sample in chosen) else find_ids(chosen)
     guesses = []
     for at, sample in enumerate(chosen):
         later = {other.kind: ids.get(other.kind) for other in chosen[at + 1 :] if other.kind}
         guess = guess_roles(sample, ids.get(sample.kind), later, alone=len(chosen) == 1)
+        guess.has_own_id = preset_for(sample) == "openrtb" or preset_for(chosen[0]) == "ga4"
         doubts += [f"[{sample.kind}s] {doubt}." for doubt in _to_fill_in(guess, len(chosen) > 1)]
         guesses.append(guess)
     if [guess.sample.kind for guess in guesses[:2]] == [Kind.IMPRESSION, Kind.CLICK]:
         share_features(*guesses[:2])
-    body = "\n".join(line for guess in guesses for line in _table(guess, beside))
+    body = "\n".join(line for guess in guesses for line in _table(guess, patterns, beside))
     body += "\n".join(["", *_other_tables(guesses), ""])
     if not known and not doubts and sum(s.size for s in chosen) < _TRIED_UP_TO_BYTES:
         doubts += _try_out(body, beside or Path.cwd())
@@ -67,52 +70,27 @@ def guess_config(
     return Draft("\n".join([*head, body]), doubts)
 
 
-def _known(kind: Kind, log: pl.DataFrame | list[Path]) -> Iterator[Sample]:
+def _known(kind: Kind, log: pl.DataFrame | list[str]) -> Iterator[Sample]:
     if isinstance(log, list):
-        samples = _groups(
-            find_files([str(path) for path in log], Path.cwd(), f"[{kind}s] files: "), []
-        )
+        samples = group_files(find_files(log, Path.cwd(), f"[{kind}s] files: "), [])
     else:
         name = f"the {kind}s frame"
-        samples = [sample_of(log, name, *(header_of(log, name) or ([], False)))]
+        samples = [sample_of([(log, name, header_of(log, name) or Header([], False))])]
     for sample in samples:
         sample.kind = kind
         yield sample
 
 
-def _groups(paths: Iterable[Path], doubts: list[str]) -> list[Sample]:
-    """Files with the same columns, and the same kind in their names, are one log."""
-    groups: dict[tuple[Kind | None, frozenset[str]], Sample] = {}
-    for path in paths:
-        name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-        if path.suffix in (".toml", ".md"):
-            continue
-        if (found := header_of(path, name)) is None:
-            doubts.append(f"{name} is empty, and is left out.")
-            continue
-        kind = kind_in(path.name) or kind_in(path.parent.name if path.parent != Path.cwd() else "")
-        key = kind, frozenset(map(plain, found[0]))
-        if key in groups and len(groups[key]):
-            groups[key].paths.append(path)
-        else:
-            earlier = groups[key].paths if key in groups else []
-            groups[key] = sample_of(path, name, *found)
-            groups[key].paths[:0], groups[key].kind = earlier, kind
-        groups[key].size += path.stat().st_size
-    return list(groups.values())
-
-
 def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
     chosen: dict[Kind, Sample] = {}
-    for sample in sorted(samples, key=lambda s: (kind_in(Path(s.name).name) is None, -s.size)):
+    for sample in sorted(samples, key=lambda sample: -sample.size):
         if not len(sample):
-            doubts.append(f"{sample.name} has no rows, and is left out.")
-        elif sample.kind is None:
-            doubts.append(f"{sample.name} is no log of a kind that is missing, and is left out.")
-        elif (first := chosen.setdefault(sample.kind, sample)) is not sample:
+            what = f"{sample.kind}s" if sample.only else "rows"
+            doubts.append(f"{sample.name} has no {what} that can be read, and is left out.")
+        elif sample.kind is None or chosen.setdefault(sample.kind, sample) is not sample:
             doubts.append(
-                f"{sample.name} seems to hold {sample.kind}s too, but has other columns than "
-                f"{first.name}. It is left out: add it to files if it has those that are used."
+                f"{sample.name} is left out: each kind has a log already, with other columns. "
+                "If it holds more of one, add it to that table's files."
             )
     if not chosen:
         raise InputError(" ".join(["There is no log to write a config for.", *doubts]))
@@ -129,24 +107,20 @@ def _to_fill_in(guess: Guess, joined: bool) -> Iterator[str]:
     if guess.settings.get("preset") == "appsflyer":
         yield "AppsFlyer exports follow the app's time zone. Set timezone to it"
     preset = guess.settings.get("preset")
-    needed = () if preset == "openrtb" or not joined else ("id",) if preset else ("id", "time")
+    needed = () if guess.has_own_id or not joined else ("id",) if preset else ("id", "time")
     for name in needed:
         if name not in guess.used:
             yield f'has no column that is clearly the {name}. Fill in {name} = "COLUMN"'
     yield from guess.to_fill_in
 
 
-def _table(guess: Guess, beside: Path | None) -> Iterator[str]:
+def _table(guess: Guess, given: Sequence[str], beside: Path | None) -> Iterator[str]:
     sample = guess.sample
     yield from ("", f"[{sample.kind}s]")
-    paths = [
-        path.relative_to(beside) if beside and path.is_relative_to(beside) else path
-        for path in sample.paths
-    ]
-    yield _setting("files", [path.as_posix() for path in paths])
+    yield _setting("files", patterns_of(sample.paths, given, beside) if sample.paths else [])
     if sample.headerless:
         yield _setting("columns", [column.name for column in sample.columns])
-    for column, values in sample.only.items():
+    for column, values in () if "preset" in guess.settings else sample.only.items():
         yield f"only = {{ {_quoted(column)} = [{', '.join(map(_quoted, values))}] }}"
     for name, value in guess.settings.items():
         yield _setting(name, value) + _REMARKS.get(name if value else "", "")
@@ -168,6 +142,7 @@ _REMARKS = {
     "clicked": "  # the outcome stands on the same row",
     "clicked_at": "  # the outcome stands on the same row",
     "converted": "  # the outcome stands on the same row",
+    "converted_after": "  # the outcome's delay, and so no feature: it would leak",
     "converted_at": "  # the outcome, and so no feature: it would leak",
     "price": "  # no feature: the price paid is not known at bid time",
     "user": "  # keys profiles, and is no feature",
@@ -180,12 +155,13 @@ def _other_tables(guesses: list[Guess]) -> Iterator[str]:
         yield from ("", "# [currencies]  # what one unit of each is worth in your own")
         for code in used["currency"].values.unique().sort().head(50):
             yield f"# {_quoted(code)} = 1.0"
-    if "time" in used:
+    if "time" in used or any("preset" in guess.settings for guess in guesses):
         yield from ("", "[join]  # the defaults", '# click_window = "10m"')
         yield '# conversion_window = "7d"'
     if "event" in used and used["event"].distinct > 1:
         events = used["event"].values.unique().sort().head(8).to_list()
-        yield f"# goal = {_quoted(events[-1])}  # count one of: {', '.join(map(_quoted, events))}"
+        likely = pl.Series(events).filter(converts(pl.Series(events), None)).to_list() or events
+        yield f"# goal = {_quoted(likely[-1])}  # count one of: {', '.join(map(_quoted, events))}"
 
 
 def _try_out(text: str, folder: Path) -> list[str]:
@@ -197,7 +173,9 @@ def _try_out(text: str, folder: Path) -> list[str]:
         return [str(error)]
 
 
-def _setting(name: str, value: str | list[str]) -> str:
+def _setting(name: str, value: str | float | list[str]) -> str:
+    if isinstance(value, float | int):
+        return f"{name} = {value:g}"
     if isinstance(value, str):
         return f"{name} = {_quoted(value)}"
     items = [_quoted(item) for item in value]

@@ -1,39 +1,43 @@
-"""Which log is which, and which of their columns joins them."""
+"""Which log is which."""
 
-import re
+import itertools
+from collections.abc import Mapping, Sequence
 
+from bidloop.config.inference.evidence import Succession, follows
+from bidloop.config.inference.names import CLICKED, ORDER_FACTS, kind_in
 from bidloop.config.inference.samples import Column, Sample
+from bidloop_contract.durations import MINUTE
 from bidloop_contract.events.kinds import Kind
 
-CLICKED = r"^(?:is_|was_|has_)?(?:click|clicks|clicked|clk)$"
-CONVERTED = (
-    r"^(?:is_|was_|has_)?(?:attributed|conversions?|converted|conv|install(?:ed)?|purchased?|sale)$"
-)
-VALUE = r"value|revenue|amount|sales?|total|payout|gmv"
+_MOST_WEIGHED = 6
+_CLICK_DELAY = 5 * MINUTE
+# What each sign is worth. The rows outweigh the names of both logs.
+_ORDER, _NAME, _HINT = 3.0, 1.0, 0.5
+_STEPS = {kind: step for step, kind in enumerate(Kind)}
 
-_WORDS = {
-    Kind.CONVERSION: "conv|conversion|converted|order|install|purchase|postback|sale|lead|signup",
-    Kind.CLICK: "click|clk",
-    Kind.IMPRESSION: "imp|impr|impression|view|show|display|win|served",
-}
-_ID = r"^(?:(?:auction|request|req|bid|imp|impression|click)_?)?(?:id|uuid)$"
-_NOT_THE_ID = r"user|uid|device|cookie|ip|order|event|campaign|url|agent"
+_Kinds = tuple[Kind | None, ...]
+_Successions = Mapping[tuple[int, int], Succession]
 
 
-def kind_in(text: str) -> Kind | None:
-    words = re.findall("[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    found = (
-        k for k, names in _WORDS.items() if any(re.fullmatch(f"({names})s?", w) for w in words)
-    )
-    return next(found, None)
+def label_named(sample: Sample, pattern: str) -> Column | None:
+    return next((c for c in sample.columns if c.named(pattern) and c.is_label), None)
 
 
-def flag_named(sample: Sample, pattern: str) -> Column | None:
-    return next((c for c in sample.columns if c.named(pattern) and c.is_flag and c.distinct), None)
+def preset_for(sample: Sample) -> str | None:
+    if sample.column("imp.0.id") or sample.column("request.imp.0.id"):
+        return "openrtb"
+    if sample.column("event_time") and sample.column("appsflyer_id"):
+        return "appsflyer"
+    if sample.column("event_timestamp") and sample.column("event_params.ga_session_id"):
+        return "ga4"
+    return "adjust" if sample.column("activity_kind") and sample.column("created_at") else None
 
 
-def split_mixed(sample: Sample) -> list[Sample]:
+def split_mixed(sample: Sample, alone: bool) -> list[Sample]:
     """One sample for each kind, if a column says of each row which it is."""
+    if preset_for(sample) == "ga4" and (names := sample.column("event_name")):
+        sessions = [sample.where(names, ["session_start"], Kind.CLICK)] if alone else []
+        return [*sessions, sample.where(names, ["purchase"], Kind.CONVERSION)]
     for column in sample.columns:
         if 1 < column.distinct <= 20 and column.filled > 0.9:
             values = column.values.unique().sort().to_list()
@@ -44,80 +48,75 @@ def split_mixed(sample: Sample) -> list[Sample]:
     return [sample]
 
 
-def assign_kinds(samples: list[Sample]) -> None:
-    """By what a log holds, else by its name, and else by its size."""
-    for sample in samples:
-        if sample.only or not sample.paths:
-            continue
-        if flag_named(sample, CLICKED):
-            sample.kind = Kind.IMPRESSION
-        elif preset := preset_for(sample):
-            sample.kind = Kind.IMPRESSION if preset == "openrtb" else Kind.CONVERSION
-        elif len(samples) == 1:
-            sample.kind = sample.kind if sample.kind is Kind.IMPRESSION else None
-    taken = {sample.kind for sample in samples}
-    unknown = sorted((s for s in samples if s.kind is None), key=lambda s: -s.size)
-    if len(samples) == 1 and unknown:
-        first, *_ = unknown[0].columns
-        labelled = first.is_flag and (unknown[0].headerless or first.named("^(?:label|y|target)$"))
-        clicked_at = any(c.named("click|clicked") and c.filled < 0.9 for c in unknown[0].columns)
-        unknown[0].kind = Kind.IMPRESSION if labelled or clicked_at else Kind.CLICK
+def assign_kinds(samples: list[Sample], doubts: list[str]) -> None:
+    """Each sample comes with the kind that its name suggests, and leaves with the one that fits
+    the evidence best, or with none."""
+    samples = [sample for sample in samples if len(sample)]
+    if len(samples) == 1:
+        samples[0].kind = _stated(samples[0]) or _of_a_single_log(samples[0])
         return
-    free = [kind for kind in Kind if kind not in taken]
-    if any(s.kind is Kind.IMPRESSION and flag_named(s, CLICKED) for s in samples):
-        free = [kind for kind in free if kind is not Kind.CLICK]
-    elif len(unknown) < len(free) and Kind.IMPRESSION in free:
-        orders = unknown and any(c.named(f"{VALUE}|order") for c in unknown[-1].columns)
-        free.remove(Kind.IMPRESSION if orders or Kind.CONVERSION not in free else Kind.CONVERSION)
-    for sample, kind in zip(unknown, free, strict=False):
+    samples.sort(key=lambda sample: (sample.kind is None, -sample.size))
+    for sample in samples[_MOST_WEIGHED:]:
+        sample.kind = None
+    samples = samples[:_MOST_WEIGHED]
+    pairs = itertools.permutations(range(len(samples)), 2)
+    successions = {(c, p): found for c, p in pairs if (found := follows(samples[c], samples[p]))}
+    choices = [[stated, None] if (stated := _stated(s)) else [*Kind, None] for s in samples]
+    scores = {
+        kinds: _score(samples, kinds, successions)
+        for kinds in itertools.product(*choices)
+        if all(kinds.count(kind) <= 1 for kind in Kind)
+    }
+    best, *others = sorted(scores, key=lambda kinds: -scores[kinds])
+    close = [kinds for kinds in others if scores[kinds] > scores[best] - _NAME]
+    for at, (sample, kind) in enumerate(zip(samples, best, strict=True)):
+        rival = next((kinds[at] for kinds in close if kinds[at] not in (kind, None)), None)
+        if kind and sample.kind not in (None, kind) and not _stated(sample):
+            doubts.append(
+                f"{sample.name} is named like a log of {sample.kind}s, but by its ids and times it "
+                f"holds the {kind}s. Check that."
+            )
+        elif kind and rival:
+            doubts.append(f"{sample.name} is taken for the {kind}s, but may hold the {rival}s.")
         sample.kind = kind
 
 
-def preset_for(sample: Sample) -> str | None:
-    if sample.column("imp.0.id") or sample.column("request.imp.0.id"):
-        return "openrtb"
-    if sample.column("event_time") and sample.column("appsflyer_id"):
-        return "appsflyer"
-    return "adjust" if sample.column("activity_kind") and sample.column("created_at") else None
+def _stated(sample: Sample) -> Kind | None:
+    """The kind that a log's own columns leave no doubt of."""
+    if sample.only:
+        return sample.kind
+    if label_named(sample, CLICKED):
+        return Kind.IMPRESSION
+    if preset := preset_for(sample):
+        return Kind.IMPRESSION if preset == "openrtb" else Kind.CONVERSION
+    return None
 
 
-def find_ids(samples: list[Sample]) -> dict[Kind | None, Column]:
-    """The columns whose values the logs share. A single log has an id only if it is so named."""
-    candidates = [[c for c in sample.columns if _may_be_id(c)] for sample in samples]
-    if len(samples) == 1:
-        named = [c for c in candidates[0] if c.named(_ID) and c.uniqueness > 0.5]
-        return {samples[0].kind: max(named, key=lambda c: c.uniqueness)} if named else {}
-    # The second log joins the one before it and the one after it by the same column.
-    others = [0, *range(2, len(samples))]
-    best: dict[Kind | None, Column] = {}
-    best_fit = 0.0
-    for middle in candidates[1]:
-        ids, total = {samples[1].kind: middle}, 0.0
-        for at in others:
-            fits = {c: _fit(middle, c) if at else _fit(c, middle) for c in candidates[at]}
-            if fit := max(fits.values(), default=0):
-                ids[samples[at].kind], total = max(fits, key=fits.__getitem__), total + fit
-        total *= 1.5 if middle is samples[1].columns[0] else 1  # where ids mostly stand
-        if total > best_fit:
-            best, best_fit = ids, total
-    return best
+def _of_a_single_log(sample: Sample) -> Kind:
+    first = sample.columns[0]
+    labelled = first.is_label and (sample.headerless or first.named("^(?:label|y|target)$"))
+    clicked_at = any(c.named("click|clicked") and c.filled < 0.9 for c in sample.columns)
+    shown = sample.kind is Kind.IMPRESSION or labelled or clicked_at
+    return Kind.IMPRESSION if shown else Kind.CLICK
 
 
-def _may_be_id(column: Column) -> bool:
-    if column.named(_ID):
-        return True
-    numbers = column.numbers
-    fractional = numbers is not None and bool((numbers != numbers.floor()).any())
-    plain = not column.probe.str.contains("[, ]").any()
-    return column.uniqueness > 0.3 and plain and not fractional and column.typical_time is None
-
-
-def _fit(parent: Column, child: Column) -> float:
-    """Most of a child's ids are its parent's, where hardly any comes twice."""
-    theirs, own = (c.values.str.to_lowercase().str.strip_suffix(".0") for c in (parent, child))
-    shared = int(own.unique().is_in(theirs.implode()).sum()) / max(child.distinct, 1)
-    fit = (shared + 0.05 * (shared > 0)) * parent.uniqueness**4
-    # Ids that are named so count even if the first rows of two long logs have none in common.
-    if parent.named(_ID) and child.named(_ID):
-        fit += 0.04 if parent.name == child.name else 0.02
-    return fit / 4 if parent.named(_NOT_THE_ID) or child.named(_NOT_THE_ID) else fit
+def _score(samples: Sequence[Sample], kinds: _Kinds, successions: _Successions) -> float:
+    labelled = any(
+        kind is Kind.IMPRESSION and label_named(sample, CLICKED)
+        for sample, kind in zip(samples, kinds, strict=True)
+    )
+    score = 0.0 if labelled or Kind.CLICK in kinds else -2 * _ORDER  # nothing could be learned
+    for sample, kind in zip(samples, kinds, strict=True):
+        if kind is None:
+            continue
+        has_orders = any(column.named(ORDER_FACTS) for column in sample.columns)
+        score += _NAME + _NAME * (kind is sample.kind or kind is _stated(sample))
+        score += _HINT * (has_orders and kind is Kind.CONVERSION)
+        score -= _NAME * (labelled and kind is Kind.CLICK)
+    for (child, parent), succession in successions.items():
+        if (later := kinds[child]) is None or (earlier := kinds[parent]) is None:
+            continue
+        score += _ORDER if _STEPS[later] > _STEPS[earlier] else -_ORDER
+        if succession.delay is not None and _STEPS[later] == _STEPS[earlier] + 1:
+            score += _HINT * ((succession.delay <= _CLICK_DELAY) == (later is Kind.CLICK))
+    return score

@@ -1,12 +1,15 @@
 """What each column of one log is: a field of the event, an outcome, a feature or none of these."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
 from bidloop.checks.leakage import TOO_WELL, leakage_score
-from bidloop.config.inference.kinds import CLICKED, CONVERTED, VALUE, flag_named, preset_for
+from bidloop.config.inference.kinds import label_named, preset_for
+from bidloop.config.inference.names import CLICKED, CONVERTED, LOADER, VALUE
 from bidloop.config.inference.samples import Column, Sample
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.events.kinds import Kind
@@ -22,16 +25,38 @@ _OWN_TIME = {
     Kind.CONVERSION: r"conversion|converted|conv|order|ordered|purchase|event",
 }
 _CONVERSION = (
-    r"attributed|attribution|conversions?|converted|conv|installed|install|purchased?|order"
+    r"attributed|attribution|conversions?|converted|conv|installed|install|purchased?|order|booked"
+)
+_PRICE = (
+    r"^(?:(?:win|winning|won|clear|cleared|clearing|market|pay|paying|paid|settled?|settlement"
+    r"|charged?|billed|media|imp|impression|click|auction|total|net|gross|second|final|actual)_?)*"
+    r"(?:price|cost|spend|spent|paid|charge|cpm|ecpm|cpc)"
+    r"(?:_(?:paid|in|cpm|usd|eur|gbp|dollars|cents|micros?))*$"
 )
 _AFTER_THE_BID = (
-    rf"{_CONVERSION}|revenue|payout|cpo|cpa|dwell|paid|payprice|cost|spend|won|viewable|viewed"
-    r"|clicked|click_pos|click_nb|^(?:(?:win|winning|clearing|market|pay|bid)_?)?price$|^value$"
+    rf"{_CONVERSION}|revenue|payout|cpo|cpa|dwell|paid|payprice|cost|spend|won|win|winning|clearing"
+    rf"|viewable|viewed|clicked|click_pos|click_nb|{_PRICE}|^bid(?:ding)?_?(?:price|amount|cpm)|^value$"
 )
-_PRICE = r"^(?:price|cost|spend|paid|(?:win|winning|clearing|market|pay|paid)_?price|price_paid)$"
+_DELAY = (
+    rf"^(?=.*(?:{_CONVERSION}|convert|sale)|delay)"
+    r"(?!.*(?:since|last|prior|previous)).*(?:delay|lag|after|to)"
+)
+_SCALES = {
+    "price": {"micros?": 1e-6, "cents": 0.01, "e?cpm": 0.001},
+    "converted_after": {
+        "ms|millis|milliseconds": 0.001,
+        "mins?|minutes": 60,
+        "hours?": 3600,
+        "days?": 86_400,
+    },
+}
+_ORDER_ID = (
+    r"^(?:ecommerce_)?(?:order|transaction|txn|purchase|conversion|invoice|booking|deal|receipt)"
+    r"(?:_?(?:id|uuid|number|no|nr|num|ref|reference|key|code))?$"
+)
 _PERSON = r"^(?:user|uid|(?:user|visitor|cookie|device|customer)_?id|idfa|gaid|ifa)$"
 _QUANTITY = r"count|num|n|age|days|hours|seconds|since|floor|bidfloor|score|frequency|recency|i\d+"
-_CODE = r"id|version|osv|zip|code"
+_CODE = r"id|version|osv|zip|code|category\d*"
 _FEATURE_KEYS = ("features", "numeric", "multi_valued")
 _ENOUGH_ROWS = 30
 
@@ -39,12 +64,14 @@ _ENOUGH_ROWS = 30
 @dataclass
 class Guess:
     sample: Sample
-    settings: dict[str, str | list[str]] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """Why, by column."""
     to_fill_in: list[str] = field(default_factory=list)
     used: dict[str, Column] = field(default_factory=dict)
     """By field."""
+    has_own_id: bool = False
+    """Its preset knows the id."""
 
     def take(self, name: str, column: Column | None) -> Column | None:
         if column:
@@ -70,6 +97,9 @@ def guess_roles(
         guess.settings["preset"] = preset
         guess.take("id", None if preset == "openrtb" else id_column)
         return guess
+    for column in sample.columns:
+        if column.named(LOADER) and (column.name.startswith("_") or column.typical_time):
+            guess.left_out[column.name] = "a loader added it"
     guess.take("id", id_column)
     _times(guess, kind, later)
     guess.take(
@@ -77,7 +107,7 @@ def guess_roles(
     )
     guess.take("user", guess.first(_PERSON, lambda column: not column.is_flag))
     if kind is Kind.CONVERSION:
-        guess.take("event_id", guess.first(r"^(?:event|order|conversion|transaction)_?id$"))
+        guess.take("event_id", _order_id(guess))
         guess.take("event", guess.first(r"^(?:event|(?:event|conversion)_(?:name|type)|goal)$"))
         if sample.only and "event" not in guess.used and len(*sample.only.values()) > 1:
             guess.take("event", sample.column(*sample.only))
@@ -87,6 +117,7 @@ def guess_roles(
         for name in ("dwell_ms", "observable", "incumbent_p_click", "incumbent_p_conversion"):
             guess.take(name, sample.column(name))
         guess.take("price", guess.first(_PRICE, _is_number))
+        _scale(guess, "price", "price_scale")
         _features(guess, _labels(guess, later))
     for name in ColumnMapping.of(
         Sources(), kind
@@ -111,8 +142,35 @@ def share_features(impressions: Guess, clicks: Guess) -> None:
         clicks.left_out.pop(name, None)
 
 
+def _order_id(guess: Guess) -> Column | None:
+    """An `event_id` may be new in each retry, so an order's own id comes first."""
+
+    def fits(column: Column) -> bool:
+        ids = column.ids.drop_nulls()
+        return ids.n_unique() > len(ids) / 4 and not (column.is_flag and len(ids) > 4)
+
+    named = guess.first(_ORDER_ID, lambda column: column.typical_time is None and fits(column))
+    return (
+        named
+        or guess.first("^(?:order|transaction)_?id$")
+        or guess.first("^event_?id$")
+        or guess.first("^id$", fits)
+    )
+
+
+def _scale(guess: Guess, name: str, setting: str) -> None:
+    """From a unit in the column's name."""
+    column = guess.used.get(name)
+    if factors := [f for unit, f in _SCALES[name].items() if column and column.named(unit)]:
+        guess.settings[setting] = math.prod(factors)
+
+
 def _is_number(column: Column) -> bool:
     return column.numbers is not None or not column.distinct
+
+
+def _is_delay(column: Column) -> bool:
+    return column.named(_DELAY) and column.numbers is not None and column.typical_time is None
 
 
 def _times(guess: Guess, kind: Kind, later: dict[Kind, Column | None]) -> None:
@@ -125,15 +183,24 @@ def _times(guess: Guess, kind: Kind, later: dict[Kind, Column | None]) -> None:
         named = column.named(r"(?:time|timestamp|ts|at)$") and not column.named("since|dwell|local")
         return named and not column.is_flag if column.distinct else named
 
-    times = [column for column in guess.free() if is_time(column)]
+    times = [column for column in guess.free() if is_time(column) and not _is_delay(column)]
+    loaded = [c for c in guess.sample.columns if c.name in guess.left_out and c.typical_time]
+    if loaded and not times:
+        times = loaded[:1]
+        del guess.left_out[times[0].name]
+        guess.to_fill_in.append(
+            f'has only the time "{times[0].name}", which looks like that of a loader. Delays are '
+            "wrong unless it says when the event happened"
+        )
     full = [
         c for c in times if c.filled > 0.9 and c.values.is_in(["0", "-1"]).sum() < len(c.text) / 2
     ]
 
-    def preference(column: Column) -> tuple[bool, bool, bool, float]:
+    def preference(column: Column) -> tuple[float, ...]:
         typical = (column.typical_time or 0) * (1 if kind is Kind.CONVERSION else -1)
         own = column.named(f"^time$|{_OWN_TIME[kind]}")
-        return not column.named(_ARRIVAL), not column.named("date$|day"), own, typical
+        fine = column.distinct > max(other.distinct for other in full) / 4  # no day, and no batch
+        return fine, not column.named(_ARRIVAL), not column.named("date$|day"), own, typical
 
     if guess.take("time", max(full, key=preference, default=None)):
         arrival = (c for c in full if c.named(_ARRIVAL) and c is not guess.used["time"])
@@ -156,19 +223,26 @@ def _times(guess: Guess, kind: Kind, later: dict[Kind, Column | None]) -> None:
 
 def _outcomes(guess: Guess, kind: Kind, later: dict[Kind, Column | None], alone: bool) -> None:
     sample, first = guess.sample, guess.sample.columns[0]
-    label = guess.first("^(?:label|y|target)$", lambda column: column.is_flag)
+    label = guess.first("^(?:label|y|target)$", lambda column: column.is_label)
     if kind is Kind.IMPRESSION and Kind.CLICK not in later and "clicked_at" not in guess.used:
-        unnamed = first if sample.headerless and first.is_flag else None
-        if not guess.take("clicked", flag_named(sample, CLICKED) or label or unnamed):
+        unnamed = first if sample.headerless and first.is_label else None
+        if not guess.take("clicked", label_named(sample, CLICKED) or label or unnamed):
             guess.to_fill_in.append('no column says what was clicked. Set clicked = "COLUMN"')
         label = None
+        if sums := guess.first("^(?:(?:n|nb|num|total)_)?(?:impressions|imps|views)$", _is_number):
+            guess.to_fill_in.append(
+                f'has "{sums.name}", as a table of sums does. Each row has to be one impression'
+            )
     if Kind.CONVERSION not in later and "converted_at" not in guess.used:
-        flag = guess.take("converted", flag_named(sample, CONVERTED) or label)
-        if not flag and kind is Kind.CLICK and alone:
+        flag = guess.take("converted", label_named(sample, CONVERTED) or label)
+        delays = [column for column in guess.free() if _is_delay(column) and "time" in guess.used]
+        delay = guess.take("converted_after", next(iter(delays), None))
+        _scale(guess, "converted_after", "delay_scale")
+        if not flag and not delay and kind is Kind.CLICK and alone:
             guess.to_fill_in.append(
                 'no column says what converted. Set converted_at = "COLUMN", or add [conversions]'
             )
-    if {"converted", "converted_at"} & guess.used.keys():
+    if {"converted", "converted_at", "converted_after"} & guess.used.keys():
         _value(guess)
 
 
@@ -185,7 +259,9 @@ def _labels(guess: Guess, later: dict[Kind, Column | None]) -> list[pl.Series]:
     labels = []
     for name, column in guess.used.items():
         if name in ("clicked", "converted"):
-            labels.append(cells.read_flag(column.text).values)
+            labels.append(cells.read_count(column.text).values > 0)
+        elif name == "converted_after":
+            labels.append(cells.read_number(column.text, NumberStyle()).values > 0)
         elif name in ("clicked_at", "converted_at"):
             labels.append(~column.text.str.to_lowercase().is_in([*NO_VALUE, "0", "-1"]))
     if own := guess.used.get("id"):
@@ -197,7 +273,11 @@ def _features(guess: Guess, labels: list[pl.Series]) -> None:
     found: dict[str, list[str]] = {key: [] for key in _FEATURE_KEYS}
     for column in guess.free():
         key = _feature_type(column, guess.sample.headerless)
-        if why := _why_not(column, key, labels):
+        if column.named("^(?:year|month|day|hour|hr|dt|ds|date)$") and any(
+            column.name in path.partition for path in guess.sample.paths
+        ):
+            guess.left_out[column.name] = "it is a part of the time"
+        elif why := _why_not(column, key, labels):
             guess.left_out[column.name] = why
         else:
             found[key].append(column.name.removeprefix("features."))
@@ -212,6 +292,10 @@ def _feature_type(column: Column, headerless: bool) -> str:
     if column.is_list or several:
         return "multi_valued"
     if numbers is None or column.named(_CODE) or column.is_flag:
+        return "features"
+    if (
+        column.no_numbers > len(column.values) / 1000
+    ):  # as a number, each of these would cost its row
         return "features"
     measured = (numbers != numbers.floor()).any() or (numbers < 0).any()
     # Without a name to go by, counts show in that they get rarer as they grow.

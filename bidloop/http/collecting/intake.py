@@ -18,7 +18,7 @@ from bidloop_contract.events.schemas import stand_in_id
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.layout import ColumnMapping
-from streams.files.headers import plain
+from streams.decoding.names import plain
 
 Records = list[tuple[bytes | None, bytes]]
 """Keys and values. A conversion without an id has no key."""

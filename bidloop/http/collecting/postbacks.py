@@ -9,7 +9,7 @@ from bidloop_contract.config.source_tables import Conversions
 from bidloop_contract.events.json_values import follow
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.scalars import NO_VALUE
-from streams.files.headers import plain
+from streams.decoding.names import plain
 
 _FIELDS = {
     "id": (),

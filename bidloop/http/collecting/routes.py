@@ -16,7 +16,7 @@ from bidloop.http.collecting.intake import EventIntake
 from bidloop.http.collecting.metrics import Metrics
 from bidloop.http.collecting.postbacks import Postbacks
 from bidloop.http.collecting.sender import Sender
-from bidloop_contract.config.presets import PRESETS
+from bidloop_contract.config.presets import preset_of
 from bidloop_contract.config.source_tables import Impressions
 from bidloop_contract.events.kinds import Kind
 
@@ -104,7 +104,8 @@ def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, EventIntak
         yield f"/{kind}s", EventIntake(config, kind)
     if Kind.IMPRESSION in config.kinds():
         # A notice brings the features that `billing_url` took from the request, and a CPM.
-        money = {key: PRESETS["openrtb"].settings[key] for key in ("price_scale", "skip")}
+        openrtb = preset_of("openrtb", Kind.IMPRESSION).settings
+        money = {key: openrtb[key] for key in ("price_scale", "skip")}
         names = config.feature_names()
         notices = Impressions(
             features=names.categorical,
@@ -114,6 +115,6 @@ def _intakes(config: Config, metrics: Metrics) -> Iterator[tuple[str, EventIntak
         )
         sources = config.model_copy(update={"impressions": notices})
         yield _BILLING, EventIntake(sources, Kind.IMPRESSION)
-    for name, preset in PRESETS.items():
-        if preset.kind is Kind.CONVERSION and Kind.CONVERSION in config.kinds():
+    if Kind.CONVERSION in config.kinds():
+        for name in ("appsflyer", "adjust"):
             yield f"/{name}", Postbacks(config, name, partial(metrics.count_lost_value, f"/{name}"))

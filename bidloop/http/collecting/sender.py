@@ -26,7 +26,7 @@ class Sender:
 
     def __init__(self, settings: KafkaSettings, kinds: tuple[Kind, ...], timeout: float) -> None:
         self._settings, self._kinds, self._timeout = settings, kinds, timeout
-        self._options = settings.client_options()
+        self._options = settings.client_options(for_asyncio=True)
         self._producer: Any = None
         self._connected = asyncio.Event()
 
@@ -36,6 +36,7 @@ class Sender:
             producer = AIOKafkaProducer(
                 **self._options,
                 acks="all",
+                compression_type=self._settings.compression_type,
                 linger_ms=2,
                 max_request_size=2 * MAX_RECORD_BYTES,
                 request_timeout_ms=int(self._timeout * 1000),
