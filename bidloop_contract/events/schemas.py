@@ -51,6 +51,12 @@ def _label(value: Any) -> str | None:
     return text or None
 
 
+def _campaign(value: Any) -> str | None:
+    if (text := _label(value)) and re.fullmatch(scalars.ROUNDED_ID, text):
+        raise ValueError(scalars.ROUNDED)
+    return text
+
+
 def _currency(value: Any) -> str | None:
     code = (_label(value) or "").strip()
     return None if code.lower() in scalars.NO_VALUE else code.upper()
@@ -151,7 +157,7 @@ class Event(BaseModel):
     """When it happened."""
     received: Time = None
     """When it arrived. By default, the time of its Kafka record."""
-    campaign: Label = None
+    campaign: Annotated[str | None, BeforeValidator(_campaign)] = None
     user: Annotated[str | None, _unknown_if_bad(_optional_id)] = None
     consent: Annotated[bool | None, BeforeValidator(_consent)] = None
     """False where the user has not consented."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import fastavro
 import numpy as np
@@ -31,7 +32,7 @@ class AvroFile(RecordFile):
     def _one_by_one(self) -> Iterator[bytes]:
         try:
             with self._path.open() as file:
-                blocks = fastavro.block_reader(file)
+                blocks: Any = fastavro.block_reader(file)
                 reader = AvroReader(json.loads(blocks.metadata["avro.schema"]))
                 for block in blocks:
                     yield from (reader.read(block.bytes_) for _ in range(block.num_records))

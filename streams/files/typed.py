@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice, product
 
 import numpy as np
 import polars as pl
@@ -77,13 +78,9 @@ class TypedFile(LogFile):
             if column.startswith(f"{'.'.join(path)}.")
         }
         named = {plain(".".join(path)) for path in keys}
-        first = (
-            next(self._frames(sorted({path[0] for path in maps}), _KEY_ROWS), None)
-            if maps
-            else None
-        )
-        for path in maps if first else ():
-            pairs = _pairs(self._leaf(first[0], path))
+        frames = self._frames(sorted({path[0] for path in maps}), _KEY_ROWS) if maps else ()
+        for (first, _), path in product(islice(frames, 1), maps):
+            pairs = _pairs(self._leaf(first, path))
             for key in pairs["key"].drop_nulls().unique(maintain_order=True):
                 if plain(".".join((*path, key))) not in named:
                     named.add(plain(".".join((*path, key))))

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from bidloop.bidder import Model, RowError, VersionError
 from bidloop.bidder.scoring.rows import RowEncoder
 from bidloop_contract.config.sources import Sources
+from bidloop_contract.events.feature_text import spelled
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
 from tests.support.versions import altered, broken_versions, make_version, run_bare
@@ -105,7 +106,7 @@ def test_time_is_now_unless_it_is_given():
 @pytest.mark.parametrize(
     ("rows", "problem"),
     [
-        ([{"site": ["a", "b"]}], '"site" takes one string, integer or boolean, not list'),
+        ([{"site": ["a", "b"]}], '"site" takes one string, number or boolean, not list'),
         ([{"site": b"a"}], '"site" takes one'),
         ([{"tags": [["a"]]}], '"tags" takes one'),
         ([{"site": "\ud800"}], "surrogate"),
@@ -174,7 +175,7 @@ def test_a_bidder_spells_values_as_the_learner_read_them():
     learned, rejected = decoder.decode(records, range(count), [1_700_000_000_000_000] * count, "")
     assert not rejected
     tensors = encode(events)
-    assert tensors["categorical"][:, 1:].tolist() == [
+    assert [list(map(spelled, row)) for row in tensors["categorical"][:, 1:]] == [
         [site or "", *[*(tags or []), "", "", ""][:3]]
         for site, tags in learned.select("features.site", "features.tags").rows()
     ]

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import closing
 
 import numpy as np
@@ -98,7 +99,11 @@ def slots_by_the_manual(recipe, categorical, numeric, time):
     for column in recipe["columns"]:
         kind, size, place = column["kind"], column["size"], column.get("input")
         if kind in ("hashed", "exact"):
-            text = "" if place is None else categorical[place]
+            text = "" if place is None else categorical[place].strip(" \t\r\n\xa0")
+            zeros = "0+" if column["name"] == "campaign" else "[0-9]*0"
+            if re.fullmatch(rf"-?[0-9]+\.{zeros}", text):
+                text = text.rstrip("0").rstrip(".")
+            text = recipe["spelling"]["words"].get(text, text)
             if kind == "hashed":
                 code = murmurhash3_32(text, positive=True)
                 index = code % size if code else size

@@ -1,17 +1,25 @@
+import itertools
 import json
+import os
 import random
+import subprocess
+import sys
 import tomllib
+from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
 
 from bidloop import backtest
 from bidloop.cli import cli
+from bidloop.config import parse_config
 from bidloop.config.inference import guess_config
 from bidloop.simulator import simulate
 from bidloop_contract.errors import InputError
+from streams.files import open_logs
 from tests.support.examples import example_config
-from tests.support.logs import as_csv, funnel_rows, write_files
+from tests.support.logs import START, as_csv, funnel_rows, write_files
+from tests.support.s3 import local_s3
 
 ROWS = funnel_rows()
 
@@ -157,3 +165,168 @@ def test_a_config_that_exists_is_kept(tmp_path):
     result = CliRunner().invoke(cli, ["init", str(tmp_path), "--out", tmp_path / "own.toml"])
     assert isinstance(result.exception, InputError)
     assert (tmp_path / "own.toml").read_text() == "mine"
+
+
+def partitioned(name, rows):
+    days = itertools.groupby(sorted(rows, key=lambda row: row["time"]), lambda r: r["time"].date())
+    return {f"{name}/dt={day}/part-0.csv": as_csv(list(own)) for day, own in days}
+
+
+@pytest.mark.parametrize("names", [list(ROWS), ["b", "c", "a"]])
+def test_partitioned_folders_are_told_apart_and_named_as_folders(tmp_path, names):
+    padded = [row | {"note": "x" * 999, "a": 1, "b": 2} for row in ROWS["conversions"]]
+    logs = zip(names, (ROWS | {"conversions": padded}).values(), strict=True)
+    tables, draft = guessed(tmp_path, {k: v for log in logs for k, v in partitioned(*log).items()})
+    assert [tables[name]["files"] for name in ROWS] == [[name] for name in names]
+    assert (tables["impressions"]["time"], draft.doubts) == ("time", [])
+
+
+def test_dated_files_become_a_glob_that_finds_tomorrows(tmp_path):
+    files = {
+        f"{name}_2024-03-2{half}.csv": as_csv(rows[half::2])
+        for name, rows in ROWS.items()
+        for half in (0, 1)
+    }
+    tables, _ = guessed(tmp_path, files)
+    assert [tables[name]["files"] for name in ROWS] == [[f"{name}_*.csv"] for name in ROWS]
+
+
+def test_logs_on_s3(tmp_path):
+    with local_s3() as s3:
+        for name, rows in ROWS.items():
+            s3.pipe({f"bucket/{k}": v.encode() for k, v in partitioned(name, rows).items()})
+        tables = tomllib.loads(guess_config(["s3://bucket"], beside=tmp_path).text)
+    assert [tables[name]["files"] for name in ROWS] == [[f"s3://bucket/{name}"] for name in ROWS]
+
+
+def test_the_rows_overrule_the_names_and_the_draft_says_so(tmp_path):
+    leads = [
+        {"lead": r["id"], "first_contact": r["time"], "origin": r["site"]}
+        for r in ROWS["impressions"]
+    ]
+    deals = [
+        {"lead": row["id"], "won_date": row["time"] + timedelta(days=3)}
+        | dict.fromkeys("abcdef", "x" * 99)
+        for row in ROWS["conversions"]
+    ]
+    tables, draft = guessed(
+        tmp_path, {"leads.csv": as_csv(leads), "closed_deals.csv": as_csv(deals)}
+    )
+    assert (tables["clicks"]["files"], tables["clicks"]["id"]) == (["leads.csv"], "lead")
+    assert tables["conversions"]["files"] == ["closed_deals.csv"]
+    assert "by its ids and times it holds the clicks" in draft.doubts[0]
+
+
+def test_two_logs_with_one_header_are_steps_if_one_follows_the_other(tmp_path):
+    bare = {name: [{"id": r["id"], "time": r["time"]} for r in rows] for name, rows in ROWS.items()}
+    tables, _ = guessed(
+        tmp_path, {"a.csv": as_csv(bare["conversions"]), "b.csv": as_csv(bare["clicks"])}
+    )
+    assert (tables["clicks"]["files"], tables["conversions"]["files"]) == (["b.csv"], ["a.csv"])
+
+
+def test_logs_that_share_nothing_are_a_doubt(tmp_path):
+    others = [row | {"id": f"z{row['id']}"} for row in ROWS["clicks"]]
+    _, draft = guessed(tmp_path, {"a.csv": as_csv(ROWS["impressions"]), "b.csv": as_csv(others)})
+    assert "but may hold" in draft.doubts[0]
+
+
+def test_two_exports_with_one_header_the_order_and_the_price_paid(tmp_path):
+    orders = [
+        row
+        | {
+            "event": "install",
+            "Order Number": f"o{n}",
+            "loaded_at": START + timedelta(days=9, seconds=n),
+        }
+        for n, row in enumerate(ROWS["conversions"])
+    ]
+    later = [
+        row | {"event": "buy", "time": row["time"] + timedelta(hours=1)} for row in orders[::2]
+    ]
+    shown = [
+        row | {"win_price_cpm": n / 7, "media_cost": n / 9}
+        for n, row in enumerate(ROWS["impressions"])
+    ]
+    logs = {
+        "impressions": shown,
+        "clicks": ROWS["clicks"],
+        "installs": orders,
+        "in_app_events": later,
+    }
+    tables, _ = guessed(tmp_path, {f"{name}.csv": as_csv(rows) for name, rows in logs.items()})
+    table = tables["conversions"]
+    assert table["files"] == ["in_app_events.csv", "installs.csv"]
+    assert (table["event_id"], table["time"], table.get("received")) == (
+        "Order Number",
+        "time",
+        None,
+    )
+    table = tables["impressions"]
+    assert (table["price"], table["price_scale"], table["numeric"]) == (
+        "win_price_cpm",
+        0.001,
+        ["floor"],
+    )
+
+
+def test_a_loaders_envelope(tmp_path):
+    rows = [
+        {
+            "_airbyte_emitted_at": 1711700000000 + n,
+            "_airbyte_data": row | {"time": str(row["time"])},
+        }
+        for n, row in enumerate(ROWS["conversions"])
+    ]
+    clicks = {"clicks.csv": as_csv(ROWS["clicks"])}
+    tables, _ = guessed(tmp_path / "json", clicks | {"o.jsonl": "\n".join(map(json.dumps, rows))})
+    assert tables["conversions"]["time"] == "_airbyte_data.time"
+    text = as_csv([row | {"_airbyte_data": json.dumps(row["_airbyte_data"])} for row in rows])
+    tables, draft = guessed(tmp_path / "csv", clicks | {"orders.csv": text})
+    assert "that of a loader" in " ".join(draft.doubts)
+    with pytest.raises(InputError, match="The file has: _airbyte_emitted_at, _airbyte_data"):
+        open_logs(parse_config(tables, folder=tmp_path / "csv"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("Clicked on Ad", [0, 1]),
+        ("click", [-1, 1]),
+        ("clicks", [0, 0, 1, 2]),
+        ("is_click", ["No", "Yes"]),
+    ],
+)
+def test_usual_click_labels(tmp_path, name, labels):
+    rows = [{"site": "abc"[n % 3], name: labels[n % len(labels)]} for n in range(60)]
+    tables, _ = guessed(tmp_path, {"log.csv": as_csv(rows)})
+    assert tables["impressions"] == {"files": ["log.csv"], "clicked": name, "features": ["site"]}
+    logs = open_logs(parse_config(tables, folder=tmp_path), tmp_path)
+    assert sum(len(piece.frames.get("click", ())) for piece in logs) == 30
+
+
+def test_the_header_that_pandas_writes(tmp_path):
+    clicks = as_csv([{"": n} | row for n, row in enumerate(ROWS["clicks"])])
+    tables, _ = guessed(
+        tmp_path, {"impressions.csv": as_csv(ROWS["impressions"]), "clicks.csv": clicks}
+    )
+    assert tables["clicks"] == {"files": ["clicks.csv"], "id": "id", "time": "time"}
+
+
+@pytest.mark.slow
+def test_an_ascii_terminal(tmp_path):
+    rows = [
+        row | {"click": n % 2, "größe": n % 3, "campaign": "Été"}
+        for n, row in enumerate(ROWS["impressions"])
+    ]
+    write_files(tmp_path, {"log.csv": as_csv(rows)})
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for words in (
+        "init log.csv --out c.toml",
+        "backtest c.toml --out out",
+        "explain out site=news",
+        "--help",
+    ):
+        command = [sys.executable, "-m", "bidloop", *words.split()]
+        done = subprocess.run(command, cwd=tmp_path, env=ascii_only, capture_output=True)
+        assert (done.returncode, done.stdout.isascii()) == (0, True), done.stderr

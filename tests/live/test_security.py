@@ -1,16 +1,19 @@
-"""The whole loop on a listener that asks for TLS and SCRAM."""
+"""The whole loop on listeners that ask for TLS and SCRAM, or for a token."""
 
 import shutil
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from kafka import KafkaAdminClient
 from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
 
 from bidloop_contract.config.kafka import PASSWORD_VARIABLE, USERNAME_VARIABLE
-from tests.support.kafka import Broker, with_scram_listener
+from tests.support.kafka import Broker, with_listener, with_scram_listener
 from tests.support.live import Loop, outcome
 from tests.support.needs import need
+from tests.support.tokens import LIFETIME_S
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.long]
 
@@ -59,3 +62,30 @@ def test_the_loop_signs_in_over_tls_and_never_shows_its_password(
         )
         assert worker.stop() == 0
         assert PASSWORD not in worker.text()
+
+
+def test_the_loop_signs_in_with_tokens_that_expire(tmp_path, funnel, monkeypatch):
+    login = 'oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
+    settings, plain, safe = with_listener("SASL_PLAINTEXT", "OAUTHBEARER", login)
+    settings.append("connections.max.reauth.ms=60000")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    security = {"sasl": "OAUTHBEARER", "token_provider": "tests.support.tokens:short_lived"}
+    with (
+        Broker(tmp_path / "kafka", settings, plain),
+        Loop(
+            f"127.0.0.1:{safe}", tmp_path / "loop", funnel, kafka=security | {"partitions": 1}
+        ) as loop,
+    ):
+        worker = loop.start()
+        worker.wait_until_it_says("The learner is at work")
+        time.sleep(2 * LIFETIME_S)
+        loop.replay()
+        assert outcome(loop.wait_until(lambda status: status["version"])) == outcome(
+            loop.backtest()
+        )
+        assert worker.stop() == 0
+        assert "eyJ" not in worker.text()
+
+        loop.configure(kafka={"token_provider": "tests.support.tokens:unavailable"})
+        refusal = loop.command("status", status=1).stderr
+        assert "the issuer is away" in refusal and "Traceback" not in refusal

@@ -10,7 +10,7 @@ from bidloop_contract.errors import InputError
 from state.checkpoints import Checkpoints, DamagedCheckpointError
 from state.header import StateHeader
 from state.worker_folders import claim_slot
-from tests.support.kafka import free_port
+from tests.support.s3 import local_s3
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
@@ -18,21 +18,8 @@ def place(request, tmp_path, monkeypatch):
     if request.param == "folder":
         yield str(tmp_path / "odd [name]*")
         return
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    s3fs.S3FileSystem.clear_instance_cache()
-    s3fs.S3FileSystem().mkdir("bucket")
-    yield "s3://bucket/some/path"
-    s3fs.S3FileSystem().rm("bucket", recursive=True)  # the servers of one process share it
-    server.stop()
+    with local_s3():
+        yield "s3://bucket/some/path"
 
 
 def test_another_worker_restores_the_newest_and_removal_spares_shared_files(place, tmp_path):

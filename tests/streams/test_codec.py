@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bidloop_contract.events.feature_text import NO_ID
+from bidloop_contract.events.feature_text import spelled
 from bidloop_contract.events.json_values import decode_object
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.events.scalars import NO_ID
 from bidloop_contract.events.schemas import SCHEMAS
 from streams.decoding.cells import read_id
 from streams.decoding.codec import Decoder, encode
@@ -29,7 +30,7 @@ MAPPED = sources_of("""
     price = "cpm"
     price_scale = 0.001
     decimal = ","
-    missing = ["NA"]
+    missing = ["n/a"]
     features = ["site", "country"]
     numeric = ["floor"]
     multi_valued = ["tags"]
@@ -57,7 +58,7 @@ def test_a_teams_own_json_and_events_by_their_own_names_share_a_topic():
         "ts": "03/04/2024 12:00",
         "line item": 7,
         "cpm": 2.5,
-        "site": "NA",
+        "site": "n/a",
         "floor": "1,5",
         "device": {"geo": {"country": "NAM"}},
         "user": {"id": "u"},
@@ -183,6 +184,11 @@ def by_schema(record, kind):
     fields["received"] = NOW if fields["received"] is None else fields["received"]
     for name, value in (fields.pop("features", None) or {}).items():
         fields[f"features.{name}"] = float(np.float32(value)) if name == "floor" else value
+    for name, value in fields.items():  # the graph does this for a bidder
+        if name in ("campaign", "features.site", "features.country") and value:
+            fields[name] = spelled(value, name=name == "campaign")
+        elif name == "features.tags":
+            fields[name] = list(map(spelled, value))
     late = max(fields["time"], fields["received"]) > NOW + 86_400 * 10**6
     return None if late else {k: v for k, v in fields.items() if v not in (None, "")}
 

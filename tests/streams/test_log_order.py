@@ -91,7 +91,7 @@ def test_outcomes_on_an_impressions_row(tmp_path):
         c,20,60,TRUE,1,30,
         d,21,21,1,1,4102444800,1
         e,22,22,1,1,,1
-        f,23,23,2,0,,
+        f,23,23,maybe,0,,
     """
     found = read(tmp_path, config, {"i.csv": lines})
     assert found.column("impression", "id") == ["b", "a", "d", "c"]

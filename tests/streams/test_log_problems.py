@@ -31,13 +31,13 @@ def orders(folder, lines, config="", header="id,time,value"):
         ("secret,yesterday,,news", 'column "time" is not a time'),
         ("secret,2024-02-30 10:00:00,,news", "does not exist"),
         ("secret,,,news", 'column "time" holds no time'),
-        ("secret,1.71E+12,,news", "a spreadsheet has rounded"),
+        ("secret,1.71E+12,,news", "has rounded"),
         (f"secret,{T},soon,news", 'column "at" is not a time'),
         (f",{T},,secret", 'column "id" holds no id'),
         (f"null,{T},,secret", "holds no id"),
         (f"${{AUCTION_ID}},{T},,secret", "holds no id"),
         (f"00000000-0000-0000-0000-000000000000,{T},,secret", "holds no id"),
-        (f"1.0E+19,{T},,secret", "a spreadsheet has rounded"),
+        (f"1.0E+19,{T},,secret", "has rounded"),
         (f"{'x' * 257},{T},,secret", "longer than 256 bytes"),
         (f"secret,{T},,news, weather", "more than 4 cells"),
         (f'secret,{T},,"news', "quote"),
@@ -237,7 +237,8 @@ def test_what_an_export_may_have_changed_is_warned_of(tmp_path):
     found = read(tmp_path, CLICKS, {"c.csv": f"{HEADER}4.0,20/03/2024 10:00,,7.0\n"})
     assert found.column("click", "id") == ["4"]
     assert found.column("click", "time") == [micros(T)]
-    for sign in ('ids that end in ".0"', "saved as floats", "without seconds"):
+    assert found.column("click", "features.site") == ["7"]
+    for sign in ('ids that end in ".0"', "without seconds"):
         assert any(sign in warning for warning in found.warnings)
 
 
@@ -246,7 +247,6 @@ def test_what_an_export_may_have_changed_is_warned_of(tmp_path):
     [
         (["US", "us"], "differ only in case"),
         (["cafe\u0301"], "separate accents"),
-        (["NULL", "a"], "set missing = ['NULL']"),
         (["1.0E+19"], "has rounded"),
         ([""] * 20, "is empty"),
     ],

@@ -8,6 +8,7 @@ from bidloop.bidder import openrtb
 from bidloop.config import parse_config
 from bidloop_contract.config.source_tables import Conversions, Impressions
 from bidloop_contract.errors import InputError
+from bidloop_contract.events.feature_text import spelled
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.openrtb import requests
 from streams.decoding.codec import Decoder
@@ -64,7 +65,10 @@ def test_the_public_requests_as_log_files(tmp_path, public_data):
             (event,) = read(tmp_path, config, files).events()["impression"]
             (offer,) = openrtb.read_request(path.read_bytes())
             features = {k.removeprefix("features."): v for k, v in event.items() if "." in k}
-            assert features == offer.features | {"floor": pytest.approx(offer.features["floor"])}
+            texts = {k: spelled(v) for k, v in offer.features.items() if isinstance(v, str)}
+            assert features == offer.features | texts | {
+                "floor": pytest.approx(offer.features["floor"])
+            }
 
 
 def test_each_imp_of_a_request_is_an_opportunity():

@@ -29,15 +29,19 @@ def wait_for(condition, what, seconds=120):
 
 
 def with_scram_listener(protocol):
+    return with_listener(protocol, "SCRAM-SHA-512", "scram.ScramLoginModule required;")
+
+
+def with_listener(protocol, mechanism, login):
     """A broker's settings, its open port, and a second one on which users sign in."""
     ports = {name: free_port() for name in ("CLIENT", "SAFE", "CONTROLLER")}
     settings = [
         "listeners=" + ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items()),
         f"controller.quorum.voters=1@127.0.0.1:{ports['CONTROLLER']}",
         f"listener.security.protocol.map=CLIENT:PLAINTEXT,SAFE:{protocol},CONTROLLER:PLAINTEXT",
-        "sasl.enabled.mechanisms=SCRAM-SHA-512",
-        "listener.name.safe.scram-sha-512.sasl.jaas.config="
-        "org.apache.kafka.common.security.scram.ScramLoginModule required;",
+        f"sasl.enabled.mechanisms={mechanism}",
+        f"listener.name.safe.{mechanism.lower()}.sasl.jaas.config="
+        f"org.apache.kafka.common.security.{login}",
     ]
     return settings, ports["CLIENT"], ports["SAFE"]
 

@@ -103,7 +103,7 @@ def _wild(path: str) -> str:
     ('clicks/dt=*/part-*.csv.bz2', 'imp.*.txt')
     """
     stem, suffix = re.findall(r"^(.*?)((?:\.[a-z]\w*)*)$", path, re.DOTALL)[0]
-    return re.sub(r"\*(?:[-_:T]?\*)+", "*", _VARYING.sub("*", stem)) + suffix
+    return re.sub(r"\*(?:[-_:T]?\*)+", "*", _VARYING.sub("*", stem)) + str(suffix)
 
 
 def _kind_named(name: str) -> Kind | None:
