@@ -48,6 +48,7 @@ class DelimitedFile(LogFile):
         self._any_name = (
             rf"(?i)^[ {{_]*(?:{'|'.join('[ _.-]*'.join(w) for w in words if w)})[ }}]*$"
         )
+        self._time = self._places.get(layout.columns.get("time", ""))
         self._shape = self._shape_of(rows, source)
 
     def has(self, column: str) -> bool:
@@ -139,19 +140,18 @@ class DelimitedFile(LogFile):
     def _headers_again(self, cells: pl.DataFrame, mended: Mended) -> Array:
         """Files that were joined end to end repeat their header. With another header, the rows
         below would be read into the wrong columns."""
-        own = [plain(name) for name in self.header if name]
-        probes = {0, min(1, cells.width - 1), max(self._shape.named - 1, 0)}
-        alike = pl.any_horizontal(pl.nth(sorted(probes)).str.contains(self._any_name))
-        rows = cells.select(alike).to_series().arg_true().to_list()
-        same = np.zeros(len(cells), np.bool_)
-        suspects = [(at, mended.lines[at], cells.row(at)) for at in rows]
-        for at, line, row in (*suspects, *((None, line, row) for line, row in mended.wide)):
-            names = [plain(cell) for cell in row if cell and cell.strip(PADDING)]
-            if names == own and at is not None:
-                same[at] = True
-            elif len({n for n in names if n in own and not n.isdecimal()}) >= max(
-                min(len(names), len(own)) / 2, 2
-            ):
+        probes = sorted({0, min(1, cells.width - 1), max(self._shape.named - 1, 0)})
+        signs = [pl.nth(probes).str.contains(self._any_name)]
+        if self._time is not None:
+            signs.append(~pl.nth(self._time).str.contains("[0-9]").fill_null(False))
+        rows = cells.select(pl.any_horizontal(signs)).to_series().arg_true().to_list()
+        own, same = [plain(name) for name in self.header if name], np.zeros(len(cells), np.bool_)
+        suspects = [*zip(mended.lines[rows], cells[rows].rows(), strict=True), *mended.wide]
+        for at, (line, row) in enumerate(suspects):
+            filled = [cell.strip(PADDING) for cell in row if cell and cell.strip(PADDING)]
+            if at < len(rows) and list(map(plain, filled)) == own:
+                same[rows[at]] = True
+            elif headers.is_another_header(filled, own):
                 raise InputError(
                     f"{self.name}, line {line}: another header begins here, with other columns or "
                     "in another order. List the files that were joined as files of their own."

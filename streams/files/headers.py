@@ -1,5 +1,6 @@
 """Finding the header among a file's first rows, and the config's columns in the header."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +10,11 @@ from streams.decoding.layout import ColumnMapping
 from streams.decoding.names import plain
 
 HEAD_ROWS = 60
+
+_NAME_OF_A_TIME = re.compile(
+    r"(?!no|bad|invalid|unknown)(?:[a-z]+[ _.]?)?(?:time|timestamp|date)|(?:\w+_)?ts|\w+[ _]at",
+    re.IGNORECASE,
+)
 
 
 def locate(layout: ColumnMapping, header: Sequence[str], file: str) -> dict[str, int]:
@@ -64,6 +70,16 @@ def first_full_row(rows: Sequence[Sequence[str]]) -> int:
     # pandas leaves the name of its index empty.
     indexed = [len(row) > 1 and not row[0] and all(row[1:]) for row in rows]
     return next((at for at, count in enumerate(filled) if count + indexed[at] >= enough), 0)
+
+
+def is_another_header(cells: Sequence[str], own: Sequence[str]) -> bool:
+    """Whether a row has half of a header's plain names, or is all words and names a time."""
+    names = re.split(r"[,;|\t]", cells[0]) if len(cells) == 1 else cells
+    words = [name for name in names if re.match(r"\W*[^\W\d]", name)]
+    if len(set(map(plain, words)) & set(own)) >= max(min(len(names), len(own)) / 2, 2):
+        return True
+    is_full = len(words) == len(names) >= max(len(own) - 1, 2)
+    return is_full and any(map(_NAME_OF_A_TIME.fullmatch, words))
 
 
 def rows_above_warning(rows: Sequence[Sequence[str]], header: int, file: str) -> str | None:

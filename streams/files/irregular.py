@@ -57,6 +57,10 @@ def mend(block: Block, shape: Shape, more: bool) -> Mended:
         if at < end:
             continue
         cells, taken = _row_at(lines, at, shape)
+        if cells is None and any('\\"' in line for line in lines[at : at + taken]):
+            # Spark's escapes, in a cell of several lines.
+            doubled = _row_at(list(map(_doubled, lines[at : at + _LINES_IN_A_CELL])), 0, shape)
+            cells, taken = doubled if doubled[0] else (cells, taken)
         if cells is None and more and at + taken == len(lines) and taken < _LINES_IN_A_CELL:
             mended.rest = block.part(at, len(lines))
             del rows[at:]
@@ -87,8 +91,11 @@ def unescaped(line: str, separator: str, width: int | None = None) -> str | None
             return False
         return width in (None, len(cells))
 
-    doubled = re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", line)
-    return doubled if not is_row(line) and is_row(doubled) else None
+    return _doubled(line) if not is_row(line) and is_row(_doubled(line)) else None
+
+
+def _doubled(line: str) -> str:
+    return re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", line)
 
 
 def _irregular(text: pl.Series, shape: Shape) -> list[int]:

@@ -18,7 +18,7 @@ from streams.files import spelling, suspicions
 from streams.files.files import listed, no_column, number_style
 from streams.files.log_file import LogFile
 from streams.files.ordering import Run, Span
-from streams.files.zones import stated_zone
+from streams.files.zones import stated_zone, zone_column
 from streams.frames import Rejection
 
 _SAMPLED_FILES = 12
@@ -156,6 +156,11 @@ class LogTable:
         times = rows.columns.get(self.layout.columns.get("time", ""))
         if times is not None and not self._zones[name]:
             self.local_times |= bool(read_times(times.head(50), self.layout.times).local.any())
+            if self.local_times and not self.layout.times.zone and (column := zone_column(file)):
+                self._warn(
+                    f'{self.name} has a column "{column}", but its times are read as UTC. If they '
+                    f"are in that zone, set timezone under {self.name}."
+                )
 
     def _spans(self, file: LogFile) -> list[Span]:
         """A first pass over the times alone, which tells how far from sorted the file is."""

@@ -32,3 +32,8 @@ def stated_zone(file: LogFile, layout: ColumnMapping, warn: Callable[[str], None
     if source.timezone not in (None, zone):
         warn(f'{file.name} states the time zone "{zone}", which is used in place of timezone.')
     return zone
+
+
+def zone_column(file: LogFile) -> str | None:
+    """It may be the zone of the times, or only that of the user, so it is not applied."""
+    return next((c for c in file.header if re.fullmatch("(?:.*timezone|tz)", plain(c))), None)

@@ -330,3 +330,20 @@ def test_an_ascii_terminal(tmp_path):
         command = [sys.executable, "-m", "bidloop", *words.split()]
         done = subprocess.run(command, cwd=tmp_path, env=ascii_only, capture_output=True)
         assert (done.returncode, done.stdout.isascii()) == (0, True), done.stderr
+
+
+@pytest.mark.parametrize("name", ["log{n}.csv", "events/type={kind}/dt=1/part-0.csv"])
+def test_steps_whose_files_are_named_alike(tmp_path, name):
+    names = [name.format(n=n, kind=table[:-1]) for n, table in enumerate(ROWS)]
+    tables, _ = guessed(tmp_path, dict(zip(names, map(as_csv, ROWS.values()), strict=True)))
+    assert [tables[table]["files"] for table in ROWS] == [[n.partition("/dt")[0]] for n in names]
+
+
+def test_older_days_with_fewer_columns_and_a_table_that_is_no_log(tmp_path):
+    older = [{key: row[key] for key in ("id", "time", "site")} for row in ROWS["impressions"][:150]]
+    files = {"shown/1.csv": as_csv(older), "shown/2.csv": as_csv(ROWS["impressions"][150:])}
+    files |= {"clicks.csv": as_csv(ROWS["clicks"]), "names.csv": "campaign,name\n1,a\n2,b"}
+    tables, draft = guessed(tmp_path, files)
+    assert (tables["impressions"]["files"], "conversions" in tables) == (["shown"], False)
+    assert tables["impressions"]["features"] == ["site", "country"]
+    assert "names.csv is no log" in draft.doubts[0]

@@ -85,7 +85,8 @@ def test_a_parquet_uuid_is_its_text(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    "second", ["time,id,value", "ID,Time,Order,Value", "id,time", "id,time,event"]
+    "second",
+    ["time,id,value", "ID,Time,Order,Value", "id,time", "id,time,event", "click,ts,tax", "id;time"],
 )
 def test_joined_files_with_differing_headers_are_refused(tmp_path, second):
     text = f"id,time,value\na,{T},1\na,{T},2\n{second}\n"
@@ -115,6 +116,7 @@ def test_sparks_escapes_and_backslashes_that_are_none(tmp_path):
         r'"5\" disk"': '5" disk',
         r'"a\",b"': 'a",b',
         r'"end\""': 'end"',
+        '"x \\"y\\"\nz"': 'x "y"\nz',
         r'"C:\"': "C:\\",
         r'"say ""hi"""': 'say "hi"',
     }
@@ -143,6 +145,8 @@ def test_a_time_zone_that_a_file_states_is_used(tmp_path, text, time):
 def test_a_stated_zone_that_is_no_name_is_warned_of(tmp_path):
     found = read(tmp_path, ORDERS, CLICKS | {"o": f"Time zone: Pacific Time\nid,time\na,{T}"})
     assert '"Pacific Time"' in found.warnings[0]
+    found = read(tmp_path, ORDERS, {"o": "id,time,timezone\na,2024-03-20 11:00:00,Europe/Berlin"})
+    assert 'a column "timezone"' in found.warnings[0]
 
 
 def test_a_delay_column(tmp_path):

@@ -165,7 +165,7 @@ def test_a_vendors_install_is_named_so(preset, record, event):
 def test_the_manuals_configs_are_valid_and_it_names_every_setting_and_feature(tmp_path):
     manual = (EXAMPLES.parent / "docs" / "inputs.md").read_text()
     configs = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    assert len(configs) == 7
+    assert len(configs) == 10
     for config in configs:
         parse_config(tomllib.loads(config), folder=tmp_path)
     names = {*Impressions.model_fields, *Conversions.model_fields, *requests.CATEGORICAL}

@@ -89,8 +89,8 @@ def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
             doubts.append(f"{sample.name} has no {what} that can be read, and is left out.")
         elif sample.kind is None or chosen.setdefault(sample.kind, sample) is not sample:
             doubts.append(
-                f"{sample.name} is left out: each kind has a log already, with other columns. "
-                "If it holds more of one, add it to that table's files."
+                f"{sample.name} is no log of a kind that is missing, and is left out. If it holds "
+                "more of one, add it to that table's files."
             )
     if not chosen:
         raise InputError(" ".join(["There is no log to write a config for.", *doubts]))

@@ -15,7 +15,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.names import plain
 from streams.files.listing import find_files
-from streams.files.paths import LogPath
+from streams.files.paths import LogPath, partition_in
 
 _VARYING = re.compile(
     r"(?<==)[^/]*(?=/)|(?<![a-z])(?:[0-9a-f]{8,}|c?\d+)(?![a-z])|\d+", re.IGNORECASE
@@ -28,7 +28,7 @@ _File = tuple[LogPath, str, Header]
 def group_files(paths: Iterable[LogPath], doubts: list[str]) -> list[Sample]:
     """Files that are named alike are one log, and so are those with the same columns, unless
     their names or their rows say that they are steps of the funnel."""
-    families: dict[str, list[list[_File]]] = {}
+    families: dict[tuple[str, Kind | None], list[_File]] = {}
     for path in paths:
         name = path.name_from(Path.cwd())
         if name.endswith((".toml", ".md")):
@@ -36,13 +36,9 @@ def group_files(paths: Iterable[LogPath], doubts: list[str]) -> list[Sample]:
         if (header := header_of(path, name)) is None:
             doubts.append(f"{name} is empty, and is left out.")
             continue
-        family = families.setdefault(_wild(name), [])
-        if alike := next((files for files in family if _nearly_same(files[-1][2], header)), None):
-            alike.append((path, name, header))
-        else:
-            family.append([(path, name, header)])
+        families.setdefault((_wild(name), _kind_named(name)), []).append((path, name, header))
     logs: list[tuple[list[_File], Sample]] = []
-    for files in (files for family in families.values() for files in family):
+    for files in (files for family in families.values() for files in _logs_among(family)):
         sample = sample_of(files)
         sample.kind = _kind_named(sample.name)
         if log := next((log for log in logs if _is_one_log(log, (files, sample))), None):
@@ -107,24 +103,41 @@ def _wild(path: str) -> str:
 
 
 def _kind_named(name: str) -> Kind | None:
-    """By the file's name, or else by that of its folder. Partitions have no name of their own."""
+    """By the file's name, a partition such as type=click, or else the name of its folder."""
     *folders, file = name.split("/")
     named = [folder for folder in folders if re.search("[a-z]", folder, re.I) and "=" not in folder]
-    return kind_in(file) or (kind_in(named[-1]) if named else None)
+    types = [v for k, v in partition_in(name).items() if v and re.search("type|kind|event|log", k)]
+    return next(filter(None, map(kind_in, [file, *types, *named[-1:]])), None)
 
 
-def _nearly_same(one: Header, other: Header) -> bool:
-    """Later days may have more columns, and JSON leaves out what is empty."""
-    first, second = (set(map(plain, header.names)) for header in (one, other))
-    if one.made_up or other.made_up:
-        return first == second
-    return len(first & second) >= 0.6 * max(len(first), len(second))
+def _logs_among(family: list[_File]) -> list[list[_File]]:
+    """Later days may have more columns, and JSON leaves out what is empty. But log1, log2 and
+    log3 may be the three steps."""
+    logs: list[list[_File]] = []
+    for file in family:
+        for files in logs:
+            one, other = files[-1][2], file[2]
+            first, second = (set(map(plain, header.names)) for header in (one, other))
+            alike = len(first & second) >= 0.6 * min(len(first), len(second))
+            if first != second and (one.made_up or other.made_up or not alike):
+                continue
+            if len(family) > len(Kind) or not _are_steps(sample_of(files), sample_of([file])):
+                files.append(file)
+                break
+        else:
+            logs.append([file])
+    return logs
 
 
 def _is_one_log(one: tuple[list[_File], Sample], other: tuple[list[_File], Sample]) -> bool:
     first, second = (set(map(plain, files[0][2].names)) for files, _ in (one, other))
     if first != second or len({one[1].kind, other[1].kind} - {None}) > 1:
         return False
-    are_orders = any(column.named(ORDER_FACTS) for column in one[1].columns)
-    one[1].kind = one[1].kind or (other[1].kind if are_orders else None)
-    return are_orders or not (follows(one[1], other[1]) or follows(other[1], one[1]))
+    if any(column.named(ORDER_FACTS) for column in one[1].columns):  # a purchase after an install
+        one[1].kind = one[1].kind or other[1].kind
+        return True
+    return not _are_steps(one[1], other[1])
+
+
+def _are_steps(one: Sample, other: Sample) -> bool:
+    return bool(follows(one, other) or follows(other, one))

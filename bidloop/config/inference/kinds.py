@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from bidloop.config.inference.evidence import Succession, follows
-from bidloop.config.inference.names import CLICKED, ORDER_FACTS, kind_in
+from bidloop.config.inference.names import CLICKED, ID, ORDER_FACTS, kind_in
 from bidloop.config.inference.samples import Column, Sample
 from bidloop_contract.durations import MINUTE
 from bidloop_contract.events.kinds import Kind
@@ -110,7 +110,9 @@ def _score(samples: Sequence[Sample], kinds: _Kinds, successions: _Successions) 
         if kind is None:
             continue
         has_orders = any(column.named(ORDER_FACTS) for column in sample.columns)
-        score += _NAME + _NAME * (kind is sample.kind or kind is _stated(sample))
+        is_named = kind is sample.kind or kind is _stated(sample)
+        is_timed = any(column.typical_time or column.named(ID) for column in sample.columns)
+        score += 2 * _NAME if is_named else _NAME if is_timed else -_HINT  # else a lookup table
         score += _HINT * (has_orders and kind is Kind.CONVERSION)
         score -= _NAME * (labelled and kind is Kind.CLICK)
     for (child, parent), succession in successions.items():
