@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from bidloop.bidder.scoring.rows import LATEST_TIME, Row
 from bidloop_contract.config.campaigns import Campaign, Format
+from bidloop_contract.events.scalars import is_placeholder
 from bidloop_contract.limits import LONGEST_WAIT_S
 
 
@@ -107,7 +108,7 @@ class Request:
             raise ValueError("a request's time is in epoch seconds, not milliseconds")
         if not (0 < self.quantity < math.inf and 0 <= self.wait_s <= LONGEST_WAIT_S):
             raise ValueError("a request's quantity is above 0, and its wait_s up to two days")
-        if not self.consent:
+        if not self.consent or is_placeholder(self.user):
             object.__setattr__(self, "user", None)
 
 

@@ -19,6 +19,7 @@ ROUNDED_ID = r"^-?(?:[0-9][eE]\+[0-9]+|[0-9][.,][0-9]+[eE]\+?[0-9]+|[0-9]{16,}\.
 ROUNDED = "is an id that a spreadsheet or a float has rounded (export it again, as text)"
 OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
 
+_NO_ID = re.compile(NO_ID)
 _TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y")
 _FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n")
 FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False) | dict.fromkeys(NO_VALUE)
@@ -33,6 +34,11 @@ class NumberStyle:
     decimal: str | None = None
     sign: str = ""
     """The one currency sign that amounts may carry."""
+
+
+def is_placeholder(text: object) -> bool:
+    """Whether this is no id, though it stands in the place of one."""
+    return text is None or bool(_NO_ID.fullmatch(str(text)))
 
 
 def is_never(text: str) -> bool:

@@ -64,7 +64,7 @@ def _currency(value: Any) -> str | None:
 
 def _optional_id(value: Any) -> str | None:
     text = _label(value)
-    if text is None or re.fullmatch(scalars.NO_ID, text):
+    if text is None or scalars.is_placeholder(text):
         return None
     if re.fullmatch(scalars.ROUNDED_ID, text):
         raise ValueError(scalars.ROUNDED)

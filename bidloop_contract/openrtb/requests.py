@@ -1,7 +1,6 @@
 """What a bid request offers."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.feature_text import text_of
 from bidloop_contract.events.json_values import decode_object, follow, to_json
-from bidloop_contract.events.scalars import NO_ID
+from bidloop_contract.events.scalars import is_placeholder
 from bidloop_contract.limits import LONGEST_WAIT_S
 from bidloop_contract.openrtb.consent import has_consent
 
@@ -148,7 +147,7 @@ def _offers(request: Any, ruling: bool | None, own: Mapping[str, str]) -> list[O
         raise ValueError('the request has no list "imp"')
     consent, test = has_consent(request, ruling), bool(number(request, "test"))
     users = (_text(follow(request, path)) for path in _USER)
-    user = next((u for u in users if consent and u and not re.fullmatch(NO_ID, u)), None)
+    user = next((u for u in users if consent and not is_placeholder(u)), None)
     offers = {}
     for imp in imps:
         imp_id = _text(follow(imp, "id"))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bidloop.bidder import openrtb
+from bidloop.bidder import Request, openrtb
 from bidloop_contract.config.inputs import InputConfig
 from bidloop_contract.durations import SECOND
 from bidloop_contract.errors import InputError
@@ -39,6 +39,7 @@ def test_a_placeholder_is_no_id_order_or_user(tmp_path):
     for field in ("event_id", "user"):
         assert found.column("conversion", field) == [None] * len(none) + real
     assert [problem for _, problem in found.problems()] == ['column "id" holds no id'] * len(none)
+    assert [Request("a", {}, user=word).user for word in none + real] == [None] * len(none) + real
 
 
 def test_a_conversion_with_neither_an_id_nor_a_user_says_so(tmp_path):

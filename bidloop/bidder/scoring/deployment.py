@@ -9,6 +9,7 @@ from typing import Self
 
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
+from bidloop_contract.events.scalars import is_placeholder
 from bidloop_contract.models.experiment import Canary, Cell, Experiment
 from bidloop_contract.models.manifest import Version, VersionError
 from bidloop_contract.models.uplift import Uplift
@@ -102,4 +103,6 @@ class Deployment:
     def _cell(self, auction: str, user: str | None, at: float) -> Cell | None:
         if self.experiment is None or not self.experiment.runs_at(at):
             return None
-        return self.experiment.cell_of(user) if user else self.experiment.payer_of(auction)
+        if user is None or is_placeholder(user):
+            return self.experiment.payer_of(auction)
+        return self.experiment.cell_of(user)
