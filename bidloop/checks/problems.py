@@ -150,7 +150,11 @@ def _join(
     findings.mistakes += _unmatched(parents, children, join)
     if measured:
         by_day = np.median(pairs["time"].to_numpy() % MINUTE) == MINUTE - 1
-        findings.mistakes += _odd_delays(firsts, join, by_day)
+        by_day |= not (pairs["start"].to_numpy() % HOUR).any()
+        one_clock = any(getattr(t, "converted_after", None) for t in config.tables().values())
+        findings.mistakes += _odd_delays(
+            firsts, join, by_day or (one_clock and child is Kind.CONVERSION)
+        )
         late = (pairs["received"] - pairs["start"]).to_numpy() > window + config.join.grace
         if (share := (late & (delays <= window)).mean()) > 0.05 and child is Kind.CONVERSION:
             findings.mistakes.append(
@@ -192,16 +196,16 @@ def _unmatched(parents: pl.DataFrame, children: pl.DataFrame, join: Join) -> Ite
         )
 
 
-def _odd_delays(delays: Array, join: Join, by_day: bool) -> Iterator[str]:
+def _odd_delays(delays: Array, join: Join, says_no_zone: bool) -> Iterator[str]:
     """A wrong time zone moves the shortest delays from about zero to about its offset.
 
-    `by_day` says that the children stand at the ends of their days, which does so too.
+    `says_no_zone` holds where one side has only days, or where the log gives the delay itself.
     """
     shortest = float(np.quantile(delays, 0.02))
     offset = round(shortest / _ZONE_STEP) * _ZONE_STEP
     zone = f"The time zone may be off by {format_duration(abs(offset))}: set timezone under"
     zone += f" [{join.parent}s] and [{join.child}s]."
-    enough = len(delays) >= _ENOUGH and not by_day
+    enough = len(delays) >= _ENOUGH and not says_no_zone
     if (delays < 0).mean() > 0.05:
         cause = zone if 0 < -offset <= _WIDEST_OFFSET else "Check the clocks, and time_format."
         share = (delays < 0).mean()

@@ -11,11 +11,12 @@ NO_ID = (
     r"^(?i:\s*|-+1?|#n/a|\\n|0{8}(?:-?0{4}){3}-?0{12}|\[object object\]"
     r"|[(<\[-]?(?:null|none|nil|nan|n/?a|undefined|unknown|empty|missing"
     r"|not[ _-]?(?:set|provided|available))[)>\]-]?"
-    rf"|\$?\{{+{_MACRO}\}}+|%+{_MACRO}%+|__{_MACRO}__|\[{_MACRO}\])$"
+    rf"|\$?\{{+{_MACRO}\}}+|%+{_MACRO}%+|__{_MACRO}__|\[{_MACRO}\]"
+    rf"|(?:%24)?(?:%7B)+{_MACRO}(?:%7D)+)$"
 )
 """What many rows share by accident: a placeholder, a zeroed device id or an unexpanded macro."""
 FLOAT_ID = r"^(-?[0-9]+)\.0+$"
-ROUNDED_ID = r"^-?(?:[0-9][eE]\+[0-9]+|[0-9][.,][0-9]+[eE]\+?[0-9]+|[0-9]{16,}\.0)$"
+ROUNDED_ID = r"^-?(?:[0-9][eE]\+[0-9]+|[0-9][.,][0-9]+[eE]\+?[0-9]+|(?:9|[0-9]{2,})[0-9]{15}\.0)$"
 ROUNDED = "is an id that a spreadsheet or a float has rounded (export it again, as text)"
 OPEN_NUMBER = 'could have a decimal or a thousands comma (set decimal to "," or ".")'
 

@@ -9,7 +9,7 @@ from bidloop.checks import survey
 from bidloop.cli import cli
 from bidloop_contract.errors import InputError
 from tests.support.examples import example_config
-from tests.support.logs import FUNNEL, funnel_rows, write_funnel
+from tests.support.logs import FUNNEL, funnel_rows, write_files, write_funnel
 
 ROWS = funnel_rows(600)
 
@@ -136,3 +136,18 @@ def test_airbnbs_bookings_happen_at_the_end_of_their_day(public_data, tmp_path):
     in_time = delays.is_between(timedelta(0), timedelta(days=30)).sum()
     found = check(example_config("airbnb", public_data, tmp_path))
     assert round(found["events"][1]["read"] * found["joins"][0]["within"]) == in_time > 24_000
+
+
+@pytest.mark.parametrize("with_delay", [False, True])
+def test_days_and_given_delays_say_nothing_of_a_time_zone(tmp_path, with_delay):
+    leads = "id,time,delay\n" + "".join(
+        f"a{n},2024-03-01,{(11 + 40 * n) * 3600}\n" for n in range(20)
+    )
+    deals = "id,time\n" + "".join(f"a{n},2024-03-{1 + n:02} 11:00:07\n" for n in range(20))
+    more = 'converted_after = "delay"' if with_delay else '[conversions]\nfiles = "deals"'
+    leads = leads.replace("03-01", "03-01 00:00:07") if with_delay else leads
+    write_files(
+        tmp_path, {"leads": leads, "deals": deals, "c.toml": f'[clicks]\nfiles = "leads"\n{more}'}
+    )
+    mistakes = " ".join(check(tmp_path / "c.toml")["mistakes"])
+    assert "after the 7d window" in mistakes and "may be off" not in mistakes

@@ -347,3 +347,39 @@ def test_older_days_with_fewer_columns_and_a_table_that_is_no_log(tmp_path):
     assert (tables["impressions"]["files"], "conversions" in tables) == (["shown"], False)
     assert tables["impressions"]["features"] == ["site", "country"]
     assert "names.csv is no log" in draft.doubts[0]
+
+
+def test_the_revenue_among_other_amounts_its_unit_and_deleted_orders(tmp_path):
+    orders = [
+        {
+            "id": row["id"],
+            "time": row["time"],
+            "tax_amount": n,
+            "total_cents": 100 + n,
+            "_fivetran_deleted": n < 5,
+        }
+        for n, row in enumerate(ROWS["conversions"])
+    ]
+    tables, _ = guessed(
+        tmp_path, {"clicks.csv": as_csv(ROWS["clicks"]), "orders.csv": as_csv(orders)}
+    )
+    logs = open_logs(parse_config(tables, folder=tmp_path), tmp_path)
+    values = [
+        v
+        for piece in logs
+        if "conversion" in piece.frames
+        for v in piece.frames["conversion"]["value"]
+    ]
+    assert sorted(values) == pytest.approx([1 + n / 100 for n in range(5, len(orders))])
+
+
+def test_kinds_that_are_partitioned_below_the_day(tmp_path):
+    files = {
+        f"x/{path.split('/')[1]}/type={name[:-1]}/p.csv": text
+        for name, rows in ROWS.items()
+        for path, text in partitioned(name, rows).items()
+    }
+    tables, _ = guessed(tmp_path, files)
+    assert [tables[name]["files"] for name in ROWS] == [
+        [f"x/dt=*/type={name[:-1]}"] for name in ROWS
+    ]

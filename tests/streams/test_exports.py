@@ -32,7 +32,18 @@ def parquet(**columns):
 
 
 def test_a_placeholder_is_no_id_order_or_user(tmp_path):
-    none = ["(not set)", "(none)", "<NA>", "unknown", "-", "-1", "[CLICK_ID]", "__CID__", "%%ID%%"]
+    none = [
+        "(not set)",
+        "(none)",
+        "<NA>",
+        "unknown",
+        "-",
+        "-1",
+        "[CLICK_ID]",
+        "__CID__",
+        "%%ID%%",
+        "%7Bclickid%7D",
+    ]
     real = ["0", "not", "unknown1", "{0f3a}", "12e45", "nan1"]
     lines = [f"a,{T},{word},{word}" for word in none + real] + [f"{word},{T},," for word in none]
     found = read(tmp_path, ORDERS, CLICKS | {"o": "\n".join(["id,time,event_id,user", *lines])})

@@ -120,8 +120,8 @@ def _table(guess: Guess, given: Sequence[str], beside: Path | None) -> Iterator[
     yield _setting("files", patterns_of(sample.paths, given, beside) if sample.paths else [])
     if sample.headerless:
         yield _setting("columns", [column.name for column in sample.columns])
-    for column, values in () if "preset" in guess.settings else sample.only.items():
-        yield f"only = {{ {_quoted(column)} = [{', '.join(map(_quoted, values))}] }}"
+    if sample.only and "preset" not in guess.settings:
+        yield _setting("only", sample.only)
     for name, value in guess.settings.items():
         yield _setting(name, value) + _REMARKS.get(name if value else "", "")
     time = guess.used.get("time")
@@ -173,7 +173,10 @@ def _try_out(text: str, folder: Path) -> list[str]:
         return [str(error)]
 
 
-def _setting(name: str, value: str | float | list[str]) -> str:
+def _setting(name: str, value: str | float | list[str] | dict[str, list[str]]) -> str:
+    if isinstance(value, dict):
+        ((column, values),) = value.items()
+        return f"{name} = {{ {_quoted(column)} = [{', '.join(map(_quoted, values))}] }}"
     if isinstance(value, float | int):
         return f"{name} = {value:g}"
     if isinstance(value, str):

@@ -22,6 +22,8 @@ _VARYING = re.compile(
 )
 """What differs between the files of one log: a partition's value, a date, a number or a hash."""
 
+_DATED = re.compile(r"(?<=[=/])\d[^/]*")
+
 _File = tuple[LogPath, str, Header]
 
 
@@ -81,6 +83,9 @@ def _candidates(addresses: list[str], given: Sequence[str], beside: Path | None)
     }
     for folder in sorted(folders, key=lambda folder: (len(folder), folder)):
         if not any(other.startswith(f"{folder}/") for other in unfit):
+            top = next(top for top in full if f"{folder}/".startswith(f"{top}/"))
+            if _DATED.search(below := folder.removeprefix(top)):
+                yield glob.escape(top) + _DATED.sub("*", glob.escape(below))
             yield folder
     yield from (p for p in full if glob.has_magic(p) and p not in addresses)
     if len(addresses) > 1 or addresses[0] not in full:

@@ -41,7 +41,12 @@ _DELAY = (
     rf"^(?=.*(?:{_CONVERSION}|convert|sale)|delay)"
     r"(?!.*(?:since|last|prior|previous)).*(?:delay|lag|after|to)"
 )
+_NO_REVENUE = (
+    r"tax|taxes|vat|refund(?:ed|s)?|shipping|discounts?|fees?|tips?|cost|quantity|items|count|ltv"
+    r"|lifetime"
+)
 _SCALES = {
+    "value": {"micros?": 1e-6, "cents": 0.01},
     "price": {"micros?": 1e-6, "cents": 0.01, "e?cpm": 0.001},
     "converted_after": {
         "ms|millis|milliseconds": 0.001,
@@ -98,7 +103,12 @@ def guess_roles(
         guess.take("id", None if preset == "openrtb" else id_column)
         return guess
     for column in sample.columns:
-        if column.named(LOADER) and (column.name.startswith("_") or column.typical_time):
+        if column.named("deleted") and (
+            column.name.startswith("_") or column.named("^is_deleted$")
+        ):
+            guess.settings["skip"] = {column.name: ["*"] if column.named("at") else ["true", "1"]}
+            guess.left_out[column.name] = "it marks the rows that were deleted at their source"
+        elif column.named(LOADER) and (column.name.startswith("_") or column.typical_time):
             guess.left_out[column.name] = "a loader added it"
     guess.take("id", id_column)
     _times(guess, kind, later)
@@ -184,7 +194,11 @@ def _times(guess: Guess, kind: Kind, later: dict[Kind, Column | None]) -> None:
         return named and not column.is_flag if column.distinct else named
 
     times = [column for column in guess.free() if is_time(column) and not _is_delay(column)]
-    loaded = [c for c in guess.sample.columns if c.name in guess.left_out and c.typical_time]
+    loaded = [
+        c
+        for c in guess.sample.columns
+        if c.name in guess.left_out and c.typical_time and c.filled > 0.9
+    ]
     if loaded and not times:
         times = loaded[:1]
         del guess.left_out[times[0].name]
@@ -247,11 +261,15 @@ def _outcomes(guess: Guess, kind: Kind, later: dict[Kind, Column | None], alone:
 
 
 def _value(guess: Guess) -> None:
-    named = guess.first(f"^(?:{VALUE})$", _is_number) or guess.first(VALUE, _is_number)
-    if not named and guess.sample.kind is Kind.CONVERSION:
-        named = guess.first("^price$", _is_number)
-    if guess.take("value", named):
+    amounts = [c for c in guess.free() if _is_number(c) and not c.named(_NO_REVENUE)]
+    patterns = [f"^(?:{VALUE})$", "revenue", "total|gmv", VALUE]
+    patterns += ["^price$"] if guess.sample.kind is Kind.CONVERSION else []
+    best = next((found for p in patterns if (found := [c for c in amounts if c.named(p)])), [])
+    if guess.take("value", next(iter(best), None)):
+        _scale(guess, "value", "value_scale")
         guess.take("currency", guess.first("currency|cur"))
+    if best[1:]:
+        guess.to_fill_in.append(f'takes "{best[0].name}" as the revenue, and not "{best[1].name}"')
 
 
 def _labels(guess: Guess, later: dict[Kind, Column | None]) -> list[pl.Series]:
