@@ -17,6 +17,7 @@ from online_models.export.preprocessing_graph import SLOTS, add_preprocessing_gr
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.slot_table import SlotTable
 from online_models.teacher import HEADS
+from streams.decoding.categories import Speller
 from tests.support.snapshots import Toy, busy_student, exported
 
 NAMES = FeatureNames(categorical=("site", "seller"), multi_valued=("tags",), numeric=("age", "bid"))
@@ -53,6 +54,9 @@ def test_the_graph_gives_the_learners_slots(rows, sighted, campaigns):
         | {feature_column(name): values for name, values in features.items()}
         | {feature_column("tags"): pl.Series(tags, dtype=pl.List(pl.String))}
     )
+    texts = frame.select(pl.col(pl.String, pl.List(pl.String))).get_columns()
+    speller = Speller(texts, ())  # as the readers do
+    frame = frame.with_columns(speller.spell(text, name=text.name == "campaign") for text in texts)
     events, table = (
         encode(plan.joining, Kind.IMPRESSION, frame, keep_ids=False),
         SlotTable(plan.layout),
