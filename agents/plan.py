@@ -11,8 +11,10 @@ from agents.settings.experiments import CanarySettings, ExperimentSettings
 from agents.settings.features import FeatureSettings
 from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
+from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.config.join import JoinSettings
+from bidloop_contract.durations import format_duration
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.limits import MAX_ID_BYTES
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
@@ -37,6 +39,7 @@ class Plan:
     layout: Layout
     timed: bool
     join: JoinSettings
+    goals: Goals
     features: FeatureSettings
     model: ModelSettings
     net: NetSettings
@@ -60,6 +63,7 @@ class Plan:
     ) -> "Plan":
         """A plan from the config's tables, with defaults for those left out."""
         join = tables.get("join", JoinSettings())
+        goals = tables.get("goals") or Goals.of(join)
         features = tables.get("features", FeatureSettings())
         outage = tables.get("outage", OutageSettings())
         parents = [c[c.index(CAMPAIGN) + 1] for c in features.hierarchy if CAMPAIGN in c[:-1]]
@@ -71,6 +75,7 @@ class Plan:
             layout=features.layout(names, timed=timed, also_exact=[watched]),
             timed=timed,
             join=join if timed else join.without_time(),
+            goals=goals if timed else goals.without_time(),
             features=features,
             model=tables.get("model", ModelSettings()),
             net=tables.get("net", NetSettings()),
@@ -97,6 +102,7 @@ class Plan:
         return JoinPlan(
             self.kinds,
             self.join,
+            self.goals,
             categorical={field.name: field.width for field in hashed},
             numeric=tuple(layout.numeric),
             exact=tuple(layout.exact),
@@ -130,7 +136,9 @@ class Plan:
         if self.history and self.pseudonyms:
             history = self.history.model_dump(mode="json", include={"horizons", "vertical"})
             history["key"] = f"{KEY_VARIABLE}: {self.pseudonyms.check}"
+        heads = () if self.goals.is_plain else self.goals.heads
         return {
+            **{f"goals.{head.name}": _described(head) for head in heads},
             **{f"history.{key}": value for key, value in history.items()},
             "inputs": [kind.value for kind in self.kinds],
             "features": [
@@ -142,6 +150,11 @@ class Plan:
             **{f"join.{key}": value for key, value in join.items()},
             **{f"model.{key}": value for key, value in model.items()},
         }
+
+
+def _described(head: GoalHead) -> dict[str, Any]:
+    edges = [format_duration(edge) for edge in head.edges]
+    return {"events": sorted(head.events), "after": head.after, "buckets": edges}
 
 
 def _publisher_of(names: FeatureNames, personal: tuple[str, ...], chosen: str | None) -> str | None:

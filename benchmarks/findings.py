@@ -57,7 +57,7 @@ def on_their_goals(market, trading):
     return [
         campaign.model_copy(
             update={"target_cpa": spend / conversions}
-            if campaign.goal == "CPA"
+            if campaign.measure == "CPA"
             else {"target_roas": revenue / spend}
         )
         for campaign, spend, conversions, revenue in zip(market.campaigns, *totals, strict=True)

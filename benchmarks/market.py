@@ -84,7 +84,7 @@ def land_on_goals(seeds):
         trading = run_policy(market, OURS)
         spend, conversions, revenue = trading.totals(SMALLER.conversion_days)
         shares = [
-            f"{spend[at] / (c.worth * (conversions if c.goal == 'CPA' else revenue)[at]):.0%} "
+            f"{spend[at] / (c.worth * (conversions if c.measure == 'CPA' else revenue)[at]):.0%} "
             f"({spend[at] / spend.sum():.0%})"
             for at, c in enumerate(market.campaigns)
             if spend[at]
@@ -101,7 +101,7 @@ def start_without_logs(seeds):
         spent, gained = [], []
         for policy in (ORACLE, OURS, replace(OURS, learning=False)):
             trading = run_policy(market := Market(settings, seed), policy)
-            by_cpa = [campaign.goal == "CPA" for campaign in market.campaigns]
+            by_cpa = [campaign.measure == "CPA" for campaign in market.campaigns]
             bought = np.where(by_cpa, trading.conversions, trading.revenue)
             worth, budget = [c.worth for c in market.campaigns], market.campaigns[0].daily_budget
             spent.append(trading.spend[-3:].mean(axis=0) / budget)

@@ -65,7 +65,7 @@ def main() -> None:
     model, ads, requests = make_market(options.ads)
     campaigns = campaigns_of(ads, creatives=10)
     ads = [ad for campaign in campaigns for ad in campaign.ads()]
-    by_cpa = np.repeat([campaign.goal == "CPA" for campaign in campaigns], 10)
+    by_cpa = np.repeat([campaign.measure == "CPA" for campaign in campaigns], 10)
     worth = np.repeat([campaign.worth for campaign in campaigns], 10)
     settings = {"sample": requests[:32], "shortlist": options.shortlist, "context": ["f0", "f1"]}
     bidder = Bidder(model, campaigns, MemoryLedger(), sync_s=1e9, **settings)

@@ -43,7 +43,7 @@ def run_demo(out: Path) -> None:
             config, open_logs(config, Path(scratch)), out, progress, report=False
         )
 
-    first_window_closed = START + config.join.closes[-1]
+    first_window_closed = START + config.goal_heads().reach
     summary["truth"] = against_truth(
         path.parent / TRUTH_FILE, out / "predictions.parquet", since=first_window_closed
     )

@@ -4,7 +4,7 @@ All read the same feedback, so they differ only in which examples they make of i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from online_models.teacher import Link
 
 @dataclass(frozen=True)
 class Feedback:
-    """What each event of a batch says. Clicks that cannot be observed say nothing."""
+    """What each event of a batch says. Clicks that cannot be observed say nothing.
+
+    For a later step or a view, the parent event stands in the place of the click.
+    """
 
     asked: Bools
     """It is to be scored."""
@@ -35,8 +38,26 @@ class Feedback:
     first_value: Float32s
     revenue: Float32s
     """Where the last bucket closes, net revenue. Where a click converts, that order's value."""
+    earned: Float32s
+    """Where a bucket closes, the net revenue that came in it."""
+    head: Int8s
+    """Where a goal is reached or a bucket closes, the number of the goal's head."""
+    viewed: Bools
+    """There, whether the funnel began with a view."""
+    view_revenue: Bools
+    """A bucket closes after a view-through. It says nothing of the chance of a click converting."""
     will_convert: Array | None = None
     """Where a window opens: what only the oracle knows."""
+
+    def of_head(self, number: int) -> "Feedback":
+        own = self.head == number
+        return replace(self, converts=self.converts & own, closes=self.closes & own)
+
+    def of_revenue(self, number: int, of_views: int | None) -> "Feedback":
+        """For the goal of the head with this `number`, whose views have a head of their own."""
+        own = self.head == number
+        converts = self.converts & (own if of_views is None else own | (self.head == of_views))
+        return replace(self, converts=converts, closes=(self.closes | self.view_revenue) & own)
 
 
 HeadMaker = Callable[..., Head]
@@ -53,10 +74,10 @@ class DelayBuckets:
     def __init__(self, make_head: HeadMaker, buckets: int) -> None:
         self.heads = [make_head(Link.HAZARD, buckets=buckets)]
 
-    def run(self, batch: Batch, said: Feedback) -> HeadScores:
+    def run(self, batch: Batch, said: Feedback, shifts: Array | None = None) -> HeadScores:
         at_risk = said.closes & (said.converted_in >= said.bucket)
         labels = labels_where(at_risk, said.converted_in == said.bucket)
-        return self.heads[0].run(batch, said.asked, labels, buckets=said.bucket)
+        return self.heads[0].run(batch, said.asked, labels, buckets=said.bucket, shifts=shifts)
 
 
 class Waiting:

@@ -1,54 +1,67 @@
-"""The online models together: P(click), P(conversion | click) and value, over shared features."""
+"""The online models together: the click, each goal's heads and its value, over shared features."""
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s
-from online_models.delay import DelayBuckets, Feedback, delay_method
+from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
+from bidloop_contract.models.outputs import P_CLICK
+from online_models.delay import Feedback
+from online_models.goal_model import GoalModel
+from online_models.goal_outputs import GoalOutputs
 from online_models.heads import Batch, Head, HeadScores, KalmanHead
-from online_models.kalman import SHOWN, VARIANCE, WEIGHT
 from online_models.layout import Field, IndexSource, Layout
 from online_models.settings import ModelSettings
 from online_models.slot_table import SlotTable
 from online_models.stock import StockHead
-from online_models.teacher import HEADS, Link, Teacher, TeacherHead
+from online_models.teacher import Link, Teacher
 from online_models.value import ValueModel
+from online_models.value.revenue import RevenueModel
+from streams.features import CAMPAIGN
 
-_REMEMBERED_ORDERS = 10_000.0
 _EVENTS_PER_UPKEEP = 4096
-_LEAST_GUESS, _SUREST_GUESS = 1e-4, 0.1
 
 
 @dataclass(frozen=True)
 class Outcome:
     scores: Float32s
-    """[m, 3]: the asked events' scores, in the order of HEADS. NaN for none."""
-    hazards: Float32s
-    """[m, K]: their hazard in each bucket. NaN with a baseline."""
+    """[m, H]: the asked events' scores, in the order of the goals' `head_names`. NaN for none."""
+    hazards: Mapping[str, Float32s]
+    """By goal head, [m, K]: their hazard in each bucket. NaN with a baseline."""
     heads: Mapping[str, HeadScores]
 
 
 class Funnel:
     def __init__(
-        self, layout: Layout, settings: ModelSettings, min_count: int, *, clicks: bool, buckets: int
+        self,
+        layout: Layout,
+        settings: ModelSettings,
+        min_count: int,
+        goals: Goals,
+        *,
+        clicks: bool,
+        conversions: bool,
     ) -> None:
-        """Without `clicks` there is no click model, and with no `buckets` neither of the others."""
+        """Without `clicks` there is no click model, and without `conversions` no other."""
         self.table = SlotTable(layout, min_count)
-        self._layout, self._settings = layout, settings
+        self._layout, self._settings, self._goals = layout, settings, goals
         self._heads: list[Head] = []
-        self._click = self._add_head(Link.LOGISTIC) if clicks else None
-        self._delay = delay_method(settings.delay, self._add_head, buckets) if buckets else None
-        self._value = ValueModel(layout, settings, buckets) if buckets else None
-        self._heads += [self._value.head] if self._value else []
-        self._delays = np.zeros((2, buckets))
-        """Per bucket, clicks at risk and first orders, over all campaigns."""
+        self._click = self._add_head(settings, Link.LOGISTIC) if clicks else None
+        self.models: dict[str, GoalModel] = {}
+        self.values: dict[str, ValueModel | RevenueModel] = {}
+        """By the name of the goal's head, and by the goal."""
+        for head in goals.heads if conversions else ():
+            self._add_goal(head)
         self._events = self._kept_up = 0
-        conversion = self._delay.heads[0].link if self._delay else Link.HAZARD
-        self._links = Link.LOGISTIC, conversion, Link.LOG
+        self._links = dict.fromkeys(goals.head_names, Link.LOG) | {P_CLICK: Link.LOGISTIC}
+        self._links |= {name: model.link for name, model in self.models.items()}
+        self._admit_campaigns()
+        self._outputs = self._goal_outputs()
 
     def look_up(
         self, features: Array, times: Array, sighted: Array, texts: Array, draws: Array
@@ -56,36 +69,34 @@ class Funnel:
         """Find events' rows. Those `sighted` are new traffic, and bring their `texts`."""
         table = self.table
         rows = table.look_up(features, times, sighted, texts)
-        for head in self._heads:
-            head.reserve(len(table.slot_of))
+        self._reserve()
         return Batch(rows, table.slot_of.take(rows[:, 0]) + 1, features, table.key_of, draws)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
         self._events += len(said.asked)
-        asked = int(np.count_nonzero(said.asked))
-        scores = np.full((asked, len(HEADS)), np.nan, np.float32)
-        hazards = np.full((asked, self._delays.shape[1]), np.nan, np.float32)
-        heads = {}
+        goals, heads, hazards, found = self._goals, {}, {}, {}
         if self._click:
-            heads["p_click"] = self._click.run(batch, said.asked, said.clicked)
-        if self._delay and self._value:
-            heads["p_conversion"] = self._delay.run(batch, said)
-            heads["value"] = self._value.run(batch, said)
-            buckets, converted_in = said.bucket[said.closes], said.converted_in[said.closes]
-            np.add.at(self._delays[0], buckets[converted_in >= buckets], 1.0)
-            np.add.at(self._delays[1], buckets[converted_in == buckets], 1.0)
+            heads[P_CLICK] = self._click.run(batch, said.asked, said.clicked)
+        for number, (name, model) in enumerate(self.models.items()):
+            head, own = goals.heads[number], said if goals.is_plain else said.of_head(number)
+            heads[name], found[name], hazards[name] = model.run(batch, own)
+            if not head.of_views:
+                if not goals.is_plain:
+                    own = said.of_revenue(number, number + 1 if head.goal in goals.views else None)
+                heads[head.value] = self.values[head.goal].run(batch, own)
+        scores = np.full((np.count_nonzero(said.asked), len(self._links)), np.nan, np.float32)
         for name, result in heads.items():
-            scores[:, HEADS.index(name)] = result.asked[:, 0]
-        if isinstance(self._delay, DelayBuckets):
-            hazards = np.exp(heads["p_conversion"].asked.clip(-np.inf, 30))
-            total = sum(hazards.T[1:], start=hazards[:, 0])
-            scores[:, 1] = np.log(np.maximum(total, np.finfo(np.float32).tiny))
+            scores[:, goals.head_names.index(name)] = found.get(name, result.asked[:, 0])
         return Outcome(scores, hazards, heads)
 
-    def predictions(self, scores: Array) -> Array:
-        columns = np.ascontiguousarray(scores.T)
-        predicted = [link.predict(c) for link, c in zip(self._links, columns, strict=True)]
-        return np.stack(predicted, axis=1)
+    def predictions(self, scores: Array, campaigns: Array) -> Array:
+        """A column for each of the goals' `predicted`. `campaigns` has each row's slot."""
+        columns = dict(zip(self._links, np.ascontiguousarray(scores.T), strict=True))
+        found = {name: link.predict(columns[name]) for name, link in self._links.items()}
+        if self._outputs:
+            heads = {name: own for name, own in found.items() if name != P_CLICK or self._click}
+            found |= self._outputs.predict(heads, columns, campaigns)
+        return np.stack([found[name] for name in self._goals.predicted], axis=1)
 
     def upkeep(self) -> None:
         """What is done on the clock's grid and not per event. On thin traffic it sits out."""
@@ -95,78 +106,44 @@ class Funnel:
         segments = self._segments()
         for head in self._own_heads():
             head.adapt_priors(self.table.slot_of)
-        if self._value:
-            at_risk, orders = self._delays
-            left = np.cumprod(1 - np.append(0, orders / (at_risk + 1))[:-1])
-            chances = self._bucket_hazards(segments) * left
-            self._value.refresh(segments, chances / chances.sum(axis=1, keepdims=True))
-            self._delays *= _REMEMBERED_ORDERS / max(self._delays[1].sum(), _REMEMBERED_ORDERS)
+        shares = {name: model.refresh(segments) for name, model in self.models.items()}
+        for goal, value in self.values.items():
+            value.refresh(segments, shares[self._goals.steps[goal].name])
+        self._outputs = self._goal_outputs()
 
     def forget_stale(self) -> Array:
         """One sweep for values that are no longer seen. Returns the rows that it freed."""
         if self._settings.kind == "river":  # its weights would stay, and pass to other values
             return np.empty(0, np.int32)
+        self._admit_campaigns()
         self._forget(rows := self.table.sweep())
         return rows
 
     def expect_change(self, name: str, row: int | None, change: float) -> None:
-        """A rate has moved by the log `change`: for one row's value, or for all traffic."""
-        head = self._click if name == "p_click" else self._delay and self._delay.heads[0]
+        """A head's rate has moved by the log `change`: for one row's value, or for all traffic."""
+        head = self._click if name == P_CLICK else self.models[name].kalman
         if isinstance(head, KalmanHead):
             head.unsettle(row, change)
 
-    def expect_other_delays(self) -> None:
-        """Let the next labels share the conversions out among the buckets anew."""
-        if self._delay and isinstance(head := self._delay.heads[0], KalmanHead):
-            variances = head.model.weights.shared[:, VARIANCE]
-            variances[variances > 0] += head.priors.bucket_variance
-
-    def forget_weekdays(self) -> None:
+    def forget_weekdays(self, name: str) -> None:
         """Where conversions are uploaded at night, today's clicks have had none all day long.
-        The conversion model would blame that on the weekday."""
-        if self._delay and isinstance(head := self._delay.heads[0], KalmanHead):
+        The head would blame that on the weekday."""
+        if head := self.models[name].kalman:
             for field in self._layout.having(IndexSource.WEEKDAY):
                 head.clear(self.table.rows_of(field))
-
-    def guess_buckets(self, chances: Array, variances: Array) -> None:
-        """Start the last buckets, which have not closed, at these chances of a first order."""
-        head = self._delay.heads[0] if self._delay else None
-        if not isinstance(head, KalmanHead) or head.link is not Link.HAZARD:
-            return
-        shared, closed = head.model.weights.shared, self._delays.shape[1] - len(chances)
-        at_risk, orders = self._delays[:, :closed]
-        # The score differs by click, so the guess is scaled as the closed buckets' weights are.
-        weights = np.exp([0, *shared[1:closed, WEIGHT]])
-        unit = (orders.sum() + 1) / max(at_risk @ weights, 1)
-        left = np.prod(1 - orders / (at_risk + 1))
-        hazards = -np.diff(np.log(np.maximum(left - np.append(0, chances).cumsum(), left / 4)))
-        shared[closed:, WEIGHT] = np.log(np.maximum(hazards / unit, _LEAST_GUESS))
-        shared[closed:, VARIANCE] = variances.clip(_SUREST_GUESS, head.priors.bucket_variance)
-        shared[closed:, SHOWN] = 0
-
-    def blank_is_free(self, segments: Array) -> Array:
-        """Whether a conversion without a value is worth nothing in these campaigns."""
-        assert self._value is not None
-        return self._value.payers.blank_is_free.take(segments)
 
     def teacher(self) -> Teacher:
         rows = self.table.rows_in_use()
         slots = self.table.slot_of[rows]
         segments = slots[slots <= self._layout.fields[0].rare_slot] + 1
-        heads = {"p_click": self._click.scorer(rows)} if self._click else {}
-        shares = np.zeros((len(segments), 0), np.float32)
-        if self._delay and self._value:
-            heads["p_conversion"] = conversion = self._delay.heads[0].scorer(rows)
-            if isinstance(self._delay, DelayBuckets):
-                hazards = self._bucket_hazards(segments)
-                shares = (hazards / hazards.sum(axis=1, keepdims=True)).astype(np.float32)
-                if conversion.copied:
-                    heads["p_conversion"] = _shifted(conversion, np.log(hazards.sum(axis=1)))
-            value = self._value.head.scorer(rows)
-            if not np.isnan(value.bias):
-                shifts = self._value.common_shift + self._value.shifts[segments]
-                heads["value"] = _shifted(value, shifts)
-        return Teacher(self._layout, slots, self.table.vocabulary(), heads, shares)
+        heads = {P_CLICK: self._click.scorer(rows)} if self._click else {}
+        heads |= {name: model.scorer(rows, segments) for name, model in self.models.items()}
+        for goal, value in self.values.items():
+            if not np.isnan((scorer := value.head.scorer(rows)).bias):
+                shifts = value.common_shift + value.shifts[segments]
+                heads[self._goals.steps[goal].value] = scorer.shifted(shifts)
+        order, outputs = self._goals.head_names, self._goal_outputs()
+        return Teacher(self._layout, slots, self.table.vocabulary(), heads, order, outputs)
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
@@ -178,18 +155,20 @@ class Funnel:
             state["rows"] = self.table.slot_of[state["rows"]]
             for array in state.values():
                 digest.update(array.tobytes())
-        if self._value:
-            digest.update(np.float64(self._value.common_shift).tobytes())
-            digest.update(self._value.shifts.tobytes())
+        for value in self.values.values():
+            digest.update(np.float64(value.common_shift).tobytes())
+            digest.update(value.shifts.tobytes())
         return digest.hexdigest()
 
     def state(self) -> dict[str, Any]:
+        segments = self._all_segments()
         return {
             "fields": [vars(field) for field in self._layout.fields],
             "table": self.table.state(),
             "heads": [head.state() for head in self._heads],
-            "value": self._value and self._value.state(self._all_segments()),
-            "delays": self._delays,
+            "models": {name: model.state() for name, model in self.models.items()},
+            "values": {goal: value.state(segments) for goal, value in self.values.items()},
+            "outputs": self._outputs and vars(self._outputs),
             "events": [self._events, self._kept_up],
         }
 
@@ -197,34 +176,86 @@ class Funnel:
         """Fields go by name: one that the state lacks starts afresh, and no other weight moves."""
         earlier = Layout(tuple(map(Field.from_json, state["fields"])))
         gone = self.table.restore(state["table"], earlier)
+        self._reserve()
         for head, saved in zip(self._heads, state["heads"], strict=True):
-            head.reserve(len(self.table.slot_of))
             head.restore(saved, earlier)
-        if self._value:
-            self._value.restore(state["value"], self._all_segments())
-        self._delays = state["delays"]
+        for name, model in self.models.items():
+            model.restore(state["models"][name])
+        for goal, value in self.values.items():
+            value.restore(state["values"][goal], self._all_segments())
         self._events, self._kept_up = state["events"]
+        self._outputs = state["outputs"] and GoalOutputs(**state["outputs"])
         if self._settings.kind != "river":
             self._forget(gone)
+        if self._goals.campaigns.keys() - self.table.names[CAMPAIGN].values():
+            self._admit_campaigns()
+
+    def _add_goal(self, head: GoalHead) -> None:
+        settings, goals = self._settings, self._goals
+        if head.of_views:
+            settings = settings.model_copy(update={"keep_negatives": 1 / VIEW_SAMPLE})
+        after_views = bool(head.after and goals.views_before(head.goal))
+        make_head = partial(self._add_head, settings)
+        self.models[head.name] = GoalModel(head, settings.delay, make_head, after_views)
+        if not head.of_views:
+            kind = ValueModel if goals.is_plain else RevenueModel
+            self.values[head.goal] = value = kind(self._layout, settings, len(head.edges))
+            self._heads.append(value.head)
+
+    def _admit_campaigns(self) -> None:
+        """A version must know a campaign's goal before the campaign has had any traffic."""
+        if self._goals.campaigns:
+            self.table.admit(CAMPAIGN, list(self._goals.campaigns))
+        self._reserve()
+
+    def _goal_outputs(self) -> GoalOutputs | None:
+        goals = self._goals
+        if goals.is_plain:
+            return None
+        names = self.table.names[CAMPAIGN].items()
+        listed = sorted((int(self.table.slot_of[r]), n) for r, n in names if n in goals.campaigns)
+        segments = np.array([0, *(slot + 1 for slot, _ in listed)])
+        choices = [goals.of_campaign(name) for name in ("", *(name for _, name in listed))]
+        tables = np.zeros((2, len(segments), len(goals.steps)))
+        for column, (goal, head) in enumerate(goals.steps.items()):
+            model, value = self.models[head.name], self.values[goal]
+            assert isinstance(value, RevenueModel)
+            own = np.flatnonzero([chosen == goal for chosen, _ in choices])
+            edges = np.searchsorted(head.edges, [choices[row][1] for row in own])
+            hazards = model.bucket_hazards(segments[own]).cumsum(axis=1)
+            values = value.by_edge(segments[own], model.order_shares(segments[own]))
+            for table, by_edge in zip(tables, (hazards, values), strict=True):
+                table[own, column] = by_edge[np.arange(len(own)), edges] / by_edge[:, -1]
+        return GoalOutputs(
+            {goal: head.after for goal, head in goals.steps.items()},
+            {goal: self.models[head.name].view_lift for goal, head in goals.steps.items()},
+            [slot for slot, _ in listed],
+            *tables.tolist(),
+        )
 
     def _forget(self, rows: Array) -> None:
         slots: Array = self.table.slot_of[rows]
         segments = slots[self._layout.fields[0].holds(slots)] + 1
         for head in self._own_heads():
             head.forget(rows, segments)
-        if self._value:
-            self._value.forget(segments)
+        for value in self.values.values():
+            value.forget(segments)
         self.table.release(rows)
 
-    def _add_head(self, link: Link, buckets: int = 1, fake_negatives: bool = False) -> Head:
+    def _add_head(
+        self, settings: ModelSettings, link: Link, buckets: int = 1, fake_negatives: bool = False
+    ) -> Head:
         head: Head
-        if self._settings.kind == "river":
-            head = StockHead(self._settings, self.table, link, buckets)
+        if settings.kind == "river":
+            head = StockHead(settings, self.table, link, buckets)
         else:
-            head = KalmanHead(self._layout, self._settings, link, buckets, None, fake_negatives)
-        head.reserve(len(self.table.slot_of))
+            head = KalmanHead(self._layout, settings, link, buckets, None, fake_negatives)
         self._heads.append(head)
         return head
+
+    def _reserve(self) -> None:
+        for head in self._heads:
+            head.reserve(len(self.table.slot_of))
 
     def _own_heads(self) -> list[KalmanHead]:
         return [head for head in self._heads if isinstance(head, KalmanHead)]
@@ -236,25 +267,3 @@ class Funnel:
 
     def _all_segments(self) -> Array:
         return np.append(self._segments(), self._layout.fields[0].rare_slot + 1)
-
-    def _bucket_hazards(self, segments: Array) -> Array:
-        """[c, K]: each bucket's hazard for a score of zero. Where the conversion model knows no
-        buckets, the common rates stand in, which have the right proportions."""
-        head = self._delay.heads[0] if self._delay else None
-        if isinstance(head, KalmanHead) and head.link is Link.HAZARD:
-            _, shared, offsets = head.model.weights
-            common = shared[:, WEIGHT] + shared[:, SHOWN]
-            common[0] = 0
-            own = offsets[segments % len(offsets), :, WEIGHT]  # one bucket has no offsets
-            hazards: Array = np.exp(common + own)
-            return hazards
-        at_risk, orders = self._delays
-        closed = (at_risk > 0) | (np.arange(len(at_risk)) == 0)
-        return np.tile(closed * (orders + 0.01) / (at_risk + 1), (len(segments), 1))
-
-
-def _shifted(scorer: TeacherHead, shifts: Array) -> TeacherHead:
-    """Add a shift per campaign. The first, for none, goes into the bias."""
-    weights = scorer.weights.copy()
-    weights[: len(shifts)] += shifts - shifts[0]
-    return replace(scorer, bias=scorer.bias + float(shifts[0]), weights=weights)

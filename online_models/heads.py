@@ -38,6 +38,9 @@ class HeadScores(NamedTuple):
     """The positions of the events that were learned."""
     before: Float32s
     """The score of each of those just before, in its own bucket."""
+    labels: Float32s | None = None
+    weights: Float32s | None = None
+    """For a head of revenue, each as it was learned, and its weight in Gamma loss."""
 
 
 class Head(Protocol):
@@ -50,6 +53,7 @@ class Head(Protocol):
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
+        shifts: Array | None = None,
     ) -> HeadScores:
         """Score the events that are `asked`, and learn those whose label is not NaN."""
 
@@ -82,14 +86,15 @@ class KalmanHead:
         buckets: int = 1,
         model: KalmanModel | None = None,
         fake_negatives: bool = False,
+        poisson: bool = False,
     ) -> None:
         if model is None and settings.kind == "fm":
             model = KalmanFM(drift=settings.drift, factors=settings.factors, seed=settings.seed)
         self.model, self.link = model or KalmanLR(drift=settings.drift), link
-        self._by_campaign = link is Link.HAZARD and buckets > 1
+        self._by_campaign = (link is Link.HAZARD or poisson) and buckets > 1
         self.model.lay_out(buckets, segment_count(layout) if self._by_campaign else 1)
         keep = 1.0 if link is Link.LOG else settings.keep_negatives
-        self.loss = Loss(int(link), keep, fake_negatives)
+        self.loss = Loss(int(link), keep, fake_negatives, poisson=poisson)
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
@@ -105,6 +110,7 @@ class KalmanHead:
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
+        shifts: Array | None = None,
     ) -> HeadScores:
         labels = sample_negatives(labels, batch.draws, self.loss.keep_negatives)
         learning = ~np.isnan(labels)
@@ -115,6 +121,7 @@ class KalmanHead:
             None if importance is None else importance[picks],
             None if buckets is None else buckets[picks],
             batch.segments[picks] if self._by_campaign else None,
+            None if shifts is None else shifts[picks],
         )
         scores = self.model.test_then_train(
             batch.rows, steps, self.priors, self.loss, keys=batch.keys

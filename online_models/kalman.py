@@ -84,6 +84,8 @@ class Steps(NamedTuple):
     importance: Float32s
     buckets: Int32s
     segments: Int32s
+    shifts: Float32s
+    """What is added to the score, and not learned here."""
 
 
 def steps_of(
@@ -92,6 +94,7 @@ def steps_of(
     importance: Array | None = None,
     buckets: Array | None = None,
     segments: Array | None = None,
+    shifts: Array | None = None,
 ) -> Steps:
     """Steps in the types that the kernel is compiled for."""
     count = len(picks)
@@ -101,6 +104,7 @@ def steps_of(
         np.ones(count, np.float32) if importance is None else importance.astype(np.float32),
         np.zeros(count, np.int32) if buckets is None else buckets.astype(np.int32),
         np.zeros(count, np.int32) if segments is None else segments.astype(np.int32),
+        np.zeros(count, np.float32) if shifts is None else shifts.astype(np.float32),
     )
 
 
@@ -112,6 +116,8 @@ class Loss(NamedTuple):
     """Weigh positives by 1 + p and negatives by (1 − p)(1 + p): Ktena et al., 2019."""
     largest_ratio: float = 30.0
     """An amount counts as at most this many times what was predicted."""
+    poisson: bool = False
+    """For amounts that are mostly 0. It balances their sum, where Gamma loss balances ratios."""
 
 
 @compiled(cache=True, fastmath=_FAST)
@@ -165,6 +171,8 @@ def run(
             factors = load(table, row, FACTORS, lanes) * x
             sums, squares = sums + factors, squares + factors * factors
         base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2
+        if steps.shifts[step]:
+            base += steps.shifts[step]
         scores[step, 0] = base + offsets[segment, 0, WEIGHT]
         for b in range(1, len(shared)):
             shown = 0.0 if learning else shared[b, SHOWN]
@@ -269,6 +277,10 @@ def _noise(seed: int, key: np.uint64, factor: int) -> float:
 @compiled()
 def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[float, ...]:
     """g, h, c and the longest step."""
+    if loss.poisson:
+        mean = math.exp(min(float(score), 80.0))
+        limit = min(math.log(label / mean), MAX_STEP) if label > mean else MAX_STEP
+        return importance * (mean - label), importance * mean, importance * mean, limit
     if loss.link == Link.LOG:
         ratio = min(label * math.exp(-float(score)), loss.largest_ratio)
         # A step past the label would let one large order throw a new campaign far off.

@@ -1,6 +1,6 @@
 """Which values have weights, and in which row of the weight tables each one lives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from bidloop_contract.arrays import Array
 from online_models import slot_lookup
 from online_models.layout import NO_SLOT, Field, IndexSource, Layout
 from online_models.slot_lookup import CELL, COLUMN, Index, LookupBatch, WeightRows
-from streams.features import field_key
-from streams.named_columns import conform
+from streams.features import CHECK_SEED, field_key
+from streams.hashing import murmur3
+from streams.named_columns import blank, conform
 
 SWEEPS_TO_FORGET = 4
 _FREE = -2
@@ -56,6 +57,19 @@ class SlotTable:
             self._free = self._free[:spare]
         self._name(events.rows, sighted, texts)
         return events.rows
+
+    def admit(self, name: str, values: Sequence[str]) -> None:
+        """Give slots to these values of an exact field, as if each had just been seen."""
+        features, count = blank(len(values), self.layout.record), len(values)
+        features["hash"][name], features["check"][name] = (
+            murmur3(values),
+            murmur3(values, CHECK_SEED),
+        )
+        texts = np.array([value.encode() for value in values])
+        sighted = np.ones(count, np.bool_)
+        self.look_up(
+            features, np.zeros(count, np.int64), sighted, texts.view([(name, texts.dtype)])
+        )
 
     def slots_of(self, rows: Array, events: Array) -> Array:
         """[m, W]: the slots of some of the events that `look_up` gave these rows."""

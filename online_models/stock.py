@@ -90,7 +90,9 @@ class StockHead:
         labels: Array,
         importance: Array | None = None,
         buckets: Array | None = None,
+        shifts: Array | None = None,
     ) -> HeadScores:
+        assert shifts is None
         labels = sample_negatives(labels, batch.draws, self._keep)
         learning = ~np.isnan(labels)
         scores, before = [], []

@@ -1,15 +1,17 @@
 """The online models frozen at one moment, as plain arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Int32s
+from online_models.goal_outputs import GoalOutputs
 from online_models.layout import NO_SLOT, Layout
 
 HEADS = ("p_click", "p_conversion", "value")
+"""Those of a config without [goals]."""
 
 
 class Link(IntEnum):
@@ -41,6 +43,15 @@ class TeacherHead:
     """[R, k] float32. k is 0 for a linear model."""
     copied: bool = True
     """False for a stock River model, whose weights cannot be copied: these are then zero."""
+    hazard_shares: Float32s | None = None
+    """[c, K]: each delay bucket's share of the hazard, for each of the first c rows. These are
+    NO_SLOT and the campaign's slots. None unless the head learns from buckets."""
+
+    def shifted(self, shifts: Array) -> "TeacherHead":
+        """With a shift for each campaign. The first, for none, goes into the bias."""
+        weights = self.weights.copy()
+        weights[: len(shifts)] += shifts - shifts[0]
+        return replace(self, bias=self.bias + float(shifts[0]), weights=weights)
 
     def score(self, rows: Array) -> Array:
         """bias + Σ w + ½ Σ_k ((Σ f)² − Σ f²), over the columns of `rows`."""
@@ -59,10 +70,11 @@ class Teacher:
     vocabulary: Mapping[str, Mapping[str, int]]
     """For each exact field, the slot of each value."""
     heads: Mapping[str, TeacherHead]
-    """Those of HEADS that the logs can train."""
-    hazard_shares: Float32s
-    """[c, K]: each delay bucket's share of the hazard, for each of the first c rows. These are
-    NO_SLOT and the campaign's slots. K is 0 unless conversions are learned from buckets."""
+    """Those that the logs can train."""
+    order: tuple[str, ...] = HEADS
+    """All heads, as the columns of scores have them."""
+    outputs: GoalOutputs | None = None
+    """None where the heads are the outputs."""
 
     def rows_of(self, slots: Array) -> Array:
         """The row of each slot, or of its field's rare slot where it is not in use."""

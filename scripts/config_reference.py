@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -42,7 +42,8 @@ def _keys(section: type[BaseModel], table: str) -> Iterator[tuple[str, str, Fiel
         kinds = (field.annotation, *get_args(field.annotation))
         inner = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]
         if inner:
-            yield from _keys(inner[0], f"{table}.{key}".lstrip("."))
+            named = ".NAME" if get_origin(field.annotation) is dict else ""
+            yield from _keys(inner[0], f"{table}.{key}{named}".lstrip("."))
         else:
             yield table, field.alias or key, field
 

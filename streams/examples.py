@@ -1,5 +1,6 @@
 """What a joiner tells the learner: rows about auctions, each at the time it falls due."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -20,6 +21,7 @@ from bidloop_contract.arrays import (
     UInt64s,
     pack,
 )
+from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead
 from streams.columns import Columns, order_of
 from streams.named_columns import Dtype
 
@@ -28,15 +30,29 @@ NEVER = -(2**62)
 NOT_CONVERTED = 127
 """In `Examples.converted_in`: later than any bucket."""
 
-_NUMBERS = "price", "incumbent_p_click", "incumbent_p_conversion", "first_value", "revenue", "lag"
+_NUMBERS = (
+    *("price", "incumbent_p_click", "incumbent_p_conversion"),
+    *("first_value", "revenue", "earned", "lag"),
+)
 _UNKNOWN: dict[str, Any] = {
     **dict.fromkeys(_NUMBERS, np.float32("nan")),
-    **dict.fromkeys(["observable", "clicked"], np.False_),
+    **dict.fromkeys(["observable", "clicked", "viewed"], np.False_),
     **dict.fromkeys(["converted_in", "paid_in"], np.int8(NOT_CONVERTED)),
     "bucket": np.int8(0),
     "canary": np.int32(0),
-    "currency": np.uint32(0),
+    **dict.fromkeys(["currency", "head"], np.uint32(0)),
 }
+
+
+def head_tag(head: GoalHead) -> int:
+    """What rows call a head. It follows from the name, so no other head's coming moves it."""
+    return zlib.crc32(head.name.encode()) if head.goal else 0
+
+
+def is_sampled(keys: Array) -> Array:
+    """Which impressions stand for all in the labels of view-through."""
+    sampled: Array = (keys >> np.uint64(32)) * np.uint64(VIEW_SAMPLE) >> np.uint64(32) == 0
+    return sampled
 
 
 class RowType(IntEnum):
@@ -50,11 +66,13 @@ class RowType(IntEnum):
     """A click joined its impression. Its window opens. It is late if the impression's label has
     gone out already."""
     CONVERSION = 3
-    """The first order of a click that can be observed arrived."""
+    """A head's goal was reached, where that can be observed. Its later steps' windows open."""
     CLICK_LABEL = 4
     """An impression's window closed."""
     BUCKET = 5
-    """One of a click's delay buckets closed. The last one closes its window."""
+    """One of a head's delay buckets closed. The last one closes its window."""
+    VIEW_REVENUE = 6
+    """As BUCKET, after a view-through conversion. It tells only of revenue."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +84,7 @@ class Examples(Columns):
     key: UInt64s
     """The 64-bit hash of the auction's id."""
     opened: Int64s
-    """When the window that the row is about opened: on CONVERSION and BUCKET rows the click's,
+    """When the window that the row is about opened: on a head's rows that of its parent event,
     and otherwise the impression's or the lone click's."""
     time: Int64s
     """When the impression, or the click that stands alone, happened."""
@@ -87,6 +105,10 @@ class Examples(Columns):
     incumbent_p_conversion: Float32s
 
     # Labels.
+    head: UInt32s
+    """On the rows about a goal, the `head_tag`."""
+    viewed: Bools
+    """On those, whether the funnel began with an impression that had no click."""
     clicked: Bools
     """True on CLICK rows, and on the CLICK_LABEL rows of clicked impressions."""
     bucket: Int8s
@@ -100,6 +122,8 @@ class Examples(Columns):
     paid since. On CONVERSION rows, the conversion's own."""
     revenue: Float32s
     """At the last bucket, net revenue."""
+    earned: Float32s
+    """At any bucket, the net revenue that arrived in it."""
     lag: Float32s
     """On CONVERSION rows, the seconds that the order took to arrive."""
     currency: UInt32s

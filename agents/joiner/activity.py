@@ -60,7 +60,7 @@ class ActivityExtractor:
         if person.nbytes:
             self._add(person, act, due, time=time, key=key, amount=person["dwell_ms"] / 1000)
 
-    def note_orders(self, person: Array, orders: Array, time: Array) -> None:
+    def note_orders(self, person: Array, orders: Array, time: Array, key: Array | int = 0) -> None:
         """Of the orders' records, those that are the goal or a refund."""
         if person.nbytes:
             value, named = np.nan_to_num(orders["value"]).clip(-1e30, 1e30), orders["currency"]
@@ -69,13 +69,13 @@ class ActivityExtractor:
             person = person.copy()
             person["user"][~orders["is_goal"] & (value >= 0)] = NOBODY
             counted = (named == 0) | (named == self.currency)
-            self._add(person, act, orders["opened"], time=time, amount=value * counted)
+            self._add(person, act, orders["opened"], time=time, amount=value * counted, key=key)
 
     def take(self) -> Activity:
         activity, self._parts = Activity.concat([Activity.none(), *self._parts]), []
         return activity.sorted()
 
-    def _add(self, person: Array, act: Act | Array, due: Array, **known: Array) -> None:
+    def _add(self, person: Array, act: Act | Array, due: Array, **known: Array | int) -> None:
         tags = {name: person[name] for name in ("campaign", "vertical")}
         activity = Activity.of(person["user"], act, due, **tags, **known)
         self._parts.append(activity[activity.user > REFUSED])

@@ -137,6 +137,7 @@ class JoinerTask(StoredTask[JoinerProgress]):
                 counts[i.kind],
                 i.ceiling.restamped,
                 self._joiner.event_names if i.kind is Kind.CONVERSION else {},
+                self._joiner.counts.view_through if i.kind is Kind.CONVERSION else 0,
             )
             for i in self._intakes
         }

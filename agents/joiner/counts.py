@@ -22,6 +22,8 @@ class Counts:
 
     def __init__(self) -> None:
         self._tally: Counter[tuple[Kind, str]] = Counter()
+        self.view_through = 0
+        """Unmatched conversions whose impression had no click, where views do not count."""
 
     def add(self, kind: Kind, fate: str, count: int) -> None:
         self._tally[kind, str(fate)] += int(count)
@@ -49,6 +51,7 @@ class Counts:
         total = Counts()
         total._tally.update(self._tally)
         total._tally.update(other._tally)
+        total.view_through = self.view_through + other.view_through
         return total
 
     def __eq__(self, other: object) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.activity import persons_of
-from agents.joiner.goals import converts, is_browsing, is_refund
+from agents.joiner.goals import Role, converts, is_browsing, is_refund
 from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import depersonalised
 from bidloop_contract.arrays import (
@@ -22,6 +22,7 @@ from bidloop_contract.arrays import (
     UInt32s,
     UInt64s,
 )
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.events.kinds import Kind
 from streams.activity import Credit
 from streams.columns import Columns
@@ -45,6 +46,11 @@ class Events(Columns):
     order: UInt64s
     """Equal for a conversion and its repeats."""
     is_goal: Bools
+    """It reaches some goal."""
+    roles: Records
+    """By the name of each goal's head, its `Role`."""
+    fate: Int8s
+    """While it waits for one goal's parent event, its best `Fate` with the others."""
     value: Float64s
     person: Records
     """See `agents.joiner.activity`."""
@@ -68,11 +74,13 @@ def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -
     if "key" in frame:
         key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
     time = frame["time"].to_numpy(writable=True)
-    carried = JoinPlan(plan.kinds, plan.join) if kind == Kind.CONVERSION else plan
+    carried = JoinPlan(plan.kinds, plan.join, plan.goals) if kind == Kind.CONVERSION else plan
     order, is_goal = np.zeros(count, np.uint64), np.ones(count, np.bool_)
     value = _column(frame, "value", np.nan) + 0.0  # so that −0 repeats 0
+    roles = np.zeros(count, [])
     if kind == Kind.CONVERSION:
-        order, is_goal, value = _as_orders(frame, key, value, plan.join.goal)
+        order, is_goal, value = _as_orders(frame, key, value, plan.goals)
+        roles = _roles(_text(frame, "event"), is_goal, value, plan.goals)
     canary, version = _column(frame, "canary", 0), _column(frame, "version", 0)
     return Events(
         arrival=frame["received"].to_numpy(writable=True),
@@ -85,6 +93,8 @@ def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -
         has_features=_column(frame, "has_features", False),
         order=order,
         is_goal=is_goal,
+        roles=roles,
+        fate=np.zeros(count, np.int8),
         value=value,
         canary=(np.where(version == canary, canary, -canary) * (version > 0)).astype(np.int32),
         person=persons_of(plan, frame),
@@ -98,29 +108,43 @@ def no_events(plan: JoinPlan, kind: Kind) -> Events:
     return encode(plan, kind, pl.DataFrame(schema=dict(EVENT_SCHEMA)), keep_ids=False)
 
 
-def read_orders(frame: pl.DataFrame, goal: str | None) -> pl.DataFrame:
-    """Conversions as the join takes them: with the `value` that counts, whether each `converts`,
-    and an `order` that repeats share."""
+def read_orders(frame: pl.DataFrame, goals: Goals, goal: str) -> pl.DataFrame:
+    """Conversions as the join takes them: with the `value` that counts, whether each `converts`
+    for this goal, and an `order` that repeats share."""
     value = _column(frame, "value", np.nan) + 0.0
-    order, is_goal, value = _as_orders(frame, np.zeros(len(frame), np.uint64), value, goal)
-    found = {"order": order, "converts": is_goal & ~(value < 0), "value": value}
+    order, is_goal, value = _as_orders(frame, np.zeros(len(frame), np.uint64), value, goals)
+    roles = _roles(_text(frame, "event"), is_goal, value, goals)[goals.steps[goal].name]
+    found = {"order": order, "converts": (roles == Role.GOAL) & ~(value < 0)}
+    found["value"] = np.where(roles == Role.NONE, np.nan, value)
     return frame.with_columns(pl.Series(name, v, nan_to_null=True) for name, v in found.items())
 
 
 def _as_orders(
-    frame: pl.DataFrame, key: Array, value: Array, goal: str | None
+    frame: pl.DataFrame, key: Array, value: Array, goals: Goals
 ) -> tuple[Array, Array, Array]:
     """The columns `order`, `is_goal` and `value` of conversions."""
     event, event_id = _text(frame, "event"), _text(frame, "event_id")
-    is_goal = converts(event, goal)
+    is_goal = converts(event, [name for head in goals.heads for name in head.events])
     alike = mix(frame["time"].to_numpy().view(np.uint64), _hash64(event), value.view(np.uint64))
     value = np.where(is_refund(event) & ~is_goal, -np.abs(value) + 0.0, value)
     value[is_browsing(event) & ~is_goal] = np.nan  # a basket is no revenue
     # A refund or a checkout may bear its order's id, and is no repeat of the order.
     named = _hash64(event_id)
-    named = np.where(is_goal, named, mix(named, _hash64(event)))
+    named = np.where(is_goal & (not goals.default), named, mix(named, _hash64(event)))
     named = np.where(value < 0, mix(named, value.view(np.uint64)), named)
     return mix(key, np.where((event_id != "").to_numpy(), named, alike)), is_goal, value
+
+
+def _roles(event: pl.Series, is_goal: Array, value: Array, goals: Goals) -> Array:
+    roles = np.empty(len(event), [(head.name, "i1") for head in goals.steps.values()])
+    if len(goals.steps) == 1:
+        roles[goals.heads[0].name] = np.where(is_goal, Role.GOAL, Role.ASIDE)
+        return roles
+    pays = ~np.isnan(value) & ~is_browsing(event)
+    otherwise = np.select([~is_goal, pays], [Role.ASIDE, Role.OTHER_GOAL], Role.NONE)
+    for head in goals.steps.values():
+        roles[head.name] = np.where(converts(event, head.events), Role.GOAL, otherwise)
+    return roles
 
 
 def _features(plan: JoinPlan, frame: pl.DataFrame) -> Array:

@@ -1,4 +1,4 @@
-"""What a click's orders add up to."""
+"""What the orders after a parent event, such as a click, add up to."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ ORDER = np.dtype(
     ],
     align=True,
 )
-CLICK_NOTE = np.dtype(
+TOTALS = np.dtype(
     [
         ("revenue", "f8"),
         ("first_value", "f4"),  # of the first order that paid
@@ -34,10 +34,15 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 @kernel
-def add_orders(notes: Array, clicks: Array, orders: Array, buckets: Array, firsts: Array) -> None:
-    """Add orders, in order, to the notes of their `clicks`. Marks the `firsts` that convert."""
+def add_orders(
+    totals: Array, parents: Array, orders: Array, buckets: Array, firsts: Array, earned: Array
+) -> None:
+    """Add orders, in order, to the totals of their `parents`.
+
+    Marks the `firsts` that convert, and writes what each has `earned`.
+    """
     for i in range(len(orders)):
-        note, order = notes[clicks[i]], orders[i]
+        note, order = totals[parents[i]], orders[i]
         firsts[i] = order.is_goal and not order.value < 0 and not note.converted
         if firsts[i]:
             note.converted, note.bucket, note.paid_in = True, buckets[i], NOT_CONVERTED
@@ -50,3 +55,4 @@ def add_orders(notes: Array, clicks: Array, orders: Array, buckets: Array, first
             note.currency = order.currency
         if order.currency == 0 or order.currency == note.currency:
             note.revenue += order.value
+            earned[i] = order.value

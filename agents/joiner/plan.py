@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.pseudonyms import Pseudonyms
@@ -16,6 +17,7 @@ from streams.named_columns import Dtype
 class JoinPlan:
     kinds: tuple[Kind, ...]
     join: JoinSettings
+    goals: Goals
     categorical: Mapping[str, int] = field(default_factory=dict)
     """The features that are hashed, and how many values of each are kept."""
     numeric: tuple[str, ...] = ()

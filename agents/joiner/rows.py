@@ -1,12 +1,15 @@
 """The joiner's output rows: about events as they arrive, and about windows as they close."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from agents.joiner.encoding import Events
 from agents.joiner.plan import JoinPlan
-from agents.joiner.windows import JoinWindows, as_float32
+from agents.joiner.windows import JoinWindows
 from bidloop_contract.arrays import Array
-from streams.examples import NOT_CONVERTED, Examples, RowType
+from state.window import Window
+from streams.examples import Examples, RowType
 
 _CARRIED = (
     *("key", "time", "features", "observable", "id", "texts", "price", "canary"),
@@ -37,25 +40,17 @@ def closed_impressions(plan: JoinPlan, windows: JoinWindows, after: int, until: 
     return about(plan, records, RowType.CLICK_LABEL, due, clicked=clicked)
 
 
-def closed_buckets(plan: JoinPlan, windows: JoinWindows, after: int, until: int) -> Examples:
-    clicks = windows.clicks
-    closes = np.array(plan.join.closes)
-    spans = [clicks.index.opened_between(after - c, until - c) for c in closes.tolist()]
+def closing(
+    parents: Window, closes: Sequence[int], after: int, until: int
+) -> tuple[Array, Array, Array]:
+    """The buckets that close in this time and can be observed: position, bucket and record."""
+    spans = [parents.index.opened_between(after - close, until - close) for close in closes]
     closed, bucket = np.concatenate(spans), np.repeat(range(len(spans)), list(map(len, spans)))
-    records = clicks.read(closed)
+    records = parents.read(closed)
     seen = np.flatnonzero(records["observable"])
-    records, notes, bucket = records.take(seen), clicks.index.notes[closed[seen]], bucket[seen]
-    # The notes may already know of orders that arrived after the bucket closed.
-    converted = notes["converted"] & (notes["bucket"] <= bucket)
-    paid = converted & (notes["paid_in"] <= bucket)
-    first_value = np.select([paid, converted & notes["valued"]], [notes["first_value"], 0], np.nan)
-    complete = (bucket == len(closes) - 1) & ~np.isnan(first_value)
-    labels = {
-        "bucket": bucket,
-        "converted_in": np.where(converted, notes["bucket"], NOT_CONVERTED),
-        "paid_in": np.where(paid, notes["paid_in"], NOT_CONVERTED),
-        "first_value": first_value,
-        "revenue": as_float32(np.where(complete, notes["revenue"], np.nan)),
-        "currency": notes["currency"] * paid,
-    }
-    return about(plan, records, RowType.BUCKET, records["opened"] + closes[bucket], **labels)
+    return closed[seen], bucket[seen], records.take(seen)
+
+
+def as_float32(amounts: Array) -> Array:
+    limit = np.finfo(np.float32).max
+    return np.clip(amounts, -limit, limit).astype(np.float32)

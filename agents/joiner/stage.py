@@ -11,23 +11,23 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.activity import ActivityExtractor, inherited
+from agents.joiner.conversions import ConversionJoin
 from agents.joiner.counts import LATE, USED, WAITING, Counts
 from agents.joiner.encoding import Events, encode, no_events
 from agents.joiner.goals import count_names
 from agents.joiner.plan import JoinPlan
 from agents.joiner.reorder_buffer import ReorderBuffer
-from agents.joiner.rows import about, closed_buckets, closed_impressions, scored
-from agents.joiner.windows import JoinWindows, as_float32
+from agents.joiner.rows import about, closed_impressions, scored
+from agents.joiner.windows import JoinWindows
 from bidloop_contract.arrays import Array, whole
-from bidloop_contract.durations import SECOND
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.acts import Act
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from state.migrations.joiner import upgrade_joiner
-from streams.activity import Activity, Credit
+from streams.activity import Activity
 from streams.columns import order_of
-from streams.examples import NEVER, ExampleBatch, Examples, RowType
+from streams.examples import NEVER, ExampleBatch, Examples, RowType, is_sampled
 from streams.frames import LogSlice, Reason
 from streams.kafka.partitioning import partition_of_hashes
 
@@ -49,6 +49,7 @@ class Joiner:
         saved = json.loads(store.get(_PROGRESS) or "{}")
         self.clock: int = saved.get("clock", NEVER)
         self.counts = Counts.from_json(saved.get("counts", {}))
+        self.counts.view_through = saved.get("view_through", 0)
         self.event_names: Counter[str] = Counter(saved.get("event_names", {}))
         """The conversions that were pushed, by their `event`."""
         self._extractor = ActivityExtractor(saved.get("currency", 0))
@@ -56,6 +57,8 @@ class Joiner:
         """What users did during the last `advance`, where the plan follows them."""
         self._emitted: int = saved.get("emitted", 0)
         self._windows = JoinWindows(plan, store, self.clock)
+        self._conversions = ConversionJoin(plan, self._windows, self._extractor)
+        self._conversions.redo_notes(self.clock)
         self._buffers: dict[Kind, ReorderBuffer] = {}
         self._waiting: dict[Kind, Events] = {}
         for kind in plan.kinds:
@@ -83,7 +86,7 @@ class Joiner:
         events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
         if kind is Kind.CONVERSION and events:
             names = frame.get_column("event", default=pl.repeat("", frame.height, eager=True))
-            count_names(self.event_names, names, self._plan.join.goal)
+            count_names(self.event_names, names, self._plan.goals)
         start = 0
         for end, until in [*watermarks, (frame.height, NEVER)]:
             if events and start < end:
@@ -127,12 +130,10 @@ class Joiner:
             events = Events.concat([self._waiting[kind], self._buffers[kind].release(self.clock)])
             if len(events) and self.clock > before:
                 rows += joins[kind](events)
-        for outcome, closed in (
-            (Kind.CLICK, closed_impressions),
-            (Kind.CONVERSION, closed_buckets),
-        ):
-            if outcome in self._plan.kinds:
-                rows.append(closed(self._plan, self._windows, before, self.clock))
+        if Kind.CLICK in self._plan.kinds:
+            rows.append(closed_impressions(self._plan, self._windows, before, self.clock))
+        if Kind.CONVERSION in self._plan.kinds:
+            rows += self._conversions.closed(before, self.clock)
         self._windows.expire(self.clock)
         examples = Examples.merged(rows)
         batch = ExampleBatch(self._partition, self._emitted, self.clock, examples)
@@ -147,6 +148,7 @@ class Joiner:
         other = Joiner(self._plan, other_store)
         self.clock = other.clock
         self._windows.adopt(other._windows, self.clock, self._partition, partitions)
+        self._conversions.redo_notes(self.clock)
         if self._partition == 0:
             self.counts = other.counts
         for kind, buffer in self._buffers.items():
@@ -154,7 +156,7 @@ class Joiner:
             buffer.watermark = other.watermarks[kind]
             buffer.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
             self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
-            self._wait(
+            self._hold(
                 kind, waiting[partition_of_hashes(waiting.key, partitions) == self._partition]
             )
         self.advance()
@@ -167,6 +169,9 @@ class Joiner:
         records["observable"], records["person"] = events.observable, events.person
         added = window.open(records)
         used = events if added.all() else events[added]
+        if self._windows.archive and self._windows.sampled:
+            self._windows.archive.append(records if added.all() else records[added])
+            self._windows.sampled.open(records[added & is_sampled(events.key)])
         self._extractor.note(Act.VIEW, used.person, used.arrival, used.time, used.key)
         self._count(Kind.IMPRESSION, used=len(used), duplicate=len(events) - len(used))
         return [scored(RowType.IMPRESSION, used)]
@@ -211,7 +216,9 @@ class Joiner:
         )
         duplicates = (~added).sum() + repeats.sum() + again.sum()
         self._count(Kind.CLICK, added.sum(), duplicate=duplicates, outside_window=(~again).sum())
-        self._wait(Kind.CLICK, orphans[~repeats])
+        waits = ~repeats & (orphans.arrival + grace > self.clock)
+        self.counts.add(Kind.CLICK, Reason.UNMATCHED, int((~repeats & ~waits).sum()))
+        self._hold(Kind.CLICK, orphans[waits])
         labels = {"opened": with_parent["shown"], "observable": with_parent["observable"]}
         labels["clicked"] = np.ones(len(with_parent), np.bool_)
         return [
@@ -235,62 +242,12 @@ class Joiner:
         return happened, outside
 
     def _join_conversions(self, events: Events) -> list[Examples]:
-        windows, join = self._windows, self._plan.join
-        if events.credit.any():
-            self._take_without_click(events[events.credit != Credit.CLICK])
-            events = events[events.credit == Credit.CLICK]
-        parents = windows.clicks.find(events.key, events.arrival, join.grace)
-        self._wait(Kind.CONVERSION, events[parents < 0])
-        events, parents = events[parents >= 0], parents[parents >= 0]
-        clicks = windows.clicks.read(parents)
-        joined = np.maximum(events.arrival, clicks["opened"])
-        # One that names a click cannot have preceded it, so a delay below zero is a clock's error.
-        delay = np.minimum(events.time, events.arrival) - clicks["clicked_at"]
-        inside = np.flatnonzero(delay <= join.conversion_window)
-        inside = inside[order_of(joined[inside], events.key[inside])]
+        rows, waiting = self._conversions.join(events, self.clock, self.counts)
+        self._hold(Kind.CONVERSION, waiting)
+        return rows
 
-        orders = np.zeros(len(inside), windows.orders.record)
-        orders["key"] = windows.order_keys(events.order[inside], parents[inside])
-        orders["opened"], orders["click"] = joined[inside], events.key[inside]
-        orders["value"], orders["is_goal"] = events.value[inside], events.is_goal[inside]
-        orders["currency"] = events.currency[inside]
-        added = windows.orders.open(orders)
-        used = inside[added]
-        buyers = inherited(events.person[used], clicks["person"][used])
-        self._extractor.note_orders(buyers, orders[added], events.time[used])
-        outside = len(events) - len(inside)
-        self._count(
-            Kind.CONVERSION, used=len(used), duplicate=(~added).sum(), outside_window=outside
-        )
-
-        first = used[windows.note_orders(orders[added], parents[used])]
-        first = first[clicks["observable"][first]]
-        labels = {
-            "bucket": windows.clicks.index.notes["bucket"][parents[first]],
-            "first_value": as_float32(events.value[first]),
-            "lag": (joined[first] - events.time[first]) / SECOND,
-            "currency": events.currency[first],
-        }
-        return [about(self._plan, clicks[first], RowType.CONVERSION, joined[first], **labels)]
-
-    def _take_without_click(self, events: Events) -> None:
-        """Conversions that attribution found no click for. They reach profiles, and no model."""
-        orders = np.zeros(len(events), self._windows.orders.record)
-        orders["key"], orders["opened"], orders["click"] = events.order, events.arrival, events.key
-        orders["value"] = np.nan  # so that they add nothing to a later click of that auction
-        added = self._windows.orders.open(orders)
-        orders["value"], orders["is_goal"] = events.value, events.is_goal
-        orders["currency"] = events.currency
-        self._extractor.note_orders(events.person[added], orders[added], events.time[added])
-        unmatched = np.count_nonzero(events.credit[added] == Credit.NOTHING)
-        self._count(
-            Kind.CONVERSION, added.sum() - unmatched, duplicate=(~added).sum(), unmatched=unmatched
-        )
-
-    def _wait(self, kind: Kind, orphans: Events) -> None:
-        """Of the events that have no parent, keep those whose grace has not run out."""
-        waiting = orphans[orphans.arrival + self._plan.join.grace > self.clock]
-        self.counts.add(kind, Reason.UNMATCHED, len(orphans) - len(waiting))
+    def _hold(self, kind: Kind, waiting: Events) -> None:
+        """These events wait for their parents."""
         self.counts.add(kind, WAITING, len(waiting) - len(self._waiting[kind]))
         if len(waiting) or len(self._waiting[kind]):
             self._store.put(f"waiting/{kind}".encode(), waiting.to_bytes())
@@ -304,6 +261,7 @@ class Joiner:
     def _save_progress(self) -> None:
         progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
         progress |= {"event_names": self.event_names, "currency": self._extractor.currency}
+        progress["view_through"] = self.counts.view_through
         for kind, buffer in self._buffers.items():
             progress |= {kind.value: buffer.watermark, f"{kind}s": buffer.latest}
         self._store.put(_PROGRESS, json.dumps(progress | {"format": STATE_FORMAT}).encode())

@@ -1,19 +1,21 @@
-"""The joiner's three windows, and what each remembers."""
+"""The joiner's windows of impressions and clicks, and what each remembers."""
 
 from typing import Any
 
 import numpy as np
 
 from agents.joiner.activity import person_record
-from agents.joiner.orders import CLICK_NOTE, ORDER, add_orders
+from agents.joiner.orders import TOTALS
 from agents.joiner.plan import JoinPlan
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.store import Store
+from state.archive import Archive
 from state.window import Window
-from streams.hashing import mix
 from streams.kafka.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]
+_NO_NOTE = np.dtype("?")
 
 
 class JoinWindows:
@@ -21,58 +23,77 @@ class JoinWindows:
     records of the next window, and is worked out again on start."""
 
     def __init__(self, plan: JoinPlan, store: Store, clock: int) -> None:
-        self._closes, self._click_window = np.array(plan.join.closes), plan.join.click_window
-        life, memory = plan.join.closes[-1], max(plan.join.memory, plan.join.click_window)
+        self._plan, self._store = plan, store
+        self._windows: list[tuple[Window, str]] = []
         shown: list[Any] = [("time", "<i8"), ("features", plan.record), ("observable", "?")]
         shown += [("person", person_record(plan))]
         impression = np.dtype([*_KEYED, *shown], align=True)
-        click = np.dtype([*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown], align=True)
-        self.impressions = Window(store, b"window/impressions/", memory, impression, np.dtype("?"))
+        self.parent = np.dtype(
+            [*_KEYED, ("clicked_at", "<i8"), ("shown", "<i8"), *shown, ("viewed", "?")], align=True
+        )
+        """A goal's parent event, which happened at `clicked_at`. `time` and `shown` are when its
+        impression happened and arrived."""
+        memory = max(plan.join.memory, plan.join.click_window)
+        views = max((head.closes[-1] for head in plan.goals.views.values()), default=0)
+        self.impressions = self.add("impressions", memory, impression)
         """Its note: whether a click came within the click window."""
-        self.clicks = Window(store, b"window/clicks/", life, click, CLICK_NOTE)
-        """`time` and `shown` are when its impression happened and arrived."""
-        self.clicks.kept = max(life, memory)  # or a repeat would join that impression again
-        self.orders = Window(store, b"window/orders/", life, ORDER, np.dtype("?"))
+        self.clicks = self.add_parents("clicks", after=None)
+        # Or a repeat would join that impression again, or the impression seem unclicked.
+        self.clicks.kept = max(self.clicks.life, memory, views and views + plan.join.grace)
+        self.sampled = self.add("sampled", views, impression) if views else None
+        self.archive = Archive(store, b"archive/", views, impression) if views else None
+        """Where views count: the impressions that stand for all, and all of them."""
         self._redo_notes(clock)
+
+    def add(
+        self, name: str, life: int, record: Any, note: Any = _NO_NOTE, auction: str = "key"
+    ) -> Window:
+        """One more window. `auction` is the field of its records that has the id's hash."""
+        window = Window(self._store, f"window/{name}/".encode(), life, record, note)
+        self._windows.append((window, auction))
+        return window
+
+    def add_parents(self, name: str, after: str | None) -> Window:
+        """A window of the events that some goals come `after`, with a note for each of these."""
+        heads = [head for head in self._plan.goals.steps.values() if head.after == after]
+        note = np.dtype([(head.name, self.note_of(head)) for head in heads], align=True)
+        return self.add(name, max(head.closes[-1] for head in heads), self.parent, note)
+
+    def note_of(self, head: GoalHead) -> Any:
+        buckets = 0 if self._plan.goals.is_plain else len(head.edges)
+        return np.dtype([("totals", TOTALS), ("earned", "f4", (buckets,))], align=True)
 
     def note_clicks(self, clicks: Array) -> None:
         index = self.impressions.index
-        clicks = clicks[clicks["opened"] - clicks["shown"] <= self._click_window]
+        clicks = clicks[clicks["opened"] - clicks["shown"] <= self._plan.join.click_window]
         parents = index.find(clicks["key"], clicks["shown"], clicks["shown"])
         index.notes[parents[parents >= 0]] = True
 
-    def order_keys(self, orders: Array, parents: Array) -> Array:
-        """An order repeats only those of its own click, and not of an earlier one of that id."""
-        return mix(orders, self.clicks.index.opened[parents])
-
-    def note_orders(self, orders: Array, parents: Array) -> Array:
-        """Add orders to their clicks. Returns the positions of those that are a click's first."""
-        index, firsts = self.clicks.index, np.empty(len(orders), np.bool_)
-        buckets = self._closes.searchsorted(orders["opened"] - index.opened[parents])
-        add_orders(index.notes, parents, orders, buckets, firsts)
-        return np.flatnonzero(firsts)
+    def unclicked(self, keys: Array, shown: Array, until: Array) -> Array:
+        """Which impressions, that arrived at `shown`, had no click by then."""
+        return self.clicks.index.find(keys, shown - self._plan.join.grace, until) < 0
 
     def expire(self, clock: int) -> None:
-        for window in (self.impressions, self.clicks, self.orders):
+        for window, _ in self._windows:
             window.expire(clock)
+        if self.archive:
+            self.archive.expire(clock)
 
     def adopt(self, other: "JoinWindows", clock: int, partition: int, partitions: int) -> None:
         """Copy the records of one partition's ids."""
-        for name, key in (("impressions", "key"), ("clicks", "key"), ("orders", "click")):
-            for records in getattr(other, name).stored(clock):
-                getattr(self, name).open(
-                    records[partition_of_hashes(records[key], partitions) == partition]
-                )
+
+        def own(records: Array, auction: str) -> Array:
+            found: Array = records[partition_of_hashes(records[auction], partitions) == partition]
+            return found
+
+        for (window, auction), (theirs, _) in zip(self._windows, other._windows, strict=True):
+            for records in theirs.stored(clock):
+                window.open(own(records, auction))
+        if self.archive and other.archive:
+            for records in other.archive.stored():
+                self.archive.append(own(records, "key"))
         self._redo_notes(clock)
 
     def _redo_notes(self, clock: int) -> None:
-        recent = self.clicks.index.opened_between(clock - self._click_window, clock)
+        recent = self.clicks.index.opened_between(clock - self._plan.join.click_window, clock)
         self.note_clicks(self.clicks.read(recent))
-        for orders in self.orders.stored(clock):
-            parents = self.clicks.find(orders["click"], orders["opened"])
-            self.note_orders(orders[parents >= 0], parents[parents >= 0])
-
-
-def as_float32(amounts: Array) -> Array:
-    limit = np.finfo(np.float32).max
-    return np.clip(amounts, -limit, limit).astype(np.float32)

@@ -8,7 +8,9 @@ import numpy as np
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from state.open_index import OpenIndex
-from streams.examples import Examples, RowType
+from streams.examples import Examples, RowType, head_tag
+from streams.features import CAMPAIGN
+from streams.hashing import murmur3
 
 SUMS = (
     *("impressions", "priced", "spend", "spend_squares"),
@@ -22,7 +24,10 @@ class CanaryTally:
     """An outcome counts as it arrives, and revenue is that of first orders."""
 
     def __init__(self, plan: Plan) -> None:
-        self._join = plan.join
+        self._join, self._goals = plan.join, plan.goals
+        codes = murmur3(list(plan.goals.campaigns)).tolist()
+        tags = (head_tag(plan.goals.steps[goal]) for goal, _ in plan.goals.campaigns.values())
+        self._own_goals = dict(zip(codes, tags, strict=True))
         self._impressions = OpenIndex(np.dtype(np.int32))
         self._clicks = OpenIndex(np.dtype(np.int32))
         self._trials: dict[int, dict[str, Any]] = {}
@@ -37,7 +42,7 @@ class CanaryTally:
             by_use = sorted(self._trials, key=lambda number: self._trials[number]["latest"])
             self._trials = {number: self._trials[number] for number in by_use[-_TRIALS_KEPT:]}
             self._impressions.expire(clock - self._join.click_window)
-            self._clicks.expire(clock - self._join.closes[-1])
+            self._clicks.expire(clock - self._goals.reach)
 
     def summary(self) -> dict[str, Any]:
         """By version: when its first impression arrived, and each arm's sums."""
@@ -72,9 +77,20 @@ class CanaryTally:
             opening = np.isin(rows.row_type, parents) & (marks != 0)
             _remember(index, rows.key[opening], rows.due[opening], marks[opening])
             asking = np.flatnonzero(rows.row_type == child)
-            found = index.find(rows.key[asking], rows.opened[asking], rows.opened[asking])
+            asking = self._of_own_goal(rows, asking) if child == RowType.CONVERSION else asking
+            opened = rows.opened[asking]
+            # A later step opened with the step before, and so some time after its click.
+            since = np.where(rows.head[asking] == 0, opened, rows.due[asking] - self._goals.reach)
+            found = index.find(rows.key[asking], since, opened)
             marks[asking] = np.where(found < 0, 0, index.notes[found])
         return marks
+
+    def _of_own_goal(self, rows: Examples, conversions: Array) -> Array:
+        usual = head_tag(self._goals.steps[self._goals.default])
+        campaigns = rows.features["hash"][CAMPAIGN][conversions].tolist()
+        wanted = [self._own_goals.get(campaign, usual) for campaign in campaigns]
+        own: Array = conversions[rows.head[conversions] == np.array(wanted, np.uint32)]
+        return own
 
     def _count(self, number: int, rows: Examples, own: Array, on_trial: Array) -> None:
         row_type = rows.row_type[own]

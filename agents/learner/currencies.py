@@ -32,6 +32,7 @@ class Currencies:
             price=np.where(prices, np.nan, rows.price),
             first_value=np.where(values, np.nan, rows.first_value),
             revenue=np.where(values, np.nan, rows.revenue),
+            earned=np.where(values, np.nan, rows.earned),
             paid_in=np.where(values, np.int8(NOT_CONVERTED), rows.paid_in),
         )
 

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from agents.learner.prediction_log import expected_by_bucket
 from agents.learner.steps import Work
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.durations import DAY
+from bidloop_contract.models.outputs import P_CLICK
 
 _ENOUGH = 20.0
 """A campaign's labels are judged together once so many positives were expected or seen."""
@@ -21,21 +24,23 @@ _EXPECTED, _OBSERVED = range(2)
 class DriftMonitor:
     """With `watching`, drift in a campaign is looked for too."""
 
-    def __init__(self, watching: bool) -> None:
-        self._heads = {"p_click": _HeadDrift(watching), "p_conversion": _HeadDrift(watching)}
+    def __init__(self, goals: Goals, watching: bool) -> None:
+        names = P_CLICK, *(head.name for head in goals.heads)
+        self._heads = {name: _HeadDrift(watching) for name in names}
 
     def add(self, work: Work, allowed: Array) -> None:
-        rows, shown, closing = work.rows, work.impressions.positions, work.buckets.positions
+        rows, shown = work.rows, work.impressions.positions
         predicted = np.where(allowed[shown], work.impressions.entries["predictions"][:, 0], np.nan)
-        self._heads["p_click"].add(work.campaigns[shown], predicted, rows.clicked[shown])
-        if len(closing):
+        self._heads[P_CLICK].add(work.campaigns[shown], predicted, rows.clicked[shown])
+        for head, closed in work.buckets.items():
+            closing, each = closed.positions, np.arange(len(closed.positions))
             bucket, converted_in = rows.bucket[closing], rows.converted_in[closing]
-            hazards = work.buckets.entries["hazards"][np.arange(len(closing)), bucket]
             # A hazard of zero was predicted before that bucket had ever closed.
-            judged = allowed[closing] & (converted_in >= bucket) & (hazards > 0)
-            predicted = np.where(judged, -np.expm1(-hazards), np.nan)
-            self._heads["p_conversion"].add(
-                work.campaigns[closing], predicted, converted_in == bucket
+            judged = allowed[closing] & (converted_in >= bucket)
+            judged &= closed.entries[head.name][each, bucket] != 0
+            predicted = expected_by_bucket(head, closed.entries, rows.key[closing])[each, bucket]
+            self._heads[head.name].add(
+                work.campaigns[closing], np.where(judged, predicted, np.nan), converted_in == bucket
             )
 
     def close_cell(self, elapsed: int) -> bool:

@@ -7,10 +7,11 @@ import numpy as np
 from agents.learner.snapshots import Labelled
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import VIEW_SAMPLE, Goals
+from bidloop_contract.models.outputs import P_CLICK, P_STEP, P_VIEW_CONVERSION, kind_of
 from online_models.delay import Feedback, labels_where
 from online_models.heads import HeadScores
-from online_models.value.tail import BODY
-from streams.examples import ExampleBatch, Examples, RowType
+from streams.examples import ExampleBatch, Examples, RowType, head_tag
 from streams.hashing import mix
 
 
@@ -40,25 +41,42 @@ def feedback_of(
         paid_in=rows.paid_in,
         first_value=rows.first_value,
         revenue=rows.revenue,
+        earned=rows.earned,
+        head=heads_of(rows, plan.goals),
+        viewed=rows.viewed,
+        view_revenue=(row_type == RowType.VIEW_REVENUE) & allowed,
         will_convert=will_convert,
     )
 
 
-def sample_of(
-    head: str, rows: Examples, slots: Array, scores: HeadScores, plan: Plan
-) -> tuple[str, Labelled]:
-    """What a head has just learned, and the name of that sample in a snapshot."""
-    learned, bucket = scores.learned, rows.bucket[scores.learned]
-    if head == "value":
-        name = "values"
-        label = np.minimum(rows.first_value[learned], BODY * np.exp(scores.before))
-    elif head == "p_click":
-        name, label = "clicks", rows.clicked[learned].astype(np.float32)
-    else:
-        name, label = "buckets", (rows.converted_in[learned] == bucket).astype(np.float32)
-    sampled = (label == 0) & (head != "value")
-    weight = np.where(sampled, np.float32(1 / plan.model.keep_negatives), np.float32(1))
-    return name, Labelled(rows.due[learned], slots, scores.before, label, weight, bucket)
+def heads_of(rows: Examples, goals: Goals) -> Array:
+    """The number of each row's goal head, or 0 for a row that is about none."""
+    numbers = np.zeros(len(rows), np.int8)
+    for number, head in enumerate(goals.heads[1:], 1):
+        numbers[rows.head == head_tag(head)] = number
+    return numbers
+
+
+def by_bucket(spans: Sequence[Sequence[int]]) -> Array:
+    """[heads, K]: a head with fewer buckets repeats its last."""
+    most = max(map(len, spans))
+    return np.array([np.pad(own, (0, most - len(own)), "edge") for own in spans])
+
+
+def sample_of(head: str, rows: Examples, slots: Array, scores: HeadScores, plan: Plan) -> Labelled:
+    """What a head has just learned."""
+    learned, bucket, kind = scores.learned, rows.bucket[scores.learned], kind_of(head)
+    label, weight = scores.labels, scores.weights
+    if label is None or weight is None:
+        came = rows.clicked[learned] if kind == P_CLICK else rows.converted_in[learned] == bucket
+        stands_for = VIEW_SAMPLE if kind == P_VIEW_CONVERSION else 1 / plan.model.keep_negatives
+        label, weight = (
+            came.astype(np.float32),
+            np.where(came, np.float32(1), np.float32(stands_for)),
+        )
+    sample = Labelled(rows.due[learned], slots, scores.before, label, weight, bucket)
+    # A version's head for a later step speaks of those who came by a click.
+    return sample[~rows.viewed[learned]] if kind == P_STEP else sample
 
 
 def is_scored(rows: Examples) -> Array:
@@ -72,6 +90,15 @@ def is_late_click(rows: Examples, plan: Plan) -> Array:
         rows.due - rows.opened > plan.join.click_window
     )
     return late
+
+
+def is_asked(rows: Examples, plan: Plan) -> Array:
+    """A late click and a view-through are scored again, since their impression has left the
+    prediction log."""
+    asked: Array = is_scored(rows) | is_late_click(rows, plan)
+    for head in plan.goals.views.values():
+        asked |= (rows.row_type == RowType.CONVERSION) & (rows.head == head_tag(head))
+    return asked
 
 
 def converters_of(batches: Iterable[ExampleBatch]) -> Array:
@@ -104,9 +131,9 @@ def draws_of(rows: Examples, plan: Plan) -> Array:
 def outside(rows: Examples, ranges: Sequence[tuple[int, int]], plan: Plan) -> Array:
     """Which rows neither opened within one of the ranges nor watched for a label during it."""
     clear = np.ones(len(rows), np.bool_)
-    starts = np.array(plan.join.starts)
     for start, end in ranges:
-        began = rows.opened + starts[rows.bucket]
+        starts = by_bucket([head.starts for head in plan.goals.heads])
+        began = rows.opened + starts[heads_of(rows, plan.goals), rows.bucket]
         clear &= ((began > end) | (rows.due < start)) & (
             (rows.opened > end) | (rows.opened < start)
         )

@@ -8,7 +8,8 @@ import numpy as np
 
 from agents.learner.snapshots import Labelled, Snapshot, Traffic
 from agents.plan import Plan
-from online_models.teacher import HEADS, Teacher
+from bidloop_contract.models.outputs import VALUE, kind_of
+from online_models.teacher import Teacher
 from streams.columns import Columns
 from streams.examples import NEVER
 
@@ -48,25 +49,30 @@ class SnapshotSchedule:
     """A snapshot is taken at each multiple of `every` that follows an event. It leaves once the
     gate's examples have fallen due."""
 
-    def __init__(self, plan: Plan, freeze: Callable[[], tuple[Teacher, int | None]]) -> None:
-        """`freeze` gives the models as they are, and the horizon."""
+    def __init__(
+        self, plan: Plan, freeze: Callable[[], tuple[Teacher, Mapping[str, int | None]]]
+    ) -> None:
+        """`freeze` gives the models as they are, and the horizons."""
         self._freeze = freeze
         self._every = plan.publish.every if plan.timed else None
         due, slots = np.empty(0, np.int64), np.empty((0, len(plan.layout.columns)), np.int32)
         number = np.empty(0, np.float32)
-        self._none = Labelled(due, slots, number, number, number, np.empty(0, np.int8))
-        traffic = Traffic(due, slots, np.empty((0, len(HEADS)), np.float32))
-        self._samples: dict[str, Latest[Any]] = {"traffic": Latest(traffic, plan.net.sample)}
-        for name in ("clicks", "buckets", "values", "gate_clicks", "gate_buckets"):
-            self._samples[name] = Latest(self._none, plan.net.sample)
+        none, heads = (
+            Labelled(due, slots, number, number, number, np.empty(0, np.int8)),
+            plan.goals.head_names,
+        )
+        traffic = Traffic(due, slots, np.empty((0, len(heads)), np.float32))
+        self.traffic = Latest(traffic, plan.net.sample)
+        self._seen = {head: Latest(none, plan.net.sample) for head in heads}
+        self._unseen = {h: Latest(none, plan.net.sample) for h in heads if kind_of(h) != VALUE}
         self._next: int | None = None
         self._last = NEVER
         self._waiting: Snapshot | None = None
 
-    def add(self, name: str, rows: Traffic | Labelled) -> None:
-        self._samples[name].add(rows)
-        if self._waiting and f"gate_{name}" in self._samples:
-            self._samples[f"gate_{name}"].add(rows)
+    def add(self, head: str, rows: Labelled) -> None:
+        self._seen[head].add(rows)
+        if self._waiting and head in self._unseen:
+            self._unseen[head].add(rows)
 
     def stops(self, next_due: int | None) -> list[int]:
         """The times at which the learner must call `reach`."""
@@ -79,8 +85,7 @@ class SnapshotSchedule:
         """The snapshot whose gate closes now, if any, and whether a new one fell."""
         ready = None
         if self._waiting and clock >= self._gate_closes(self._waiting):
-            gate = {name: self._samples[name].rows() for name in ("gate_clicks", "gate_buckets")}
-            ready, self._waiting = replace(self._waiting, **gate), None
+            ready, self._waiting = replace(self._waiting, unseen=_rows(self._unseen)), None
         due = self._next is not None and clock >= self._next
         if due:
             self._next = None
@@ -90,22 +95,28 @@ class SnapshotSchedule:
         return ready, True
 
     def snapshot(self, clock: int, cause: str) -> Snapshot:
-        self._samples["gate_clicks"].reset()
-        self._samples["gate_buckets"].reset()
-        teacher, horizon = self._freeze()
-        samples = {name: sample.rows() for name, sample in self._samples.items()}
-        return Snapshot(clock, cause, horizon, teacher, **samples)
+        for sample in self._unseen.values():
+            sample.reset()
+        teacher, horizons = self._freeze()
+        samples = self.traffic.rows(), _rows(self._seen), _rows(self._unseen)
+        return Snapshot(clock, cause, horizons, teacher, *samples)
 
     def state(self) -> dict[str, Any]:
         return {
-            "samples": {name: sample.rows().arrays() for name, sample in self._samples.items()},
+            "traffic": self.traffic.rows().arrays(),
+            "samples": [
+                {head: rows.arrays() for head, rows in _rows(own).items()}
+                for own in (self._seen, self._unseen)
+            ],
             "times": [self._every, self._next, self._last],
             "waiting": self._waiting and np.frombuffer(self._waiting.to_bytes(), np.uint8),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        for name, arrays in state["samples"].items():
-            self._samples[name].reset((Traffic if name == "traffic" else Labelled)(**arrays))
+        self.traffic.reset(Traffic(**state["traffic"]))
+        for own, saved in zip((self._seen, self._unseen), state["samples"], strict=True):
+            for head, sample in own.items():
+                sample.reset(Labelled(**saved[head]))
         every, upcoming, self._last = state["times"]
         self._next = upcoming if every == self._every else None
         if state["waiting"] is not None and every == self._every:
@@ -120,3 +131,7 @@ class SnapshotSchedule:
             return False
         gate = self._every // 4
         return self._last + gate <= clock <= on_grid(clock, self._every) - gate
+
+
+def _rows(samples: Mapping[str, Latest[Labelled]]) -> dict[str, Labelled]:
+    return {head: sample.rows() for head, sample in samples.items()}

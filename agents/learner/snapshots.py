@@ -1,12 +1,15 @@
 """What the learner hands the publisher: its models at one moment, and examples around it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from bidloop_contract.arrays import Float32s, Int8s, Int32s, Int64s, pack, unpack
+from bidloop_contract.arrays import Float32s, Int8s, Int32s, Int64s
+from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Field, Layout
 from online_models.teacher import Link, Teacher, TeacherHead
-from streams.columns import Columns
+from state.migrations.snapshots import read_snapshot
+from streams.columns import Columns, pack_tree
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Traffic(Columns):
     slots: Int32s
     """[n, W] int32."""
     scores: Float32s
-    """[n, 3] float32: the online models' scores then, in the order of HEADS. NaN for none."""
+    """[n, H] float32: the online models' scores then, in the teacher's order. NaN for none."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,12 @@ class Labelled(Columns):
     """[n, W] int32."""
     score: Float32s
     """The online model's score just before it learned this example. For a bucket, the log of
-    that bucket's own hazard. For a value, the log of the first order expected in that bucket."""
+    that bucket's own hazard. For a value, the log of the amount expected in that bucket."""
     label: Float32s
-    """0 or 1, or the first order's value, capped as the online model caps it."""
+    """0 or 1, or the amount, capped as the online model caps it."""
     weight: Float32s
-    """1, or for a negative that was sampled, one over its chance."""
+    """For a negative that was sampled, one over its chance."""
     bucket: Int8s
-
-
-_SAMPLES = {"traffic": Traffic} | dict.fromkeys(
-    ["clicks", "buckets", "values", "gate_clicks", "gate_buckets"], Labelled
-)
 
 
 @dataclass(frozen=True)
@@ -48,51 +46,49 @@ class Snapshot:
     """The teacher and the samples hold only what was due by then."""
     cause: str
     """One of "schedule", "drift" and "end", which is a log's end and has no gate examples."""
-    horizon: int | None
-    """The longest bucket edge that has closed."""
+    horizons: Mapping[str, int | None]
+    """By goal head, the longest bucket edge that has closed."""
     teacher: Teacher
     traffic: Traffic
-    """This and the next three are the latest rows, at most `net.sample` of each. On thin
-    traffic they overlap with the last snapshot's."""
-    clicks: Labelled
-    buckets: Labelled
-    values: Labelled
-    gate_clicks: Labelled
-    """This and the next fell due after `time`, within a quarter of `publish.every`."""
-    gate_buckets: Labelled
+    seen: Mapping[str, Labelled]
+    """These two are the latest rows, by head, and at most `net.sample` of each. On thin traffic
+    they overlap with the last snapshot's."""
+    unseen: Mapping[str, Labelled]
+    """For the gate: the labels that fell due after `time`, within a quarter of `publish.every`."""
 
     def to_bytes(self) -> bytes:
         teacher = self.teacher
-        arrays = {"slots": teacher.slots, "hazard_shares": teacher.hazard_shares}
-        for name in _SAMPLES:
-            arrays |= {f"{name}.{key}": a for key, a in getattr(self, name).arrays().items()}
-        for name, head in teacher.heads.items():
-            arrays |= {f"{name}.weights": head.weights, f"{name}.factors": head.factors}
-        facts = {
-            "cut": [self.time, self.cause, self.horizon],
-            "fields": [vars(field) for field in teacher.layout.fields],
-            "vocabulary": teacher.vocabulary,
-            "heads": {name: [h.link, h.bias, h.copied] for name, h in teacher.heads.items()},
-        }
-        return pack(arrays, facts)
+        return pack_tree(
+            {
+                "marks": [self.time, self.cause, self.horizons],
+                "teacher": {
+                    **vars(teacher),
+                    "layout": [vars(field) for field in teacher.layout.fields],
+                    "heads": {name: vars(head) for name, head in teacher.heads.items()},
+                    "outputs": teacher.outputs and vars(teacher.outputs),
+                },
+                "traffic": self.traffic.arrays(),
+                "samples": [
+                    {head: rows.arrays() for head, rows in own.items()}
+                    for own in (self.seen, self.unseen)
+                ],
+            }
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        stored, facts = unpack(data)
-        arrays = {name: array.copy() for name, array in stored.items()}
-        heads = {
-            name: TeacherHead(
-                Link(link), bias, arrays[f"{name}.weights"], arrays[f"{name}.factors"], copied
-            )
-            for name, (link, bias, copied) in facts["heads"].items()
-        }
-        layout = Layout(tuple(map(Field.from_json, facts["fields"])))
+        stored = read_snapshot(data)
+        parts = stored["teacher"]
         teacher = Teacher(
-            layout, arrays["slots"], facts["vocabulary"], heads, arrays["hazard_shares"]
+            Layout(tuple(map(Field.from_json, parts["layout"]))),
+            parts["slots"],
+            parts["vocabulary"],
+            {n: TeacherHead(**h | {"link": Link(h["link"])}) for n, h in parts["heads"].items()},
+            tuple(parts["order"]),
+            parts["outputs"] and GoalOutputs(**parts["outputs"]),
         )
-        samples: dict[str, Any] = {
-            name: kind(**{key: arrays[f"{name}.{key}"] for key in kind.__annotations__})
-            for name, kind in _SAMPLES.items()
-        }
-        time, cause, horizon = facts["cut"]
-        return cls(time, cause, horizon, teacher, **samples)
+        seen, unseen = (
+            {head: Labelled(**rows) for head, rows in own.items()} for own in stored["samples"]
+        )
+        time, cause, horizons = stored["marks"]
+        return cls(time, cause, horizons, teacher, Traffic(**stored["traffic"]), seen, unseen)

@@ -12,12 +12,13 @@ from agents.learner.drift import DriftMonitor
 from agents.learner.feedback import (
     draws_of,
     feedback_of,
-    is_late_click,
+    is_asked,
     is_scored,
     outside,
     sample_of,
 )
 from agents.learner.guard import Guard
+from agents.learner.horizon import Horizon
 from agents.learner.merge import Merge
 from agents.learner.prediction_log import PredictionLog
 from agents.learner.snapshot_schedule import SnapshotSchedule, on_grid
@@ -25,10 +26,11 @@ from agents.learner.snapshots import Snapshot, Traffic
 from agents.learner.steps import Entries, Serve, Step, Work
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.durations import MINUTE, format_duration
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
-from online_models.delay_curve import DelayCurve
+from bidloop_contract.models.outputs import P_CONVERSION
 from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch
 from online_models.slot_table import SWEEPS_TO_FORGET
@@ -36,7 +38,7 @@ from online_models.teacher import Teacher
 from state.migrations import STATE_FORMAT
 from state.migrations.learner import upgrade_learner
 from streams.columns import pack_tree, unpack_tree
-from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples, RowType
+from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples, RowType, head_tag
 
 _UNTIMED_CELLS = 256, 8192
 """The fewest and most rows between two upkeeps, in a log without time."""
@@ -55,37 +57,34 @@ class Learner:
         """For the oracle: from `converters_of`."""
         self._empty = plan.joining.no_examples
         self._merge = Merge(self._empty, partitions)
-        buckets = len(plan.join.edges) if Kind.CONVERSION in plan.kinds else 0
         clicks = Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds
         self.funnel = Funnel(
-            plan.layout, plan.model, plan.features.min_count, clicks=clicks, buckets=buckets
+            *(plan.layout, plan.model, plan.features.min_count, plan.goals),
+            clicks=clicks,
+            conversions=Kind.CONVERSION in plan.kinds,
         )
-        self._cell = min(max(plan.join.edges[0], MINUTE), 15 * MINUTE)
-        self._predictions, self._schedule = (
-            PredictionLog(plan),
-            SnapshotSchedule(plan, self._freeze),
-        )
+        self._horizons = {head.name: Horizon(head) for head in plan.goals.heads}
+        finest = min(head.edges[0] for head in plan.goals.heads)
+        self._cell = min(max(finest, MINUTE), 15 * MINUTE)
+        self._predictions = PredictionLog(plan)
+        self._schedule = SnapshotSchedule(plan, self._freeze)
         self._guard = Guard(plan, self.funnel, self._empty, self._cell)
         self._publishes = plan.publish.every is not None
-        self._drift = DriftMonitor(self._publishes and plan.publish.on_drift and plan.timed)
+        self._drift = DriftMonitor(
+            plan.goals, self._publishes and plan.publish.on_drift and plan.timed
+        )
         self._canary, self._currencies = CanaryTally(plan), Currencies()
-        self._curve = DelayCurve(plan.join.closes)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER
-        self._closed_buckets = 0
 
     @property
     def buffered(self) -> int:
         return self._merge.buffered
 
     @property
-    def horizon(self) -> int | None:
-        """The longest bucket edge that has closed."""
-        return self._plan.join.edges[self._closed_buckets - 1] if self._closed_buckets else None
-
-    @property
-    def _is_new(self) -> bool:
-        return 0 < self._closed_buckets < len(self._plan.join.edges)
+    def horizons(self) -> dict[str, int | None]:
+        """By goal head, the longest bucket edge that has closed."""
+        return {name: horizon.edge for name, horizon in self._horizons.items()}
 
     def push(self, batch: ExampleBatch) -> None:
         self._merge.push(batch)
@@ -125,8 +124,9 @@ class Learner:
 
     def summary(self) -> dict[str, Any]:
         """`calibration` is predicted over observed on closed labels, with a half-life of a day."""
+        horizon = self.horizons[self._plan.goals.heads[0].name]
         return {
-            "horizon": None if self.horizon is None else format_duration(self.horizon),
+            "horizon": None if horizon is None else format_duration(horizon),
             "calibration": self._drift.summary(),
             "outages": self._guard.alarms(),
             "canary": self._canary.summary(),
@@ -134,7 +134,7 @@ class Learner:
         }
 
     def to_bytes(self) -> bytes:
-        marks = [self.clock, self._cell_ends, self._last_upkeep, self._closed_buckets]
+        marks = [self.clock, self._cell_ends, self._last_upkeep]
         states = {name: part.state() for name, part in self._parts().items()}
         return pack_tree({"format": STATE_FORMAT, "marks": marks, "skips": self.skips, **states})
 
@@ -148,9 +148,7 @@ class Learner:
             )
         learner, state = cls(plan, 1), unpack_tree(data)
         upgrade_learner(state, plan.layout.record, [vars(field) for field in plan.layout.fields])
-        learner.clock, learner._cell_ends, learner._last_upkeep, learner._closed_buckets = state[
-            "marks"
-        ]
+        learner.clock, learner._cell_ends, learner._last_upkeep = state["marks"]
         learner.skips = [(start, end) for start, end in state["skips"]]
         for name, part in learner._parts().items():
             if name in state:
@@ -167,14 +165,13 @@ class Learner:
     def _handle(self, rows: Examples) -> Work:
         rows = self._currencies.screen(rows)
         batch = self._look_up(rows)
-        closing = np.flatnonzero(rows.row_type == RowType.BUCKET)
+        closing = self._closing(rows)
         allowed = outside(rows, self.skips, self._plan)
         if self._guard.active:
             allowed &= self._guard.screen(rows, batch.rows, self._predictions)
-        if len(closing):
-            self._closed_buckets = max(self._closed_buckets, int(rows.bucket[closing].max()) + 1)
-        # A late click is scored again, since the prediction log has let its impression go.
-        asked = is_scored(rows) | is_late_click(rows, self._plan)
+        for head, own in closing.items():
+            self._horizons[head.name].close(rows.bucket[own])
+        asked = is_asked(rows, self._plan)
         outcome = self._learn(rows, batch, allowed, asked)
         scored, versions = self._record(rows, batch, np.flatnonzero(asked), outcome)
         labels = np.flatnonzero(rows.row_type == RowType.CLICK_LABEL)
@@ -184,44 +181,60 @@ class Learner:
             scored=scored,
             served_versions=versions,
             impressions=Entries(labels, self._predictions.of_impressions(rows, labels)),
-            buckets=Entries(closing, self._predictions.of_clicks(rows, closing)),
+            buckets={
+                head: Entries(own, self._predictions.of_parents(head, rows, own))
+                for head, own in closing.items()
+            },
         )
         self._predictions.expire(self.clock)
         self._drift.add(work, allowed)
         self._canary.add(rows, self.clock)
         return work
 
+    def _closing(self, rows: Examples) -> dict[GoalHead, Array]:
+        """The positions of the buckets, for each head that has any."""
+        buckets = np.flatnonzero(rows.row_type == RowType.BUCKET)
+        found = ((h, buckets[rows.head[buckets] == head_tag(h)]) for h in self._plan.goals.heads)
+        return {head: own for head, own in found if len(own)}
+
     def _record(
         self, rows: Examples, batch: Batch, asked: Array, outcome: Outcome
     ) -> tuple[Entries, Array]:
         """Log the predictions. Returns those for new traffic, and their versions."""
         new = is_scored(rows)[asked]
-        versions, served = np.zeros(len(asked), np.int64), np.full_like(outcome.scores, np.nan)
+        online = self.funnel.predictions(outcome.scores, batch.segments[asked] - 1)
+        versions, served = np.zeros(len(asked), np.int64), np.full_like(online, np.nan)
         if self._publishes and len(asked):
             slots = self.funnel.table.slots_of(batch.rows, asked)
             traffic = Traffic(rows.due[asked], slots, outcome.scores)
-            self._schedule.add("traffic", traffic if new.all() else traffic[new])
+            self._schedule.traffic.add(traffic if new.all() else traffic[new])
             if self.serve:
                 versions, served = self.serve(slots, rows.due[asked])
+                served[rows.viewed[asked]] = np.nan  # its later steps are those after a click
         entries = np.empty(len(asked), self._predictions.entry)
-        online = self.funnel.predictions(outcome.scores)
         incumbent = rows.incumbent_p_click[asked], rows.incumbent_p_conversion[asked]
         entries["predictions"] = np.column_stack([online, served, *incumbent])
-        entries["scored_at"], entries["hazards"] = rows.due[asked], outcome.hazards
+        entries["scored_at"] = rows.due[asked]
+        for name, hazards in outcome.hazards.items():
+            entries[name] = hazards
         self._predictions.record(rows, asked, entries)
         chosen = slice(None) if new.all() else new
         return Entries(asked[chosen], entries[chosen]), versions[chosen]
 
-    def _with_free_conversions(self, rows: Examples, batch: Batch, closing: Array) -> Examples:
+    def _with_free_conversions(
+        self, rows: Examples, batch: Batch, closing: dict[GoalHead, Array]
+    ) -> Examples:
         """An install that never paid has no value in the logs. Its outcome is a revenue of 0."""
-        last = closing[rows.bucket[closing] == len(self._plan.join.edges) - 1]
-        blank = last[(rows.converted_in[last] != NOT_CONVERTED) & np.isnan(rows.first_value[last])]
-        if not len(blank):
-            return rows
-        free = blank[self.funnel.blank_is_free(batch.segments[blank])]
-        first_value, revenue = rows.first_value.copy(), rows.revenue.copy()
-        first_value[free] = revenue[free] = 0
-        return replace(rows, first_value=first_value, revenue=revenue)
+        for head, own in closing.items():
+            last = own[rows.bucket[own] == len(head.edges) - 1]
+            blank = (rows.converted_in[last] != NOT_CONVERTED) & np.isnan(rows.first_value[last])
+            if blank.any() and not head.of_views:
+                payers = self.funnel.values[head.goal].payers
+                free = last[blank & payers.blank_is_free[batch.segments[last]]]
+                first_value, revenue = rows.first_value.copy(), rows.revenue.copy()
+                first_value[free] = revenue[free] = 0
+                rows = replace(rows, first_value=first_value, revenue=revenue)
+        return rows
 
     def _look_up(self, rows: Examples) -> Batch:
         draws = draws_of(rows, self._plan)
@@ -230,13 +243,15 @@ class Learner:
     def _learn(self, rows: Examples, batch: Batch, allowed: Array, asked: Array) -> Outcome:
         said = feedback_of(rows, self._plan, allowed, asked, self.converters)
         outcome = self.funnel.run(batch, said)
-        if self._is_new:
-            clicked = rows.opened[said.closes & (rows.bucket == 0)]
-            self._curve.add(clicked, rows.opened[said.converts], rows.due[said.converts])
+        for number, horizon in enumerate(self._horizons.values()):
+            if horizon.is_short:
+                horizon.add(rows, said.of_head(number))
         for head, scores in outcome.heads.items() if self._publishes else ():
-            if head != "p_conversion" or self._plan.model.delay == "buckets":
+            if len(scores.learned) and (
+                head != P_CONVERSION or self._plan.model.delay == "buckets"
+            ):
                 slots = self.funnel.table.slots_of(batch.rows, scores.learned)
-                self._schedule.add(*sample_of(head, rows, slots, scores, self._plan))
+                self._schedule.add(head, sample_of(head, rows, slots, scores, self._plan))
         return outcome
 
     def _upkeep(self) -> bool:
@@ -247,8 +262,9 @@ class Learner:
             sweep = forget_after // SWEEPS_TO_FORGET
             if self.clock // sweep > self._last_upkeep // sweep:
                 self._guard.forget(self.funnel.forget_stale(), self.clock)
-        if self._is_new and (guess := self._curve.guess(self.clock, self._closed_buckets)):
-            self.funnel.guess_buckets(*guess)
+        for name, horizon in self._horizons.items():
+            if guess := horizon.guess(self.clock):
+                self.funnel.models[name].guess_buckets(*guess)
         self.funnel.upkeep()
         elapsed = self.clock - self._last_upkeep
         self._cell_ends, self._last_upkeep = None, self.clock
@@ -263,10 +279,11 @@ class Learner:
             self._learn(rows, self._look_up(rows), allowed, asked=np.zeros_like(allowed))
         return believed
 
-    def _freeze(self) -> tuple[Teacher, int | None]:
-        return self.funnel.teacher(), self.horizon if self._plan.timed else None
+    def _freeze(self) -> tuple[Teacher, dict[str, int | None]]:
+        return self.funnel.teacher(), self.horizons if self._plan.timed else {}
 
     def _parts(self) -> dict[str, Any]:
         parts = {"merge": self._merge, "funnel": self.funnel, "predictions": self._predictions}
-        parts |= {"canary": self._canary, "currencies": self._currencies, "curve": self._curve}
+        parts |= {"canary": self._canary, "currencies": self._currencies}
+        parts |= {f"horizon.{name}": horizon for name, horizon in self._horizons.items()}
         return parts | {"schedule": self._schedule, "guard": self._guard, "drift": self._drift}

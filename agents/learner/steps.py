@@ -1,15 +1,16 @@
 """What the learner gives back for each stretch of events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from agents.learner.snapshots import Snapshot
 from bidloop_contract.arrays import Array, Int32s, Int64s, Records
+from bidloop_contract.config.goals import GoalHead
 from streams.examples import Examples
 
 Serve = Callable[[Array, Array], tuple[Array, Array]]
 """From slots [m, W] and times to the versions then in service (0 for none) and their
-predictions [m, 3]."""
+predictions, with a column for each of the goals' `predicted`."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Work:
     served_versions: Int64s
     impressions: Entries
     """Those whose click window closed."""
-    buckets: Entries
+    buckets: Mapping[GoalHead, Entries]
+    """For the heads of which any closed."""
 
 
 @dataclass(frozen=True)

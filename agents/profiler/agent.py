@@ -84,7 +84,7 @@ class ProfilerTask(StoredTask[ProfilerProgress]):
         self.offsets = {self._activity: self.progress.offset}
         self._profiles = ProfileStore(self.store)
         self._profiler = Profiler(self.plan.history, self._profiles)
-        self._attributor = Attributor(self.plan.join, self._profiles)
+        self._attributor = Attributor(self.plan.join, self.plan.goals, self._profiles)
         self._control, self._forgotten = Control(), np.empty(0, np.uint64)
         self._claims = {key: unpacked(v, _CLAIM_TYPES) for key, v in self.store.scan(_CLAIMS)}
         last = self.cluster.last([self._output]).get(self._output)

@@ -1,12 +1,15 @@
 """Gives a conversion that has a user and no id the auction of that user's last click or view."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
 from agents.joiner.activity import tags_of
+from agents.joiner.goals import converts
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.profiles.acts import Act
 from state.profiles import TOUCH, ProfileStore
@@ -20,17 +23,17 @@ _MOST_TOUCHES = 1000
 class Attributor:
     """What it says of a claim depends only on the activity that was due by the claim's arrival."""
 
-    def __init__(self, join: JoinSettings, store: ProfileStore) -> None:
-        self._store = store
-        self._windows = {Act.CLICK: (join.conversion_window, Credit.CLICK)}
-        if join.attribution == "view":
-            self._windows[Act.VIEW] = join.view_window, Credit.VIEW
-        self._grace = join.grace
-        self._kept = max(window for window, _ in self._windows.values()) + join.grace
+    def __init__(self, join: JoinSettings, goals: Goals, store: ProfileStore) -> None:
+        self._join, self._goals, self._store = join, goals, store
+        self._has_steps = any(head.after for head in goals.heads)
+        every = self._windows(goals.steps.values())
+        self._acts = list(every)
+        self._kept = max(every.values()) + join.grace
 
     def add(self, activity: Activity, settled: int) -> None:
         """No claim that arrived before `settled` is still to come."""
-        met = activity[np.isin(activity.act, list(self._windows)) & (activity.campaign > 0)]
+        met = activity[np.isin(activity.act, self._acts) & (activity.campaign > 0)]
+        met = met[(met.act != Act.CONVERSION) | (met.key != 0)]
         met = met[np.lexsort((met.campaign, met.user))]
         touches = np.empty(len(met), TOUCH)
         for name in TOUCH.names or ():
@@ -49,22 +52,55 @@ class Attributor:
         users, campaigns = claims["pseudonym"].to_numpy(), tags_of(claims, "campaign")
         keys = mix(users)  # without an auction, repeats are told by the user
         credits = np.where(campaigns > 0, Credit.NOTHING, Credit.ORGANIC).astype(np.int8)
+        events = claims.get_column("event", default=pl.repeat("", len(claims), eager=True))
+        windows = {event: self._windows_of(event or "") for event in events.unique()}
         rows = zip(
             users.tolist(), campaigns.tolist(), claims["time"], claims["received"], strict=True
         )
         for row, (user, campaign, time, received) in enumerate(rows):
-            if found := self._last(self._store.touches(user, campaign), time, received):
-                keys[row], credits[row] = found
+            touches, own = self._store.touches(user, campaign), windows[events[row]]
+            if found := self._last(touches, own, time, received):
+                keys[row], act = found
+                credits[row] = Credit.VIEW if act == Act.VIEW else Credit.CLICK
+                if self._has_steps and Act.CONVERSION not in own:
+                    reached = np.zeros(1, TOUCH)
+                    reached["due"], reached["time"] = received, time
+                    reached["key"], reached["act"] = keys[row], Act.CONVERSION
+                    self._store.put_touches(user, campaign, np.concatenate([touches, reached]))
         attributed = claims.with_columns(key=pl.Series(keys), credit=pl.Series(credits))
         return attributed.with_columns(id=pl.lit("attributed"))
 
     def expire(self, settled: int, count: int) -> None:
         self._store.sweep_touches(settled - self._kept, count)
 
-    def _last(self, touches: Array, time: int, received: int) -> tuple[int, Credit] | None:
-        for act, (window, credit) in self._windows.items() if len(touches) else ():
+    def _windows_of(self, event: str) -> dict[Act, int]:
+        steps = self._goals.steps.values()
+        named = [head for head in steps if converts(pl.Series([event]), head.events)[0]]
+        return self._windows(named or steps)
+
+    def _windows(self, heads: Iterable[GoalHead]) -> dict[Act, int]:
+        """What an event of these goals can go back to, in order of precedence, and how far.
+
+        A later step goes where the step before it went, whatever the user has clicked since.
+        """
+        spans: dict[Act, list[int]] = {Act.CONVERSION: [], Act.CLICK: [], Act.VIEW: []}
+        spans[Act.VIEW] += [self._join.view_window] if self._join.attribution == "view" else []
+        for head in heads:
+            first, *later = self._goals.chain(head.goal)
+            since = sum(step.window for step in later)
+            spans[Act.CONVERSION] += [since] if later else []
+            spans[Act.CLICK].append(first.window + since)
+            if views := self._goals.views.get(first.goal):
+                spans[Act.VIEW].append(views.window + since)
+        return {act: max(own) for act, own in spans.items() if own}
+
+    def _last(
+        self, touches: Array, windows: dict[Act, int], time: int, received: int
+    ) -> tuple[int, Act] | None:
+        for act, window in windows.items() if len(touches) else ():
             age, waited = time - touches["time"], received - touches["due"]
-            inside = (age >= 0) & (age <= window) & (waited >= 0) & (waited <= window + self._grace)
+            inside = (age >= 0) & (age <= window) & (waited >= 0)
+            inside &= waited <= window + self._join.grace
             if len(fitting := touches[inside & (touches["act"] == act)]):
-                return int(np.sort(fitting, order=["time", "key"])["key"][-1]), credit
+                return int(np.sort(fitting, order=["time", "key"])["key"][-1]), act
         return None

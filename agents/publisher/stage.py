@@ -1,8 +1,8 @@
 """The stage that turns a cut into a version, or into the reason why there is none."""
 
-import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,13 @@ from threadpoolctl import ThreadpoolController
 
 from agents.learner.snapshots import Snapshot
 from agents.plan import Plan
+from agents.publisher.manifests import manifest_of
 from bidloop_contract.arrays import Array, pack, unpack
-from bidloop_contract.durations import format_duration
+from bidloop_contract.config.goals import Goals
+from bidloop_contract.durations import format_time
 from bidloop_contract.errors import InputError
-from bidloop_contract.models.manifest import ExampleRow, Manifest, Version
+from bidloop_contract.models.manifest import Version
+from bidloop_contract.models.outputs import P_CLICK
 from online_models.distillation.contributions import AverageRow, contributions
 from online_models.distillation.distiller import Distiller
 from online_models.distillation.gate import judge
@@ -21,8 +24,6 @@ from online_models.distillation.slimming import slim
 from online_models.distillation.student import Student
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
-from online_models.export.raw_rows import Signature
-from online_models.layout import IndexSource
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
 
 __all__ = ["PublishDecision", "Publisher"]
@@ -32,10 +33,7 @@ MAX_MODEL_BYTES = 2**30
 HOLDS_BEFORE_RESTART = 3
 FEWEST_LABELS = 50
 """Before so many, a head predicts little but its prior of about one half."""
-_USUAL_SHARE, _USUAL_ROWS = 0.99, 100
-_EXAMPLE_ROWS = 8
 _EXPLAINED_ROWS = 1024
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,11 @@ class PublishDecision:
     """JSON: what was decided, why, and on which figures. docs/publishing.md has the keys."""
     _model: ModelFile | None = None
 
-    def score(self, slots: Array) -> Array:
-        """The version's predictions in ONNX Runtime: [n, 3], NaN for an absent head."""
+    def score(self, slots: Array, names: Sequence[str]) -> Array:
+        """The version's predictions in ONNX Runtime, and NaN for those that it lacks."""
         if self._model is None:
             raise ValueError("a candidate that was held scores nothing")
-        return self._model.score(slots)
+        return self._model.score(slots, names)
 
 
 class _HeldError(Exception):
@@ -62,9 +60,8 @@ class Publisher:
 
     def __init__(self, plan: Plan) -> None:
         self.next_version = 1
-        self._experiment = plan.experiment.for_bidders() if plan.experiment else None
         self._plan = plan
-        self._distiller = Distiller(plan.net, plan.model.seed)
+        self._distiller = Distiller(plan.net, plan.model.seed, plan.goals.head_names)
         self._in_service: ModelFile | None = None
         self._holds = 0
         self._traffic = np.zeros((0, len(plan.layout.columns)), np.int32)
@@ -73,7 +70,7 @@ class Publisher:
     def consider(self, snapshot: Snapshot) -> PublishDecision:
         record: dict[str, Any] = {
             "version": None,
-            "time": _iso(snapshot.time),
+            "time": format_time(snapshot.time),
             "cause": snapshot.cause,
         }
         record |= {"published": False, "reason": None, "heads": {}}
@@ -145,17 +142,18 @@ class Publisher:
         return publisher
 
     def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
-        snapshot = _without_untaught_heads(snapshot)
+        snapshot = _without_untaught_heads(snapshot, self._plan.goals)
         student = self._candidate(snapshot, record)
         model = ModelFile.of(student, AverageRow.of(student, self._traffic), self._plan.missing)
-        rows, outputs = model.check(student, self._traffic)
+        examples = model.check(student, self._traffic)
+        heads = snapshot.teacher.order
         verdict = judge(
-            model.score,
-            self._in_service.score if self._in_service else None,
+            partial(model.score, names=heads),
+            partial(self._in_service.score, names=heads) if self._in_service else None,
             snapshot.teacher,
             snapshot.traffic,
-            seen={"p_click": snapshot.clicks, "p_conversion": snapshot.buckets},
-            unseen={"p_click": snapshot.gate_clicks, "p_conversion": snapshot.gate_buckets},
+            snapshot.seen,
+            snapshot.unseen,
         )
         trust = self._distiller.trust(snapshot.teacher)
         record["heads"] = {h: own | {"net_share": trust[h]} for h, own in verdict.heads.items()}
@@ -168,33 +166,13 @@ class Publisher:
         )
         record |= {"version": self.next_version, "published": True, "reason": reason}
         record["size"]["bytes"] = len(onnx)
-        signature = Signature.of(student.layout, student.vocabulary)
-        manifest = Manifest(
-            version=self.next_version,
-            trained_until=record["time"],
-            sha256=hashlib.sha256(onnx).hexdigest(),
-            categorical=signature.categorical,
-            numeric=signature.numeric,
-            inputs=signature.inputs,
-            outputs=model.outputs,
-            missing=list(self._plan.missing),
-            usual=_usual_fields(snapshot),
-            horizon=None if snapshot.horizon is None else format_duration(snapshot.horizon),
-            gate={key: record[key] for key in ("cause", "reason", "heads", "size")},
-            examples=[_example(rows, outputs, row) for row in range(_EXAMPLE_ROWS)],
-            experiment=self._experiment,
-        )
+        manifest = manifest_of(self._plan, snapshot, record, onnx, examples)
         self._in_service, self._holds = model, 0
         self.next_version += 1
         return PublishDecision(Version(manifest, onnx), record, model)
 
     def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:
-        labelled = {
-            "p_click": snapshot.clicks,
-            "p_conversion": snapshot.buckets,
-            "value": snapshot.values,
-        }
-        batches = training_batches_of(snapshot.teacher, snapshot.traffic, labelled)
+        batches = training_batches_of(snapshot.teacher, snapshot.traffic, snapshot.seen)
         student = self._distiller.distil(snapshot.teacher, batches)
         if not student.is_finite():
             raise GraphError("some weights are not finite")
@@ -208,39 +186,20 @@ class Publisher:
         return student
 
 
-def _without_untaught_heads(snapshot: Snapshot) -> Snapshot:
-    """Conversions can join a later version. Without clicks, a bid would be far too high."""
+def _without_untaught_heads(snapshot: Snapshot, goals: Goals) -> Snapshot:
+    """A goal can join a later version. Without clicks, a bid would be far too high."""
     fewest, heads = 1 if snapshot.cause == "end" else FEWEST_LABELS, dict(snapshot.teacher.heads)
-    if snapshot.teacher.hazard_shares.shape[1] and len(snapshot.buckets) < fewest:
-        heads = {name: head for name, head in heads.items() if name == "p_click"}
+    for head in goals.heads:
+        parent = goals.steps.get(head.goal if head.of_views else head.after or "")
+        own = heads.get(head.name)
+        untaught = own and own.hazard_shares is not None and len(snapshot.seen[head.name]) < fewest
+        if untaught or (parent and parent.name not in heads):
+            for name in [head.name] if head.of_views else [head.name, head.value]:
+                heads.pop(name, None)
     if (
         not heads
         or not len(snapshot.traffic)
-        or ("p_click" in heads and len(snapshot.clicks) < fewest)
+        or (P_CLICK in heads and len(snapshot.seen[P_CLICK]) < fewest)
     ):
         raise _HeldError("too few labels have closed yet")
     return replace(snapshot, teacher=replace(snapshot.teacher, heads=heads))
-
-
-def _iso(micros: int) -> str:
-    return (_EPOCH + timedelta(microseconds=int(micros))).isoformat().replace("+00:00", "Z")
-
-
-def _usual_fields(snapshot: Snapshot) -> list[str]:
-    layout, slots = snapshot.teacher.layout, snapshot.traffic.slots
-    return [
-        field.name
-        for field in layout.having(IndexSource.HASHED, IndexSource.EXACT, IndexSource.NUMBER)
-        if len(slots) >= _USUAL_ROWS
-        and np.mean(slots[:, layout.column_of(field.name)] != field.missing_slot) >= _USUAL_SHARE
-    ]
-
-
-def _example(rows: dict[str, Array], outputs: dict[str, Array], row: int) -> ExampleRow:
-    inputs = {name: values[row].tolist() for name, values in rows.items()}
-    return ExampleRow(
-        categorical=inputs.get("categorical", []),
-        numeric=[None if np.isnan(number) else number for number in inputs.get("numeric", [])],
-        time=inputs.get("time"),
-        outputs={name: float(values[row]) for name, values in outputs.items()},
-    )

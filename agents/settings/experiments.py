@@ -28,6 +28,8 @@ class ExperimentSettings(Design):
     """The features in those logs that describe the user, and on which uplift depends."""
     numeric: Names = ()
     """Likewise, those that are numbers."""
+    goal: str | None = None
+    """The goal under [goals] by which it is judged. By default, the first."""
     uplift: ConfigPath | None = None
     """The file that `bidloop experiment uplift` writes. The publisher passes on each change."""
 

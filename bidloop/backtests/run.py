@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agents.joiner.counts import Counts
-from agents.joiner.goals import unmet_goal
+from agents.joiner.goals import unmet_goals
 from agents.joiner.stage import Joiner, scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.stage import Learner
 from agents.plan import Plan
 from bidloop.backtests.folder import RejectedRows, prepare
-from bidloop.backtests.tables import Tables
+from bidloop.backtests.tables import Tables, outcomes_name
 from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
 from bidloop.findings.watcher import Watcher
 from bidloop.report import measure, write_report
+from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.durations import format_duration
 from bidloop_contract.errors import InputError
+from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from streams.ahead import ahead
@@ -54,7 +56,7 @@ def run_backtest(
         watcher = Watcher(plan, config.campaigns, config.findings)
     with (
         Store(out / "state" / "joiner", journaled=False) as store,
-        closing(Tables(out, plan.timed)) as tables,
+        closing(Tables(out, plan.goals, plan.timed)) as tables,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
         ahead(_joined(prepared, joiner := Joiner(plan.joining, store, keep_ids=True))) as joined,
     ):
@@ -74,18 +76,20 @@ def run_backtest(
             if progress:
                 progress(piece.progress)
 
-    if problem := unmet_goal(joiner.event_names, plan.join.goal):
+    unmet, is_fatal = unmet_goals(joiner.event_names, plan.goals)
+    if is_fatal:
         prepare(out)
-        raise InputError(problem)
+        raise InputError(" ".join(unmet))
     if versions and start is not None:
         versions.consider(learner.final_snapshot(), learner.clock)
     _save_state(plan, learner, versions, out / "state")
     summary = {
         "events": joiner.counts.to_json(),
+        "view_through": joiner.counts.view_through,
         **_describe(plan, learner, start),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],
-        "warnings": [*logs.warnings, *_poorly_joined(joiner.counts)],
+        "warnings": [*logs.warnings, *unmet, *_poorly_joined(joiner.counts)],
     }
     if watcher:
         summary["findings"] = watcher.summary()
@@ -100,13 +104,17 @@ def _joined(logs: Logs, joiner: Joiner) -> Iterator[tuple[LogSlice, ExampleBatch
     return ((piece, joiner.take(piece)) for piece in logs)
 
 
-def _poorly_joined(counts: Counts) -> list[str]:
-    return [
-        f"Most {kind}s found nothing to join, so the rates are far too low. `bidloop check` looks "
-        "for the cause."
-        for kind, fates in counts.to_json().items()
-        if fates["dropped"]["unmatched"] + fates["dropped"]["outside_window"] > fates["read"] / 2
-    ]
+def _poorly_joined(counts: Counts) -> Iterator[str]:
+    for kind, fates in counts.to_json().items():
+        lost = fates["dropped"]["unmatched"] + fates["dropped"]["outside_window"]
+        # View-through has the right ids, and the report tells of it.
+        if lost > fates["read"] / 2 and not (
+            kind == Kind.CONVERSION and counts.view_through > lost / 5
+        ):
+            yield (
+                f"Most {kind}s found nothing to join, so the rates are far too low. `bidloop "
+                "check` looks for the cause."
+            )
 
 
 def _versions(plan: Plan, out: Path) -> "Versions | None":
@@ -133,10 +141,19 @@ def _describe(plan: Plan, learner: Learner, start: int | None) -> dict[str, Any]
         "timed": plan.timed,
         "start": start,
         "end": None if start is None else learner.clock,
-        "edges": [format_duration(edge) for edge in plan.join.edges],
-        "closes": list(plan.join.closes),
+        **_buckets(plan.goals.heads[0]),
+        "goals": [] if plan.goals.is_plain else [_goal(h, plan.goals) for h in plan.goals.heads],
         "horizon": learned["horizon"],
         "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
         "fields": learner.funnel.table.usage(),
         "outages": learned["outages"],
     }
+
+
+def _goal(head: GoalHead, goals: Goals) -> dict[str, Any]:
+    named = {"name": head.goal, "after": head.after, "of_views": head.of_views}
+    return named | {"outcomes": outcomes_name(head, goals)} | _buckets(head)
+
+
+def _buckets(head: GoalHead) -> dict[str, Any]:
+    return {"edges": [format_duration(edge) for edge in head.edges], "closes": list(head.closes)}

@@ -9,9 +9,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agents.learner.prediction_log import PREDICTIONS
+from agents.learner.prediction_log import prediction_columns
 from agents.learner.steps import Entries, Work
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import GoalHead, Goals
 from online_models.teacher import HEADS
 from streams.columns import order_of
 
@@ -19,7 +20,6 @@ _ROW_GROUP = 1 << 17
 _UNORDERED = "id", "key"
 """Their least and greatest value help no reader."""
 _CAMPAIGN = pa.dictionary(pa.int32(), pa.string())
-_SERVED = [f"served_{head}" for head in HEADS]
 _CLOSED = [("key", pa.uint64()), ("scored_at", pa.int64()), ("campaign", _CAMPAIGN)]
 
 
@@ -33,7 +33,11 @@ class _Table:
     NaN, and −1 in a small integer, are written as null.
     """
 
-    def __init__(self, path: Path, fields: list[tuple[str, pa.DataType]]) -> None:
+    def __init__(
+        self, path: Path, fields: list[tuple[str, pa.DataType]], logged: Mapping[str, int]
+    ) -> None:
+        """`logged` says where the prediction log has those of the fields that come from it."""
+        self._logged = logged
         path.parent.mkdir(exist_ok=True)
         self._schema = pa.schema(fields)
         self._writer = pq.ParquetWriter(
@@ -75,8 +79,8 @@ class _Table:
 
     def _write(self, parts: list[Mapping[str, Array]], campaigns: Iterable[str]) -> None:
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        logged = np.ascontiguousarray(columns.pop("predictions").T)
-        columns |= zip(PREDICTIONS, logged, strict=True)
+        logged = columns.pop("predictions").T[list(self._logged.values())]
+        columns |= zip(self._logged, np.ascontiguousarray(logged), strict=True)
         arrays = [_array(columns[field.name], field.type, campaigns) for field in self._schema]
         self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema))
 
@@ -96,21 +100,28 @@ def _array(column: Array, kind: pa.DataType, campaigns: Iterable[str] = ()) -> p
 
 
 class Tables:
-    def __init__(self, out: Path, timed: bool) -> None:
+    def __init__(self, out: Path, goals: Goals, timed: bool) -> None:
         time = pa.timestamp("us", "UTC") if timed else pa.int64()
-        made = [*_floats(*HEADS), ("served_version", pa.int32()), *_floats(*_SERVED)]
+        logged = {name: at for at, name in enumerate(prediction_columns(goals))}
+        served = [f"served_{name}" for name in goals.outputs]
+        made = [*_floats(*goals.outputs), ("served_version", pa.int32()), *_floats(*served)]
         self._predictions = _Table(
-            out / "predictions.parquet", [("id", pa.string()), ("time", time), *made]
+            out / "predictions.parquet",
+            [("id", pa.string()), ("time", time), *made],
+            {name: logged[name] for name in (*goals.outputs, *served)},
         )
-        self._impressions = _Table(
-            out / "outcomes" / "impressions.parquet",
-            [*_CLOSED, ("clicked", pa.bool_()), *_floats(*PREDICTIONS)],
-        )
-        buckets = [("bucket", pa.int8()), ("converted_in", pa.int8())]
-        self._buckets = _Table(
-            out / "outcomes" / "buckets.parquet",
-            [*_CLOSED, *buckets, *_floats("p_by_now", "first_value", "revenue", *PREDICTIONS)],
-        )
+
+        def outcomes(name: str, labels: list[tuple[str, pa.DataType]], head: GoalHead) -> _Table:
+            own = {plain: logged[own] for plain, own in _as_plain(head, goals).items()}
+            fields = [*_CLOSED, *labels, *_floats(*own)]
+            return _Table(out / "outcomes" / f"{name}.parquet", fields, own)
+
+        self._impressions = outcomes("impressions", [("clicked", pa.bool_())], goals.heads[0])
+        labels = [("bucket", pa.int8()), ("converted_in", pa.int8())]
+        labels += _floats("p_by_now", "first_value", "revenue")
+        self._buckets = {
+            head: outcomes(outcomes_name(head, goals), labels, head) for head in goals.heads
+        }
 
     def add(self, work: Work, names: Mapping[int, str]) -> None:
         """`names` are the slot table's, as they stood for this work."""
@@ -130,9 +141,10 @@ class Tables:
         if len(shown := work.impressions.positions):
             closed = _closed(self._impressions, work, work.impressions, names)
             self._impressions.add(closed | {"clicked": rows.clicked[shown]})
-        if len(closing := work.buckets.positions):
+        for head, buckets in work.buckets.items():
+            closing, table = buckets.positions, self._buckets[head]
             bucket, converted_in = rows.bucket[closing], rows.converted_in[closing]
-            by_now = work.buckets.entries["hazards"].cumsum(axis=1)[np.arange(len(closing)), bucket]
+            by_now = buckets.entries[head.name].cumsum(axis=1)[np.arange(len(closing)), bucket]
             labels = {
                 "bucket": bucket,
                 "converted_in": np.where(converted_in <= bucket, converted_in, -1),
@@ -140,11 +152,26 @@ class Tables:
                 "first_value": rows.first_value[closing],
                 "revenue": rows.revenue[closing],
             }
-            self._buckets.add(_closed(self._buckets, work, work.buckets, names) | labels)
+            table.add(_closed(table, work, buckets, names) | labels)
 
     def close(self) -> None:
-        for table in (self._predictions, self._impressions, self._buckets):
+        for table in (self._predictions, self._impressions, *self._buckets.values()):
             table.close()
+
+
+def outcomes_name(head: GoalHead, goals: Goals) -> str:
+    if head.of_views:
+        return f"views.{head.goal}"
+    return "buckets" if head == goals.heads[0] else f"buckets.{head.goal}"
+
+
+def _as_plain(head: GoalHead, goals: Goals) -> dict[str, str]:
+    """Every head's outcomes have the same columns. These are what they hold for this one."""
+    own = dict(zip(HEADS, ("p_click", head.name, head.value), strict=True))
+    own |= {f"served_{plain}": f"served_{name}" for plain, name in own.items()}
+    # With several goals, nothing says which of them a present model predicts.
+    incumbent = HEADS[:2] if len(goals.steps) == 1 and not head.of_views else HEADS[:1]
+    return own | {f"incumbent_{name}": f"incumbent_{name}" for name in incumbent}
 
 
 def _closed(

@@ -38,6 +38,7 @@ class UserLogs:
     def __init__(self, config: Config, logs: Timeline, keep_in: Path | None = None) -> None:
         """`keep_in` is a folder for the profiles, as they stand at the end of the logs."""
         self._config, self._logs, self._keep_in = config, logs, keep_in
+        self._goals = config.goal_heads()
         self._attributes = config.attributes_by_user() and logs.has_conversions_without_id()
         self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or config.history else None
         if config.history and not logs.timed:
@@ -61,8 +62,9 @@ class UserLogs:
                 self._config.kinds(),
             )
             if self._attributes:
-                ads = tuple(kind for kind in kinds if kind != Kind.CONVERSION)
-                joiner = stack.enter_context(scratch_joiner(self._without_features(ads)))
+                has_steps = any(head.after for head in self._goals.heads)
+                met = tuple(kind for kind in kinds if kind != Kind.CONVERSION or has_steps)
+                joiner = stack.enter_context(scratch_joiner(self._without_features(met)))
                 pieces = self._attributed(pieces, ProfileStore(store), joiner)
             if self._config.history:
                 joiner = stack.enter_context(scratch_joiner(self._without_features(kinds)))
@@ -75,7 +77,9 @@ class UserLogs:
     def _without_features(self, kinds: tuple[Kind, ...]) -> JoinPlan:
         """For a joiner that only tells what users did."""
         vertical, pseudonyms = self._config.plan().joining.vertical, Pseudonyms.or_throwaway()
-        return JoinPlan(kinds, self._config.join, pseudonyms=pseudonyms, vertical=vertical)
+        return JoinPlan(
+            kinds, self._config.join, self._goals, pseudonyms=pseudonyms, vertical=vertical
+        )
 
     def _without_forgotten(
         self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
@@ -97,11 +101,12 @@ class UserLogs:
     def _attributed(
         self, pieces: Iterable[LogSlice], store: ProfileStore, joiner: Joiner
     ) -> Iterator[LogSlice]:
-        attributor, settled = Attributor(self._config.join, store), 0
+        attributor, settled = Attributor(self._config.join, self._goals, store), 0
         for piece in pieces:
-            joiner.take(piece)
-            attributor.add(joiner.activity, settled)
             frames = dict(piece.frames)
+            named = {kind: frame.drop_nulls("id") for kind, frame in frames.items()}
+            joiner.take(replace(piece, frames=named))
+            attributor.add(joiner.activity, settled)
             if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
                 frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
             settled = piece.until or settled

@@ -11,7 +11,6 @@ from agents.plan import Plan
 from agents.publisher.stage import PublishDecision, Publisher
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import MINUTE
-from online_models.teacher import HEADS
 
 SERVES_AFTER = 5 * MINUTE
 """From the close of a version's gate until bidders hold it."""
@@ -21,7 +20,7 @@ class Versions:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.publisher = Publisher(plan)
         self.records: list[dict[str, Any]] = []
-        self._folder, self._keep = folder, plan.publish.keep
+        self._folder, self._keep, self._names = folder, plan.publish.keep, plan.goals.predicted
         self._written: list[int] = []
         self._serving: list[tuple[int, int, PublishDecision]] = []
 
@@ -38,7 +37,7 @@ class Versions:
 
     def serve(self, slots: Array, times: Array) -> tuple[Array, Array]:
         numbers = np.zeros(len(times), np.int64)
-        predictions = np.full((len(times), len(HEADS)), np.nan, np.float32)
+        predictions = np.full((len(times), len(self._names)), np.nan, np.float32)
         while len(self._serving) > 1 and self._serving[1][0] <= times[0]:
             del self._serving[0]
         bounds = [*times.searchsorted([start for start, _, _ in self._serving]), len(times)]
@@ -48,6 +47,6 @@ class Versions:
             if first < end:
                 numbers[first:end], predictions[first:end] = (
                     number,
-                    decision.score(slots[first:end]),
+                    decision.score(slots[first:end], self._names),
                 )
         return numbers, predictions

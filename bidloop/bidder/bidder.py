@@ -29,6 +29,7 @@ from bidloop.bidder.upkeep import attempt, repeat
 from bidloop_contract.config.campaigns import Campaign, named_apart
 from bidloop_contract.models.shading import Shader
 
+_REFUSALS_TOLD = 5
 _TRIES = 4  # campaigns that are priced for one request, at most
 
 
@@ -50,7 +51,8 @@ class Bidder:
     model
         A `Model`, or anything that scores like one, such as a `FirstGuess`.
     campaigns
-        Each needs a `daily_budget`, and `target_cpa` or `target_roas`.
+        Each needs a `daily_budget`, and `target_cpa` or `target_roas`. One whose `goal` or
+        `window` the version does not predict gets no bid, and `problem` says so.
     ledger
         Where all bidders of these campaigns keep what they have spent.
     shader
@@ -148,8 +150,10 @@ class Bidder:
     @property
     def problem(self) -> str | None:
         """Why it bids less than its budgets allow, or None if all is well."""
-        outage = self.bids.outage
-        return f"The ledger is away: {outage}" if outage else self.bids.notices.problem
+        if outage := self.bids.outage:
+            return f"The ledger is away: {outage}"
+        refusals = self._lineup.catalogue.goals.refusals.values()
+        return self.bids.notices.problem or " ".join(islice(refusals, _REFUSALS_TOLD)) or None
 
     def decide(
         self,
@@ -261,7 +265,7 @@ class Bidder:
     def _checked(self, campaigns: Iterable[Campaign]) -> tuple[Campaign, ...]:
         own = named_apart(tuple(campaigns))
         for campaign in own:
-            if not (campaign.goal and campaign.daily_budget):
+            if not (campaign.measure and campaign.daily_budget):
                 raise ValueError(
                     f'to bid, "{campaign.name}" needs daily_budget, and target_cpa or target_roas'
                 )
@@ -316,6 +320,9 @@ class Bidder:
             if not isinstance(found, str):
                 return found
             reason = found if reason in ("no value", "under the floor") else reason
+        if refused := catalogue.goals.refusals:
+            wanted = (lineup.campaigns[at].name for at in np.flatnonzero(weights).tolist())
+            reason = "no goal" if all(name in refused for name in wanted) else reason
         return self._why_no_money(request) if reason == "no budget" else reason
 
     def _hope(self, lineup: Lineup, request: Request, weights: Array) -> Hope | None:

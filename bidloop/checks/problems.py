@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from agents.joiner.encoding import read_orders
+from agents.joiner.goals import VIEW_THROUGH
 from bidloop.checks.leakage import TOO_WELL, leakage_score
-from bidloop.checks.survey import Survey, loosely
+from bidloop.checks.survey import Seen, Survey, loosely
 from bidloop.config import Config
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.durations import HOUR, MINUTE, format_duration
 from bidloop_contract.events.kinds import Kind, feature_column
 
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
 
-_ENOUGH = 10
+_ENOUGH, _FEW_VIEWS = 10, 0.05
 _ZONE_STEP = 30 * MINUTE
 _WIDEST_OFFSET = 26 * HOUR
 
@@ -44,6 +47,15 @@ class Join:
     """The share of the matched children that happened within the window."""
     delays: list[int]
     """From the parent to its first child, at `QUANTILES`."""
+    goal: str = ""
+    after: str | None = None
+    """The goal that stands in the place of the parent."""
+    view_through: float = 0.0
+    """The share of the children that have an impression and no click."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.goal or self.child + 's'} to {self.after or self.parent + 's'}"
 
 
 @dataclass
@@ -80,10 +92,11 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
         else:
             findings.events.append(CheckedLog(kind, rejected + by_user, rejected, 0.0, None, None))
             findings.mistakes += [] if by_user else [f"There are no {kind}s at all."]
-    windows = config.join.click_window, config.join.conversion_window
-    for parent, child, window in zip(Kind, list(Kind)[1:], windows, strict=False):
-        if parent in found.seen and child in found.seen:
-            _join(found, parent, child, window, config, timed, findings)
+    if Kind.IMPRESSION in found.seen and Kind.CLICK in found.seen:
+        _join(found, None, config, timed, findings)
+    if Kind.CLICK in found.seen and Kind.CONVERSION in found.seen:
+        for head in config.goal_heads().steps.values():
+            _join(found, head, config, timed, findings)
     return findings
 
 
@@ -117,17 +130,18 @@ def _mistakes_within(
 
 
 def _join(
-    found: Survey,
-    parent: Kind,
-    child: Kind,
-    window: int,
-    config: Config,
-    timed: bool,
-    findings: Findings,
+    found: Survey, head: GoalHead | None, config: Config, timed: bool, findings: Findings
 ) -> None:
+    """Conversions to their parents for a goal's head, and without one, clicks to impressions."""
+    parent, child = (Kind.CLICK, Kind.CONVERSION) if head else (Kind.IMPRESSION, Kind.CLICK)
+    window, goals = head.window if head else config.join.click_window, config.goal_heads()
     limit = min(found.seen[parent].limit, found.seen[child].limit)
     parents, children = (_without_repeats(found.seen[k].sample(limit), k) for k in (parent, child))
-    children = children.filter("converts") if child is Kind.CONVERSION else children
+    if head and head.after:
+        parents = read_orders(children, goals, head.after).filter("converts")
+        parents = parents.unique("id", keep="first", maintain_order=True)
+    if head:
+        children = read_orders(children, goals, head.goal).filter("converts")
     if not len(parents) or not len(children):
         return
     pairs = children.join(parents.select("id", start="time"), on="id", maintain_order="left")
@@ -147,11 +161,20 @@ def _join(
         delays=[int(delay) for delay in np.quantile(firsts, QUANTILES)] if measured else [],
     )
     findings.joins.append(join)
+    if head:
+        join.goal, join.after = head.goal, head.after
+    if head and not head.after and Kind.IMPRESSION in found.seen:
+        join.view_through = _view_through(found.seen[Kind.IMPRESSION], parents, children)
+        if join.view_through > _FEW_VIEWS and head.goal not in goals.views:
+            findings.mistakes.append(
+                f"{join.view_through:.0%} of the {_nouns(join)} are {VIEW_THROUGH}"
+            )
     findings.mistakes += _unmatched(parents, children, join)
     if measured:
         by_day = np.median(pairs["time"].to_numpy() % MINUTE) == MINUTE - 1
         by_day |= not (pairs["start"].to_numpy() % HOUR).any()
         one_clock = any(getattr(t, "converted_after", None) for t in config.tables().values())
+        one_clock |= bool(join.after)
         findings.mistakes += _odd_delays(
             firsts, join, by_day or (one_clock and child is Kind.CONVERSION)
         )
@@ -161,12 +184,25 @@ def _join(
                 f"{share:.0%} of the conversions happen within the window but arrive too late to "
                 "count. Raise grace under [join]."
             )
+    if join.after:
+        return
     if child is Kind.CONVERSION and Kind.IMPRESSION in found.seen:
         shown = _without_repeats(found.seen[Kind.IMPRESSION].sample(limit), Kind.IMPRESSION)
         shown = shown.filter(pl.col("id").is_in(parents["id"].implode()))
         findings.mistakes += _leaks(shown, shown["id"].is_in(children["id"].implode()), child)
     leaks = _leaks(parents, outcome, child)
     findings.mistakes += [leak for leak in leaks if leak not in findings.mistakes]
+
+
+def _view_through(shown: Seen, clicks: pl.DataFrame, conversions: pl.DataFrame) -> float:
+    """The sample of impressions is mostly the smallest, so it decides which conversions count."""
+    ids = conversions.filter(pl.col("lot") <= shown.limit)["id"]
+    viewed = ids.is_in(shown.sample()["id"].implode()) & ~ids.is_in(clicks["id"].implode())
+    return int(viewed.sum()) / max(len(ids), 1)
+
+
+def _nouns(join: Join) -> str:
+    return f'"{join.goal}" conversions' if join.goal else f"{join.child}s"
 
 
 def _unmatched(parents: pl.DataFrame, children: pl.DataFrame, join: Join) -> Iterator[str]:
@@ -182,16 +218,25 @@ def _unmatched(parents: pl.DataFrame, children: pl.DataFrame, join: Join) -> Ite
                 f"{count / len(children):.0%} of the {join.child}s miss their {join.parent} "
                 f"because the ids differ only in {how}. Export both logs with the same spelling."
             )
-    if join.matched >= 0.8 or loose > len(orphans) / 2:
+    if join.matched + join.view_through >= 0.8 or loose > len(orphans) / 2:
         return
-    if "has_features" in orphans.columns and orphans["has_features"].all():
+    if join.after:
+        yield (
+            f'Only {join.matched:.1%} of the {_nouns(join)} follow "{join.after}", and the others '
+            f"do not count. If they should, remove after under [goals.{join.goal}]."
+        )
+    elif (
+        join.child is Kind.CLICK
+        and "has_features" in orphans.columns
+        and orphans["has_features"].all()
+    ):
         yield (
             f"Only {join.matched:.1%} of the clicks have their impression. The others stand alone "
             "and teach conversions, but a click rate learned from these logs may be far too low."
         )
     else:
         yield (
-            f"Only {join.matched:.1%} of the {join.child}s have their {join.parent}. Check that "
+            f"Only {join.matched:.1%} of the {_nouns(join)} have their {join.parent}. Check that "
             "id names the same thing in both logs, and that they cover the same time."
         )
 
@@ -214,9 +259,14 @@ def _odd_delays(delays: Array, join: Join, says_no_zone: bool) -> Iterator[str]:
         soonest = f"{spoken(shortest)} after its {join.parent}"
         yield f"Hardly any {join.child} comes sooner than {soonest}. {zone}"
     elif (beyond := (delays > join.window).mean()) > 0.1:
+        key = (
+            f"window under [goals.{join.goal}]"
+            if join.goal
+            else f"{join.child}_window under [join]"
+        )
         yield (
-            f"{beyond:.0%} of the {join.child}s happen after the {format_duration(join.window)} "
-            f"window, and do not count. If they should, raise {join.child}_window under [join]."
+            f"{beyond:.0%} of the {_nouns(join)} happen after the {format_duration(join.window)} "
+            f"window, and do not count. If they should, raise {key}."
         )
 
 

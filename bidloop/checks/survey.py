@@ -8,6 +8,7 @@ import polars as pl
 
 from agents.joiner.encoding import read_orders
 from agents.joiner.goals import count_names
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.events.kinds import Kind
 from streams.frames import Logs, Rejection
 
@@ -61,14 +62,14 @@ class Survey:
     event_names: Counter[str] = field(default_factory=Counter)
 
 
-def survey(logs: Logs, goal: str | None, progress: Callable[[float], None]) -> Survey:
+def survey(logs: Logs, goals: Goals, progress: Callable[[float], None]) -> Survey:
     found = Survey()
     for piece in logs:
         for kind, frame in piece.frames.items():
             if kind is Kind.CONVERSION:
                 unnamed = pl.repeat("", len(frame), eager=True)
-                count_names(found.event_names, frame.get_column("event", default=unnamed), goal)
-                frame = read_orders(frame, goal)
+                count_names(found.event_names, frame.get_column("event", default=unnamed), goals)
+                frame = read_orders(frame, goals, goals.heads[0].goal)
             found.without_id += frame["id"].null_count()
             if len(named := frame.drop_nulls("id")):
                 found.seen.setdefault(kind, Seen()).add(named)

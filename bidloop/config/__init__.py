@@ -38,7 +38,13 @@ class Config(InputConfig):
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
-        self.plan()
+        if not self.plan().goals.is_plain and self.model.delay != "buckets":
+            raise ValueError(
+                f'delay = "{self.model.delay}" is a baseline for one goal with one window. '
+                "Describe that under [join], or remove delay under [model]"
+            )
+        if self.experiment and self.experiment.goal not in (None, *self.goals):
+            raise ValueError(f'[experiment] goal is "{self.experiment.goal}", which [goals] lacks')
         if self.findings:
             names = self.feature_names().categorical
             self.findings.fields(tuple(n for n in names if n not in self.features.personal))
@@ -63,6 +69,7 @@ class Config(InputConfig):
             self.feature_names(),
             timed=timed,
             join=self.join,
+            goals=self.goal_heads(self.campaigns),
             features=self.features.model_copy(update={"personal": self._personal()}),
             history=self.history,
             model=self.model,

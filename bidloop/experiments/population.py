@@ -55,7 +55,7 @@ def read_population(config: Config) -> Population:
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = ExperimentLogs(config, settings, Path(scratch))
         activity = logs.read()
-    last = logs.end + config.join.conversion_window
+    last = logs.end + logs.window
     orders = activity.orders.filter(pl.col("time") < last)
     outcome = "revenue" if orders["value"].is_not_null().any() else "conversions"
     users = _users(activity, orders, logs.start, outcome)

@@ -26,6 +26,11 @@ _END_OF_TIME = 2**62
 
 
 class _Logs(Sources):
+    events: tuple[str, ...] = ()
+
+    def goal_events(self) -> tuple[str, ...]:
+        return self.events
+
     def attributes_by_user(self) -> bool:
         return True  # a purchase with no ad behind it has a user and no id
 
@@ -63,6 +68,14 @@ class ExperimentLogs:
         self.start = round(settings.start.timestamp() * 1e6) if settings.start else -_END_OF_TIME
         self.end = round(settings.end.timestamp() * 1e6) if settings.end else _END_OF_TIME
         self._config, self._settings, self._scratch = config, settings, scratch
+        self._goals = goals = config.goal_heads()
+        self._steps = first, *later = goals.chain(settings.goal or goals.default)
+        since, views = sum(step.window for step in later), goals.views.get(first.goal)
+        self.window = first.window + since
+        """How long after a click the goal can be reached."""
+        self._view_window = config.join.view_window if config.join.attribution == "view" else None
+        if views and config.attributes_by_user():
+            self._view_window = views.window + since
         self._ad = Kind.IMPRESSION if Kind.IMPRESSION in config.kinds() else Kind.CLICK
 
     def read(self) -> UserEvents:
@@ -75,19 +88,19 @@ class ExperimentLogs:
             for kind, table in self._config.tables().items()
         }
         logs, orders, last = self._open(tables), [], 0
-        goal, names = self._config.join.goal, Counter[str]()
+        goals, names = self._goals, Counter[str]()
         for frames, until in self._slices(logs, self.warnings.append):
-            count_names(names, frames[Kind.CONVERSION]["event"], goal)
-            found = read_orders(frames[Kind.CONVERSION], goal)
+            count_names(names, frames[Kind.CONVERSION]["event"], goals)
+            found = read_orders(frames[Kind.CONVERSION], goals, self._steps[-1].goal)
             found = found.filter(pl.col("converts") | (pl.col("value") < 0))
             orders.append(found.with_columns(pl.col(pl.String) + ""))
             last = until or last
-        if problem := unmet_goal(names, goal):
+        if problem := unmet_goal(names, self._steps[-1]):
             raise InputError(problem)
         wanted = pl.concat(orders)
         if not (wanted["value"] > 0).any():  # the refunds are of something else than the goal
             wanted = wanted.filter("converts")
-        pending = Pending(self._config.join.closes[-1], last)
+        pending = Pending(self.window + self._config.join.grace, last)
         ads, touches = self._ads(logs, wanted, pending)
         credited = self._credited(wanted, touches)
         pending.add_delays((credited["received"] - credited["touched"]).drop_nulls().to_numpy())
@@ -111,7 +124,7 @@ class ExperimentLogs:
             for rows, how, chosen in (
                 (ads, "id", converted),
                 (clicks, "click", buyer & (join.attribution != "none")),
-                (ads, "view", buyer & (join.attribution == "view")),
+                (ads, "view", buyer & (self._view_window is not None)),
             ):
                 kept = rows.filter(chosen).select(pl.col("id", "user") + "", touched="time")
                 touches.append(kept.with_columns(how=pl.lit(how)))
@@ -124,11 +137,10 @@ class ExperimentLogs:
 
     def _credited(self, orders: pl.DataFrame, touches: pl.DataFrame) -> pl.DataFrame:
         """A user is in the cell that their ad was bought in, whatever the order says."""
-        join = self._config.join
         ads = touches.filter(how="id").unique("id", keep="first").select("id", "touched", to="user")
         orders = orders.join(ads, "id", how="left").with_columns(user=pl.coalesce("to", "user"))
         orders = orders.sort("time")
-        for how, window in (("click", join.conversion_window), ("view", join.view_window)):
+        for how, window in (("click", self.window), ("view", self._view_window)):
             last = touches.filter(how=how).select("user", at="touched").sort("at")
             orders = orders.join_asof(
                 last, left_on="time", right_on="at", by="user", tolerance=window,
@@ -167,6 +179,7 @@ class ExperimentLogs:
 
     def _sources(self, tables: Mapping[str, Any]) -> Sources:
         keys = {"clicks": {}, **tables, "currencies": self._config.currencies}
+        keys["events"] = self._config.goal_events()
         sources = _Logs.model_validate(keys, context={"folder": self._config.folder})
         return sources.model_copy(update={} if "clicks" in tables else {"clicks": None})
 

@@ -1,13 +1,13 @@
 """The four findings. Each must be both large and beyond chance, so a healthy campaign has none."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from bidloop.findings.results import Habits, Result
+from bidloop.findings.results import Leg, Result
 from bidloop.findings.tally import OTHER
 from bidloop_contract.config.campaigns import Campaign
 
@@ -30,7 +30,7 @@ class Case:
     campaign: Campaign
     shown: pl.DataFrame
     closed: pl.DataFrame
-    habits: Habits
+    funnel: Sequence[Leg]
     names: Mapping[int, str]
     today: int
     days: int
@@ -38,14 +38,14 @@ class Case:
     """Those on which it ran and that the logs cover."""
 
     def result(self, rows: pl.Expr) -> Result:
-        return Result.of(self.shown.filter(rows), self.closed.filter(rows), self.habits)
+        return Result.of(self.shown.filter(rows), self.closed.filter(rows), self.funnel)
 
     def latest(self, days: int) -> pl.Expr:
         return pl.col("day") >= self.today - days
 
     def over_goal(self, result: Result, conversions: float) -> float | None:
         """Spend over what so many conversions are worth at the goal."""
-        each = self.campaign.worth * (1 if self.campaign.goal == "CPA" else result.order or 0)
+        each = self.campaign.worth * (1 if self.campaign.measure == "CPA" else result.order or 0)
         if not (each > 0 and result.spend):
             return None
         return result.spend / (each * conversions) if conversions else math.inf
@@ -60,20 +60,20 @@ class Case:
 def off_goal(case: Case) -> Iterator[Finding]:
     campaign, days = case.campaign, case.days // 2
     result = case.result(case.latest(days))
-    at_best = case.over_goal(result, result.at_most(_DOUBT, in_revenue=campaign.goal == "ROAS"))
+    at_best = case.over_goal(result, result.at_most(_DOUBT, in_revenue=campaign.measure == "ROAS"))
     if at_best is None or at_best <= _GOAL_SLACK or result.spend is None:
         return
     over = case.over_goal(result, result.conversions) or 0
     target = campaign.target_cpa or campaign.target_roas or 0
-    now, best = (target * r if campaign.goal == "CPA" else target / r for r in (over, at_best))
-    stands = f"Its {campaign.goal} is {_amount(now)}" if result.arrived else "Nobody converts"
+    now, best = (target * r if campaign.measure == "CPA" else target / r for r in (over, at_best))
+    stands = f"Its {campaign.measure} is {_amount(now)}" if result.arrived else "Nobody converts"
     pending = result.conversions - result.arrived
     yield case.finding(
         "off_goal",
         f"Off its goal. {stands}, against a target of {_amount(target)}.",
         f"Over the last {days} days it spent {_amount(result.spend)} for {result.arrived:,.0f} "
         f"conversions, with about {pending:,.0f} more pending. At the very best, its "
-        f"{campaign.goal} comes to {_amount(best)}.",
+        f"{campaign.measure} comes to {_amount(best)}.",
         "Check its postbacks and landing page. If they are sound, "
         + (
             f"lower its bids by {1 - 1 / over:.0%}, or ease the target."

@@ -5,8 +5,9 @@ had time to arrive. The rate among those is then applied to all clicks.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -29,13 +30,15 @@ class Habits:
     """The mean square of a first order, over the square of the mean."""
     repeat: float
     """Net revenue over first orders."""
+    earnings: Array | None = None
+    """Where revenue is told by bucket, each one's share. `order` is then all of it."""
 
     @classmethod
     def of(cls, closed: pl.DataFrame, buckets: int, common: Self | None = None) -> Self:
         """A bucket that has never closed is taken to bring as much as the last that has."""
-        clicks, conversions = (
+        clicks, conversions, earned = (
             np.bincount(closed["bucket"].to_numpy(), closed[name].to_numpy(), buckets)
-            for name in ("closed", "conversions")
+            for name in ("closed", "conversions", "earned")
         )
         sums, rates = _sums(closed), conversions / np.maximum(clicks, 1)
         if common is None:
@@ -54,7 +57,39 @@ class Habits:
         spread = sums["square"] * sums["valued"] / sums["value"] ** 2 if sums["value"] > 0 else 1
         if common and sums["valued"] < _PRIOR_CONVERSIONS:
             spread = max(spread, common.spread)
-        return cls(rates / max(rates.sum(), 1e-300), order, spread, max(repeat, 0))
+        shares, earnings = rates / max(rates.sum(), 1e-300), common.earnings if common else None
+        if common is None and sums["earned"] > 0:
+            earnings = np.maximum(earned, 0) / np.maximum(clicks, 1)
+            earnings[reached:] = earnings[reached - 1]
+            earnings /= earnings.sum()
+        if earnings is None:
+            return cls(shares, order, spread, max(repeat, 0))
+        if sums["earned"] <= 0:
+            return cls(
+                shares,
+                common.order if common else None,
+                common.spread if common else 1,
+                1,
+                earnings,
+            )
+        order = sums["earned"] * float(clicks @ shares) / float(clicks @ earnings)
+        order /= max(sums["conversions"], 1)
+        spread = sums["earned_square"] * conversions.sum() / sums["earned"] ** 2
+        return cls(shares, order, max(spread, common.spread if common else 1), 1, earnings)
+
+
+class Leg(NamedTuple):
+    """One head on the way to a campaign's goal."""
+
+    number: int
+    of_views: bool
+    habits: Habits
+
+    def rows(self, closed: pl.DataFrame) -> pl.DataFrame:
+        """Those within the campaign's window."""
+        return closed.filter(
+            pl.col("head") == self.number, pl.col("bucket") < len(self.habits.shares)
+        )
 
 
 @dataclass(frozen=True)
@@ -72,16 +107,31 @@ class Result:
     spread: float
 
     @classmethod
-    def of(cls, shown: pl.DataFrame, closed: pl.DataFrame, habits: Habits) -> Self:
-        sums = _sums(shown) | _sums(closed)
-        weighed = float(closed["closed"].to_numpy() @ habits.shares[closed["bucket"].to_numpy()])
-        spend = None
+    def of(cls, shown: pl.DataFrame, closed: pl.DataFrame, funnel: Sequence[Leg]) -> Self:
+        """A later step starts from what the step before will have brought."""
+        sums, spend = _sums(shown), None
         if sums["priced"] >= sums["bought"] / 2:
             spend = sums["spend"] * sums["bought"] / max(sums["priced"], 1)
-        order = habits.order and (sums["value"] + habits.order) / (sums["valued"] + 1)
-        ripe = min(weighed / sums["clicks"], 1) if sums["clicks"] else 1
-        net = order and order * habits.repeat
-        return cls(sums["bought"], spend, sums["conversions"], ripe, net, habits.spread)
+        parents, arrived, overall = sums["clicks"], 0.0, 1.0
+        for leg in funnel:
+            own = leg.rows(closed)
+            weighed = float(own["closed"].to_numpy() @ leg.habits.shares[own["bucket"].to_numpy()])
+            starts = sums["impressions"] - sums["clicks"] if leg.of_views else parents
+            came, ripe = (
+                float(own["conversions"].sum()),
+                min(weighed / starts, 1) if starts > 0 else 1,
+            )
+            brings = came / ripe if ripe else 0
+            if leg.of_views:
+                parents, arrived = parents + brings, arrived + came
+                overall = arrived / parents if parents else min(overall, ripe)
+            else:
+                parents, arrived, overall = brings, came, ripe if starts else overall
+                habits, orders = leg.habits, _sums(own)
+        net = habits.order
+        if net and habits.earnings is None:
+            net = (orders["value"] + net) / (orders["valued"] + 1) * habits.repeat
+        return cls(sums["bought"], spend, arrived, overall, net, habits.spread)
 
     @property
     def conversions(self) -> float:

@@ -7,11 +7,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
+from agents.learner.feedback import heads_of
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.config.goals import VIEW_SAMPLE
 from bidloop_contract.durations import DAY, to_datetime
-from streams.examples import Examples, RowType
+from streams.examples import Examples, RowType, is_sampled
 from streams.features import CAMPAIGN, column_of
 from streams.frames import LogSlice
 from streams.hashing import murmur3
@@ -21,11 +23,14 @@ MAX_CELLS = 1_000_000
 OTHER = 0
 """The code of a missing value."""
 
-_KEYS = ("campaign", "creative", "publisher", "day", "bucket")
+_KEYS = ("campaign", "creative", "publisher", "day", "head", "bucket")
 
 
 class Tally:
-    """`shown` has a row per creative and `closed` per delay bucket. Days are the campaign's own."""
+    """`shown` has a row per creative and `closed` per goal head and delay bucket.
+
+    Days are the campaign's own.
+    """
 
     def __init__(
         self, plan: Plan, fields: Mapping[str, str | None], campaigns: Sequence[Campaign], days: int
@@ -33,8 +38,9 @@ class Tally:
         self.names: dict[int, str] = {}
         self.start: int | None = None
         self.end = 0
+        self._goals = plan.goals
         self._fields = {"campaign": CAMPAIGN, **fields}
-        self._kept_days = days + plan.join.closes[-1] // DAY + 2
+        self._kept_days = days + plan.goals.reach // DAY + 2
         self._zones: dict[str, list[str]] = {}
         for campaign in campaigns:
             self._zones.setdefault(campaign.timezone, []).append(campaign.name)
@@ -96,8 +102,12 @@ class Tally:
         bucket = rows.bucket[at]
         converted = rows.converted_in[at] == bucket
         value, settled = np.nan_to_num(first) * converted, ~np.isnan(net)
+        head, earned = heads_of(rows, self._goals)[at], np.nan_to_num(rows.earned[at])
+        of_views = np.array([own.of_views for own in self._goals.heads])[head]
         sums = {
-            "closed": np.ones(len(at)),
+            "closed": np.where(of_views, VIEW_SAMPLE * is_sampled(rows.key[at]), 1),
+            "earned": earned,
+            "earned_square": earned.astype(np.float64) ** 2,
             "conversions": converted,
             "valued": converted & ~np.isnan(first),
             "value": value,
@@ -105,7 +115,7 @@ class Tally:
             "settled_first": np.nan_to_num(first) * settled,
             "settled_net": np.nan_to_num(net),
         }
-        return self._table(rows, at, ("campaign", "publisher"), sums, bucket=bucket)
+        return self._table(rows, at, ("campaign", "publisher"), sums, head=head, bucket=bucket)
 
     def _table(
         self, rows: Examples, at: Array, parts: Sequence[str], sums: dict[str, Array], **keys: Array

@@ -1,13 +1,15 @@
 """Follows a log through the joiner, and says at its end what each campaign should change."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import starmap
 from typing import Any
 
 import polars as pl
 
 from agents.plan import Plan
 from bidloop.findings.checks import CHECKS, Case, off_goal, wasteful_publishers
-from bidloop.findings.results import Habits
+from bidloop.findings.results import Habits, Leg
 from bidloop.findings.settings import FindingsSettings
 from bidloop.findings.tally import OTHER, Tally, offset_of
 from bidloop_contract.config.campaigns import Campaign
@@ -50,8 +52,13 @@ class Watcher:
 
     def _cases(self, shown: pl.DataFrame, closed: pl.DataFrame) -> Iterator[Case]:
         """The largest campaign first."""
-        tally, buckets = self._tally, len(self._plan.join.edges)
-        common = Habits.of(closed, buckets)
+        tally = self._tally
+
+        @cache
+        def common(number: int, buckets: int) -> Leg:
+            rows = closed.filter(pl.col("head") == number, pl.col("bucket") < buckets)
+            return Leg(number, self._plan.goals.heads[number].of_views, Habits.of(rows, buckets))
+
         sizes = shown.group_by("campaign").agg(pl.col("spend", "bought").sum())
         ranked = sizes.sort("spend", "bought", "campaign", descending=True)["campaign"].to_list()
         unlisted = set([code for code in ranked if code not in self._listed][:MAX_UNLISTED])
@@ -70,14 +77,29 @@ class Watcher:
             today = (tally.end + ahead + _DAY_SLACK) // DAY
             days = range(max(first, today - self._days), today)
             whole = [day for day in days if campaign.runs_at(((day + 0.5) * DAY - ahead) / SECOND)]
-            habits = Habits.of(own_closed, buckets, common)
+            funnel = [
+                leg._replace(
+                    habits=Habits.of(leg.rows(own_closed), len(leg.habits.shares), leg.habits)
+                )
+                for leg in starmap(common, self._funnel(name))
+            ]
             yield Case(
-                campaign, own_shown, own_closed, habits, tally.names, today, self._days, whole
+                campaign, own_shown, own_closed, funnel, tally.names, today, self._days, whole
             )
 
+    def _funnel(self, campaign: str) -> Iterator[tuple[int, int]]:
+        """The number of each head on the way to its goal, and how many of its buckets count."""
+        goals = self._plan.goals
+        goal, window = goals.of_campaign(campaign)
+        steps = {step.goal for step in goals.chain(goal)}
+        for number, head in enumerate(goals.heads):
+            if head.goal in steps:
+                is_last = head is goals.steps[goal]
+                yield number, head.edges.index(window) + 1 if is_last else len(head.edges)
+
     def _notes(self, shown: pl.DataFrame, closed: pl.DataFrame) -> Iterator[str]:
-        listed, edges = self._listed.values(), self._plan.join.edges
-        if not any(campaign.goal or campaign.daily_budget for campaign in listed):
+        listed, edges = self._listed.values(), self._plan.goals.heads[0].edges
+        if not any(campaign.measure or campaign.daily_budget for campaign in listed):
             yield "Goals and delivery are not judged: no [[campaigns]] has a target or a budget."
         if shown["priced"].sum() < shown["bought"].sum() / 2:
             yield "Most impressions have no price, so goals and delivery are not judged."
@@ -86,7 +108,7 @@ class Watcher:
                 yield f"{part.capitalize()}s are not judged. Name their feature under [findings]."
         if not closed["conversions"].sum():
             yield "No conversion has been counted, so goals and publishers are not judged."
-        elif (reached := closed["bucket"].n_unique()) < len(edges):
+        elif (reached := closed.filter(head=0)["bucket"].n_unique()) < len(edges):
             yield (
                 f"No click has been watched for more than {format_duration(edges[reached - 1])}. "
                 "Each later delay bucket is taken to bring as much as the last one that closed."

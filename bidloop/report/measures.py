@@ -9,8 +9,11 @@ import numpy as np
 from bidloop.report.delays import Delays
 from bidloop.report.earnings import Earned, Ranking, Revenue
 from bidloop.report.outcomes import Outcomes, Rows, select
-from bidloop.report.scorecard import ONLINE, Json, Positives, Scorecard
+from bidloop.report.scorecard import ONLINE, Json, Positives, Scorecard, describe
+from bidloop_contract.config.goals import VIEW_SAMPLE
 from bidloop_contract.durations import parse_duration
+from online_models.metrics import Calibration
+from streams.examples import is_sampled
 
 METRICS_FORMAT = 1
 _FAIR_SHARE = 0.2
@@ -22,6 +25,7 @@ def measure(out: Path, summary: Mapping[str, Any]) -> Json:
 
     `conversion` covers every click at the longest closed edge. `settled` leaves out the clicks
     that were scored before the model could know that edge, and `ranking` covers the same time.
+    These are of the first goal. `goals` has the same for each further head.
     """
     impressions, buckets = Outcomes(out, "impressions"), Outcomes(out, "buckets")
     metrics: Json = {"format": METRICS_FORMAT}
@@ -31,9 +35,43 @@ def measure(out: Path, summary: Mapping[str, Any]) -> Json:
         conversions = _Conversions(buckets, summary, with_clicks=impressions.has("p_click"))
         metrics |= conversions.measure()
         ranking, span = conversions.ranking, conversions.ranked_span
+    metrics["goals"] = [
+        _measure_goal(Outcomes(out, goal["outcomes"]), {**summary, **goal})
+        for goal in summary.get("goals", [])[1:]
+    ]
     if impressions.has("p_click"):
         metrics["click"] = _measure_clicks(impressions, summary["timed"], ranking, span)
     return metrics | {"ranking": ranking and ranking.result()}
+
+
+def _measure_goal(buckets: Outcomes, goal: Mapping[str, Any]) -> Json:
+    found: Json = dict.fromkeys(["conversion", "settled", "delay", "views"])
+    if not buckets.has("bucket"):
+        return found
+    if goal["of_views"]:
+        return found | {"views": _measure_views(buckets, goal["closes"])}
+    return found | _Conversions(buckets, goal, with_clicks=False).measure()
+
+
+def _measure_views(views: Outcomes, closes: Sequence[int]) -> Json | None:
+    """All view-throughs of the settled impressions, against what the sampled ones predict."""
+    first, last = 2**63 - 1, -(2**63)
+    for rows in views.read(["scored_at", "bucket"]):
+        first = min(first, int(rows["scored_at"].min()) + closes[-1])
+        last = int(rows["scored_at"][rows["bucket"] == len(closes) - 1].max(initial=last))
+    sums, columns = np.zeros(4), ["p_conversion", "served_p_conversion"]
+    for rows in views.read(["key", "scored_at", "bucket", "converted_in", *columns]):
+        rows = select(rows, (first < rows["scored_at"]) & (rows["scored_at"] <= last))
+        sample = select(rows, is_sampled(rows["key"]) & (rows["bucket"] == len(closes) - 1))
+        sums[:3] += VIEW_SAMPLE * np.array(
+            [len(sample["key"]), *(sample[c].sum() for c in columns)]
+        )
+        sums[3] += np.count_nonzero(rows["converted_in"] == rows["bucket"])
+    count, online, served, actual = sums.tolist()
+    if not count or np.isnan(online):
+        return None
+    found = describe(Calibration(int(count), online, int(actual)))
+    return found | {"served_ratio": served / actual if actual and served > 0 else None}
 
 
 def _models(outcomes: Outcomes, head: str) -> dict[str, str]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import jinja2
 
+from agents.learner.guard.alarms import feed_name
 from bidloop.report import charts, figures, plots, tables
-from bidloop.report.verdict import CROWDED, judge, judged_conversions
+from bidloop.report.goals import capitalised, goal_parts
+from bidloop.report.verdict import CROWDED, judge
 from state.migrations import upgrade_outage
 
 REPORT_FILE = "report.html"
@@ -38,11 +40,13 @@ def write_report(out: Path, summary: Mapping[str, Any]) -> Path:
         "span",
     ):
         environment.filters[name] = getattr(figures, name)
-    environment.filters["upgrade_outage"] = upgrade_outage
+    environment.filters |= {"upgrade_outage": upgrade_outage, "feed_name": feed_name}
+    environment.filters["capitalised"] = capitalised
     page = environment.get_template("report.html").render(
         summary=summary,
         metrics=summary["metrics"],
-        conversions=judged_conversions(summary["metrics"]),
+        goals=goal_parts(summary),
+        view_goals=goal_parts(summary, of_views=True),
         verdict=judge(summary),
         crowded=CROWDED,
         plots=plots,

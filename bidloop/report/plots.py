@@ -85,12 +85,12 @@ def over_time(head: Json, timed: bool) -> list[Markup]:
     ]
 
 
-def delay_curves(delay: Json) -> Markup:
+def delay_curves(delay: Json, parent: str) -> Markup:
     edges = [edge["edge"] for edge in delay["edges"]]
 
     def series(name: str, style: str, shares: Sequence[float]) -> Series:
         points = [
-            Point(position, share / shares[-1], f"{figures.percent(share)} of clicks by {edge}")
+            Point(position, share / shares[-1], f"{figures.percent(share)} of {parent}s by {edge}")
             for position, (edge, share) in enumerate(zip(edges, shares, strict=True))
         ]
         return Series(name, style, points)
@@ -100,9 +100,11 @@ def delay_curves(delay: Json) -> Markup:
         series(campaign["name"], style, campaign["converted_by"])
         for campaign, style in zip(delay["campaigns"], styles, strict=False)
     ]
-    curves.append(series("all clicks", "first", [edge["converted_by"] for edge in delay["edges"]]))
+    curves.append(
+        series(f"all {parent}s", "first", [edge["converted_by"] for edge in delay["edges"]])
+    )
     ticks = list(enumerate(edges))[:: len(edges) // 10 + 1]
-    x = Axis("Time since the click", -0.25, len(edges) - 0.75, ticks)
+    x = Axis(f"Time since the {parent}", -0.25, len(edges) - 0.75, ticks)
     y = linear_axis(f"share of the conversions within {edges[-1]}", [0, 1], _percent)
     return chart("How soon conversions arrive", x, y, curves)
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from bidloop.report import figures
+from bidloop.report.goals import goal_parts
 from bidloop.report.scorecard import Json
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.models.outputs import P_CLICK, P_CONVERSION, P_VIEW_CONVERSION, VALUE, kind_of
 from streams.frames import Reason
 
 
@@ -37,10 +39,15 @@ def heads(summary: Mapping[str, Any]) -> Iterator[tuple[str, Json]]:
     metrics = summary["metrics"]
     if metrics["click"]:
         yield "clicks", metrics["click"]
-    if whole := metrics["conversion"]:
-        yield (f"conversions in {whole['edge']}" if summary["timed"] else "conversions"), whole
-    if (settled := metrics["settled"]) and summary["timed"]:
-        yield f"settled, in {settled['edge']}", settled
+    for goal in goal_parts(summary):
+        name = goal.name or "conversions"
+        if whole := goal.metrics["conversion"]:
+            yield (f"{name} in {whole['edge']}" if summary["timed"] else name), whole
+        if (settled := goal.metrics["settled"]) and summary["timed"]:
+            yield f"settled, in {settled['edge']}", settled
+    for goal in goal_parts(summary, of_views=True):
+        if views := goal.metrics["views"]:
+            yield f"{goal.name} by view", views
 
 
 def quality(summary: Mapping[str, Any]) -> Table:
@@ -50,7 +57,7 @@ def quality(summary: Mapping[str, Any]) -> Table:
             figures.count(head["actual"]),
             figures.ratio(head["ratio"]),
             figures.interval(head["ratio_interval"]),
-            *(figures.digits(head[key]) for key in ("log_loss", "auc")),
+            *(figures.digits(head.get(key)) for key in ("log_loss", "auc")),
         ]
         for name, head in heads(summary)
     ]
@@ -71,8 +78,13 @@ def truth(checks: list[Json]) -> Table:
 
 def gated_heads(records: list[Json]) -> dict[str, str]:
     """The heads that the gate can judge by labels, with their names."""
-    names = {"p_click": "Clicks", "p_conversion": "Conversions"}
-    return {head: names[head] for head in names if any(head in each["heads"] for each in records)}
+    names = {P_CLICK: "Clicks", P_CONVERSION: "Conversions"}
+    heads = dict.fromkeys(head for each in records for head in each["heads"])
+    kinds = {head: head.partition(".") for head in heads if kind_of(head) != VALUE}
+    return {
+        head: f"{goal} by view" if kind == P_VIEW_CONVERSION else goal or names[kind]
+        for head, (kind, _, goal) in kinds.items()
+    }
 
 
 def contributions(summary: Mapping[str, Any]) -> dict[str, dict[str, float]]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from agents.joiner.goals import VIEW_THROUGH
 from bidloop.report import figures
+from bidloop.report.goals import GoalPart, capitalised, goal_parts
 from bidloop.report.plots import EARNED
 from bidloop.report.scorecard import Json
 from bidloop_contract.durations import parse_duration
@@ -50,12 +52,6 @@ class Verdict:
     findings: list[Finding]
 
 
-def judged_conversions(metrics: Json) -> Json | None:
-    """The fairest view of the conversion model that the logs allow."""
-    view: Json | None = metrics["settled"] or metrics["conversion"]
-    return view
-
-
 def judge(summary: Mapping[str, Any]) -> Verdict:
     metrics = summary["metrics"]
     predictions = list(_on_predictions(summary))
@@ -74,26 +70,38 @@ def _on_predictions(summary: Mapping[str, Any]) -> Iterator[Finding]:
     metrics = summary["metrics"]
     if clicks := metrics["click"]:
         yield from _on_head(clicks, "click", "Clicks")
-    conversions = judged_conversions(metrics)
-    if not conversions:
+    for goal in goal_parts(summary):
+        yield from _on_goal(goal, summary["timed"])
+    for goal in goal_parts(summary, of_views=True):
+        if views := goal.metrics["views"]:
+            yield _on_calibration(views, f"View-through {goal.noun}s", "are")
+
+
+def _on_goal(goal: GoalPart, timed: bool) -> Iterator[Finding]:
+    if not (conversions := goal.judged):
+        if goal.name:
+            yield Finding("unsure", f"No window of the {goal.noun}s closed before the logs ended.")
         return
-    subject = f"Conversions within {conversions['edge']}" if summary["timed"] else "Conversions"
-    if not metrics["settled"]:
+    nouns = capitalised(f"{goal.noun}s")
+    if not goal.metrics["settled"]:
         yield Finding(
             "unsure",
-            "The logs are too short to judge conversions.",
-            f"Every click that closed was scored before the model had seen {conversions['edge']} "
-            "go by.",
+            f"The logs are too short to judge {goal.noun}s.",
+            f"Every {goal.parent} that closed was scored before the model had seen "
+            f"{conversions['edge']} go by.",
         )
         return
-    yield from _on_head(conversions, "conversion", subject)
+    subject = f"{nouns} within {conversions['edge']}" if timed else nouns
+    yield from _on_head(conversions, goal.noun, subject)
     if revenue := conversions["revenue"]:
-        yield _on_calibration(revenue, "Revenue", "is")
+        yield _on_calibration(
+            revenue, f"Revenue of “{goal.name}”" if goal.name else "Revenue", "is"
+        )
     if not conversions["whole_window"]:
-        window = summary["edges"][-1]
+        window = goal.edges[-1]
         yield Finding(
             "unsure",
-            f"Conversions later than {conversions['edge']} are untested.",
+            f"{nouns} later than {conversions['edge']} are untested.",
             f"Testing the whole {window} window takes about "
             f"{figures.span(_WINDOWS_TO_TEST * parse_duration(window))} of logs.",
         )
@@ -113,7 +121,7 @@ def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:
     if off := head["campaigns"]["off"]:
         yield Finding(
             _tone_of_misses([each for each in head["campaigns"]["listed"] if each["off"]], head),
-            f"{noun.capitalize()}s are off in {off:,} of "
+            f"{capitalised(noun)}s are off in {off:,} of "
             f"{figures.counted(head['campaigns']['count'], 'campaign')}.",
             "By more than 10%, and by more than chance explains.",
         )
@@ -220,10 +228,13 @@ def _on_logs(summary: Mapping[str, Any]) -> Iterator[Finding]:
         lost = {name: counts["dropped"].get(name, 0) for name in _UNUSED}
         share = sum(lost.values()) / max(counts["read"] - counts["dropped"].get("duplicate", 0), 1)
         if share > _MANY_DROPPED:
+            causes = "; ".join(f"{n:,} {_UNUSED[name]}" for name, n in lost.items() if n) + "."
+            if kind == "conversion" and (views := summary.get("view_through", 0)):
+                causes += f" At least {views:,} of the unmatched are {VIEW_THROUGH}"
             yield Finding(
                 "unsure" if share > _TOO_MANY_DROPPED else "note",
                 f"{figures.percent(share)} of the {kind}s were not used.",
-                "; ".join(f"{n:,} {_UNUSED[name]}" for name, n in lost.items() if n) + ".",
+                causes,
             )
     records = summary.get("versions", [])
     if (held := sum(record["version"] is None for record in records)) > len(records) / 4:

@@ -66,35 +66,50 @@ class Player:
             }
         )
 
-        orders = self._market.orders.draw(auctions.buyers.take(rows), order_rng)
-        click, delay = orders["click"].to_numpy(), orders["delay"].to_numpy()
+        market, buyers = self._market, auctions.buyers.take(rows)
+        if market.apps:
+            _, click, delay = market.orders.draw_firsts(buyers, order_rng)
+            installs = pl.DataFrame({"auction": rows[click], "delay": wait[click] + delay})
+            orders = market.apps.draw(auctions, clicked, installs, order_rng)
+            auction = orders["auction"].to_numpy()
+            times = auctions.time[auction] + orders["delay"].to_numpy()
+            bought = rows[click[delay <= market.orders.window]]
+            outcomes = market.apps.expect(auctions)
+        else:
+            orders = market.orders.draw(buyers, order_rng)
+            click, delay = orders["click"].to_numpy(), orders["delay"].to_numpy()
+            auction, times = rows[click], click_time[click] + delay
+            counted = (orders["event"] == "purchase").to_numpy() & (delay <= market.orders.window)
+            bought, paid = auction[counted], orders["value"].to_numpy()[counted]
+            outcomes = {"revenue": np.bincount(bought, paid, count).astype(np.float64)}
         conversions = pl.DataFrame(
             {
-                "id": ids[rows[click]],
-                "time": to_millis(click_time[click] + delay),
-                "event_id": f"order-{first}-" + pl.Series(np.arange(len(click))).cast(pl.String),
+                "id": ids[auction],
+                "time": to_millis(times),
+                "event_id": f"order-{first}-" + pl.Series(np.arange(len(times))).cast(pl.String),
                 "event": orders["event"],
                 "value": orders["value"],
-                "advertiser": impressions["advertiser"][rows[click]],
+                "advertiser": impressions["advertiser"][auction],
             }
         )
-        counted = (orders["event"] == "purchase").to_numpy() & (delay <= self._market.orders.window)
-        bought, paid = rows[click[counted]], orders["value"].to_numpy()[counted]
         launch = self._market.campaigns.launch[auctions.codes["campaign"]]
-        truth = impressions.select("id", "time", "campaign", "advertiser").with_columns(
-            launched=to_millis(launch),
-            p_click=auctions.p_click,
-            p_conversion=auctions.p_conversion,
-            value=auctions.value,
-            clicked=clicked,
-            converted=np.bincount(bought, minlength=count) > 0,
-            revenue=np.bincount(bought, paid, count).astype(np.float64),
+        truth = (
+            impressions.select("id", "time", "campaign", "advertiser")
+            .with_columns(
+                launched=to_millis(launch),
+                p_click=auctions.p_click,
+                p_conversion=auctions.p_conversion,
+                value=auctions.value,
+                clicked=clicked,
+                converted=np.bincount(bought, minlength=count) > 0,
+            )
+            .with_columns(pl.Series(name, own, nan_to_null=True) for name, own in outcomes.items())
         )
         if self._market.people and auctions.users is not None:
             users = "user-" + pl.Series("user", auctions.users).cast(pl.String)
             impressions = impressions.with_columns(user=users)
             truth = truth.with_columns(user=users, fan=self._market.people.is_fan[auctions.users])
-        if not self._market.world.named_events:
+        if not (market.world.named_events or market.apps):
             conversions = conversions.drop("event")
         return SimulatedEvents(impressions, clicks, conversions, truth)
 

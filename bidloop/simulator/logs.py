@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from bidloop.simulator.apps import CHOICES, GOALS
 from bidloop.simulator.campaigns import LEVELS
 from bidloop.simulator.contexts import FEWEST_FIELDS, NUMBER, TAGS
 from bidloop.simulator.delivery import Delivery
@@ -148,6 +150,18 @@ def _open(path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
         yield append_csv if path.suffix == ".csv" else append_parquet
 
 
+def _goals(market: Market) -> Iterator[str]:
+    window = market.world.conversion_window.strip()
+    if not market.apps:
+        yield from ("", "[join]", f'conversion_window = "{window}"')
+        yield from ['goal = "purchase"'] if market.world.named_events else []
+        return
+    yield GOALS.format(window=window).rstrip()
+    for name, (goal, shorter) in zip(market.campaigns.names()["campaign"], cycle(CHOICES)):
+        yield from ("", "[[campaigns]]", f'name = "{name}"', f'goal = "{goal}"')
+        yield from [f'window = "{shorter}"'] if shorter else []
+
+
 def _config(market: Market, format: Format) -> str:
     features = [*LEVELS[1:], *(field.name for field in market.fields)]
     lines = [
@@ -166,10 +180,7 @@ def _config(market: Market, format: Format) -> str:
         "",
         "[features]",
         'hierarchy = [["creative", "campaign", "advertiser", "vertical"]]',
-        "",
-        "[join]",
-        f'conversion_window = "{market.world.conversion_window.strip()}"',
-        *(['goal = "purchase"'] if market.world.named_events else []),
+        *_goals(market),
         *(["", "[history]"] if market.people else []),
     ]
     return "\n".join(lines) + "\n"

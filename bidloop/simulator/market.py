@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from bidloop.simulator.apps import Apps
 from bidloop.simulator.campaigns import LEVELS, Campaigns
 from bidloop.simulator.contexts import USUAL_FIELDS, Visitors, draw_fields
 from bidloop.simulator.delays import DAY, HOUR, Array
@@ -88,17 +89,28 @@ class Market:
         self._traffic = (np.cumsum(busy) - busy[0]) / (busy.sum() - busy[0])
         self._base = np.zeros(4, np.float32)
         self._meet_base_rates(rngs[4])
+        self.apps = None
+        if world.payers:
+            rng, names = np.random.default_rng([seed, 3]), self.campaigns.names()
+            sizes = {name: len(own) for name, own in names.items()}
+            self.apps = Apps(world, sizes | {f.name: len(f.effects) for f in self.fields}, rng)
+            self.apps.meet_base_rates(
+                self._auctions(np.sort(self.time_at(rng.random(_PILOT))), rng)
+            )
 
     def time_at(self, share: Array) -> Array:
         """When this share of the log's traffic has passed. Evenings are busiest."""
         return np.asarray(np.interp(share, self._traffic, self._clock))
 
     def draw(self, time: Array, rng: Generator) -> Auctions:
+        return self._auctions(time, rng, self.people)
+
+    def _auctions(self, time: Array, rng: Generator, people: People | None = None) -> Auctions:
         codes, number, tags, scores = self._draw_scores(time, rng)
         users = None
-        if self.people:
-            users, effects = self.people.draw(time, codes["vertical"], rng)
-            scores += effects + self.people.tire(time, users, codes["campaign"])
+        if people:
+            users, effects = people.draw(time, codes["vertical"], rng)
+            scores += effects + people.tire(time, users, codes["campaign"])
         buyers = self._buyers(time, codes, scores + self._base)
         p_click, expected = (
             sigmoid(scores[:, CLICK] + self._base[CLICK]),

@@ -54,11 +54,15 @@ class Orders:
             worth[rows] += buyers.repeats[rows] * np.interp(haste, _HASTES, repeat)
         return buyers.p_ever * chance, buyers.basket * worth
 
-    def draw(self, buyers: Buyers, rng: Generator) -> pl.DataFrame:
-        """What these clicks lead to: `click` (its position), `delay`, `event` and `value`."""
+    def draw_firsts(self, buyers: Buyers, rng: Generator) -> tuple[Array, Array, Array]:
+        """Each click's luck, the positions of those that ever convert, and their delays."""
         luck = rng.random(len(buyers.p_ever))
         first = np.flatnonzero(luck < buyers.p_ever)
-        first_delay = self._draw_delays(buyers.take(first), rng)
+        return luck, first, self._draw_delays(buyers.take(first), rng)
+
+    def draw(self, buyers: Buyers, rng: Generator) -> pl.DataFrame:
+        """What these clicks lead to: `click` (its position), `delay`, `event` and `value`."""
+        luck, first, first_delay = self.draw_firsts(buyers, rng)
         again = np.repeat(np.arange(len(first)), rng.poisson(buyers.repeats[first]))
         click = np.concatenate([first, first[again]])
         delay = np.concatenate(
@@ -72,14 +76,14 @@ class Orders:
         back = rng.random(len(click)) < self._world.refunds
         refund_delay = delay[back] + rng.exponential(_GAP, int(back.sum()))
         events = [
-            _events("purchase", click, delay, value),
-            _events("purchase", click[back], refund_delay, -value[back]),
+            order_events("purchase", click, delay, value),
+            order_events("purchase", click[back], refund_delay, -value[back]),
         ]
         if self._world.named_events:
             idle = np.flatnonzero((luck >= buyers.p_ever) & (luck < 2 * buyers.p_ever))
             before = np.append(first_delay, self._draw_delays(buyers.take(idle), rng))
             delay = np.minimum(before, HOUR) * rng.random(len(before))
-            events.append(_events("install", np.append(first, idle), delay, delay * np.nan))
+            events.append(order_events("install", np.append(first, idle), delay, delay * np.nan))
         return pl.concat(events)
 
     def _draw_delays(self, buyers: Buyers, rng: Generator) -> Array:
@@ -109,7 +113,7 @@ class Orders:
         ).mean(1)
 
 
-def _events(event: str, click: Array, delay: Array, value: Array) -> pl.DataFrame:
+def order_events(event: str, click: Array, delay: Array, value: Array) -> pl.DataFrame:
     return pl.DataFrame({"click": click, "delay": delay, "value": value}).with_columns(
         pl.col("value").fill_nan(None), event=pl.lit(event)
     )

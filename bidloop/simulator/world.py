@@ -88,6 +88,10 @@ class World:
     """The share of orders that are a thousand times their usual size."""
     named_events: bool = False
     """Log an "install" before each "purchase", and as many again that lead to none."""
+    payers: float = 0.0
+    """Above 0, a conversion is an app's install, and this share of them buy within 30 days."""
+    view_through: float = 0.0
+    """The share of an app's installs that follow a view with no click."""
 
     retries: float = 0.01
     """The share of events that are delivered twice."""
@@ -128,6 +132,7 @@ _RANGES = {
     "verticals": (1, 1000),
     "users": (0, 5_000_000),
     "fans": (0, 1),
+    **dict.fromkeys(["payers", "view_through"], (0, 0.6)),
     **dict.fromkeys(["taste", "whim", "fatigue"], (0, 3)),
     "order_value": (1, 1e6),
     **dict.fromkeys(["delay_spread", "drift", "shocks", "two_way", "three_way"], (0, 3)),
@@ -173,6 +178,18 @@ WORLDS: Mapping[str, World] = {
     ),
     "groceries": World(
         click_rate=0.01, conversion_rate=0.35, delay="overnight", drift=0.04, repeat_orders=0.6
+    ),
+    "app-funnel": World(
+        click_rate=0.04,
+        conversion_rate=0.25,
+        conversion_window="1d",
+        delay="installs",
+        campaign_days=40,
+        order_value=8,
+        repeat_orders=1.0,
+        refunds=0.03,
+        payers=0.08,
+        view_through=1 / 3,
     ),
     "additive": World(two_way=0.0, three_way=0.0),
     "two-way": World(two_way=0.8, three_way=0.0),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from agents.learner.guard.alarms import feed_name
 from agents.runtime.monitoring.feeds import feed_problems
 from bidloop.config import Config
 from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND, format_time
@@ -44,7 +45,7 @@ def part_problems(parts: list[dict[str, Any]]) -> Iterator[str]:
 def data_problems(config: Config, reports: Reports) -> Iterator[str]:
     feeding = [report for report in (*reports.joiners, reports.shader) if report]
     for problem in feed_problems(
-        feeding, config.kafka.prefix, config.join.goal, attributes=config.attributes_live()
+        feeding, config.kafka.prefix, config.goal_heads(), attributes=config.attributes_live()
     ):
         yield problem.text
     if held := [r.held_up for r in (reports.rekeyer, *reports.joiners) if r and r.held_up]:
@@ -72,7 +73,7 @@ def model_problems(
     for outage in map(upgrade_outage, learner.open_outages):
         whose = outage["segment"] and f'{outage["field"] or "advertiser"} "{outage["segment"]}"'
         yield (
-            f"The {outage['feed']} of {whose or 'all traffic'} {outage['cause']}, from "
+            f"The {feed_name(outage)} of {whose or 'all traffic'} {outage['cause']}, from "
             f"{format_time(outage['start'])}. {outage['remedy']} Until they are normal again, "
             "the model learns nothing from them."
         )

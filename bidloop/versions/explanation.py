@@ -30,7 +30,7 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
             "field": field.name,
             "value": _shown(field, scorer.manifest, tensors),
             "known": bool(learned[names == field.name].all()),
-            "adds": {name: float(parts[0, position]) for name, (_, parts) in outputs.items()},
+            "adds": {name: float(parts[position]) for name, (_, parts) in outputs.items()},
         }
         for position, field in enumerate(student.layout.fields)
     ]
@@ -38,7 +38,7 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
     for field, own in zip(student.layout.fields, fields, strict=True):
         if field.width > 1 and field.parts:  # a graph of format 1 weighs this sequence by attention
             for name, (average, parts) in outputs.items():
-                own["adds"][name] += prediction[name] - average - float(parts[0].sum())
+                own["adds"][name] += prediction[name] - average - float(parts.sum())
     if CAMPAIGN not in scorer.manifest.categorical:
         del fields[0]
     fields.sort(key=lambda field: -abs(field["adds"]["expected_value"]))

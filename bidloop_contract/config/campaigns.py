@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
 from bidloop_contract.config.section import Section
+from bidloop_contract.durations import Duration
 
 MAX_CREATIVES = 64
 
@@ -39,7 +40,7 @@ class Format(Section):
 class Campaign(Section):
     """Amounts are in the currency of the logs.
 
-    >>> Campaign(name="shoes", target_cpa=20, daily_budget=500, targeting={"country": ["nzl"]}).goal
+    >>> Campaign(name="shoes", target_cpa=20, daily_budget=500, goal="purchase").measure
     'CPA'
     """
 
@@ -49,10 +50,14 @@ class Campaign(Section):
     """As in the events' `campaign`. Write one `[[campaigns]]` for each."""
     advertiser: _Name | None = None
     """Whose it is. By default, an advertiser of its own."""
+    goal: _Name | None = None
+    """What it buys: a name under [goals]. By default, the first there."""
+    window: Annotated[Duration, Field(gt=0)] | None = None
+    """A window that is shorter than its goal's, such as "3d"."""
     target_cpa: _Amount | None = None
-    """The goal, as the cost of a conversion."""
+    """The target, as the cost of a conversion."""
     target_roas: _Amount | None = None
-    """Or the goal as revenue over cost: 4 is 400%."""
+    """Or the target as revenue over cost: 4 is 400%."""
     daily_budget: _Amount | None = None
     """The most that it spends in a day, with fees, over all bidders."""
     learning_budget: float | None = Field(default=None, ge=0, allow_inf_nan=False)
@@ -64,8 +69,8 @@ class Campaign(Section):
     timezone: str = "UTC"
     """Where its days begin at midnight."""
     max_bid_ratio: float = Field(default=1.0, ge=1, le=4)
-    """The most that one impression may cost, over its value at the goal. Above 1, cheap wins pay
-    for dear ones, and the goal holds over the day."""
+    """The most that one impression may cost, over its value at the target. Above 1, cheap wins pay
+    for dear ones, and the target holds over the day."""
     creatives: tuple[_Name, ...] = Field(default=(), max_length=MAX_CREATIVES)
     """Those to choose from. The choice is the feature `creative`."""
     formats: dict[str, Format] = {}
@@ -115,12 +120,13 @@ class Campaign(Section):
         )
 
     @property
-    def goal(self) -> str | None:
+    def measure(self) -> str | None:
+        """What its target is given in."""
         return "CPA" if self.target_cpa else "ROAS" if self.target_roas else None
 
     @property
     def worth(self) -> float:
-        """What it pays at its goal: for a conversion, or else for a unit of revenue."""
+        """What it pays at its target: for a conversion, or else for a unit of revenue."""
         return self.target_cpa or (1 / self.target_roas if self.target_roas else 0.0)
 
     def ads(self) -> list[dict[str, str]]:

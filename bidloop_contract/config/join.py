@@ -15,6 +15,21 @@ _LADDER = (
 MAX_BUCKETS = 24
 
 
+def bucket_edges(window: int, chosen: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Where each delay bucket ends. The last is the window.
+
+    >>> from bidloop_contract.durations import format_duration
+    >>> [format_duration(edge) for edge in bucket_edges(7 * DAY)]
+    ['15m', '1h', '6h', '1d', '2d', '4d', '7d']
+    >>> [format_duration(edge) for edge in bucket_edges(2 * HOUR)]
+    ['1m', '5m', '15m', '1h', '2h']
+    """
+    if chosen is not None:
+        return (*(edge for edge in chosen if edge != window), window)
+    finest = min(15 * MINUTE, window // 200)
+    return (*(edge for edge in _LADDER if finest <= edge <= window * 2 // 3), window)
+
+
 class JoinSettings(Section):
     """How long events wait for each other."""
 
@@ -23,7 +38,7 @@ class JoinSettings(Section):
     memory: Duration = Field(default="6h")  # type: ignore[assignment]
     """How long an impression is remembered, for a click that is delivered late or a repeat."""
     conversion_window: Duration = Field(default="7d")  # type: ignore[assignment]
-    """How long after its click a conversion counts."""
+    """How long after its click a conversion counts. With [goals], each has its own `window`."""
     grace: Duration = Field(default="1h")  # type: ignore[assignment]
     """How long an event waits for its parent, and how late a conversion may arrive."""
     reorder: Duration = Field(default="1m")  # type: ignore[assignment]
@@ -36,39 +51,19 @@ class JoinSettings(Section):
     """What a conversion with a user and no id goes to: that user's last click on its campaign, or
     with "view", failing that, the last impression. With "none" it is invalid."""
     view_window: Duration = Field(default="1d")  # type: ignore[assignment]
-    """How long after an impression a conversion can be attributed to it."""
+    """With attribution = "view", how long after an impression. The models need [goals] for that."""
 
     @model_validator(mode="after")
     def _buckets_rise(self) -> Self:
-        if self.buckets and any(a >= b for a, b in pairwise((0, *self.edges))):
+        edges = bucket_edges(self.conversion_window, self.buckets)
+        if self.buckets and any(a >= b for a, b in pairwise((0, *edges))):
             raise ValueError("buckets must rise, from above zero to at most conversion_window")
         return self
 
     @property
-    def edges(self) -> tuple[int, ...]:
-        """Where each delay bucket ends. The last is the conversion window.
-
-        >>> from bidloop_contract.durations import format_duration
-        >>> [format_duration(edge) for edge in JoinSettings().edges]
-        ['15m', '1h', '6h', '1d', '2d', '4d', '7d']
-        >>> [format_duration(edge) for edge in JoinSettings(conversion_window="2h").edges]
-        ['1m', '5m', '15m', '1h', '2h']
-        """
-        window = self.conversion_window
-        if self.buckets is not None:
-            return (*(edge for edge in self.buckets if edge != window), window)
-        finest = min(15 * MINUTE, window // 200)
-        return (*(edge for edge in _LADDER if finest <= edge <= window * 2 // 3), window)
-
-    @property
-    def closes(self) -> tuple[int, ...]:
-        """How long after a click each bucket closes."""
-        return (*self.edges[:-1], self.conversion_window + self.grace)
-
-    @property
-    def starts(self) -> tuple[int, ...]:
-        """How long after a click each bucket opens."""
-        return (0, *self.edges[:-1])
+    def goal_name(self) -> str:
+        """What campaigns and the manifest call the only goal of a config without [goals]."""
+        return self.goal or "conversion"
 
     def without_time(self) -> Self:
         """For logs with no time: a row is scored and learned in the same instant."""

@@ -22,6 +22,8 @@ class Preset:
     """For a column, another that is read where it is empty."""
     filtered_by_goal: str | None = None
     """A column of `only`, which also lets the config's goals through."""
+    event_prefix: str = ""
+    """A goal that lists no events is also reached by its name with this in front."""
 
 
 _OPENRTB_FEATURES = (*openrtb.CATEGORICAL, *openrtb.NUMERIC, *openrtb.MULTI_VALUED)
@@ -69,6 +71,7 @@ PRESETS = {
         },
         optional=("event_name", "event_revenue_usd", "is_primary_attribution", "blocked_reason"),
         unnamed_is_install=True,
+        event_prefix="af_",
     ),
     # An export calls these "{created_at}" and so on. `revenue` is in cents, `revenue_float` not.
     ("adjust", Kind.CONVERSION): Preset(
@@ -84,6 +87,7 @@ PRESETS = {
         optional=("event_name", "environment"),
         unnamed_is_install=True,
         activity="activity_kind",
+        filtered_by_goal="activity_kind",  # ad revenue and subscriptions are activities
     ),
     # A session stands for the click that began it.
     ("ga4", Kind.CLICK): Preset(

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from bidloop_contract.durations import Duration
 from bidloop_contract.errors import InputError
 from bidloop_contract.models.experiment import Experiment
 
@@ -31,6 +32,23 @@ class ExampleRow(BaseModel):
     """Null stands for NaN, which JSON lacks."""
     time: int | None
     outputs: dict[str, float]
+
+
+class PredictedGoal(BaseModel):
+    """What some of the outputs predict."""
+
+    outputs: list[str]
+    events: list[str]
+    """With none, any event but browsing and refunds."""
+    window: Duration
+    after: str | None = None
+    view_window: Duration | None = None
+    horizon: Duration | None = None
+
+
+class CampaignGoal(BaseModel):
+    goal: str
+    window: Duration
 
 
 class Manifest(BaseModel):
@@ -57,6 +75,10 @@ class Manifest(BaseModel):
     """The fields that nearly all recent training rows had."""
     horizon: str | None = None
     """How long after a click p_conversion looks: the longest bucket that has closed so far."""
+    goals: dict[str, PredictedGoal] = {}
+    default_goal: str | None = None
+    campaigns: dict[str, CampaignGoal] = {}
+    """The plain outputs follow the goal that is listed here, or else the default."""
     gate: dict[str, Any]
     examples: list[ExampleRow]
     chunks: int | None = None

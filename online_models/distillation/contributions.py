@@ -1,13 +1,15 @@
 """How much each field moves a score away from that of the average row."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models.distillation.network import forward, pool
 from online_models.distillation.student import Student
+
+_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -62,23 +64,21 @@ def contributions(student: Student, average: AverageRow, slots: Array) -> tuple[
 def output_contributions(
     student: Student, average: AverageRow, slots: Array
 ) -> dict[str, tuple[float, Array]]:
-    """For each output, the average row's, and what each field adds [n, fields] in its own unit.
+    """For each output of one row, the average row's, and what each field adds [fields].
 
-    A field keeps its share of the score's move. In the product, shares go by the logarithms.
+    The scores go from the average row's to this one's in small steps, a head at a time. What a
+    head's steps add to an output is shared among the fields as they moved that head.
     """
-    bases, parts = contributions(student, average, slots)
-    in_logs: dict[str, Any] = {}
-    for head, (name, link) in enumerate(student.links.items()):
-        own, base = parts[:, :, head], np.log(link.predict(bases[head]))
-        moved = own.sum(axis=1, keepdims=True)
-        rise = np.log(link.predict(bases[head] + moved)) - base
-        in_logs[name] = base, own * _secant(rise, moved)
-    in_logs["expected_value"] = tuple(map(sum, zip(*in_logs.values(), strict=True)))
-    outputs = {}
-    for name, (base, own) in in_logs.items():
-        moved = own.sum(axis=1, keepdims=True)
-        outputs[name] = float(np.exp(base)), own * np.exp(base) * _secant(np.expm1(moved), moved)
-    return outputs
+    bases, (parts,) = contributions(student, average, slots)
+    moved, heads = parts.sum(axis=0), len(bases)
+    steps = np.tile(np.diag(moved / _STEPS), (_STEPS, 1))
+    path = bases + np.pad(steps.cumsum(axis=0), [(1, 0), (0, 0)])
+    outputs = student.outputs_of(path, np.full(len(path), slots[0, 0]))
+    found = {}
+    for name, along in outputs.items():
+        rises = np.diff(along).reshape(_STEPS, heads).sum(axis=0)
+        found[name] = float(along[0]), parts @ (_secant(rises, moved) * (np.abs(moved) > 1e-9))
+    return found
 
 
 def _secant(rise: Array, run: Array) -> Array:

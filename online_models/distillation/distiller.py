@@ -13,6 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.models.outputs import P_CLICK, VALUE, kind_of
 from online_models.distillation.adamw import AdamW
 from online_models.distillation.calibration import KNOTS, Calibrator
 from online_models.distillation.losses import SCORE_LIMIT, curvature, loss, score_of, slope
@@ -21,7 +22,7 @@ from online_models.distillation.settings import NetSettings
 from online_models.distillation.student import Student
 from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import Layout
-from online_models.teacher import HEADS, Link, Teacher
+from online_models.teacher import Link, Teacher
 
 _EARLIEST, _LATEST = -(2**62), 2**62
 _LEAST_COUNT = 100
@@ -38,8 +39,8 @@ _CENTRED_ROWS = 4096
 
 
 class Distiller:
-    def __init__(self, settings: NetSettings, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+    def __init__(self, settings: NetSettings, seed: int, heads: Sequence[str]) -> None:
+        self._settings, self._seed, self._heads = settings, seed, heads
         self._snapshots = 0
         self.restart()
 
@@ -47,8 +48,8 @@ class Distiller:
         """Forget the net and its calibration. The next student is learned afresh."""
         self._net: ResidualNet | None = None
         self._until = _EARLIEST
-        self._gains = np.zeros((len(HEADS), len(_SHARES)))
-        self._calibrators = [Calibrator() for _ in HEADS]
+        self._gains = np.zeros((len(self._heads), len(_SHARES)))
+        self._calibrators = [Calibrator() for _ in self._heads]
         self._names: dict[int, str] = {}
 
     def distil(self, teacher: Teacher, batches: Sequence[TrainingBatch]) -> Student:
@@ -72,7 +73,7 @@ class Distiller:
         shares = _SHARES[np.argmax(self._gains - _DOUBT * _SHARES, axis=1)]
         return {
             name: float(share) * bool(self._task_weight(teacher, name)) if head.copied else 1.0
-            for name, share in zip(HEADS, shares, strict=True)
+            for name, share in zip(self._heads, shares, strict=True)
             if (head := teacher.heads.get(name))
         }
 
@@ -103,13 +104,16 @@ class Distiller:
                 if name:
                     tables.setdefault(table, {})[name] = array
             optimizer = AdamW(**tables, steps=facts["steps"])
-            self._net = ResidualNet(layout, arrays["slots"], arrays["factors"], optimizer)
+            self._net = ResidualNet(
+                layout, self._heads, arrays["slots"], arrays["factors"], optimizer
+            )
 
     def _task_weight(self, teacher: Teacher, head: str) -> float:
         settings = self._settings
-        weights = settings.click_weight, settings.conversion_weight, settings.value_weight
+        weights = {P_CLICK: settings.click_weight, VALUE: settings.value_weight}
+        weight = weights.get(kind_of(head), settings.conversion_weight)
         # Without a copy of its teacher, a head has nothing but the net.
-        return weights[HEADS.index(head)] or float(not teacher.heads[head].copied)
+        return weight or float(not teacher.heads[head].copied)
 
     def _learn(
         self,
@@ -146,7 +150,7 @@ class Distiller:
     def _test(self, net: ResidualNet, teacher: Teacher, batch: TrainingBatch) -> None:
         if batch.label is None or batch.log_share is None or not len(batch):
             return
-        head, link = HEADS.index(batch.head), batch.link
+        head, link = self._heads.index(batch.head), batch.link
         residual = net.residuals(batch.slots)[:, head].astype(np.float64)
         if not (np.abs(residual) < SCORE_LIMIT).all():  # one NaN would stay in the tallies
             self._gains[head] = 0
@@ -181,7 +185,7 @@ class Distiller:
         slots = np.concatenate([first, teacher.slots[~np.isin(teacher.slots, first)]])
         rows = np.searchsorted(teacher.slots, slots)
         table, (*hidden, (last, bias)) = net.served()
-        columns = [HEADS.index(name) for name in heads]
+        columns = [self._heads.index(name) for name in heads]
         shares = np.array(list(trust.values()), np.float32)
         layers = [(weights.copy(), bias.copy()) for weights, bias in hidden]
         last, bias = last[:, columns] * shares, bias[columns] * shares
@@ -195,7 +199,7 @@ class Distiller:
         shifts = np.zeros((len(heads), len(KNOTS)), np.float32)
         for position, (name, head) in enumerate(heads.items()):
             if self._settings.calibrate and head.link is not Link.LOG:
-                shifts[position] = self._calibrators[HEADS.index(name)].shifts(head.link)
+                shifts[position] = self._calibrators[self._heads.index(name)].shifts(head.link)
         return Student(
             layout=teacher.layout,
             vocabulary=teacher.vocabulary,
@@ -208,6 +212,7 @@ class Distiller:
             embeddings=np.pad(table[1:], [(len(rare), 1), (0, 0)]),
             layers=layers,
             shifts=shifts,
+            outputs=teacher.outputs,
         )
 
 
@@ -235,7 +240,7 @@ def _start_at_base_rates(net: ResidualNet, batches: Sequence[TrainingBatch]) -> 
         if batch.label is None:
             for weights in (net.optimizer.weights, net.optimizer.average):
                 bias = weights[f"b{len(weights) // 2 - 1}"]
-                bias[HEADS.index(batch.head)] = score_of(batch.link, batch.target.mean())
+                bias[net.heads.index(batch.head)] = score_of(batch.link, batch.target.mean())
 
 
 def _draw(

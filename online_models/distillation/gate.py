@@ -11,10 +11,10 @@ from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s
 from online_models.distillation.losses import divergence, score_of
 from online_models.distillation.training_batches import LabelledRows, ScoredRows, hazard_shares
 from online_models.layout import NO_SLOT
-from online_models.teacher import HEADS, Link, Teacher
+from online_models.teacher import Link, Teacher
 
 Predict = Callable[[Array], Array]
-"""From slots [n, W] to predictions [n, 3], NaN for an absent head."""
+"""From slots [n, W] to predictions [n, H] in the teacher's order, NaN for an absent head."""
 
 LOSS_MARGIN, LOSS_ERRORS = 0.003, 2.0
 RATIO_MARGIN, RATIO_ERRORS = 0.04, 3.0
@@ -54,7 +54,7 @@ def judge(
     names = {slot: name for name, slot in teacher.vocabulary.get("campaign", {}).items()}
     recent = traffic.slots[-AGREEMENT_ROWS:]
     predicted = candidate(recent)
-    for head in sorted(teacher.heads, key=HEADS.index):
+    for head in sorted(teacher.heads, key=teacher.order.index):
         figures: dict[str, Any] = {"positives": 0}
         faults: list[str] = []
         if in_service and head in unseen:
@@ -64,7 +64,7 @@ def judge(
                 faults.append("is not finite")
             elif trial.size() >= FEWEST_POSITIVES:
                 faults += trial.faults(figures, names)
-        own = predicted[:, HEADS.index(head)].astype(np.float64)
+        own = predicted[:, teacher.order.index(head)].astype(np.float64)
         if not np.isfinite(own).all():
             faults.append("is not finite")
         elif figures["positives"] < ENOUGH_POSITIVES and not _measurably_better(figures):
@@ -90,11 +90,11 @@ class _Trial:
         cls, head: str, new: Predict, old: Predict, teacher: Teacher, examples: LabelledRows
     ) -> "_Trial":
         shares = np.ones(len(examples.label))
-        if head == "p_conversion":
-            buckets = teacher.hazard_shares.shape[1]
-            shares = hazard_shares(teacher, examples) if buckets else 0 * shares
+        if (by_bucket := teacher.heads[head].hazard_shares) is not None:
+            shares = hazard_shares(teacher, by_bucket, examples)
         ours, theirs = (
-            1 - (1 - model(examples.slots)[:, HEADS.index(head)].astype(np.float64)) ** shares
+            1
+            - (1 - model(examples.slots)[:, teacher.order.index(head)].astype(np.float64)) ** shares
             for model in (new, old)
         )
         trial = cls(ours, theirs, examples.label, examples.weight, examples.slots[:, 0])
@@ -179,7 +179,10 @@ def _disagreements(
     if online.copied:
         scores, latitude = online.score(teacher.rows_of(slots)), 1
     else:
-        scores, latitude = traffic.scores[-AGREEMENT_ROWS:, HEADS.index(head)], _UNCOPIED_LATITUDE
+        scores, latitude = (
+            traffic.scores[-AGREEMENT_ROWS:, teacher.order.index(head)],
+            _UNCOPIED_LATITUDE,
+        )
     known = np.isfinite(scores)
     if not known.any():
         return

@@ -15,7 +15,7 @@ from online_models.distillation.settings import NetSettings
 from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import NO_SLOT, Layout
-from online_models.teacher import HEADS, Teacher
+from online_models.teacher import Teacher
 
 BATCH = 256
 _EMBEDDING_SCALE = 0.02
@@ -28,6 +28,7 @@ _SCORED_AT_ONCE = 2048
 @dataclass
 class ResidualNet:
     layout: Layout
+    heads: Sequence[str]
     slots: Int32s
     """[E] The slots that have embeddings, after NO_SLOT, whose row all others share."""
     factors: Float32s
@@ -38,10 +39,10 @@ class ResidualNet:
     def new(cls, teacher: Teacher, settings: NetSettings, rng: Generator) -> Self:
         factors = np.zeros((1, settings.embedding), np.float32)
         inputs = len(teacher.layout.fields) * settings.embedding
-        weights = network.new_layers([inputs, *settings.hidden, len(HEADS)], rng)
+        weights = network.new_layers([inputs, *settings.hidden, len(teacher.order)], rng)
         weights["embeddings"] = np.zeros((1, settings.embedding), np.float32)
         slots = np.array([NO_SLOT], np.int32)
-        return cls(teacher.layout, slots, factors, AdamW.starting_at(weights))
+        return cls(teacher.layout, teacher.order, slots, factors, AdamW.starting_at(weights))
 
     def suits(self, settings: NetSettings) -> bool:
         weights = self.optimizer.weights
@@ -54,7 +55,7 @@ class ResidualNet:
         return average["embeddings"] + self.factors, network.layers_of(average)
 
     def residuals(self, slots: Array) -> Array:
-        """[n, 3]"""
+        """[n, H]"""
         table, layers = self.served()
         rows = SlotIndex(self.slots).find(slots, absent=0)
         parts = np.array_split(rows, len(rows) // _SCORED_AT_ONCE + 1)
@@ -91,7 +92,7 @@ class ResidualNet:
         width = self.optimizer.weights["embeddings"].shape[1]
         start = rng.normal(0, _EMBEDDING_SCALE, (len(new), width)).astype(np.float32)
         self._keep(np.flatnonzero(np.isin(self.slots, [NO_SLOT, *chosen])), new, start)
-        first = teacher.heads[min(teacher.heads, key=HEADS.index)]
+        first = teacher.heads[min(teacher.heads, key=self.heads.index)]
         factors = first.factors[np.searchsorted(teacher.slots, self.slots), :width]
         self.factors = np.pad(factors * _FACTOR_GAIN, [(0, 0), (0, width - factors.shape[1])])
 
@@ -109,7 +110,7 @@ class ResidualNet:
             table = weights["embeddings"] + self.factors
             masks = network.dropout_masks(layers, len(rows), settings.dropout, rng)
             flow = network.forward(layers, network.pool(self.layout, table, rows), masks)
-            slopes = loss_slopes([batch[part] for batch in drawn], flow[-1])
+            slopes = loss_slopes([batch[part] for batch in drawn], flow[-1], self.heads)
             gradients = network.backward(self.layout, weights, rows, flow, slopes, masks)
             self.optimizer.step(gradients, settings.rate, settings.l2)
 
@@ -118,11 +119,11 @@ class ResidualNet:
         self.slots, self.factors = np.concatenate([self.slots[kept], new]), self.factors[kept]
 
 
-def loss_slopes(batches: Sequence[TrainingBatch], residuals: Array) -> Array:
+def loss_slopes(batches: Sequence[TrainingBatch], residuals: Array, heads: Sequence[str]) -> Array:
     """The weighted loss's slope in each residual. The batches' rows stand end to end."""
     slopes, start = np.zeros_like(residuals), 0
     for batch in batches:
-        cells = slice(start, start + len(batch)), HEADS.index(batch.head)
+        cells = slice(start, start + len(batch)), heads.index(batch.head)
         scores = batch.offset + residuals[cells]
         slopes[cells] = batch.weight * slope(batch.link, scores, batch.target)
         start += len(batch)

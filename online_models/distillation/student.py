@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Int32s
+from bidloop_contract.models.outputs import EXPECTED_VALUE, expected_value
 from online_models.distillation.calibration import calibrated
 from online_models.distillation.losses import SCORE_LIMIT
 from online_models.distillation.network import Layers, field_of_column, forward, pool
 from online_models.distillation.slot_index import SlotIndex
+from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Layout
 from online_models.teacher import Link
 
@@ -20,7 +22,7 @@ class Student:
     layout: Layout
     vocabulary: Mapping[str, Mapping[str, int]]
     links: Mapping[str, Link]
-    """The H heads that it has, in the order of HEADS."""
+    """The H heads that it has, in the teacher's order."""
     slots: Int32s
     """[R] The slot of each row: each field's rare slot, those with embeddings, then the rest."""
     bias: Float32s
@@ -36,6 +38,8 @@ class Student:
     layers: Layers
     shifts: Float32s
     """[H, knots] The calibration."""
+    outputs: GoalOutputs | None = None
+    """None where the heads are the outputs."""
 
     @cached_property
     def _index(self) -> SlotIndex:
@@ -76,9 +80,15 @@ class Student:
 
     def predict(self, slots: Array) -> dict[str, Array]:
         """The graph's outputs."""
-        heads = zip(self.links.items(), self.scores(slots).T, strict=True)
-        outputs = {name: link.predict(scores) for (name, link), scores in heads}
-        return outputs | {"expected_value": np.prod(list(outputs.values()), axis=0)}
+        return self.outputs_of(self.scores(slots), slots[:, 0])
+
+    def outputs_of(self, scores: Array, campaigns: Array) -> dict[str, Array]:
+        """From calibrated scores [n, H], and the slot of each row's campaign."""
+        columns = dict(zip(self.links, scores.T, strict=True))
+        heads = {name: link.predict(columns[name]) for name, link in self.links.items()}
+        if self.outputs:
+            return self.outputs.predict(heads, columns, campaigns)
+        return heads | {EXPECTED_VALUE: expected_value(heads)}
 
     def is_finite(self) -> bool:
         arrays = [self.bias, self.weights, self.factors, self.embeddings, self.shifts]

@@ -7,9 +7,11 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s
-from online_models.teacher import HEADS, Link, Teacher
+from bidloop_contract.models.outputs import P_CLICK, P_CONVERSION
+from online_models.teacher import Link, Teacher
 
-_LABEL_SHARES = {"p_click": 1.0, "p_conversion": 0.5, "value": 0.5}
+_LABEL_SHARES = {P_CLICK: 1.0}
+_LABEL_SHARE = 0.5
 """The rest of a target is the teacher's prediction. Conversions are few, and alone they overfit."""
 _HALF_SHARE_POSITIVES = 200
 """With only so many positives in a sample, labels get half their share."""
@@ -74,13 +76,13 @@ class TrainingBatch:
         return self[start:stop]
 
 
-def hazard_shares(teacher: Teacher, examples: LabelledRows) -> Array:
+def hazard_shares(teacher: Teacher, shares: Array, examples: LabelledRows) -> Array:
     """Each example's bucket's share of its campaign's hazard. 0 if that has never closed."""
-    campaigns = teacher.slots[: len(teacher.hazard_shares)]
+    campaigns = teacher.slots[: len(shares)]
     # The campaign's rare slot is the last, and stands for those that are not in use.
     rows = np.minimum(np.searchsorted(campaigns, examples.slots[:, 0]), len(campaigns) - 1)
     rows[campaigns[rows] != examples.slots[:, 0]] = len(campaigns) - 1
-    return np.asarray(teacher.hazard_shares[rows, examples.bucket])
+    return np.asarray(shares[rows, examples.bucket])
 
 
 def training_batches_of(
@@ -90,10 +92,10 @@ def training_batches_of(
     batches = []
     for name, head in teacher.heads.items():
         # The labels of the baselines for delay are biased on purpose, and teach the net nothing.
-        if name != "p_conversion" or teacher.hazard_shares.shape[1]:
+        if name != P_CONVERSION or head.hazard_shares is not None:
             batches.append(_from_labels(teacher, name, labelled[name]))
         if not head.copied:
-            scores = traffic.scores[:, HEADS.index(name)]
+            scores = traffic.scores[:, teacher.order.index(name)]
             zeros = np.zeros_like(scores)
             target, weight = head.link.predict(scores), zeros + 1 - _LABEL_SHARE_UNCOPIED
             batches.append(
@@ -104,13 +106,14 @@ def training_batches_of(
 
 def _from_labels(teacher: Teacher, name: str, examples: LabelledRows) -> TrainingBatch:
     link, log_share = teacher.heads[name].link, np.zeros_like(examples.score)
-    if name == "p_conversion":
-        link = Link.HAZARD
+    if (shares := teacher.heads[name].hazard_shares) is not None:
         with np.errstate(divide="ignore"):
-            log_share = np.log(hazard_shares(teacher, examples))
+            log_share = np.log(hazard_shares(teacher, shares, examples))
     if teacher.heads[name].copied:
         positives = np.count_nonzero(examples.label)
-        share = _LABEL_SHARES[name] * positives / (positives + _HALF_SHARE_POSITIVES)
+        share = (
+            _LABEL_SHARES.get(name, _LABEL_SHARE) * positives / (positives + _HALF_SHARE_POSITIVES)
+        )
         target = share * examples.label + (1 - share) * link.predict(examples.score)
         offset, weight = examples.score, examples.weight
     else:

@@ -67,8 +67,11 @@ class Graph:
         outputs = [helper.make_tensor_value_info(output, kind, None)]
         return helper.make_graph(self.nodes, self._prefix, [], outputs, self.constants)
 
-    def model(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
-        """The part of the graph that leads from these inputs to these outputs."""
+    def model(
+        self, inputs: Sequence[str], outputs: Sequence[str], also: Sequence[str] = ()
+    ) -> onnx.ModelProto:
+        """The part of the graph that leads from these inputs to these outputs, and `also` to
+        values that a later model may end at."""
         makers = {node.output[0]: node for node in self.nodes}
         nodes: dict[str, onnx.NodeProto] = {}
 
@@ -78,7 +81,7 @@ class Graph:
                     include(source)
                 nodes[name] = makers[name]
 
-        for name in outputs:
+        for name in (*outputs, *also):
             include(name)
         used = {name for node in nodes.values() for name in node.input}
         branches = [a.g.node for node in nodes.values() for a in node.attribute]

@@ -1,7 +1,7 @@
 """A student as a model file, and back. The file alone is enough to explain or re-export it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,8 +16,9 @@ from online_models.export.graph import Graph, Session
 from online_models.export.model_graph import FOUND, add_model_graph
 from online_models.export.preprocessing_graph import SLOTS, add_preprocessing_graph, lookup_name
 from online_models.export.raw_rows import Signature, made_up_rows, slots_of
+from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Field, IndexSource, Layout
-from online_models.teacher import HEADS, Link
+from online_models.teacher import Link
 
 GRAPH_FORMAT = 1
 _NOTES = "bidloop"
@@ -45,6 +46,7 @@ class ModelFile:
         """None if the graph takes each text as it is written."""
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
+        self._sessions: dict[tuple[str, ...], Session] = {}
 
     @classmethod
     def of(cls, student: Student, average: AverageRow, missing: tuple[str, ...] = ()) -> Self:
@@ -52,12 +54,14 @@ class ModelFile:
         graph = Graph()
         add_preprocessing_graph(graph, student.layout, student.vocabulary, missing)
         outputs = add_model_graph(graph, student)
-        model = graph.model(Signature.of(student.layout, student.vocabulary).inputs, outputs)
+        inputs = Signature.of(student.layout, student.vocabulary).inputs
+        model = graph.model(inputs, outputs, also=list(student.links))
         notes = {
             "format": GRAPH_FORMAT,
             "fields": [vars(field) for field in student.layout.fields],
             "links": student.links,
             "missing": missing,
+            "outputs": student.outputs and vars(student.outputs),
             "average": [a.astype(np.float64).round(5).tolist() for a in vars(average).values()],
         }
         model.metadata_props.add(key=_NOTES, value=json.dumps(notes, separators=(",", ":")))
@@ -82,15 +86,18 @@ class ModelFile:
         preprocessing = self.graph().model(self.inputs, [SLOTS])
         return Session(preprocessing.SerializeToString()).run(rows)[SLOTS]
 
-    def score(self, slots: Array) -> Array:
-        """The model graph alone: float32 [n, 3] in the order of HEADS, NaN for an absent head."""
-        predictions = np.full((len(slots), len(HEADS)), np.nan, np.float32)
+    def score(self, slots: Array, names: Sequence[str]) -> Array:
+        """The model graph alone: a float32 column for each output or head, NaN if it is absent."""
+        present = tuple(name for name in names if name in (*self.outputs, *self._notes["links"]))
+        if present not in self._sessions:
+            model = self.graph().model([SLOTS], present)
+            self._sessions[present] = Session(model.SerializeToString())
+        predictions = np.full((len(slots), len(names)), np.nan, np.float32)
         for start in range(0, len(slots), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
-            for name, values in self._model_graph.run(
-                {SLOTS: slots[part].astype(np.int64)}
-            ).items():
-                predictions[part, HEADS.index(name)] = values
+            found = self._sessions[present].run({SLOTS: slots[part].astype(np.int64)})
+            for name, values in found.items():
+                predictions[part, names.index(name)] = values
         return predictions
 
     def check(self, student: Student, traffic: Array) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -104,7 +111,7 @@ class ModelFile:
         if not np.array_equal(self.slots(rows), slots):
             raise GraphError("the graph gives made-up rows other slots than the learner would")
         traffic = traffic[-_CHECKED_ROWS:]
-        tail = dict(zip(HEADS, self.score(traffic).T, strict=True))
+        tail = dict(zip(self.outputs, self.score(traffic, self.outputs).T, strict=True))
         for found, wanted in ((outputs, student.predict(slots)), (tail, student.predict(traffic))):
             for name in sorted(found.keys() & wanted.keys()):
                 if not np.isfinite(found[name]).all():
@@ -112,11 +119,6 @@ class ModelFile:
                 if not np.allclose(found[name], wanted[name], rtol=_TOLERANCE, atol=1e-30):
                     raise GraphError(f"{name} differs between ONNX Runtime and the net")
         return rows, outputs
-
-    @cached_property
-    def _model_graph(self) -> Session:
-        heads = [name for name in self.outputs if name in HEADS]
-        return Session(self.graph().model([SLOTS], heads).SerializeToString())
 
     @cached_property
     def average(self) -> AverageRow:
@@ -143,6 +145,7 @@ class ModelFile:
             embeddings=stored["embeddings"],
             layers=[(stored[f"w{d}"], stored[f"b{d}"]) for d in range(depth)],
             shifts=stored["rises"].sum(axis=1).reshape(heads, -1).cumsum(axis=1),
+            outputs=(outputs := self._notes.get("outputs")) and GoalOutputs(**outputs),
         )
 
     def _vocabulary(self, field: Field) -> dict[str, int]:

@@ -1,9 +1,14 @@
 """From slots to predictions. The constants that have names are read back by `stored`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.models.outputs import EXPECTED_VALUE, expected_value
 from online_models.distillation.calibration import KNOTS
 from online_models.distillation.losses import SCORE_LIMIT
 from online_models.distillation.network import field_of_column
@@ -30,7 +35,7 @@ def add_model_graph(graph: Graph, student: Student) -> list[str]:
     # The rare rows come first, in the order of the fields, so this changes only what was not found.
     rows = graph.add("Max", FOUND, field_of_column(student.layout))
     scores = _residuals(graph, student, rows, _online_scores(graph, student, rows))
-    return _predictions(graph, student, _calibrated(graph, student, scores))
+    return _predictions(graph, student, rows, _calibrated(graph, student, scores))
 
 
 def _single_precision(graph: Graph, table: Array, name: str) -> str:
@@ -81,18 +86,52 @@ def _calibrated(graph: Graph, student: Student, scores: str) -> str:
     return graph.add("Clip", scores, -SCORE_LIMIT, SCORE_LIMIT)
 
 
-def _predictions(graph: Graph, student: Student, scores: str) -> list[str]:
+@dataclass(frozen=True)
+class _Column:
+    """A value of the graph with a number for each row. Arithmetic on it adds nodes."""
+
+    graph: Graph
+    name: str
+
+    def apply(self, operator: str, *others: Any) -> "_Column":
+        names = (other.name if isinstance(other, _Column) else other for other in others)
+        return _Column(self.graph, self.graph.add(operator, self.name, *names))
+
+    def __add__(self, other: Any) -> "_Column":
+        return self.apply("Add", other)
+
+    def __mul__(self, other: Any) -> "_Column":
+        return self.apply("Mul", other)
+
+
+def _predictions(graph: Graph, student: Student, rows: str, scores: str) -> list[str]:
     """ONNX Runtime's Sigmoid, and 1 − exp(−h) in float32, lose their digits on rare events."""
-    rates = graph.add("Exp", scores)
+    together, rates, heads = graph.add("Exp", scores), {}, {}
     for position, (name, link) in enumerate(student.links.items()):
-        rate = graph.add("Gather", rates, position, axis=1, out=name if link is Link.LOG else None)
+        heads[name] = rates[name] = _Column(graph, graph.add("Gather", together, position, axis=1))
         if link is Link.LOGISTIC:
-            graph.add("Reciprocal", graph.add("Add", graph.add("Reciprocal", rate), 1.0), out=name)
-        elif link is Link.HAZARD:  # 1 − exp(−h) = 2t / (1 + t), where t = tanh(h / 2)
-            tanh = graph.add("Min", graph.add("Tanh", graph.add("Mul", rate, 0.5)), 1.0)
-            graph.add("Div", graph.add("Add", tanh, tanh), graph.add("Add", tanh, 1.0), out=name)
-    product, *others = student.links
-    for name in others[:-1]:
-        product = graph.add("Mul", product, name)
-    graph.add("Mul" if others else "Identity", product, *others[-1:], out="expected_value")
-    return [graph.declare(name, TensorProto.FLOAT) for name in (*student.links, "expected_value")]
+            heads[name] = (rates[name].apply("Reciprocal") + 1.0).apply("Reciprocal")
+        elif link is Link.HAZARD:
+            heads[name] = _chance(rates[name])
+    outputs = heads | {EXPECTED_VALUE: expected_value(heads)}
+    if student.outputs:
+        outputs = student.outputs.compose(heads, rates, _by_campaign(graph, student, rows), _chance)
+    for name, column in (heads | outputs).items():  # the gate reads the heads
+        graph.declare(graph.add("Identity", column.name, out=name), TensorProto.FLOAT)
+    return list(outputs)
+
+
+def _chance(hazard: _Column) -> _Column:
+    """1 − exp(−h) = 2t / (1 + t), where t = tanh(h / 2)."""
+    tanh = (hazard * 0.5).apply("Tanh").apply("Min", 1.0)
+    return (tanh + tanh).apply("Div", tanh + 1.0)
+
+
+def _by_campaign(graph: Graph, student: Student, rows: str) -> Callable[[Array], _Column]:
+    """The tables of the goals' outputs, by way of the row that a campaign has in the weights."""
+    assert student.outputs
+    places = student.outputs.rows_of(student.slots)
+    places = np.append(places[: np.flatnonzero(places).max(initial=0) + 1], 0)
+    row = graph.add("Min", graph.add("Gather", rows, 0, axis=1), len(places) - 1)
+    place = graph.add("Gather", places, row)
+    return lambda table: _Column(graph, graph.add("Gather", table, place))

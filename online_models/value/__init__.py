@@ -59,7 +59,14 @@ class ValueModel:
         learned, before = scores.learned[known], scores.before[known]
         self._balance(batch.segments[learned], labels[learned], before)
         shift = self.common_shift + self.shifts[batch.segments[said.asked]]
-        return HeadScores((quick[said.asked[wanted]] + shift)[:, None], learned, before)
+        capped = np.minimum(labels[learned], BODY * np.exp(before))
+        return HeadScores(
+            (quick[said.asked[wanted]] + shift)[:, None],
+            learned,
+            before,
+            capped,
+            np.ones_like(before),
+        )
 
     def refresh(self, segments: Array, shares: Array) -> None:
         """Work out the shifts anew. `segments` starts with 0, and `shares` [c, K] says in which

@@ -38,6 +38,9 @@ def upgrade_examples(old: Mapping[str, Array], record: Dtype) -> dict[str, Array
         "paid_in": np.where(first > 0, converted_in, np.int8(NOT_CONVERTED)),
         "first_value": np.where(closes, first, np.where(converts, second, np.nan)),
         "revenue": np.where(closes, second, np.nan),
+        "earned": np.full(len(first), np.nan, np.float32),
+        "head": np.zeros(len(first), np.uint32),
+        "viewed": np.zeros(len(first), np.bool_),
         "lag": np.where(converts, first, np.nan),
     }
 

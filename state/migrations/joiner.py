@@ -59,6 +59,8 @@ def _aligned(columns: list[Any]) -> Dtype:
 def _events(old: dict[str, Array], record: Dtype, person: Dtype) -> dict[str, Array]:
     events = named_columns(old, record)
     events["incumbent_p_click"], events["incumbent_p_conversion"] = old.pop("incumbent").T
+    events["roles"] = np.where(old["is_goal"], 3, 2).astype("i1").view([("p_conversion", "i1")])
+    events["fate"] = np.zeros(len(old["key"]), np.int8)
     events["person"] = (
         old["person"].view(person)[:, 0] if person.names else np.empty(len(old["key"]), person)
     )

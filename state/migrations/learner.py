@@ -7,6 +7,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from state.migrations.examples import upgrade_examples
+from state.migrations.snapshots import by_head
 from streams.features import CHECK_SEED, field_key
 from streams.hashing import murmur3
 from streams.named_columns import Dtype
@@ -30,6 +31,11 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
             head["one_hot"] = [(row, row) for row in (*range(-len(head["closed"]), 0), *in_use)]
     if (value := funnel["value"]) and (totals := value["totals"][0])[0]:
         totals[:2] *= totals[2] / totals[0]  # from money to units of a usual order
+    models = {"delays": funnel["delays"], "by_origin": np.zeros((2, 2)), "lift": 1.0}
+    funnel |= {"models": {"p_conversion": models}, "values": {"": value}, "outputs": None}
+    state["horizon.p_conversion"] = {"closed": state["marks"].pop(), "curve": None}
+    samples = state["schedule"]["samples"]
+    state["schedule"] |= {"traffic": samples["traffic"], "samples": by_head(samples)}
     held, clock = upgrade_examples(guard["held"], record), state["marks"][0]
     state["guard"] = {
         "alarms": [_alarm(record, clock) for record in guard["records"]],

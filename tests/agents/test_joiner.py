@@ -29,7 +29,7 @@ CLICKED = at("0s", impression("a")), at("20s", click("a"))
 
 
 def buckets(examples):
-    rows, edges = examples[examples.row_type == RowType.BUCKET], plan_of().join.edges
+    rows, edges = examples[examples.row_type == RowType.BUCKET], plan_of().goals.heads[0].edges
     return {
         format_duration(edges[bucket]): int(outcome == bucket)
         for bucket, outcome in zip(rows.bucket, rows.converted_in, strict=True)

@@ -101,13 +101,17 @@ def test_a_cut_holds_the_past_and_its_gate_the_next_quarter(whole):
     )
     for snapshot in whole.snapshots:
         assert (
-            max(snapshot.traffic.due.max(), snapshot.clicks.due.max(), snapshot.buckets.due.max())
+            max(
+                snapshot.traffic.due.max(),
+                snapshot.seen["p_click"].due.max(),
+                snapshot.seen["p_conversion"].due.max(),
+            )
             <= snapshot.time
         )
         assert (
             snapshot.time
-            < snapshot.gate_clicks.due.min()
-            <= snapshot.gate_clicks.due.max()
+            < snapshot.unseen["p_click"].due.min()
+            <= snapshot.unseen["p_click"].due.max()
             <= snapshot.time + HOUR // 2
         )
 

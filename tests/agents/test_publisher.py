@@ -29,7 +29,9 @@ def test_a_version_is_what_a_bidder_accepts_and_scores_as_the_decision_does():
     assert not all(text.isascii() for text in texts)
     assert set(manifest.examples[0].categorical) == {""}
     served = Scorer(decision.version).run(toy.rows)
-    np.testing.assert_allclose(decision.score(toy.slots).T, [served[h] for h in HEADS], rtol=1e-5)
+    np.testing.assert_allclose(
+        decision.score(toy.slots, HEADS).T, [served[h] for h in HEADS], rtol=1e-5
+    )
     assert json.loads(json.dumps(decision.record, allow_nan=False)) == decision.record
 
 
@@ -86,10 +88,12 @@ def test_a_net_that_was_fed_false_labels_is_held_and_then_recovers():
     publisher = Publisher(toy.plan)
     publisher.consider(toy.snapshot())
     snapshot = toy.snapshot()
-    inverted = replace(snapshot.clicks, label=1 - snapshot.clicks.label)
-    assert publisher.consider(replace(snapshot, clicks=inverted)).version is None
+    inverted = replace(snapshot.seen["p_click"], label=1 - snapshot.seen["p_click"].label)
+    seen = {**snapshot.seen, "p_click": inverted}
+    assert publisher.consider(replace(snapshot, seen=seen)).version is None
     later = [publisher.consider(toy.snapshot()) for _ in range(publishing.HOLDS_BEFORE_RESTART)]
-    ratio = later[-1].score(toy.slots)[:, 0].mean() / toy.snapshot(20_000).clicks.label.mean()
+    actual = toy.snapshot(20_000).seen["p_click"].label.mean()
+    ratio = later[-1].score(toy.slots)[:, 0].mean() / actual
     assert ratio == pytest.approx(1, abs=0.15)
 
 

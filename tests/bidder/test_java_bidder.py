@@ -11,9 +11,12 @@ import pytest
 
 from bidloop.bidder import Model
 from bidloop.versions.verification import compare_answers, probe_rows
+from bidloop_contract.models.manifest import Version
 from streams.kafka.model_writer import ModelWriter
+from tests.support.apps import app_market
 from tests.support.kafka import wait_for
 from tests.support.needs import need
+from tests.support.stages import backtest
 from tests.support.versions import ModelTopic, broken_versions, make_version, trained_version
 
 pytestmark = [pytest.mark.kafka, pytest.mark.slow]
@@ -29,7 +32,7 @@ def classpath(tmp_path_factory):
 
 
 @contextmanager
-def java_bidder(classpath, topic, log):
+def java_bidder(classpath, topic, log, *goal):
     """Yields a function from a row to the Java bidder's answer."""
     with (
         log.open("w") as errors,
@@ -42,6 +45,7 @@ def java_bidder(classpath, topic, log):
                 "Bidder",
                 topic.broker,
                 topic.name,
+                *goal,
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -77,6 +81,23 @@ def test_java_and_python_agree_on_awkward_rows(classpath, broker, tmp_path, make
     found = compare_answers(Model.load(tmp_path), tmp_path / "answers", None, 1e-6)
     assert found.agree, found
     assert len({answer["p_click"] for answer in answers}) > 50
+
+
+def test_it_scores_for_a_goal_and_refuses_one_that_the_version_lacks(classpath, broker, tmp_path):
+    backtest(app_market(tmp_path, 6000), tmp_path / "out")
+    topic, row = ModelTopic(broker), {"campaign": "unlisted", "time": 0}
+    writer = ModelWriter(topic.name, topic.client, transactional_id=topic.prefix)
+    writer.publish(Version.read(tmp_path / "out"))
+    writer.close()
+    with java_bidder(classpath, topic, tmp_path / "log", "purchase") as ask:
+        answer, wanted = ask(row), Model.load(tmp_path / "out").score([row])
+    for kind in ("p_conversion", "p_view_conversion", "value"):
+        assert answer[kind] == pytest.approx(wanted[f"{kind}.purchase"][0])
+    with (
+        java_bidder(classpath, topic, tmp_path / "log", "signup") as ask,
+        pytest.raises(pytest.fail.Exception, match="does not predict the goal signup"),
+    ):
+        ask(row)
 
 
 def test_it_follows_a_rollback_and_refuses_bad_versions(classpath, broker, tmp_path):

@@ -41,6 +41,24 @@ def test_the_logs_bear_out_the_true_totals_and_arrive_in_their_hour(traded):
             assert frame["received"].is_between(hour.until - 3600e6, hour.until).all()
 
 
+@pytest.mark.slow
+def test_in_an_app_market_each_campaign_is_paid_in_its_own_goal(tmp_path):
+    settings = replace(SMALL, slots=3, payers=0.2, view_through=1 / 3)
+    market, hours = Market(settings, seed=3), []
+    trading = run_policy(market, POLICIES["oracle"], hours.append)
+    early = whole(hours, Kind.IMPRESSION).filter(pl.col("time") <= hours[23].until)
+    events = whole(hours, Kind.CONVERSION).join(early, "id")
+    assert [c.goal for c in market.campaigns[:3]] == ["install", "purchase", "purchase"]
+    for campaign, expected in zip(market.campaigns[:3], trading.conversions[0], strict=False):
+        came = len(events.filter(campaign=campaign.name, event=campaign.goal))
+        assert came == pytest.approx(expected, abs=3.5 * np.sqrt(expected)) and came > 5
+    installs = events.filter(event="install")
+    assert (
+        0.1 < len(installs.join(whole(hours, Kind.CLICK), "id", how="anti")) / len(installs) < 0.6
+    )
+    assert list(load_config(write_logs(market, hours, tmp_path)).goals) == ["install", "purchase"]
+
+
 def test_budgets_and_frequency_caps_hold(traded):
     market, trading, hours = traded
     spent = trading.spend.sum(axis=1) / market.campaigns[0].daily_budget / SMALL.slots

@@ -84,6 +84,34 @@ def test_a_missed_goal_is_named_with_what_the_campaign_will_come_to(tmp_path, go
     assert figures["pending"] > figures["conversions"] and "lower its bids" in found["change"]
 
 
+@pytest.mark.parametrize(
+    ("campaign", "truth"),
+    [
+        ({"goal": "install", "target_cpa": 0.2}, 0.5),
+        ({"goal": "purchase", "target_cpa": 1}, 2),
+        ({"goal": "purchase", "window": "2d", "target_cpa": 1}, 4),
+        ({"goal": "purchase", "target_roas": 5}, 2.5),
+    ],
+)
+def test_a_campaign_is_judged_by_its_own_goal_with_views_and_pending_steps(
+    tmp_path, campaign, truth
+):
+    """A fifth of all impressions install, clicked or not. A quarter of those buy within 4 days."""
+    goals = '[goals.install]\nwindow = "1d"\nview_window = "1d"\n'
+    goals += '[goals.purchase]\nafter = "install"\nwindow = "4d"\n'
+    config, random = write_logs(tmp_path, goals + shoes(**campaign)), np.random.default_rng(1)
+    shown = pl.read_csv(tmp_path / "impressions.csv")
+    installs = shown.filter(random.random(len(shown)) < 0.2).select("id", pl.col("time") + 60)
+    buyers = installs.filter(random.random(len(installs)) < 0.25)
+    bought = buyers.with_columns(pl.col("time") + random.integers(1, 4 * DAY, len(buyers)))
+    events = [installs.with_columns(event=pl.lit("install"))]
+    events.append(bought.with_columns(event=pl.lit("purchase"), value=5.0))
+    events = pl.concat(events, how="diagonal").filter(pl.col("time") < MIDNIGHT + 10 * DAY)
+    events.sort("time").write_csv(tmp_path / "conversions.csv")
+    (found,) = run(config, "--json")["findings"]
+    assert found["figures"]["achieved"] == pytest.approx(truth, rel=0.12)
+
+
 def test_logs_shorter_than_the_window_say_what_they_assume(tmp_path):
     summary = run(write_logs(tmp_path, shoes(target_cpa=1), days=5, delay_days=7), "--json")
     assert summary["findings"] == [] and "more than 4d" in summary["notes"][0]

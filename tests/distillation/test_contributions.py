@@ -9,11 +9,13 @@ from tests.support.snapshots import Toy, busy_student
 
 def test_contributions_add_up_to_each_output():
     toy = Toy()
-    student, slots = busy_student(toy), toy.slots[:300]
-    found = output_contributions(student, AverageRow.of(student, toy.slots), slots)
-    for name, wanted in student.predict(slots).items():
-        average, parts = found[name]
-        np.testing.assert_allclose(average + parts.sum(axis=1), wanted, rtol=2e-5)
+    student = busy_student(toy)
+    average_row = AverageRow.of(student, toy.slots)
+    for row in toy.slots[:100, None]:
+        found = output_contributions(student, average_row, row)
+        for name, wanted in student.predict(row).items():
+            average, parts = found[name]
+            np.testing.assert_allclose(average + parts.sum(), wanted, rtol=1e-4)
 
 
 def test_the_online_models_share_is_each_fields_shapley_value_and_an_unmoved_field_has_none():

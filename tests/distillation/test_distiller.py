@@ -11,7 +11,7 @@ from tests.support.snapshots import Toy, busy_student, distil
 
 
 def trained(toy, snapshots):
-    distiller = Distiller(toy.plan.net, 0)
+    distiller = Distiller(toy.plan.net, 0, HEADS)
     return [distil(distiller, toy.snapshot(gate_rows=0)) for _ in range(snapshots)][-1]
 
 
@@ -71,7 +71,7 @@ def test_a_lasting_bias_is_calibrated_away_unless_that_is_turned_off(calibrate):
 
 def test_examples_that_were_learned_from_before_change_nothing():
     toy = Toy(triple=0.7)
-    distiller, snapshot = Distiller(toy.plan.net, 0), toy.snapshot()
+    distiller, snapshot = Distiller(toy.plan.net, 0, HEADS), toy.snapshot()
     first = distil(distiller, snapshot).scores(toy.slots)
     np.testing.assert_allclose(distil(distiller, snapshot).scores(toy.slots), first, atol=1e-6)
 
@@ -85,7 +85,7 @@ def test_only_the_most_frequent_slots_have_embeddings():
 
 def test_an_embedding_goes_when_its_slot_is_forgotten_or_given_to_another_value():
     toy = Toy()
-    distiller, snapshot = Distiller(toy.plan.net, 0), toy.snapshot()
+    distiller, snapshot = Distiller(toy.plan.net, 0, HEADS), toy.snapshot()
     assert {0, 1, 2} <= set(embedded(distil(distiller, snapshot)))
     kept = snapshot.teacher.slots != 0
     teacher = replace(

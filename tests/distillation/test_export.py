@@ -112,7 +112,7 @@ def test_onnx_runtime_agrees_with_the_net_and_the_file_reads_back(toy):
             np.testing.assert_allclose(model.student.predict(slots)[name], wanted, rtol=3e-5)
         absent = np.full(len(slots), np.nan)
         np.testing.assert_allclose(
-            model.score(slots).T, [found.get(h, absent) for h in HEADS], 1e-5
+            model.score(slots, HEADS).T, [found.get(h, absent) for h in HEADS], 1e-5
         )
     assert model.student.vocabulary == student.vocabulary
 
@@ -121,7 +121,7 @@ def test_onnx_runtime_agrees_with_the_net_and_the_file_reads_back(toy):
 def test_predictions_keep_their_digits_and_range_far_in_the_tails(bias):
     toy = Toy()
     student = replace(busy_student(toy), bias=np.full(3, bias, np.float32))
-    found = exported(student, toy.slots).score(toy.slots[:500])
+    found = exported(student, toy.slots).score(toy.slots[:500], HEADS)
     wanted = student.predict(toy.slots[:500])
     np.testing.assert_allclose(found.T, [wanted[head] for head in HEADS], rtol=1e-4)
     assert (found > 0).all()

@@ -27,8 +27,7 @@ def noise(size, seed):
 
 
 def faults(snapshot, candidate, in_service):
-    seen = {"p_click": snapshot.clicks, "p_conversion": snapshot.buckets}
-    unseen = {"p_click": snapshot.gate_clicks, "p_conversion": snapshot.gate_buckets}
+    seen, unseen = snapshot.seen, snapshot.unseen
     return judge(candidate, in_service, snapshot.teacher, snapshot.traffic, seen, unseen).faults
 
 
@@ -108,7 +107,7 @@ def test_few_labels_are_enough_to_replace_a_version_that_is_far_worse(toy):
 
 
 def test_a_bucket_that_had_not_closed_at_the_cut_is_left_out(toy):
-    toy.teacher.hazard_shares[:, 2] = 0
+    toy.teacher.heads["p_conversion"].hazard_shares[:, 2] = 0
     assert (
         faults(toy.snapshot(500, 20_000), model(toy), model(toy, "p_conversion", lambda _: 0.02))
         == []

@@ -49,7 +49,7 @@ def test_every_gradient_matches_finite_differences(dropout):
             for h, batch in enumerate(batches)
         )
 
-    slopes = loss_slopes(batches, flow()[-1])
+    slopes = loss_slopes(batches, flow()[-1], HEADS)
     gradients = network.backward(layout, weights, rows, flow(), slopes, masks)
     assert gradients.keys() == weights.keys()
     for name, array in weights.items():

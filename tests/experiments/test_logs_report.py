@@ -97,6 +97,19 @@ def test_incremental_revenue_is_found_though_three_tenths_are_pending(found):
     assert found["cells"]["holdout"]["bids"] == found["cells"]["holdout"]["n"]
 
 
+def test_with_several_goals_it_is_judged_by_the_one_that_it_names(world, found, tmp_path):
+    shutil.copytree(world.parent, tmp_path, dirs_exist_ok=True)
+    orders = pl.read_csv(tmp_path / "conversions.csv").with_columns(event=pl.lit("purchase"))
+    installs = pl.read_csv(tmp_path / "clicks.csv").with_columns(event=pl.lit("install"))
+    pl.concat([orders, installs], how="diagonal").write_csv(tmp_path / "conversions.csv")
+    goals = '[goals.install]\nwindow = "1d"\n[goals.purchase]\nwindow = "4d"\n'
+    text = LOGS[: LOGS.index("[join]")] + goals + DESIGN + BIDS
+    (config := tmp_path / "bidloop.toml").write_text(text + 'goal = "purchase"')
+    assert report(config)["cells"]["wise"]["irpm"] == pytest.approx(found["cells"]["wise"]["irpm"])
+    config.write_text(text)
+    assert report(config)["outcome"] == "conversions"
+
+
 def test_attribution_prefers_the_cell_that_the_holdout_shows_to_be_worse(found):
     plain, wise = found["cells"]["plain"], found["cells"]["wise"]
     assert plain["attributed_roas"]["value"] > wise["attributed_roas"]["high"]

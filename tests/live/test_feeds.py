@@ -8,6 +8,8 @@ from agents.joiner.live import ceiling
 from agents.joiner.live.ceiling import Ceiling
 from agents.runtime.monitoring.feeds import fates_of, feed_problems
 from agents.runtime.monitoring.recent import SEEN, Recent
+from bidloop_contract.config.goals import Goals
+from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import DAY, HOUR, MINUTE
 from bidloop_contract.events.kinds import Kind
 from streams.kafka.reports import JoinerReport
@@ -19,7 +21,8 @@ def problems(names=(), ever=(), attributes=False, **fates):
         counts.add(Kind.CONVERSION, fate, count)
     recent = {"conversion": fates_of(counts.to_json()["conversion"], 0, dict(names))}
     report = JoinerReport(recent=recent, event_names=dict(ever or names))
-    found = feed_problems([report], "ads", "purchase", attributes=attributes)
+    goals = Goals.of(JoinSettings(goal="purchase"))
+    found = feed_problems([report], "ads", goals, attributes=attributes)
     return {problem.cause: problem.text for problem in found}
 
 

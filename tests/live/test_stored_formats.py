@@ -138,7 +138,9 @@ def test_stored_windows_and_weights_are_found_under_the_names_of_their_features(
         for kind in plan.kinds:
             joiner.set_watermark(kind, START + 30 * DAY)
         rows = joiner.advance().examples
-    closed = rows[(rows.row_type == RowType.BUCKET) & (rows.bucket == len(plan.join.edges) - 1)]
+    closed = rows[
+        (rows.row_type == RowType.BUCKET) & (rows.bucket == len(plan.goals.heads[0].edges) - 1)
+    ]
     summary = json.loads((FIXTURE / "backtest" / "summary.json").read_text())
     assert len(closed) == summary["events"]["click"]["used"]
 

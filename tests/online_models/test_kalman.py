@@ -15,6 +15,9 @@ from streams.hashing import murmur3
 
 def slopes(loss, score, label):
     """g, h and the longest step, from the likelihood itself by finite differences."""
+    if loss.poisson:
+        mean = np.exp(score)
+        return mean - label, mean, min(np.log(label / mean), MAX_STEP) if label > mean else MAX_STEP
     if loss.link == Link.LOG:
         ratio = min(label / np.exp(score), loss.largest_ratio)
         return 1 - ratio, 1.0, np.log(ratio) if ratio > 1 else MAX_STEP
@@ -30,17 +33,18 @@ def slopes(loss, score, label):
 def twin(weights, priors, loss, rows, values, steps):
     table, shared, offsets = (array.astype(np.float64) for array in weights)
     k, scores = (table.shape[1] - 2) // 2, []
-    for i, label, importance, bucket, segment in zip(*steps, strict=True):
+    for i, label, importance, bucket, segment, shift in zip(*steps, strict=True):
         x, mine = values[i], table[rows[i]]
         fx = mine[:, 2 : 2 + k] * x[:, None]
         pairs = sum(fx[a] @ fx[b] for a in range(len(x)) for b in range(a))
         by_bucket = np.append(0, shared[1:, 0]) + offsets[segment, :, 0]
         shown = np.append(0, shared[1:, 2]) if np.isnan(label) else 0
-        scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket + shown)
+        scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket + shown + shift)
         if np.isnan(label):
             continue
         g, h, limit = slopes(loss, scores[-1][bucket], label)
         c = min(4 * (1 - g), 1) if loss.link == Link.LOG else (h + g * g) / 2
+        c = h if loss.poisson else c
         if loss.fake_negatives:
             p = Link.LOGISTIC.predict(scores[-1][bucket])
             importance = (1 + p) * (1 if label else 1 - p)
@@ -84,6 +88,7 @@ def twin(weights, priors, loss, rows, values, steps):
         (8, Loss(int(Link.HAZARD), 1.0, False), False),
         (8, Loss(int(Link.HAZARD), 0.3, False), True),
         (0, Loss(int(Link.LOG), 1.0, False), False),
+        (0, Loss(int(Link.LOG), 1.0, False, poisson=True), False),
     ],
 )
 def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
@@ -99,7 +104,7 @@ def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
     labels = rng.lognormal(0, 1.5, count) if loss.link == Link.LOG else rng.random(count) < 0.2
     labels = np.where(rng.random(count) < 0.3, np.nan, labels)
     importance = None if loss.fake_negatives else rng.uniform(0.5, 2, count)
-    places = rng.integers(0, 3, count), rng.integers(1, 4, count)
+    places = rng.integers(0, 3, count), rng.integers(1, 4, count), rng.normal(0, 0.2, count)
     steps, priors = (
         steps_of(rng.permutation(count), labels, importance, *places),
         model.priors(5, 5),

@@ -33,10 +33,12 @@ def to_toml(tables):
             return "{" + ", ".join(f"{json.dumps(k)} = {spell(v)}" for k, v in value.items()) + "}"
         return json.dumps(str(value) if isinstance(value, Path) else value)
 
-    return "\n".join(
-        "\n".join([f"[{name}]", *(f"{key} = {spell(value)}" for key, value in table.items()), ""])
-        for name, table in tables.items()
-    )
+    lines = []
+    for name, own in tables.items():
+        for table in own if isinstance(own, list) else [own]:
+            lines.append(f"[[{name}]]" if isinstance(own, list) else f"[{name}]")
+            lines += [*(f"{key} = {spell(value)}" for key, value in table.items()), ""]
+    return "\n".join(lines)
 
 
 class Worker:
@@ -224,7 +226,8 @@ class Loop:
 
     def _merge(self, tables):
         for name, table in tables.items():
-            self.tables[name] = self.tables.get(name, {}) | table
+            is_list = isinstance(table, list)
+            self.tables[name] = table if is_list else self.tables.get(name, {}) | table
 
 
 def outcome(summary):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.events.kinds import Kind
 
 
@@ -10,6 +11,7 @@ class ReferenceJoin:
 
     def __init__(self, events, join, until):
         self.join, self.facts, self.fates = join, [], Counter()
+        self.closes = Goals.of(join).heads[0].closes
         self.impressions, self.clicks, self.waiting = {}, {}, []
         self.memory, self.clicked_ids = max(join.memory, join.click_window), {}
         events = self.with_arrivals(events)
@@ -86,7 +88,7 @@ class ReferenceJoin:
             return "duplicate"
         click["orders"][order] = True
         if is_goal and not is_refund and not click["first"]:
-            bucket = sum(click["joined"] + close < now for close in self.join.closes)
+            bucket = sum(click["joined"] + close < now for close in self.closes)
             click["first"] = bucket, value
             if click["observable"]:
                 self.facts.append((now, "CONVERSION", event["id"], bucket))
@@ -105,15 +107,15 @@ class ReferenceJoin:
                 self.facts.append((now, "CLICK_LABEL", id, shown["clicked"]))
             if now == shown["arrival"] + self.memory:
                 del self.impressions[id]
-        kept = max(self.memory, self.join.closes[-1])
+        kept = max(self.memory, self.closes[-1])
         self.clicked_ids = {id: at for id, at in self.clicked_ids.items() if now < at + kept}
         for id, click in list(self.clicks.items()):
-            for bucket, close in enumerate(self.join.closes):
-                last = close == self.join.closes[-1]
+            for bucket, close in enumerate(self.closes):
+                last = close == self.closes[-1]
                 if now == click["joined"] + close and click["observable"]:
                     converted_in, value = click["first"] or (None, None)
                     value = click["paid"] or value
                     revenue = click["revenue"] if last and value is not None else None
                     self.facts.append((now, "BUCKET", id, bucket, converted_in, value, revenue))
-            if now == click["joined"] + self.join.closes[-1]:
+            if now == click["joined"] + self.closes[-1]:
                 del self.clicks[id]

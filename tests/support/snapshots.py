@@ -55,7 +55,9 @@ class Toy:
         in_use = np.unique([NO_SLOT, *special, *np.unique(self.slots)]).astype(np.int32)
         scorers = {name: self._scorer(name, in_use, factors) for name in heads}
         shares = np.tile(SHARES, (np.searchsorted(in_use, layout.fields[0].rare_slot) + 1, 1))
-        self.teacher = Teacher(layout, in_use, vocabulary, scorers, shares)
+        if "p_conversion" in scorers:
+            scorers["p_conversion"] = replace(scorers["p_conversion"], hazard_shares=shares)
+        self.teacher = Teacher(layout, in_use, vocabulary, scorers)
         self._index = SlotIndex(in_use)
         self._rare = np.searchsorted(in_use, [field.rare_slot for field in layout.columns])
         self._kept = {}
@@ -80,9 +82,9 @@ class Toy:
         scores = np.stack([self.score(head, slots) for head in HEADS], axis=1)
         new = {
             "traffic": Traffic(due, slots, scores),
-            "clicks": self._labelled("p_click", rows),
-            "buckets": self._labelled("p_conversion", rows // 2),
-            "values": self._labelled("value", rows // 20),
+            "p_click": self._labelled("p_click", rows),
+            "p_conversion": self._labelled("p_conversion", rows // 2),
+            "value": self._labelled("value", rows // 20),
         }
         for name, sample in new.items():
             both = type(sample).concat([self._kept.get(name, sample[:0]), sample])
@@ -90,11 +92,11 @@ class Toy:
         return Snapshot(
             time=self.time,
             cause=cause,
-            horizon=7 * DAY,
+            horizons={"p_conversion": 7 * DAY},
             teacher=self.teacher if self.copied else self._uncopied(),
-            gate_clicks=self._labelled("p_click", gate_rows),
-            gate_buckets=self._labelled("p_conversion", gate_rows),
-            **self._kept,
+            traffic=self._kept["traffic"],
+            seen={head: self._kept[head] for head in HEADS},
+            unseen={head: self._labelled(head, gate_rows) for head in HEADS[:2]},
         )
 
     def _raw_rows(self, count, values):
@@ -125,7 +127,9 @@ class Toy:
 
     def _uncopied(self):
         heads = {
-            name: TeacherHead(head.link, 0.0, 0 * head.weights, head.factors[:, :0], copied=False)
+            name: replace(
+                head, bias=0.0, weights=0 * head.weights, factors=head.factors[:, :0], copied=False
+            )
             for name, head in self.teacher.heads.items()
             if name != "value"
         }
@@ -154,15 +158,14 @@ def spoiled(snapshot, head, change):
 
 
 def distil(distiller, snapshot):
-    labelled = dict(zip(HEADS, (snapshot.clicks, snapshot.buckets, snapshot.values), strict=True))
     return distiller.distil(
-        snapshot.teacher, training_batches_of(snapshot.teacher, snapshot.traffic, labelled)
+        snapshot.teacher, training_batches_of(snapshot.teacher, snapshot.traffic, snapshot.seen)
     )
 
 
 def busy_student(toy):
     """A student in which the net and the calibration both matter."""
-    student = distil(Distiller(toy.plan.net, 0), toy.snapshot(rows=600, gate_rows=0))
+    student = distil(Distiller(toy.plan.net, 0, HEADS), toy.snapshot(rows=600, gate_rows=0))
     *hidden, last = student.layers
     last = tuple(toy.rng.normal(0, 0.3, array.shape).astype(np.float32) for array in last)
     shifts = toy.rng.uniform(-0.3, 0.3, (len(student.links), len(KNOTS))).astype(np.float32)

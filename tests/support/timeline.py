@@ -7,6 +7,7 @@ import polars as pl
 
 from agents.joiner.stage import Joiner
 from agents.plan import Plan
+from bidloop_contract.config.goals import Goal, Goals
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import DAY, parse_duration
 from bidloop_contract.events.kinds import FeatureNames, Kind
@@ -40,8 +41,10 @@ def moment(since_origin):
     return ORIGIN + parse_duration(since_origin)
 
 
-def plan_of(kinds=tuple(Kind), **join):
-    return Plan.of(kinds, NAMES, join=JoinSettings(**join))
+def plan_of(kinds=tuple(Kind), goals=None, **join):
+    tables = {name: Goal(**table) for name, table in (goals or {}).items()}
+    join = JoinSettings(**join)
+    return Plan.of(kinds, NAMES, join=join, goals=Goals.of(join, tables))
 
 
 def push(joiner, events):

@@ -9,26 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from agents.learner.feedback import is_late_click
+from agents.learner.feedback import by_bucket, heads_of, is_late_click
 from agents.learner.guard import screening, watches
 from agents.learner.guard.alarms import Alarm
 from agents.learner.guard.roster import Roster
 from agents.learner.guard.rulings import Rulings
 from agents.learner.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Windows
-from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE
-from agents.learner.prediction_log import PredictionLog
+from agents.learner.guard.watches import CLICKS, EVERYONE
+from agents.learner.prediction_log import PredictionLog, expected_by_bucket
 from agents.learner.snapshot_schedule import on_grid
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import MINUTE, SECOND
 from bidloop_contract.events.kinds import Kind
 from online_models.funnel import Funnel
-from online_models.teacher import HEADS
 from streams.examples import NEVER, Examples, RowType
 from streams.hashing import mix
 
 MAX_HELD = 250_000
-"""Labels of each feed. Of more, a random sample is held."""
+"""Labels of clicks, and as many of goals. Of more, a random sample is held."""
 _LONG_SILENCE = 0.2
 """As a habit, this is about six hours without a conversion."""
 
@@ -42,13 +41,14 @@ class Guard:
         prediction for a label is on record by the time that the label is screened."""
         if self.active and Kind.IMPRESSION in plan.kinds:
             self.step = min(cell, max(plan.join.click_window, MINUTE))
-        starts, closes = np.array(plan.join.starts), np.array(plan.join.closes)
-        self._windows = Windows(plan.join.click_window, starts, closes, starts < 0)
+        self._heads = plan.goals.heads
+        self._windows = _windows_of(plan)
         self._roster = Roster(plan)
         self._rulings = Rulings(
             plan.outage, lambda owner: self._roster.name_of(owner, funnel.table.names)
         )
         self._held = [[empty], [empty]]
+        """The labels of clicks, and those of goals."""
         self._accidents = np.empty(0, ACCIDENT)
         self._first = self._closed = self._opened = NEVER
 
@@ -60,7 +60,8 @@ class Guard:
         roster.enrol(rows, table_rows)
         labels = (rows.row_type == RowType.CLICK_LABEL) | is_late_click(rows, self._plan)
         if self._plan.model.delay == "buckets":
-            labels |= (rows.row_type == RowType.BUCKET) | (rows.row_type == RowType.CONVERSION)
+            labels |= rows.row_type >= RowType.BUCKET
+            labels |= rows.row_type == RowType.CONVERSION
         at = np.flatnonzero(labels)
         heard, verdicts = self._hear(rows, table_rows, at), np.empty(len(at), np.int8)
         self._recall(heard, rows, at, predictions)
@@ -68,9 +69,9 @@ class Guard:
             roster.watches, roster.pools, self._accidents, self._windows, heard, verdicts
         )
         if len(held := at[verdicts == HOLD]):
-            converts = rows.row_type[held] == RowType.BUCKET
-            self._hold(CLICKS, rows[held[~converts]])
-            self._hold(CONVERSIONS, rows[held[converts]])
+            converts = rows.row_type[held] >= RowType.BUCKET
+            self._hold(0, rows[held[~converts]])
+            self._hold(1, rows[held[converts]])
         allowed = np.ones(len(rows), np.bool_)
         allowed[at] = verdicts == LEARN
         return allowed
@@ -89,12 +90,14 @@ class Guard:
         self._closed = clock
         for owner, feed, change in beliefs:
             row = None if owner == EVERYONE else roster.row_of(owner)
+            name = self._plan.goals.head_names[feed]
             if change is not None:
-                self._funnel.expect_change(HEADS[feed], row, change)
+                self._funnel.expect_change(name, row, change)
             elif owner == EVERYONE:  # a campaign's own delays move freely as it is
-                self._funnel.expect_other_delays()
-        if roster.watches[EVERYONE, CONVERSIONS]["usual"][0] > _LONG_SILENCE:
-            self._funnel.forget_weekdays()
+                self._funnel.models[name].expect_other_delays()
+        for head, usual in zip(self._heads, roster.watches["usual"][EVERYONE, 1:], strict=True):
+            if usual[0] > _LONG_SILENCE:
+                self._funnel.forget_weekdays(head.name)
         return self._release(), any(belief.change for belief in beliefs)
 
     def forget(self, table_rows: Array, clock: int) -> None:
@@ -106,7 +109,7 @@ class Guard:
         self._list_accidents(clock)
 
     def alarms(self) -> list[dict[str, Any]]:
-        return [alarm.describe() for alarm in self._rulings.alarms]
+        return [alarm.describe(self._heads) for alarm in self._rulings.alarms]
 
     def state(self) -> dict[str, Any]:
         return {
@@ -140,16 +143,17 @@ class Guard:
         self._trust_buckets()
         screening.drain(roster.watches, roster.pools, self._windows, self._closed, ends)
         if self._rulings.open_alarms():
-            self._discount_alarmed()
+            for feed in range(1, len(self._heads) + 1):
+                self._discount_alarmed(feed)
 
     def _trust_buckets(self) -> None:
         """Predictions for a bucket are guesses until it has closed."""
-        _, starts, closes, trusted = self._windows
+        *_, starts, closes, trusted = self._windows
         trusted[:] = (starts >= self.step) & (closes + starts <= self._opened - self._first)
 
-    def _discount_alarmed(self) -> None:
+    def _discount_alarmed(self, feed: int) -> None:
         """Conversions under an alarm reach no other watch, so none may wait for them."""
-        watched, kinds = self._roster.watches[:, CONVERSIONS], self._roster.kinds
+        watched, kinds = self._roster.watches[:, feed], self._roster.kinds
         fewest, alarmed = watched["flow"][:, 0].copy(), watched["alarmed"]
         for kind in np.unique(kinds[alarmed]).tolist():
             share = fewest[alarmed & (kinds == kind)].sum() / max(fewest[EVERYONE], 1e-30)
@@ -162,16 +166,21 @@ class Guard:
         chances = np.full((2, len(at)), np.nan)
         owners = self._roster.owners(table_rows, rows.due).take(at, axis=0)
         known = rows.opened[at], rows.bucket[at], rows.clicked[at], rows.converted_in[at], happened
-        return Heard(due, row_type, *known, chances[0], chances[1], owners)
+        of_goals = (row_type >= RowType.BUCKET) | (row_type == RowType.CONVERSION)
+        feed = (heads_of(rows, self._plan.goals)[at] + 1) * of_goals
+        return Heard(due, row_type, feed, *known, chances[0], chances[1], owners)
 
     def _recall(self, heard: Heard, rows: Examples, at: Array, predictions: PredictionLog) -> None:
         """Fill in the predictions that were made in an earlier step."""
         earlier = -(-heard.opened // self.step) * self.step < heard.due
         shown = np.flatnonzero(earlier & (heard.row_type == RowType.CLICK_LABEL))
         heard.chance[shown] = predictions.of_impressions(rows, at[shown])["predictions"][:, 0]
-        closing = np.flatnonzero(earlier & (heard.row_type == RowType.BUCKET))
-        if len(closing):
-            chances = -np.expm1(-predictions.of_clicks(rows, at[closing])["hazards"])
+        closes = earlier & (heard.row_type == RowType.BUCKET)
+        for feed, head in enumerate(self._heads, 1):
+            if not len(closing := np.flatnonzero(closes & (heard.feed == feed))):
+                continue
+            entries = predictions.of_parents(head, rows, at[closing])
+            chances = expected_by_bucket(head, entries, rows.key[at[closing]])
             bucket, chances = heard.bucket[closing], np.pad(chances, ((0, 0), (0, 1)))
             heard.chance[closing] = np.where(bucket == 0, chances[:, 0], np.nan)
             heard.chance_next[closing] = chances[np.arange(len(closing)), bucket + 1]
@@ -182,7 +191,7 @@ class Guard:
             self._held[feed] = [_sampled(self._held[feed])]
 
     def _release(self) -> Examples:
-        return Examples.concat([self._judge_held(feed) for feed in (CLICKS, CONVERSIONS)])
+        return Examples.concat([self._judge_held(feed) for feed in range(len(self._held))])
 
     def _judge_held(self, feed: int) -> Examples:
         held = _sampled(self._held[feed])
@@ -199,13 +208,23 @@ class Guard:
 
     def _list_accidents(self, clock: int) -> None:
         """Those that are over, and that a label still to come can have touched."""
-        oldest = clock - int(self._windows.closes[-1]) - self._plan.join.memory
+        oldest = clock - int(self._windows.closes.max()) - self._plan.join.memory
         found = [
             (alarm.owner, alarm.feed, alarm.start, alarm.end)
             for alarm in self._rulings.alarms
             if alarm.end is not None and alarm.end >= oldest and not alarm.believed
         ]
         self._accidents = np.array(found, ACCIDENT)
+
+
+def _windows_of(plan: Plan) -> Windows:
+    goals = plan.goals
+    feeds = {None: CLICKS} | {goal: 1 + goals.heads.index(h) for goal, h in goals.steps.items()}
+    parents = np.array([feeds[head.goal if head.of_views else head.after] for head in goals.heads])
+    buckets = np.array([len(head.edges) for head in goals.heads])
+    starts = by_bucket([head.starts for head in goals.heads])
+    closes = by_bucket([head.closes for head in goals.heads])
+    return Windows(plan.join.click_window, parents, buckets, starts, closes, starts < 0)
 
 
 def _sampled(parts: list[Examples]) -> Examples:

@@ -1,15 +1,15 @@
 """An alarm: what it has seen, when it is over, and what to tell an operator."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from agents.learner.guard.watches import CLICKS, SUSPICIOUS
+from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.durations import HOUR
-
-FEEDS = "clicks", "conversions"
 
 _STILL_ASTRAY, _SHORTEST_LULL = -0.5, 3 * HOUR
 _SIZES = 0.15, 0.3, 0.48, 0.6, 0.85, 1.05, 1.4
@@ -71,12 +71,15 @@ class Alarm:
         made_up = self.late + self.observed_since - self.expected_since
         return self.falls and made_up > (self.expected - self.observed) / 2
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, heads: Sequence[GoalHead]) -> dict[str, Any]:
         told = "field", "segment", "start", "noticed", "end", "believed"
         counts = {"observed": round(self.observed), "expected": round(self.expected)}
         cause, remedy = self._advice()
         facts = {name: getattr(self, name) for name in told}
-        return {"feed": FEEDS[self.feed], **facts, **counts, "cause": cause, "remedy": remedy}
+        if self.feed != CLICKS and (head := heads[self.feed - 1]).goal:
+            facts |= {"goal": head.goal, "view_through": head.of_views}
+        feed = "clicks" if self.feed == CLICKS else "conversions"
+        return {"feed": feed, **facts, **counts, "cause": cause, "remedy": remedy}
 
     def _advice(self) -> tuple[str, str]:
         sender = "the click server" if self.feed == CLICKS else "the postbacks"
@@ -87,6 +90,17 @@ class Alarm:
         if self.feed == CLICKS:
             return "surged", "Look for bots, and stop buying from their source."
         return "surged", "Look for fake postbacks, or a tag that fires on the wrong page."
+
+
+def feed_name(described: Mapping[str, Any]) -> str:
+    """
+    >>> feed_name({"feed": "conversions", "goal": "install", "view_through": True})
+    'view-through "install" conversions'
+    """
+    goal = described.get("goal") and f'"{described["goal"]}"'
+    return " ".join(
+        filter(None, [described.get("view_through") and "view-through", goal, described["feed"]])
+    )
 
 
 def ratio_of(observed: float, expected: float) -> float:

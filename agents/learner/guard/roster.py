@@ -32,7 +32,9 @@ class Roster:
         if plan.publisher == plan.watched:
             del self._fields[PUBLISHER]
         self._columns = {kind: plan.layout.column_of(name) for kind, name in self._fields.items()}
-        self._take(np.zeros(1, _ENTRY), _new_watches(1), np.zeros((1, len(plan.join.edges), 2, 2)))
+        heads = plan.goals.heads
+        pools = np.zeros((1, len(heads), max(len(head.edges) for head in heads), 2, 2))
+        self._take(np.zeros(1, _ENTRY), _new_watches(1, 1 + len(heads)), pools)
 
     @property
     def kinds(self) -> Array:
@@ -90,7 +92,10 @@ class Roster:
         return self._owner_of.take(table_rows, mode="clip")
 
     def _add(self, entries: Array) -> None:
-        watches, publishers = _new_watches(len(entries)), entries["kind"] == PUBLISHER
+        watches, publishers = (
+            _new_watches(len(entries), self.watches.shape[1]),
+            entries["kind"] == PUBLISHER,
+        )
         # A new site is judged at once, by everyone's habits. Of a new advertiser nothing is known.
         for name in _INHERITED:
             watches[name][publishers] = self.watches[name][EVERYONE]
@@ -115,8 +120,8 @@ class Roster:
         self._entries, self.watches, self.pools = (part[:count] for part in self._room)
 
 
-def _new_watches(count: int) -> Array:
-    watches = np.zeros((count, 2), WATCH)
+def _new_watches(count: int, feeds: int) -> Array:
+    watches = np.zeros((count, feeds), WATCH)
     watches["limits"], watches["doubted_since"], watches["high"] = np.inf, OPEN, 1.0
     return watches
 

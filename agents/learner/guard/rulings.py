@@ -68,7 +68,7 @@ class Rulings:
         return [alarm for alarm in self.alarms if alarm.end is None]
 
     def rule(self, watches: Array, kinds: Array, suspects: Array, clock: int) -> list[Belief]:
-        """`kinds` says what each watch is of, and `suspects` [n, 2] which passed a limit."""
+        """`kinds` says what each watch is of, and `suspects` [n, feeds] which passed a limit."""
         beliefs = []
         for alarm in self.open_alarms():
             beliefs += self._follow(alarm, watches, kinds, clock)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agents.learner.guard.watches import CLICKS, CONVERSIONS, EVERYONE, OPEN, flow_until, observe
+from agents.learner.guard.watches import CLICKS, EVERYONE, OPEN, flow_until, observe
 from bidloop_contract.arrays import Array, Bools, Float64s, Int8s, Int32s, Int64s
 from bidloop_contract.durations import HOUR
 from streams.examples import RowType
@@ -22,6 +22,7 @@ class Heard(NamedTuple):
 
     due: Int64s
     row_type: Int8s
+    feed: Int8s
     opened: Int64s
     bucket: Int8s
     clicked: Bools
@@ -37,7 +38,12 @@ class Heard(NamedTuple):
 
 
 class Windows(NamedTuple):
+    """The tables have a row for each goal head, whose feed is one more than that row."""
+
     click: int
+    parents: Int64s
+    """The feed whose accidents spoil a head's labels too."""
+    buckets: Int64s
     starts: Int64s
     closes: Int64s
     trusted: Bools
@@ -55,10 +61,11 @@ def listen(
     """
     for i in range(len(rows.due)):
         row_type, bucket, due = rows.row_type[i], rows.bucket[i], rows.due[i]
-        feed = (
-            CONVERSIONS if row_type == RowType.BUCKET or row_type == RowType.CONVERSION else CLICKS
-        )
-        sound = feed == CLICKS or _of_click(watches, accidents, windows, rows, i) == LEARN
+        feed = rows.feed[i]
+        if row_type == RowType.VIEW_REVENUE:
+            verdicts[i] = _verdict(watches, accidents, windows, rows, i)
+            continue
+        sound = feed == CLICKS or _of_parents(watches, accidents, windows, rows, i) == LEARN
         # What an alarm already explains is kept from the other watches.
         alarmed = -1
         for column in range(3):
@@ -76,8 +83,8 @@ def listen(
                 and rows.chance_next[i] > 0
             ):
                 for speed in range(len(_SPANS)):
-                    pools[owner, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
-                    pools[owner, bucket + 1, _ALL, speed] += rows.chance_next[i]
+                    pools[owner, feed - 1, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
+                    pools[owner, feed - 1, bucket + 1, _ALL, speed] += rows.chance_next[i]
             if alarmed >= 0 and owner != alarmed:
                 continue
             flow_until(watch, due)
@@ -86,7 +93,7 @@ def listen(
                 watch.stale += rows.opened[i] < watch.stale_before
             elif row_type == RowType.CONVERSION:
                 watch.stale += rows.happened[i] < watch.stale_before
-                if windows.trusted[bucket]:
+                if windows.trusted[feed - 1, bucket]:
                     overdue = watch.backlog >= 1 or due - rows.happened[i] > HOUR
                     watch.backlog = max(watch.backlog - 1, 0)
                     observe(watch, 1.0, 0.0, 0.0, due, overdue)
@@ -106,38 +113,48 @@ def judge(watches: Array, accidents: Array, windows: Windows, rows: Heard, verdi
 @kernel
 def drain(watches: Array, pools: Array, windows: Windows, since: int, until: int) -> None:
     """Set each watch's flow of conversions for the cell that ends at `until`."""
-    for owner in range(len(watches)):
-        watch = watches[owner, CONVERSIONS]
-        watch.flow[:], watch.flowed_until = 0, since
-    for bucket in range(1, len(windows.starts)):
-        length = windows.closes[bucket] - windows.starts[bucket]
-        fast = -np.expm1(-(until - since) / (_SPANS[0] * length))
-        slow = -np.expm1(-(until - since) / (_SPANS[1] * length))
-        per_microsecond = windows.trusted[bucket] / (until - since)
+    for head in range(len(windows.buckets)):
         for owner in range(len(watches)):
-            pool, flow = pools[owner, bucket], watches[owner, CONVERSIONS].flow
-            flow[0] += min(pool[_SURE, 0] * fast, pool[_SURE, 1] * slow) * per_microsecond
-            flow[1] += max(pool[_ALL, 0] * fast, pool[_ALL, 1] * slow) * per_microsecond
-            for part in (_SURE, _ALL):
-                pool[part, 0] *= 1 - fast
-                pool[part, 1] *= 1 - slow
+            watch = watches[owner, head + 1]
+            watch.flow[:], watch.flowed_until = 0, since
+        for bucket in range(1, windows.buckets[head]):
+            length = windows.closes[head, bucket] - windows.starts[head, bucket]
+            fast = -np.expm1(-(until - since) / (_SPANS[0] * length))
+            slow = -np.expm1(-(until - since) / (_SPANS[1] * length))
+            per_microsecond = windows.trusted[head, bucket] / (until - since)
+            for owner in range(len(watches)):
+                pool, flow = pools[owner, head, bucket], watches[owner, head + 1].flow
+                flow[0] += min(pool[_SURE, 0] * fast, pool[_SURE, 1] * slow) * per_microsecond
+                flow[1] += max(pool[_ALL, 0] * fast, pool[_ALL, 1] * slow) * per_microsecond
+                for part in (_SURE, _ALL):
+                    pool[part, 0] *= 1 - fast
+                    pool[part, 1] *= 1 - slow
 
 
 @step
 def _verdict(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
     if rows.row_type[i] == RowType.CONVERSION:
         return LEARN
-    if rows.row_type[i] != RowType.BUCKET:
-        return _of_click(watches, accidents, windows, rows, i)
-    began = rows.opened[i] + windows.starts[rows.bucket[i]]
-    own = _of_span(watches, accidents, rows.owners[i], CONVERSIONS, began, rows.due[i])
-    return max(own, _of_click(watches, accidents, windows, rows, i))
+    verdict, feed = _of_parents(watches, accidents, windows, rows, i), int(rows.feed[i])
+    if feed != CLICKS:
+        began = rows.opened[i] + windows.starts[feed - 1, rows.bucket[i]]
+        # A funnel's steps come by one way, and the first, being the most, shows a loss soonest.
+        while feed != CLICKS:
+            own = _of_span(watches, accidents, rows.owners[i], feed, began, rows.due[i])
+            verdict, feed = max(verdict, own), windows.parents[feed - 1]
+    return verdict
 
 
 @step
-def _of_click(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
-    opened = rows.opened[i]
-    return _of_span(watches, accidents, rows.owners[i], CLICKS, opened, opened + windows.click)
+def _of_parents(watches: Array, accidents: Array, windows: Windows, rows: Heard, i: int) -> int:
+    """By the feeds that the row's parent event may have come by. For a click label, by its own."""
+    opened, feed, verdict = rows.opened[i], int(rows.feed[i]), LEARN
+    while True:
+        feed = windows.parents[feed - 1] if feed != CLICKS else CLICKS
+        own = _of_span(watches, accidents, rows.owners[i], feed, opened, opened + windows.click)
+        verdict = max(verdict, own)
+        if feed == CLICKS:
+            return verdict
 
 
 @step

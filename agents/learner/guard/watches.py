@@ -12,7 +12,8 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.durations import DAY, HOUR
 from streams.kernels import kernel, step
 
-CLICKS, CONVERSIONS = range(2)
+CLICKS = 0
+"""The first feed. Then each goal head has one."""
 EVERYONE = 0
 """The watch over all traffic. As an advertiser's or publisher's watch, it stands for none."""
 RATIOS = (0.2, 0.7, 1.4, 4.0)
@@ -109,9 +110,9 @@ def find_suspects(watches: Array, now: int, suspects: Array) -> int:
     """At the end of a cell, mark the watches in which a test passed its limit. Counts them."""
     count = 0
     for owner in range(len(watches)):
-        flow_until(watches[owner, CONVERSIONS], now)
-        for feed in (CLICKS, CONVERSIONS):
+        for feed in range(watches.shape[1]):
             watch, passed = watches[owner, feed], False
+            flow_until(watch, now)
             for j in range(len(RATIOS)):
                 passed |= watch.peaks[j].score > watch.limits[j]
             suspects[owner, feed] = passed and not watch.alarmed
@@ -123,7 +124,7 @@ def find_suspects(watches: Array, now: int, suspects: Array) -> int:
 def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
     """Learn from the cell what is normal for each watch."""
     for owner in range(len(watches)):
-        for feed in (CLICKS, CONVERSIONS):
+        for feed in range(watches.shape[1]):
             watch = watches[owner, feed]
             if watch.cell[CAME]:
                 watch.first_heard = watch.first_heard if watch.heard else now

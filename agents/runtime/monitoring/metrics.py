@@ -62,7 +62,7 @@ def _samples(manager: TaskManager) -> Iterator[_Sample]:
     for feed, cause, _ in feed_problems(
         manager.reports.values(),
         service.kafka.prefix,
-        service.plan.join.goal,
+        service.plan.goals,
         attributes=service.attributes,
     ):
         yield "feed_problem", {"kind": feed, "cause": cause}, 1

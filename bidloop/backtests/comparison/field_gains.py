@@ -133,17 +133,21 @@ class _Trial:
     scored: int = 0
 
     def note(self, work: Work) -> None:
-        rows, shown, closing = work.rows, work.impressions, work.buckets
+        rows, shown = work.rows, work.impressions
         self.scored += len(work.scored.positions)
         predicted = shown.entries["predictions"][:, 0].astype(np.float64)
         self.losses["click"].add(predicted, rows.clicked[shown.positions])
-        bucket, converted_in = rows.bucket[closing.positions], rows.converted_in[closing.positions]
-        if (at_risk := np.flatnonzero(converted_in >= bucket)).size:
-            hazards = closing.entries["hazards"][at_risk, bucket[at_risk]].astype(np.float64)
+        for head, closing in work.buckets.items():
+            bucket, converted_in = (
+                rows.bucket[closing.positions],
+                rows.converted_in[closing.positions],
+            )
+            hazards = closing.entries[head.name][np.arange(len(bucket)), bucket].astype(np.float64)
             # A bucket that had never closed has no prediction yet, in any trial.
-            known = at_risk[hazards > 0]
-            converted = (converted_in == bucket)[known]
-            self.losses["conversion"].add(-np.expm1(-hazards[hazards > 0]), converted)
+            known = (converted_in >= bucket) & (hazards > 0) & (not head.of_views)
+            self.losses["conversion"].add(
+                -np.expm1(-hazards[known]), (converted_in == bucket)[known]
+            )
 
 
 def _run(

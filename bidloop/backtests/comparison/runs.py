@@ -9,8 +9,8 @@ from typing import Any, get_args
 from bidloop.backtests import run_backtest
 from bidloop.backtests.comparison.entries import Contest, Labels
 from bidloop.config import Config
+from bidloop.report.goals import goal_parts
 from bidloop.report.scorecard import Json
-from bidloop.report.verdict import judged_conversions
 from bidloop_contract.durations import parse_duration
 from bidloop_contract.errors import InputError
 from online_models.settings import ModelSettings
@@ -40,12 +40,12 @@ class _Comparison:
     def run(self) -> Json:
         summary = self._backtest(self._config, 0, 0.2)
         window = summary["edges"][-1]
-        view = judged_conversions(summary["metrics"])
+        view = goal_parts(summary)[0].judged
         if view and not view["whole_window"]:
             # Baselines predict a whole window or nothing, so all get one that the logs can test.
             self._shorten_window(parse_duration(view["edge"]))
             summary = self._backtest(self._config, 0.2, 0.4)
-            view = judged_conversions(summary["metrics"])
+            view = goal_parts(summary)[0].judged
             if view and not view["whole_window"]:
                 view = summary["metrics"]["conversion"]
 
@@ -86,7 +86,7 @@ class _Comparison:
             if head == "p_conversion" and self._shortened:
                 del prefixes["incumbent"]  # it predicts the window that was configured
             contest.enter(self._out, prefixes)
-        rivals = list(_rivals(own, delays_matter))
+        rivals = list(_rivals(own, delays_matter and self._config.plan().goals.is_plain))
         unpublished = self._config.publish.model_copy(update={"every": None})
         for done, model in enumerate(rivals):
             config = self._config.model_copy(update={"model": model, "publish": unpublished})
@@ -98,10 +98,15 @@ class _Comparison:
         return entries
 
     def _shorten_window(self, window: int) -> None:
-        join = self._config.join
-        buckets = tuple(edge for edge in join.edges if edge < window)
-        join = join.model_copy(update={"conversion_window": window, "buckets": buckets})
-        self._config = self._config.model_copy(update={"join": join})
+        config = self._config.model_copy(update={"campaigns": ()})
+        first = config.goal_heads().heads[0]
+        buckets = {"buckets": tuple(edge for edge in first.edges if edge < window)}
+        if first.goal:
+            goal = config.goals[first.goal].model_copy(update=buckets | {"window": window})
+            self._config = config.model_copy(update={"goals": config.goals | {first.goal: goal}})
+        else:
+            join = config.join.model_copy(update=buckets | {"conversion_window": window})
+            self._config = config.model_copy(update={"join": join})
         self._shortened = True
 
     def _backtest(self, config: Config, start: float, end: float) -> dict[str, Any]:

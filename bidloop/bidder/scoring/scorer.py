@@ -22,11 +22,15 @@ class Scores:
     An output that the logs could not train is None as an attribute, and absent from `outputs`.
     """
 
-    __slots__ = ("outputs", "version")
+    __slots__ = ("manifest", "outputs", "version")
 
-    def __init__(self, version: int, outputs: dict[str, Array]) -> None:
+    def __init__(
+        self, version: int, outputs: dict[str, Array], manifest: Manifest | None = None
+    ) -> None:
         self.version = version
         self.outputs = outputs
+        self.manifest = manifest
+        """It says what each output predicts."""
 
     @property
     def p_click(self) -> Array | None:
@@ -34,8 +38,13 @@ class Scores:
 
     @property
     def p_conversion(self) -> Array | None:
-        """Given a click."""
+        """Given a click, for the goal of the row's campaign."""
         return self.outputs.get("p_conversion")
+
+    @property
+    def p_view_conversion(self) -> Array | None:
+        """Given an impression without a click."""
+        return self.outputs.get("p_view_conversion")
 
     @property
     def value(self) -> Array | None:
@@ -76,7 +85,7 @@ class Scorer:
 
     def run(self, tensors: Tensors) -> Scores:
         arrays = self._session.run(self._outputs, tensors)
-        return Scores(self._number, dict(zip(self._outputs, arrays)))  # noqa: B905
+        return Scores(self._number, dict(zip(self._outputs, arrays)), self.manifest)  # noqa: B905
 
 
 def example_tensors(manifest: Manifest) -> Tensors:

@@ -10,6 +10,7 @@ import numpy as np
 from bidloop.bidder.scoring.gaps import unwatched
 from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.bidder.scoring.scorer import Scores
+from bidloop.bidder.selection.by_goal import CampaignGoals
 from bidloop.bidder.selection.embedding import PROBES, log_weights
 from bidloop.bidder.selection.retrieval import AdIndex, Scoring
 from bidloop_contract.config.campaigns import Campaign, Format
@@ -24,7 +25,7 @@ class Candidate(NamedTuple):
     position: int
     """Of the campaign."""
     worth: Array
-    """Of each of its ads, at its goal."""
+    """Of each of its ads, at its target."""
     scores: Scores
     first_row: int
     """Where its ads begin in the scores."""
@@ -52,15 +53,17 @@ class Catalogue:
             raise ValueError("shortlist must be above 0, and click_floor from 0 to under 1")
         self.ads = [campaign.ads() for campaign in campaigns]
         self.index: AdIndex | None = None
-        self._model, self._shortlist, self._click_floor = model, shortlist, click_floor
+        self.goals = CampaignGoals(campaigns)
+        self._model = self.goals.scoring(model)
+        self._shortlist, self._click_floor = shortlist, click_floor
         self._sizes = np.array([len(own) for own in self.ads], int)
         self.small = bool(self._sizes.sum() <= shortlist + PROBES)
         """Then every ad is scored, and the index takes no time to build."""
         self._starts = [0, *self._sizes.cumsum().tolist()]
         self._owners = np.arange(len(campaigns)).repeat(self._sizes)
         self._worth = np.array([campaign.worth for campaign in campaigns])
-        self._by_conversions = [campaigns[at].goal == "CPA" for at in self._owners.tolist()]
-        self._needs_value = np.array([campaign.goal == "ROAS" for campaign in campaigns])
+        self._by_conversions = [campaigns[at].measure == "CPA" for at in self._owners.tolist()]
+        self._needs_value = np.array([campaign.measure == "ROAS" for campaign in campaigns])
         self.sample, self._asked, self._grown = deque(sample, _SAMPLE), 0, False
         formats = [
             c.formats.get(ad.get("creative", ""))
@@ -73,10 +76,14 @@ class Catalogue:
 
     def inherit(self, earlier: "Catalogue") -> None:
         """Take over its index if that has the same ads, and otherwise build one."""
-        if (self.ads, self._by_conversions) == (earlier.ads, earlier._by_conversions):
-            self.index = earlier.index
+        if self._indexed() == earlier._indexed():
+            self.index, self.goals, self._model = earlier.index, earlier.goals, earlier._model
         elif earlier.index:
             self.reindex()
+
+    def _indexed(self) -> tuple[object, ...]:
+        goals = {name: (own.goal, own.window) for name, own in self.goals.stated.items()}
+        return self.ads, self._by_conversions, goals
 
     def fitting(self, fits: Callable[[Format], bool] | None) -> Fitting | None:
         """None if all do."""
@@ -128,6 +135,7 @@ class Catalogue:
     ) -> Iterator[Candidate]:
         """Campaigns by their best ad's worth times their weight, leaving out those of weight 0."""
         logs = None if index.exhaustive else log_weights(weights * self._worth)
+        model = model and self.goals.scoring(model)
         listed = index.shortlist(request, logs)
         outcomes, scores = index.score(request, listed, extra, model)
         owners, worth = self._owners[listed], self._worth

@@ -16,6 +16,7 @@ from itertools import accumulate
 
 from bidloop.bidder.decisions import Decision
 from bidloop.bidder.ledgers.base import Account, FleetLedger
+from bidloop_contract.models.outputs import P_CLICK, expected_conversions
 
 EVEN_SHARE = 0.02
 """Of the draws, so many are spread evenly, which keeps every propensity away from 0."""
@@ -84,7 +85,7 @@ class Evidence:
         return sum(own for name, own in self._known.get(campaign, {}).items() if name != _AT)
 
     def add(self, won: Decision) -> None:
-        conversions = won.scores.get("p_click", 1.0) * won.scores.get("p_conversion", 1.0)
+        conversions = expected_conversions({P_CLICK: 1.0, **won.scores})
         with self._lock:
             news, creative = self._unreported[won.campaign], won.creative or won.campaign
             news[creative] = news.get(creative, 0.0) + conversions * won.quantity

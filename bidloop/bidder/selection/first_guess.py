@@ -1,7 +1,7 @@
 """A start for a service that has no logs yet. Without a bid there would never be any."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,14 @@ from bidloop.bidder.scoring.model import NoVersionError
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scores
 from bidloop.bidder.selection.retrieval import Scoring
+from bidloop_contract.models.outputs import (
+    EXPECTED_VALUE,
+    P_CLICK,
+    P_CONVERSION,
+    VALUE,
+    expected_value,
+    of_goal,
+)
 
 
 class FirstGuess:
@@ -20,6 +28,8 @@ class FirstGuess:
         A `Model`, which may have no version yet.
     p_click, p_conversion, value
         What to predict for every row meanwhile.
+    goals
+        For campaigns that name a goal: its `p_conversion` and `value`, by the goal's name.
 
     Examples
     --------
@@ -29,11 +39,19 @@ class FirstGuess:
     (0, [5.0])
     """
 
-    def __init__(self, model: Scoring, p_click: float, p_conversion: float, value: float) -> None:
-        if not (0 < p_click <= 1 and 0 < p_conversion <= 1 and 0 < value < math.inf):
-            raise ValueError("the rates lie from above 0 to 1, and the value above 0")
-        self._model = model
-        self._guess = {"p_click": p_click, "p_conversion": p_conversion, "value": value}
+    def __init__(
+        self,
+        model: Scoring,
+        p_click: float,
+        p_conversion: float,
+        value: float,
+        goals: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self._model, self._guess = model, {P_CLICK: p_click}
+        for goal, (rate, worth) in {"": (p_conversion, value), **(goals or {})}.items():
+            if not (0 < p_click <= 1 and 0 < rate <= 1 and 0 < worth < math.inf):
+                raise ValueError("the rates lie from above 0 to 1, and the value above 0")
+            self._guess |= {of_goal(P_CONVERSION, goal): rate, of_goal(VALUE, goal): worth}
 
     def score(self, rows: Sequence[Row], *, shared: Row | None = None) -> Scores:
         try:
@@ -42,8 +60,7 @@ class FirstGuess:
             scores = Scores(0, {})
         if self._guess.keys() <= scores.outputs.keys():
             return scores
-        outputs = {
-            name: scores.outputs.get(name, np.full(len(rows), guess, np.float32))
-            for name, guess in self._guess.items()
-        }
-        return Scores(scores.version, outputs | {"expected_value": np.prod([*outputs.values()], 0)})
+        guesses = {name: np.full(len(rows), own, np.float32) for name, own in self._guess.items()}
+        outputs = guesses | scores.outputs
+        outputs[EXPECTED_VALUE] = expected_value(outputs)
+        return Scores(scores.version, outputs, scores.manifest)

@@ -18,6 +18,7 @@ from bidloop.bidder.scoring.rows import Array, Row
 from bidloop.bidder.scoring.scorer import Scores
 from bidloop.bidder.selection.embedding import PROBES, Embedding, largest, log_weights
 from bidloop.bidder.selection.share_cap import ShareCap
+from bidloop_contract.models.outputs import expected_conversions
 
 _ESTIMATED = 64  # times the short list's length: so many ads of the best groups are estimated
 _BATCH = 256
@@ -139,7 +140,7 @@ class AdIndex:
         if self._cap:
             self._cap.count(int(chosen[best[0]]) if len(best) else None)
         outputs = {name: values[best] for name, values in scores.outputs.items()}
-        return Ranking(chosen[best], worth[best], Scores(scores.version, outputs))
+        return Ranking(chosen[best], worth[best], Scores(scores.version, outputs, scores.manifest))
 
     def shortlist(
         self, request: Row, logs: Array | None, fewest: int = 0, of_ads: Array | None = None
@@ -195,7 +196,7 @@ class AdIndex:
             return scores["expected_value"]
         if scores.p_click is None or scores.p_conversion is None:
             raise MissingOutputError(f"version {scores.version} lacks p_click or p_conversion")
-        return np.where(counted, scores.p_click * scores.p_conversion, scores["expected_value"])
+        return np.where(counted, expected_conversions(scores.outputs), scores["expected_value"])
 
     def _allowed(self, weights: Array | None) -> Array | None:
         if weights is not None:

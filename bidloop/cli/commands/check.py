@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--strict", is_flag=True, help="Exit with status 2 if anything looks wrong.")
 def command(config_path: Path, as_json: bool, strict: bool) -> None:
     """Read the logs without training, and point out likely mistakes."""
-    from agents.joiner.goals import unmet_goal
+    from agents.joiner.goals import unmet_goals
     from bidloop.checks.problems import examine
     from bidloop.checks.survey import survey
     from bidloop.cli.console import progress_bar
@@ -31,16 +31,16 @@ def command(config_path: Path, as_json: bool, strict: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = open_logs(config, Path(scratch))
         with progress_bar("Reading") as progress:
-            found = survey(logs, config.join.goal, progress)
+            found = survey(logs, config.goal_heads(), progress)
     findings = examine(found, config, logs.timed)
-    unmet = unmet_goal(found.event_names, config.join.goal)
-    findings.mistakes += [*filter(None, [unmet]), *logs.warnings]
+    unmet, is_fatal = unmet_goals(found.event_names, config.goal_heads())
+    findings.mistakes += [*unmet, *logs.warnings]
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(findings), indent=2))
     else:
         _show(findings)
-    if unmet:
-        raise InputError(f"{config_path}: {unmet}")
+    if is_fatal:
+        raise InputError(f"{config_path}: {' '.join(unmet)}")
     if strict and findings.mistakes:
         raise InputError(f"{config_path}: the logs show likely mistakes.")
 
@@ -79,7 +79,7 @@ def _show(findings: "Findings") -> None:
             ),
             [
                 (
-                    f"{join.child}s to {join.parent}s",
+                    join.name,
                     f"{join.matched:.1%}",
                     f"{join.rate:.2%}",
                     *(

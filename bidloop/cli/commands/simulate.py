@@ -26,7 +26,7 @@ def command(
     """Write simulated logs, their config and the truth behind them.
 
     Prints the config's path. The worlds are retail, apps, travel, fashion, games, finance,
-    groceries, additive, two-way, three-way, people and messy.
+    groceries, app-funnel, additive, two-way, three-way, people and messy.
     """
     from bidloop.cli.console import progress_bar
     from bidloop.simulator import simulate

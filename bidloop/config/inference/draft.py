@@ -24,6 +24,7 @@ from streams.files import open_logs
 from streams.files.listing import find_files
 
 _WIDTH = 100
+_MMPS, _MOST_STEPS = ("appsflyer", "adjust"), 3
 _TRIED_UP_TO_BYTES = 200 << 20
 
 
@@ -155,13 +156,42 @@ def _other_tables(guesses: list[Guess]) -> Iterator[str]:
         yield from ("", "# [currencies]  # what one unit of each is worth in your own")
         for code in used["currency"].values.unique().sort().head(50):
             yield f"# {_quoted(code)} = 1.0"
+    funnel = list(_funnel(guesses))
     if "time" in used or any("preset" in guess.settings for guess in guesses):
         yield from ("", "[join]  # the defaults", '# click_window = "10m"')
-        yield '# conversion_window = "7d"'
-    if "event" in used and used["event"].distinct > 1:
+        yield from [] if funnel else ['# conversion_window = "7d"']
+    if "event" in used and used["event"].distinct > 1 and not funnel:
         events = used["event"].values.unique().sort().head(8).to_list()
-        likely = pl.Series(events).filter(converts(pl.Series(events), None)).to_list() or events
+        likely = pl.Series(events).filter(converts(pl.Series(events), [])).to_list() or events
         yield f"# goal = {_quoted(likely[-1])}  # count one of: {', '.join(map(_quoted, events))}"
+    yield from funnel
+
+
+def _funnel(guesses: list[Guess]) -> Iterator[str]:
+    """An app's goals: the install, and the commonest events as later steps."""
+    guess = guesses[-1]
+    column = guess.used.get("event") or guess.sample.column("event_name")
+    if guess.sample.kind is not Kind.CONVERSION or column is None:
+        return
+    names = column.values.filter(converts(column.values, [])).rename("event")
+    ranked = names.value_counts().sort("count", "event", descending=[True, False])["event"]
+    by_goal = {_goal_name(event): event for event in reversed(ranked.to_list())}
+    later = [goal for goal in reversed(by_goal) if goal not in ("", "install", "ad_revenue")]
+    # An MMP may leave an install unnamed.
+    if not later or not ("install" in by_goal or guess.settings.get("preset") in _MMPS):
+        return
+    yield from ("", "[goals.install]  # a campaign buys this, unless [[campaigns]] names another")
+    yield f"events = [{_quoted(by_goal.get('install', 'install'))}]"
+    yield 'window = "7d"'
+    if any(each.sample.kind is Kind.IMPRESSION for each in guesses):
+        yield '# view_window = "1d"  # an install after an impression without a click counts too'
+    for goal in later[:_MOST_STEPS]:
+        yield from ("", f"[goals.{goal}]", f"events = [{_quoted(by_goal[goal])}]")
+        yield from ('after = "install"', 'window = "7d"')
+
+
+def _goal_name(event: str) -> str:
+    return re.sub(r"\W+", "_", event.lower(), flags=re.ASCII).strip("_").removeprefix("af_")[:64]
 
 
 def _try_out(text: str, folder: Path) -> list[str]:

@@ -6,6 +6,7 @@ the cost of a one-row request.
 
 import logging
 import re
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from time import monotonic
@@ -26,6 +27,8 @@ from bidloop.http.scoring.messages import Outputs, read_object
 from bidloop.http.scoring.metrics import Metrics
 from bidloop.http.scoring.settings import SHARED_BODIES, ServerSettings
 from bidloop.http.tokens import bearer_token, is_same, unauthorized
+from bidloop_contract.models.manifest import Manifest
+from bidloop_contract.models.outputs import EXPECTED_VALUE, P_CLICK, expected_value, kind_of
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 _PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -96,6 +99,7 @@ class Routes:
     def _read_plain(self, request: web.BaseRequest, body: bytes) -> Job:
         scorer, content = self._model.scorer, read_object(body)
         rows, shared = content.pop("rows", None), content.pop("shared", {})
+        goal = content.pop("goal", None)
         if content or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
@@ -105,6 +109,8 @@ class Routes:
             history = history_of_rows(self._profiles, rows, shared)
             rows = [own | row for own, row in zip(history, rows, strict=True)]
             render = partial(_render_plain, history=history)
+        if goal is not None:
+            render = partial(_render_goal, render, _goal_in(scorer.manifest, goal))
         inputs = scorer.encoder.encode(rows, shared) if shared else rows
         return Job(scorer, inputs, len(rows), self._deadline(request), render)
 
@@ -158,6 +164,21 @@ class Routes:
 
 def _render_plain(number: int, outputs: Outputs, **more: object) -> web.Response:
     return json_response({"version": number, **outputs, **more})
+
+
+def _goal_in(manifest: Manifest, goal: object) -> list[str]:
+    """Its outputs."""
+    if not isinstance(goal, str) or goal not in manifest.goals:
+        known = ", ".join(manifest.goals) or "none by name"
+        raise Refusal(404, f"version {manifest.version} lacks that goal. It predicts: {known}")
+    return manifest.goals[goal].outputs
+
+
+def _render_goal(
+    render: Callable[[int, Outputs], web.Response], names: list[str], number: int, outputs: Outputs
+) -> web.Response:
+    own = {kind_of(name): outputs[name] for name in (P_CLICK, *names) if name in outputs}
+    return render(number, own | {EXPECTED_VALUE: expected_value(own)})
 
 
 def _refusal_for(error: Exception) -> Refusal:

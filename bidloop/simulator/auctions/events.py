@@ -53,9 +53,10 @@ class AuctionEvents:
 
     def of_hour(self, hour: int, visits: Sequence[Visit], wins: Sequence[Win]) -> LogSlice:
         """What arrives in this hour, whenever its auction was."""
-        luck = self._random.random((4, len(visits), self._settings.lot))
+        draws = 4 if self._market.app is None else 6
+        luck = self._random.random((draws, len(visits), self._settings.lot))
         rows = [win.visit.number - visits[0].number for win in wins]
-        new = self._funnel(wins, luck[:, rows].reshape(4, -1))
+        new = self._funnel(wins, luck[:, rows].reshape(draws, -1))
         if self._anyway.any():
             orders = [new[Kind.CONVERSION], self._organic_orders(visits, wins)]
             new[Kind.CONVERSION] = pl.concat(orders, how="diagonal")
@@ -82,15 +83,29 @@ class AuctionEvents:
         p_click, p_conversion, value = np.array([win[-3:] for win in wins]).reshape(-1, 3)[of].T
         clicked = luck[0] < p_click
         bought = clicked & (luck[1] < p_conversion)
-        ads = np.array([win.ad for win in wins], int)[of[bought]]
-        haste = self._market.haste[self._market.owners[ads]]
-        within = self._delays.share_by(self._settings.conversion_days * DAY / SECOND, haste)
-        delays = self._delays.quantile(luck[2, bought] * within, haste)
-        sizes = _order_sizes(luck[3, bought])
+        ads = np.array([win.ad for win in wins], int)[of]
         after = shown.select("id", "user", time=pl.col("time") + _CLICK_AFTER)
-        orders = after.filter(bought).with_columns(
-            time=pl.col("time") + (delays * SECOND).astype(np.int64), value=value[bought] * sizes
-        )
+        haste, window = self._market.haste[self._market.owners[ads]], self._settings.conversion_days
+
+        def later(events: pl.DataFrame, which: Array, shares: Array, days: int) -> pl.DataFrame:
+            within = self._delays.share_by(days * DAY / SECOND, haste[which])
+            delays = self._delays.quantile(shares[which] * within, haste[which])
+            return events.with_columns(time=pl.col("time") + (delays * SECOND).astype(np.int64))
+
+        if self._market.app is None:
+            orders = later(after.filter(bought), bought, luck[2], window)
+            orders = orders.with_columns(value=value[bought] * _order_sizes(luck[3, bought]))
+        else:
+            contexts = np.array([win.visit.context for win in wins], int)[of]
+            p_view, p_purchase = self._market.app[:, contexts, ads]
+            installed = bought | (~clicked & (luck[1] < p_view))
+            installs = later(after.filter(installed), installed, luck[2], days=1)
+            bought = installed & (luck[4] < p_purchase)
+            paid = value[bought] / self._settings.payers * _order_sizes(luck[3, bought])
+            orders = later(installs.filter(bought[installed]), bought, luck[5], window)
+            events = [installs.with_columns(event=pl.lit("install"))]
+            events.append(orders.with_columns(event=pl.lit("purchase"), value=paid))
+            orders = pl.concat(events, how="diagonal")
         return {Kind.IMPRESSION: shown, Kind.CLICK: after.filter(clicked), Kind.CONVERSION: orders}
 
     def _claimed(self, win: Win) -> float:
@@ -127,8 +142,12 @@ def write_logs(market: Market, hours: Iterable[LogSlice], out: Path) -> Path:
         frame.write_parquet(out / f"{kind}s.parquet")
         lines += [f"[{kind}s]", f'files = ["{kind}s.parquet"]']
         lines += [f"features = {list(FEATURES)}"] if kind is Kind.IMPRESSION else []
-    lines += ["[join]", f'conversion_window = "{market.settings.conversion_days}d"']
-    keys = {"name", "target_cpa", "target_roas", "daily_budget", "first_day", "last_day"}
+    for name, goal in market.goals().items():
+        stated = goal.model_dump(mode="json", exclude_unset=True)
+        lines += [f"[goals.{name}]", *(f"{key} = {value!r}" for key, value in stated.items())]
+    if market.app is None:
+        lines += ["[join]", f'conversion_window = "{market.settings.conversion_days}d"']
+    keys = {"name", "goal", "target_cpa", "target_roas", "daily_budget", "first_day", "last_day"}
     for campaign in market.campaigns:
         stated = campaign.model_dump(mode="json", include=keys, exclude_none=True)
         lines += ["[[campaigns]]", *(f"{key} = {value!r}" for key, value in stated.items())]

@@ -17,13 +17,14 @@ from agents.settings.features import FeatureSettings
 from bidloop.backtests.versions import SERVES_AFTER
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
-from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, Market
+from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, OUTPUTS, Market
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from bidloop_contract.models.manifest import Version
+from bidloop_contract.models.outputs import EXPECTED_VALUE, expected_value
 from bidloop_contract.store import Store
-from online_models.teacher import HEADS
 from streams.frames import LogSlice
 
 
@@ -35,12 +36,21 @@ class Forecast:
         self._ads = {ad["creative"]: at for at, ad in enumerate(market.ads)}
         self._contexts = {tuple(own.values()): at for at, own in enumerate(market.contexts)}
         usual = market.settings.click_rate, market.settings.conversion_rate, ORDER_VALUE
-        self.believe(np.multiply.outer(usual, np.ones((len(market.contexts), len(market.ads)))))
+        rates = np.multiply.outer(usual, np.ones((len(market.contexts), len(market.ads))))
+        if market.app is not None:
+            payers = np.array(
+                [market.settings.payers if c.goal == "purchase" else 1 for c in market.campaigns]
+            )
+            rates[1], rates[2] = rates[1] * payers[market.owners], rates[2] / payers[market.owners]
+            rates = np.array([*rates, 0 * rates[0]])
+        self.believe(rates)
 
     def believe(self, rates: Array) -> None:
-        """From now on, go by these [3, contexts, ads]."""
+        """From now on, go by these [outputs, contexts, ads]."""
         self.rates, self.version = rates, self.version + 1
-        self._table = np.stack([*rates, rates.prod(axis=0)], axis=1)
+        outputs = dict(zip(OUTPUTS, rates, strict=False))
+        self._names = *outputs, EXPECTED_VALUE
+        self._table = np.stack([*rates, expected_value(outputs)], axis=1)
 
     def hear(self, hour: int, logs: LogSlice) -> None:
         """Take in the logs of the hour that has just ended."""
@@ -48,7 +58,7 @@ class Forecast:
     def score(self, rows: Sequence[Row], *, shared: Row | None = None) -> Scores:
         context = self._contexts[tuple(map((shared or {}).__getitem__, CONTEXT))]
         found = self._table[context].take([self._ads[row["creative"]] for row in rows], axis=1)
-        return Scores(self.version, dict(zip((*HEADS, "expected_value"), found, strict=True)))
+        return Scores(self.version, dict(zip(self._names, found, strict=True)))
 
 
 class Oracle(Forecast):
@@ -56,17 +66,19 @@ class Oracle(Forecast):
 
     def __init__(self, market: Market) -> None:
         super().__init__(market)
-        self.believe(market.rates(0, healthy=True))
+        self.believe(market.outputs(market.rates(0, healthy=True)))
 
     def hear(self, hour: int, logs: LogSlice) -> None:
         if logs.progress < 1:
-            self.believe(self.market.rates(hour + 1, healthy=True))
+            self.believe(self.market.outputs(self.market.rates(hour + 1, healthy=True)))
 
 
 class Loop(Forecast):
     """The real joiner, learner and publisher, and each version in ONNX Runtime."""
 
-    def __init__(self, market: Market, store: Store, crosses: bool, **tables: Any) -> None:
+    def __init__(
+        self, market: Market, store: Store, crosses: bool, views: bool = True, **tables: Any
+    ) -> None:
         super().__init__(market)
         join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")
         features = FeatureSettings(
@@ -75,6 +87,7 @@ class Loop(Forecast):
             hierarchy=(("creative", "campaign", "advertiser"),),
             crosses=tuple(("campaign", name) for name in CONTEXT if crosses),
         )
+        tables["goals"] = Goals.of(join, market.goals(views=views), market.campaigns)
         plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join, features=features, **tables)
         self._joiner = Joiner(plan.joining, store)
         self._learner, self._publisher = Learner(plan, 1), Publisher(plan)
@@ -101,7 +114,7 @@ class Loop(Forecast):
             rows = [context | ad for context in self.market.contexts for ad in self.market.ads]
             self._tensors = scorer.encoder.encode(rows)
         found, rates = scorer.run(self._tensors).outputs, self.rates.copy()
-        for table, head in zip(rates, HEADS, strict=True):
+        for table, head in zip(rates, OUTPUTS, strict=False):
             if head in found:
                 table[:] = found[head].reshape(table.shape)
         self.believe(self._adjusted(rates))

@@ -10,7 +10,9 @@ import numpy as np
 from bidloop.simulator.world import START
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
+from bidloop_contract.config.goals import Goal
 from bidloop_contract.durations import to_datetime
+from bidloop_contract.models.outputs import P_CLICK, P_CONVERSION, P_VIEW_CONVERSION, VALUE
 
 SEGMENTS = ("new", "browser", "lapsed", "loyal")
 CONTEXT = {
@@ -20,6 +22,7 @@ CONTEXT = {
     "segment": SEGMENTS,
 }
 FEATURES = ("creative", "advertiser", *CONTEXT)
+OUTPUTS = (P_CLICK, P_CONVERSION, VALUE, P_VIEW_CONVERSION)
 CREATIVES = 3
 ORDER_VALUE = 8.0
 
@@ -73,6 +76,10 @@ class MarketSettings:
         For each segment of users, the share of its conversions that would have come without ads.
     faults
         What goes wrong, for findings to find.
+    payers, view_through
+        With `payers`, a conversion is an app's install and this share of them go on to purchase.
+        The slots buy installs, purchases and revenue in turn. About `view_through` of the installs
+        follow a view with no click.
 
     Examples
     --------
@@ -95,6 +102,8 @@ class MarketSettings:
     turnover: bool = True
     anyway: tuple[float, float, float, float] = (0, 0, 0, 0)
     faults: tuple[Fault, ...] = ()
+    payers: float = 0
+    view_through: float = 0
 
     def __post_init__(self) -> None:
         counts = self.days, self.visits_a_day, self.lot, self.users, self.slots
@@ -102,6 +111,8 @@ class MarketSettings:
             raise ValueError("a market's counts, budget and target must be above 0")
         if not all(0 <= share <= 1 for share in self.anyway):
             raise ValueError("anyway holds a share from 0 to 1 for each segment")
+        if not (0 <= self.payers < 1 and 0 <= self.view_through < 1):
+            raise ValueError("payers and view_through are shares, from 0 to under 1")
 
     @property
     def typical_price(self) -> float:
@@ -144,6 +155,8 @@ class Market:
         self._scores[1] += _SEGMENT_ORDERS[self.codes["segment"], None]
         self._scores[:2] += _BAIT[:, None, None] * self._bait()
         self._wander = self._wandering()
+        self.app = self._app() if settings.payers else None
+        """[2, contexts, ads]: the chance that a view installs, and that an install purchases."""
 
     def rates(self, hour: int, *, healthy: bool = False) -> Array:
         """[3, contexts, ads]: the true p_click, p_conversion and value in this hour."""
@@ -156,6 +169,23 @@ class Market:
         odds[:2] /= 1 + odds[:2]
         rates: Array = odds
         return rates
+
+    def goals(self, *, views: bool = True) -> dict[str, Goal]:
+        """The [goals] of an app market."""
+        install = {"window": "1d", "view_window": "1d" if views else None}
+        purchase = {"after": "install", "window": f"{self.settings.conversion_days}d"}
+        tables = {"install": install, "purchase": purchase} if self.settings.payers else {}
+        return {name: Goal.model_validate(table) for name, table in tables.items()}
+
+    def outputs(self, rates: Array) -> Array:
+        """What a version should predict at these rates: each ad's plain outputs, in `OUTPUTS`."""
+        if self.app is None:
+            return rates
+        (p_click, p_install, value), (p_view, p_purchase) = rates, self.app
+        purchases = np.array([c.goal == "purchase" for c in self.campaigns])[self.owners]
+        step = np.where(purchases, p_purchase, 1)
+        worth = value / self.settings.payers * np.where(purchases, 1, p_purchase)
+        return np.array([p_click, p_install * step, worth, p_view * step])
 
     def appeal(self) -> Array:
         """[2, contexts]: to the typical ad, the log of the relative click rate and order rate."""
@@ -172,11 +202,16 @@ class Market:
             life = 2 + int(self._random.exponential(_CAMPAIGN_DAYS - 2))
             life, name = life if settings.turnover else settings.days, f"campaign-{slot}-{day}"
             first, last = (to_datetime(START).date() + timedelta(d) for d in (day, day + life - 1))
+            by_roas, target, goal = slot % 2, settings.target_cpa, None
+            if settings.payers:
+                by_roas, goal = slot % 3 == 2, "purchase" if slot % 3 else "install"
+                target /= settings.payers if slot % 3 else 1
             campaign = Campaign(
                 name=name,
                 advertiser=f"advertiser-{slot}",
-                target_cpa=None if slot % 2 else settings.target_cpa,
-                target_roas=ORDER_VALUE / settings.target_cpa if slot % 2 else None,
+                goal=goal,
+                target_cpa=None if by_roas else target,
+                target_roas=ORDER_VALUE / settings.target_cpa if by_roas else None,
                 daily_budget=budget / settings.slots,
                 first_day=first,
                 last_day=last,
@@ -187,6 +222,16 @@ class Market:
             self.campaigns.append(campaign)
             self._slots.append(slot)
             day += life
+
+    def _app(self) -> Array:
+        """Both have effects of their own, so what is clicked is not what is seen or paid for."""
+        settings = self.settings
+        by_click = settings.click_rate * settings.conversion_rate
+        views = by_click * settings.view_through / (1 - settings.view_through)
+        odds = np.exp([self._effects(scale) for scale in (1, 0.7)])
+        odds *= np.array([views, settings.payers])[:, None, None] / odds.mean((1, 2), keepdims=True)
+        chances: Array = odds / (1 + odds)
+        return chances
 
     def _effects(self, scale: float) -> Array:
         """[contexts, ads]: each field's own effect, and those of pairs of fields."""

@@ -34,6 +34,8 @@ class Policy:
         Each switches one part of the `Bidder` on or off.
     max_bid_ratio
         As for a `Campaign`.
+    views
+        In an app market, whether bidloop counts view-through.
 
     Examples
     --------
@@ -53,6 +55,7 @@ class Policy:
     routing: bool = True
     capping: bool = True
     max_bid_ratio: float = 1.0
+    views: bool = True
 
 
 POLICIES = {
@@ -78,12 +81,15 @@ def run_policy(
 
 
 def _forecast(market: Market, policy: Policy, store: Store) -> Forecast:
+    if market.app is not None and policy.forecast not in ("bidloop", "oracle"):
+        raise ValueError(f'the policy "{policy.forecast}" knows only one goal')
     if policy.forecast in ("oracle", "daily LR"):
         return Oracle(market) if policy.forecast == "oracle" else DailyLr(market, policy.crosses)
     return (Loop if policy.forecast == "bidloop" else ClickRate)(
         market,
         store,
         policy.crosses,
+        policy.views,
         model=ModelSettings(kind=policy.kind, delay=policy.delay),
         publish=PublishSettings.model_validate({"every": policy.every}),
     )
@@ -93,7 +99,8 @@ class _PolicyBidder:
     """A `Bidder` with the parts switched off that the policy lacks."""
 
     def __init__(self, market: Market, policy: Policy, forecast: Forecast) -> None:
-        changes = {"max_bid_ratio": policy.max_bid_ratio}
+        # A forecast has only the plain outputs, which follow each campaign's goal.
+        changes = {"max_bid_ratio": policy.max_bid_ratio, "goal": None}
         changes |= {} if policy.capping else {"frequency_cap": 10**6}
         changes |= {} if policy.learning else {"learning_budget": 0}
         self._policy = policy

@@ -8,9 +8,10 @@ import numpy as np
 
 from bidloop.bidder import Decision, Request
 from bidloop.simulator.auctions.events import AuctionEvents, Win
-from bidloop.simulator.auctions.market import Market
+from bidloop.simulator.auctions.market import OUTPUTS, Market
 from bidloop.simulator.auctions.visits import Visit, visits_by_hour
 from bidloop_contract.arrays import Array
+from bidloop_contract.models.outputs import P_CLICK, expected_conversions, expected_value
 from streams.frames import LogSlice
 
 _FRESH_VISITS = 2  # after so many with one campaign in a day, each halves the user's click rate
@@ -50,7 +51,7 @@ class Trading:
     def __init__(self, market: Market, trader: Trader) -> None:
         shape = market.settings.days, len(market.campaigns)
         self.spend, self.conversions, self.revenue = (np.zeros(shape) for _ in range(3))
-        """By day and campaign."""
+        """By day and campaign, and for its own goal."""
         self.incremental: dict[str, float] = defaultdict(float)
         """By user, the revenue that would not have come without the ads."""
         self._market, self._trader, self._events = market, trader, AuctionEvents(market)
@@ -63,6 +64,7 @@ class Trading:
             if hour % 24 == 0:
                 self._seen.clear()
             rates, wins = self._market.rates(hour), []
+            truth = self._market.outputs(rates)
             for visit in visits:
                 if decision := self._auction(visit):
                     ad = self._ads[decision.creative or ""]
@@ -71,8 +73,9 @@ class Trading:
                     win = Win(visit, decision, ad, p_click, p_conversion, value)
                     cell = hour // 24, self._market.owners[ad]
                     self.spend[cell] += lot * decision.cost()
-                    self.conversions[cell] += lot * p_click * p_conversion
-                    self.revenue[cell] += lot * p_click * p_conversion * value
+                    own = dict(zip(OUTPUTS, truth[:, visit.context, ad].tolist(), strict=False))
+                    self.conversions[cell] += lot * expected_conversions(own | {P_CLICK: p_click})
+                    self.revenue[cell] += lot * expected_value(own | {P_CLICK: p_click})
                     self.incremental[decision.user or ""] += self._events.incremental(win)
                     wins.append(win)
             yield self._events.of_hour(hour, visits, wins)
@@ -86,7 +89,7 @@ class Trading:
         """The share of the budgets spent, and CPA and ROAS over the campaigns with that goal."""
         settings, campaigns = self._market.settings, self._market.campaigns
         budget = (campaigns[0].daily_budget or 0) * settings.slots * (settings.days - first_day)
-        totals, by_cpa = self.totals(first_day), np.array([c.goal == "CPA" for c in campaigns])
+        totals, by_cpa = self.totals(first_day), np.array([c.measure == "CPA" for c in campaigns])
         (spend, conversions, _), (other, _, revenue) = (
             totals[:, own].sum(1) for own in (by_cpa, ~by_cpa)
         )

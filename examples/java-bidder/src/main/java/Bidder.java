@@ -22,14 +22,15 @@ public final class Bidder {
 
   /** Reads a JSON row from each line of standard input, and prints its scores. */
   public static void main(String[] arguments) throws Exception {
-    if (arguments.length != 2) {
-      System.err.println("Usage: Bidder BROKERS TOPIC, such as 127.0.0.1:9092 bidloop.models");
+    if (arguments.length < 2 || arguments.length > 3) {
+      System.err.println("Usage: Bidder BROKERS TOPIC [GOAL], such as 127.0.0.1:9092 bidloop.models");
       System.exit(2);
     }
     var bidder = new Bidder(arguments[0], arguments[1]);
+    String goal = arguments.length > 2 ? arguments[2] : null;
     var lines = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
     for (String line; (line = lines.readLine()) != null; ) {
-      var scores = bidder.score(List.of(JSON.readTree(line)));
+      var scores = bidder.score(List.of(JSON.readTree(line)), goal);
       var answer = JSON.createObjectNode().put("version", scores.version());
       scores.outputs().forEach((name, values) -> answer.put(name, (double) values[0]));
       System.out.println(answer);
@@ -52,10 +53,11 @@ public final class Bidder {
     ready.await();
   }
 
-  public Version.Scores score(List<JsonNode> rows) throws Exception {
+  /** With a null goal, the plain outputs follow each row's campaign. */
+  public Version.Scores score(List<JsonNode> rows, String goal) throws Exception {
     lock.readLock().lock(); // a session must not be closed while it runs
     try {
-      return serving.score(rows);
+      return goal == null ? serving.score(rows) : serving.score(rows, goal);
     } finally {
       lock.readLock().unlock();
     }

@@ -54,6 +54,18 @@ public final class Version implements AutoCloseable {
     return run(texts, numbers, times);
   }
 
+  /** One goal's outputs under the plain names, whatever goal the service gives the campaign. */
+  public Scores score(List<JsonNode> rows, String goal) throws OrtException {
+    require(manifest.path("goals").has(goal), "it does not predict the goal " + goal);
+    Scores all = score(rows);
+    var outputs = new LinkedHashMap<String, float[]>();
+    if (all.outputs().containsKey("p_click")) outputs.put("p_click", all.outputs().get("p_click"));
+    for (JsonNode name : manifest.get("goals").get(goal).get("outputs")) {
+      outputs.put(name.asText().split("\\.")[0], all.outputs().get(name.asText()));
+    }
+    return new Scores(all.version(), outputs);
+  }
+
   private Scores run(String[][] texts, float[][] numbers, long[] times) throws OrtException {
     Set<String> wanted = session.getInputNames();
     try (var categorical = wanted.contains("categorical") ? new Utf8Tensor(ORT, texts) : null;

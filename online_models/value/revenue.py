@@ -1,0 +1,144 @@
+"""A goal's revenue to the end of its window, learned bucket by bucket from the features."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bidloop_contract.arrays import Array
+from online_models.delay import Feedback, labels_where
+from online_models.estimators import GammaRegressor
+from online_models.heads import Batch, HeadScores, KalmanHead, segment_count
+from online_models.kalman import SHOWN, VARIANCE, WEIGHT
+from online_models.layout import Layout
+from online_models.settings import ModelSettings
+from online_models.teacher import Link
+from online_models.value.payers import Payers
+
+_SIZES = np.exp2(np.arange(-16, 48) + 0.5)
+"""Amounts are counted by their power of two."""
+_FEWEST, _OWN_SIZES, _REMEMBERED = 5, 30, 5000.0
+_BEYOND_OTHERS = 4.0
+"""No amount counts for more than so many times the third largest."""
+_PRIOR_UNITS = 30.0
+_LATER_START = -2.0
+_UNIT, _CAP, _NET_CAP = range(3)
+
+
+class RevenueModel:
+    """When a bucket closes on one who has converted: how much did they bring in that bucket?
+
+    It is a Poisson regression, so the predictions for each value of a feature add up to its
+    revenue. A bucket has one offset for those who converted in it, and one for those from before.
+    """
+
+    def __init__(self, layout: Layout, settings: ModelSettings, buckets: int) -> None:
+        model, segments = GammaRegressor(drift=settings.drift), segment_count(layout)
+        self.head = KalmanHead(layout, settings, Link.LOG, 2 * buckets - 1, model, poisson=True)
+        self.head.priors.drift[0] /= 10  # baskets change more slowly than rates do
+        self.head.priors = self.head.priors._replace(offset_variance=0.1)
+        # What follows a conversion is mostly less than it, and too low a start costs no money.
+        model.weights.shared[buckets : buckets + 1, : VARIANCE + 1] = _LATER_START, 2.0
+        self.payers, self._buckets = Payers(segments, buckets), buckets
+        self._sizes = np.zeros((segments, len(_SIZES)), np.float32)
+        self._scales = np.zeros((segments, 3))
+        """The amount that counts as one event, and the most that counts in the regression and in
+        the net sum. A campaign that has none yet takes those of segment 0."""
+        self._sums = np.zeros((segments, 2))
+        """In units: what the regression was taught, and net revenue, with refunds and whales."""
+        self.common_shift = 0.0
+        self.shifts = np.zeros(segments, np.float32)
+        """These two lead from the score without any offset to the log of the whole value."""
+
+    def run(self, batch: Batch, said: Feedback) -> HeadScores:
+        """`asked` has one column: the log of the value."""
+        self.payers.add(batch.segments, said)
+        told = np.flatnonzero(said.closes & (said.converted_in <= said.bucket))
+        segments, earned = batch.segments[told], said.earned[told]
+        known = ~np.isnan(said.first_value[told]) | self.payers.blank_is_free[segments]
+        known &= ~np.isnan(earned)
+        told, segments, earned = told[known], segments[known], earned[known]
+        places = (np.floor(np.log2(earned[earned > 0])) + 16).clip(0, len(_SIZES) - 1)
+        np.add.at(self._sizes, (segments[earned > 0], places.astype(np.intp)), 1)
+
+        scales = self._scales[segments * (self._scales[segments, _UNIT] > 0)]
+        unit, cap, net_cap = scales.T
+        labels, importance = np.full((2, len(said.asked)), np.nan, np.float32)
+        labels[told] = labels_where(unit > 0, earned.clip(0, cap))
+        importance[told] = 1 / np.maximum(unit, 1e-30)
+        later = (said.converted_in < said.bucket) * (self._buckets - 1)
+        # An event that is only scored gets no campaign's offset, since the shifts hold those.
+        unscored = replace(batch, segments=batch.segments * ~said.asked)
+        scores = self.head.run(unscored, said.asked, labels, importance, said.bucket + later)
+        sums = np.stack([labels[told], earned.clip(-cap, net_cap)], 1) * importance[told, None]
+        np.add.at(self._sums, segments[unit > 0], sums[unit > 0])
+
+        own = batch.segments[said.asked]
+        base = scores.asked[:, 0] + self.common_shift + self.shifts[own]
+        finite = ~np.isnan(scores.before)
+        learned, before = scores.learned[finite], scores.before[finite]
+        weights = np.exp(before) * importance[learned]
+        return HeadScores(base[:, None], learned, before, labels[learned], weights)
+
+    def refresh(self, segments: Array, shares: Array) -> None:
+        """Work out the shifts anew. `segments` starts with 0, and `shares` [c, K] says in which
+        buckets each one's conversions come."""
+        self.payers.refresh(segments)
+        self._rescale(segments)
+        taught, net = self._sums[segments].T
+        common = (net.sum() + _PRIOR_UNITS) / (taught.sum() + _PRIOR_UNITS)
+        factors = np.maximum((net + _PRIOR_UNITS * common) / (taught + _PRIOR_UNITS), 0.01)
+        shifts = np.log(self.by_edge(segments, shares)[:, -1] * factors)
+        self.common_shift, self.shifts[segments] = float(shifts[0]), shifts - shifts[0]
+        self._sums[segments] *= _REMEMBERED / np.maximum(taught, _REMEMBERED)[:, None]
+
+    def by_edge(self, segments: Array, shares: Array) -> Array:
+        """[c, K]: the value within each edge, given a conversion by then, for a score of zero."""
+        _, shared, offsets = self.head.model.weights
+        common = np.append(0, shared[1:, WEIGHT] + shared[1:, SHOWN])
+        first, later = np.hsplit(
+            np.exp(common + offsets[segments % len(offsets), :, WEIGHT]), [self._buckets]
+        )
+        shares = shares * (first > 0)  # a bucket that has never closed takes the others' mean
+        so_far = shares.cumsum(axis=1)
+        brought = shares * first + np.pad(so_far[:, :-1] * later, [(0, 0), (1, 0)])
+        values: Array = brought.cumsum(axis=1) / so_far
+        return values
+
+    def forget(self, segments: Array) -> None:
+        self.payers.forget(segments)
+        for array in self._arrays().values():
+            array[segments] = 0
+
+    def state(self, segments: Array) -> dict[str, Any]:
+        own = {name: array[segments] for name, array in self._arrays().items()}
+        return own | {"common_shift": self.common_shift, "payers": self.payers.state(segments)}
+
+    def restore(self, state: Mapping[str, Any], segments: Array) -> None:
+        for name, array in self._arrays().items():
+            array[segments] = state[name]
+        self.common_shift = state["common_shift"]
+        self.payers.restore(state["payers"], segments)
+
+    def _arrays(self) -> dict[str, Array]:
+        return {
+            "sizes": self._sizes,
+            "scales": self._scales,
+            "sums": self._sums,
+            "shifts": self.shifts,
+        }
+
+    def _rescale(self, segments: Array) -> None:
+        """The unit is the amount that the average money came in, which is how noisy sums are."""
+        sizes = self._sizes[segments].astype(np.float64)
+        counts, together = sizes.sum(axis=1), sizes.sum(axis=0)
+        self._sizes[segments] *= _REMEMBERED / np.maximum(counts, _REMEMBERED)[:, None]
+        if together.sum() < _FEWEST:
+            return
+        sizes[0], sizes[counts < _OWN_SIZES] = together, together
+        third = (sizes[:, ::-1].cumsum(axis=1) >= 3).argmax(axis=1)
+        caps = _BEYOND_OTHERS * _SIZES[::-1][third]
+        capped = np.minimum(_SIZES, caps[:, None])
+        units = (sizes * capped**2).sum(axis=1) / (sizes * capped).sum(axis=1)
+        self._scales[segments] = np.stack([units, caps, np.maximum(caps, caps[0])], axis=1)
