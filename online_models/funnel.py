@@ -139,9 +139,9 @@ class Funnel:
         heads = {P_CLICK: self._click.scorer(rows)} if self._click else {}
         heads |= {name: model.scorer(rows, segments) for name, model in self.models.items()}
         for goal, value in self.values.items():
-            if not np.isnan((scorer := value.head.scorer(rows)).bias):
-                shifts = value.common_shift + value.shifts[segments]
-                heads[self._goals.steps[goal].value] = scorer.shifted(shifts)
+            scorer = value.head.scorer(rows).shifted(value.common_shift + value.shifts[segments])
+            if not np.isnan(scorer.bias):
+                heads[self._goals.steps[goal].value] = scorer
         order, outputs = self._goals.head_names, self._goal_outputs()
         return Teacher(self._layout, slots, self.table.vocabulary(), heads, order, outputs)
 

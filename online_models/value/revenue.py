@@ -10,7 +10,7 @@ from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.estimators import GammaRegressor
 from online_models.heads import Batch, HeadScores, KalmanHead, segment_count
-from online_models.kalman import SHOWN, VARIANCE, WEIGHT
+from online_models.kalman import VARIANCE, WEIGHT
 from online_models.layout import Layout
 from online_models.settings import ModelSettings
 from online_models.teacher import Link
@@ -22,7 +22,8 @@ _FEWEST, _OWN_SIZES, _REMEMBERED = 5, 30, 5000.0
 _BEYOND_OTHERS = 4.0
 """No amount counts for more than so many times the third largest."""
 _PRIOR_UNITS = 30.0
-_LATER_START = -2.0
+_BIAS_VARIANCE, _OFFSET_VARIANCE = 0.05, 1e-6
+_TINY = 1e-20
 _UNIT, _CAP, _NET_CAP = range(3)
 
 
@@ -30,7 +31,9 @@ class RevenueModel:
     """When a bucket closes on one who has converted: how much did they bring in that bucket?
 
     It is a Poisson regression, so the predictions for each value of a feature add up to its
-    revenue. A bucket has one offset for those who converted in it, and one for those from before.
+    revenue. A bucket has one level for those who converted in it, and one for those from before.
+    Levels differ a thousandfold, so they are counted and not learned. The regression would
+    otherwise blame a new bucket's surprise on the features of its first users.
     """
 
     def __init__(self, layout: Layout, settings: ModelSettings, buckets: int) -> None:
@@ -38,8 +41,12 @@ class RevenueModel:
         self.head = KalmanHead(layout, settings, Link.LOG, 2 * buckets - 1, model, poisson=True)
         self.head.priors.drift[0] /= 10  # baskets change more slowly than rates do
         self.head.priors = self.head.priors._replace(offset_variance=0.1)
-        # What follows a conversion is mostly less than it, and too low a start costs no money.
-        model.weights.shared[buckets : buckets + 1, : VARIANCE + 1] = _LATER_START, 2.0
+        model.weights.shared[:] = 0, _OFFSET_VARIANCE, 0  # these only follow a level's drift
+        model.weights.shared[0, VARIANCE] = _BIAS_VARIANCE
+        self._tallies = np.zeros((2 * buckets - 1, 2))
+        """In units: each level's revenue, and what the regression gave without the level."""
+        self._levels = np.full(2 * buckets - 1, np.nan)
+        """Their ratio at the last refresh. NaN until the bucket has closed."""
         self.payers, self._buckets = Payers(segments, buckets), buckets
         self._sizes = np.zeros((segments, len(_SIZES)), np.float32)
         self._scales = np.zeros((segments, 3))
@@ -47,7 +54,7 @@ class RevenueModel:
         the net sum. A campaign that has none yet takes those of segment 0."""
         self._sums = np.zeros((segments, 2))
         """In units: what the regression was taught, and net revenue, with refunds and whales."""
-        self.common_shift = 0.0
+        self.common_shift = np.nan
         self.shifts = np.zeros(segments, np.float32)
         """These two lead from the score without any offset to the log of the whole value."""
 
@@ -59,25 +66,30 @@ class RevenueModel:
         known = ~np.isnan(said.first_value[told]) | self.payers.blank_is_free[segments]
         known &= ~np.isnan(earned)
         told, segments, earned = told[known], segments[known], earned[known]
-        places = (np.floor(np.log2(earned[earned > 0])) + 16).clip(0, len(_SIZES) - 1)
-        np.add.at(self._sizes, (segments[earned > 0], places.astype(np.intp)), 1)
+        powers = (np.floor(np.log2(earned[earned > 0])) + 16).clip(0, len(_SIZES) - 1)
+        np.add.at(self._sizes, (segments[earned > 0], powers.astype(np.intp)), 1)
 
         scales = self._scales[segments * (self._scales[segments, _UNIT] > 0)]
         unit, cap, net_cap = scales.T
         labels, importance = np.full((2, len(said.asked)), np.nan, np.float32)
         labels[told] = labels_where(unit > 0, earned.clip(0, cap))
         importance[told] = 1 / np.maximum(unit, 1e-30)
-        later = (said.converted_in < said.bucket) * (self._buckets - 1)
+        places = said.bucket + (said.converted_in < said.bucket) * (self._buckets - 1)
+        has_level, shifts = np.zeros(len(labels), np.bool_), np.zeros(len(labels), np.float32)
+        has_level[told] = self._levels[places[told]] > 0
+        shifts[has_level] = np.log(self._levels[places[has_level]])
         # An event that is only scored gets no campaign's offset, since the shifts hold those.
         unscored = replace(batch, segments=batch.segments * ~said.asked)
-        scores = self.head.run(unscored, said.asked, labels, importance, said.bucket + later)
+        scores = self.head.run(unscored, said.asked, labels, importance * has_level, places, shifts)
+        learned = scores.learned
+        tallied = np.stack([labels[learned], np.exp(scores.before - shifts[learned])], axis=1)
+        np.add.at(self._tallies, places[learned], tallied * importance[learned, None])
         sums = np.stack([labels[told], earned.clip(-cap, net_cap)], 1) * importance[told, None]
         np.add.at(self._sums, segments[unit > 0], sums[unit > 0])
 
         own = batch.segments[said.asked]
         base = scores.asked[:, 0] + self.common_shift + self.shifts[own]
-        finite = ~np.isnan(scores.before)
-        learned, before = scores.learned[finite], scores.before[finite]
+        learned, before = learned[has_level[learned]], scores.before[has_level[learned]]
         weights = np.exp(before) * importance[learned]
         return HeadScores(base[:, None], learned, before, labels[learned], weights)
 
@@ -86,6 +98,10 @@ class RevenueModel:
         buckets each one's conversions come."""
         self.payers.refresh(segments)
         self._rescale(segments)
+        closed = self._tallies[:, 1] > 0
+        self._levels[closed] = self._tallies[closed, 0] / self._tallies[closed, 1]
+        if not (self._levels > 0).any():
+            return
         taught, net = self._sums[segments].T
         common = (net.sum() + _PRIOR_UNITS) / (taught.sum() + _PRIOR_UNITS)
         factors = np.maximum((net + _PRIOR_UNITS * common) / (taught + _PRIOR_UNITS), 0.01)
@@ -96,14 +112,13 @@ class RevenueModel:
     def by_edge(self, segments: Array, shares: Array) -> Array:
         """[c, K]: the value within each edge, given a conversion by then, for a score of zero."""
         _, shared, offsets = self.head.model.weights
-        common = np.append(0, shared[1:, WEIGHT] + shared[1:, SHOWN])
-        first, later = np.hsplit(
-            np.exp(common + offsets[segments % len(offsets), :, WEIGHT]), [self._buckets]
-        )
-        shares = shares * (first > 0)  # a bucket that has never closed takes the others' mean
+        own = np.append(0, shared[1:, WEIGHT]) + offsets[segments % len(offsets), :, WEIGHT]
+        first, later = np.hsplit(np.exp(own) * np.nan_to_num(self._levels), [self._buckets])
+        # A bucket that has never closed takes the others' mean.
+        shares = np.where(np.isnan(self._levels[: self._buckets]), _TINY, shares + _TINY)
         so_far = shares.cumsum(axis=1)
         brought = shares * first + np.pad(so_far[:, :-1] * later, [(0, 0), (1, 0)])
-        values: Array = brought.cumsum(axis=1) / so_far
+        values: Array = np.maximum(brought.cumsum(axis=1) / so_far, _TINY)
         return values
 
     def forget(self, segments: Array) -> None:
@@ -113,11 +128,13 @@ class RevenueModel:
 
     def state(self, segments: Array) -> dict[str, Any]:
         own = {name: array[segments] for name, array in self._arrays().items()}
+        own |= {"tallies": self._tallies, "levels": self._levels}
         return own | {"common_shift": self.common_shift, "payers": self.payers.state(segments)}
 
     def restore(self, state: Mapping[str, Any], segments: Array) -> None:
         for name, array in self._arrays().items():
             array[segments] = state[name]
+        self._tallies, self._levels = state["tallies"], state["levels"]
         self.common_shift = state["common_shift"]
         self.payers.restore(state["payers"], segments)
 

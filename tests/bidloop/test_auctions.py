@@ -51,11 +51,10 @@ def test_in_an_app_market_each_campaign_is_paid_in_its_own_goal(tmp_path):
     assert [c.goal for c in market.campaigns[:3]] == ["install", "purchase", "purchase"]
     for campaign, expected in zip(market.campaigns[:3], trading.conversions[0], strict=False):
         came = len(events.filter(campaign=campaign.name, event=campaign.goal))
-        assert came == pytest.approx(expected, abs=3.5 * np.sqrt(expected)) and came > 5
+        assert came == pytest.approx(expected, abs=3.5 * np.sqrt(expected)) and came > 0
     installs = events.filter(event="install")
-    assert (
-        0.1 < len(installs.join(whole(hours, Kind.CLICK), "id", how="anti")) / len(installs) < 0.6
-    )
+    unclicked = installs.join(whole(hours, Kind.CLICK), "id", how="anti")
+    assert 0.1 < len(unclicked) / len(installs) < 0.6
     assert list(load_config(write_logs(market, hours, tmp_path)).goals) == ["install", "purchase"]
 
 

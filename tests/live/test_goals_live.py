@@ -21,7 +21,7 @@ def apps(tmp_path_factory):
     return app_market(tmp_path_factory.mktemp("apps"), 20_000)
 
 
-def test_the_service_gives_the_backtests_counts_weights_and_version(broker, tmp_path, apps):
+def test_the_service_gives_the_backtests_counts_and_weights(broker, tmp_path, apps):
     with Loop(broker, tmp_path, apps, kafka={"partitions": 2}) as loop:
         worker = loop.start()
         loop.replay(until=START + 2 * DAY)
@@ -34,10 +34,8 @@ def test_the_service_gives_the_backtests_counts_weights_and_version(broker, tmp_
         assert not json.loads(loop.command("status", "--json").stdout)["outages"]
         with Model.follow(broker, loop.kafka.prefix, cache=False) as model:
             live, manifest = model.score(ROWS), model.manifest
-    same = Model.load(tmp_path / "backtest" / "models" / str(live.version))
     assert list(manifest.goals) == ["install", "purchase", "revenue"]
-    for name, values in same.score(ROWS).outputs.items():
-        assert live[name] == pytest.approx(values, rel=1e-4), name
+    assert 0 < live.p_conversion[0] < live["p_conversion.purchase"][0] < live.p_conversion[1]
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from time import monotonic
 
+import numpy as np
 from aiohttp import web
 
 from bidloop.bidder import Model, NoVersionError, RowError
@@ -178,7 +179,8 @@ def _render_goal(
     render: Callable[[int, Outputs], web.Response], names: list[str], number: int, outputs: Outputs
 ) -> web.Response:
     own = {kind_of(name): outputs[name] for name in (P_CLICK, *names) if name in outputs}
-    return render(number, own | {EXPECTED_VALUE: expected_value(own)})
+    product = expected_value({name: np.array(values) for name, values in own.items()})
+    return render(number, own | {EXPECTED_VALUE: product.tolist()})
 
 
 def _refusal_for(error: Exception) -> Refusal:
