@@ -47,6 +47,8 @@ class RevenueModel:
         """In units: each level's revenue, and what the regression gave without the level."""
         self._levels = np.full(2 * buckets - 1, np.nan)
         """Their ratio at the last refresh. NaN until the bucket has closed."""
+        self._trust = np.zeros(2 * buckets - 1)
+        """How much a label counts. While its level is unsure, so is what it says of features."""
         self.payers, self._buckets = Payers(segments, buckets), buckets
         self._sizes = np.zeros((segments, len(_SIZES)), np.float32)
         self._scales = np.zeros((segments, 3))
@@ -75,12 +77,13 @@ class RevenueModel:
         labels[told] = labels_where(unit > 0, earned.clip(0, cap))
         importance[told] = 1 / np.maximum(unit, 1e-30)
         places = said.bucket + (said.converted_in < said.bucket) * (self._buckets - 1)
-        has_level, shifts = np.zeros(len(labels), np.bool_), np.zeros(len(labels), np.float32)
-        has_level[told] = self._levels[places[told]] > 0
+        trust, shifts = np.zeros((2, len(labels)), np.float32)
+        trust[told] = self._trust[places[told]]
+        has_level = trust > 0
         shifts[has_level] = np.log(self._levels[places[has_level]])
         # An event that is only scored gets no campaign's offset, since the shifts hold those.
         unscored = replace(batch, segments=batch.segments * ~said.asked)
-        scores = self.head.run(unscored, said.asked, labels, importance * has_level, places, shifts)
+        scores = self.head.run(unscored, said.asked, labels, importance * trust, places, shifts)
         learned = scores.learned
         tallied = np.stack([labels[learned], np.exp(scores.before - shifts[learned])], axis=1)
         np.add.at(self._tallies, places[learned], tallied * importance[learned, None])
@@ -100,7 +103,8 @@ class RevenueModel:
         self._rescale(segments)
         closed = self._tallies[:, 1] > 0
         self._levels[closed] = self._tallies[closed, 0] / self._tallies[closed, 1]
-        if not (self._levels > 0).any():
+        self._trust = self._tallies[:, 0] / (self._tallies[:, 0] + _PRIOR_UNITS)
+        if not self._trust.any():
             return
         taught, net = self._sums[segments].T
         common = (net.sum() + _PRIOR_UNITS) / (taught.sum() + _PRIOR_UNITS)
@@ -128,13 +132,13 @@ class RevenueModel:
 
     def state(self, segments: Array) -> dict[str, Any]:
         own = {name: array[segments] for name, array in self._arrays().items()}
-        own |= {"tallies": self._tallies, "levels": self._levels}
+        own |= {"tallies": self._tallies, "levels": self._levels, "trust": self._trust}
         return own | {"common_shift": self.common_shift, "payers": self.payers.state(segments)}
 
     def restore(self, state: Mapping[str, Any], segments: Array) -> None:
         for name, array in self._arrays().items():
             array[segments] = state[name]
-        self._tallies, self._levels = state["tallies"], state["levels"]
+        self._tallies, self._levels, self._trust = state["tallies"], state["levels"], state["trust"]
         self.common_shift = state["common_shift"]
         self.payers.restore(state["payers"], segments)
 
