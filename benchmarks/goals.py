@@ -2,7 +2,8 @@
 
 `--part truth` sets each served output against the truth, from the end of its first window.
 `--part sparse` compares the last step's log loss with that of a service which has only that goal.
-`--part market` bids in the closed loop, and `--part cost` times three goals beside one.
+`--part market` bids in the closed loop, and `--part views` does so with and without view-through.
+`--part cost` times three goals beside one.
 """
 
 import argparse
@@ -153,7 +154,7 @@ def sparse_on_ga4(folder, data):
 
 
 def market(seeds):
-    policy, costs = POLICIES["bidloop"], []
+    policy = POLICIES["bidloop"]
     for seed in seeds:  # budgets beyond the supply, so that the target holds each campaign back
         auctions = Market(replace(MARKET, target_cpa=1.5, budget=10), seed)
         spend, conversions, revenue = run_policy(auctions, policy).totals(3)
@@ -165,12 +166,16 @@ def market(seeds):
             if spend[at]
         ]
         print(f"Seed {seed}, cost over target (share of spend): {', '.join(shares)}", flush=True)
-    for seed in seeds:  # loose targets, so that both spend their budgets
-        auctions, row = Market(replace(MARKET, target_cpa=8), seed), []
-        installs = [campaign.goal == "install" for campaign in auctions.campaigns]
-        for views in (True, False):
-            spend, conversions, _ = run_policy(auctions, replace(policy, views=views)).totals(3)
-            row += [spend[installs].sum(), spend[installs].sum() / conversions[installs].sum()]
+
+
+def views(seeds):
+    """One install campaign with a loose target, so that it spends its budget either way."""
+    policy, costs = POLICIES["bidloop"], []
+    for seed in seeds:
+        auctions, row = Market(replace(MARKET, slots=1, days=6, target_cpa=8), seed), []
+        for counted in (True, False):
+            spend, conversions, _ = run_policy(auctions, replace(policy, views=counted)).totals(2)
+            row += [spend.sum(), spend.sum() / conversions.sum()]
         costs.append(row[1] / row[3] - 1)
         print(
             "Spend and true cost per install, with views and without:", np.round(row, 3), flush=True
@@ -200,7 +205,9 @@ def cost(folder, options):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["truth", "sparse", "market", "cost"], default="truth")
+    parser.add_argument(
+        "--part", choices=["truth", "sparse", "market", "views", "cost"], default="truth"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--impressions", type=int, default=3_000_000)
     parser.add_argument("--days", type=int, default=45)
@@ -209,8 +216,8 @@ def main() -> None:
     parser.add_argument("--extra", default="", help="more TOML, for --part cost")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        if options.part == "market":
-            market(options.seeds)
+        if options.part in ("market", "views"):
+            {"market": market, "views": views}[options.part](options.seeds)
         elif options.ga4:
             sparse_on_ga4(Path(name), options.ga4.absolute())
         else:

@@ -69,6 +69,7 @@ class GoalWindow:
         # An order repeats only those of its own parent, and not of an earlier one of that id.
         orders["key"] = mix(events.order[own], index.opened[positions[own]])
         orders["is_goal"] = roles[own] == Role.GOAL
+        orders["role"] = Role.NONE if self._plan.goals.is_plain else roles[own]
         added = self.orders.open(orders)
         used, inside = own[added], inside[added]
         firsts, earned = self._note(orders[added], positions[used])

@@ -1,13 +1,13 @@
 """What an `event` name means to the join: a conversion, a refund, or only browsing."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 
 import polars as pl
 
 from bidloop_contract.arrays import Array
-from bidloop_contract.config.goals import GoalHead, Goals
+from bidloop_contract.config.goals import Goal, GoalHead, Goals
 
 _BROWSING = (
     r"^(?:af|fb|fb_mobile)?_?(?:(?:page|screen|content|list|product|item|cart)_?view(?:ed)?"
@@ -93,6 +93,15 @@ def unmet_goals(names: Mapping[str, int], goals: Goals) -> tuple[list[str], bool
     found = {goal: unmet_goal(names, head) for goal, head in goals.steps.items()}
     fatal = all(found[goal] for goal, head in goals.steps.items() if not head.after)
     return list(filter(None, found.values())), fatal
+
+
+def absent_events(names: Mapping[str, int], tables: Mapping[str, Goal]) -> Iterator[str]:
+    """A goal can be reached by one of its events while another is misspelt."""
+    seen = pl.Series(list(names), dtype=pl.String)
+    for name, goal in tables.items():
+        absent = [event for event in goal.events if not converts(seen, [event]).any()]
+        if 0 < len(absent) < len(goal.events):
+            yield f'[goals.{name}] lists "{absent[0]}", which no conversion has as its event.'
 
 
 def _plain(events: pl.Series) -> pl.Series:

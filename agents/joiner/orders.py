@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from agents.joiner.goals import Role
 from bidloop_contract.arrays import Array
 from streams.examples import NOT_CONVERTED
 from streams.kernels import kernel
@@ -13,6 +14,7 @@ ORDER = np.dtype(
         ("click", "<u8"),
         ("value", "<f8"),
         ("is_goal", "?"),
+        ("role", "i1"),  # its `Role`, in a config with [goals]
         ("currency", "<u4"),
     ],
     align=True,
@@ -20,6 +22,7 @@ ORDER = np.dtype(
 TOTALS = np.dtype(
     [
         ("revenue", "f8"),
+        ("early", "f8"),  # what came before the conversion, and counts if that is free
         ("first_value", "f4"),  # of the first order that paid
         ("currency", "u4"),  # of that order
         ("converted", "?"),
@@ -47,12 +50,21 @@ def add_orders(
         if firsts[i]:
             note.converted, note.bucket, note.paid_in = True, buckets[i], NOT_CONVERTED
             note.free, note.valued = not order.value > 0, not np.isnan(order.value)
-        earns = order.is_goal or order.value < 0 or note.free
-        if not earns or np.isnan(order.value):
+        value, currency = order.value, order.currency
+        if firsts[i] and note.free and note.early:  # a purchase's postback overtook the install's
+            value, currency = note.early, note.currency
+        if np.isnan(value):
             continue
-        if order.value > 0 and note.paid_in == NOT_CONVERTED:
-            note.paid_in, note.first_value = buckets[i], min(order.value, _LARGEST)
-            note.currency = order.currency
-        if order.currency == 0 or order.currency == note.currency:
-            note.revenue += order.value
-            earned[i] = order.value
+        if order.role != Role.NONE and not order.is_goal and not note.converted:
+            if currency == 0 or note.currency == 0 or currency == note.currency:
+                note.early, note.currency = note.early + value, max(currency, note.currency)
+            continue
+        refunds = value < 0 and order.role != Role.OTHER_GOAL
+        if not (order.is_goal or refunds or note.free):
+            continue
+        if value > 0 and note.paid_in == NOT_CONVERTED:
+            note.paid_in, note.first_value = buckets[i], min(value, _LARGEST)
+            note.currency = currency
+        if currency == 0 or currency == note.currency:
+            note.revenue += value
+            earned[i] = value

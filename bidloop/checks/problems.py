@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.encoding import read_orders
-from agents.joiner.goals import VIEW_THROUGH
+from agents.joiner.goals import VIEW_THROUGH, absent_events
 from bidloop.checks.leakage import TOO_WELL, leakage_score
 from bidloop.checks.survey import Seen, Survey, loosely
 from bidloop.config import Config
@@ -97,7 +97,32 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
     if Kind.CLICK in found.seen and Kind.CONVERSION in found.seen:
         for head in config.goal_heads().steps.values():
             _join(found, head, config, timed, findings)
+    findings.mistakes += absent_events(found.event_names, config.goals)
+    findings.mistakes += [*_misspelt_campaigns(found, config), *_unknown_users(found)]
     return findings
+
+
+def _misspelt_campaigns(found: Survey, config: Config) -> Iterator[str]:
+    samples = (seen.sample() for seen in found.seen.values())
+    logged = {name for s in samples if "campaign" in s for name in s["campaign"].unique() if name}
+    by_lower_case = {name.lower(): name for name in logged}
+    for campaign in config.campaigns:
+        if campaign.name not in logged and (other := by_lower_case.get(campaign.name.lower())):
+            yield f'[[campaigns]] has "{campaign.name}", and the logs spell it "{other}".'
+
+
+def _unknown_users(found: Survey) -> Iterator[str]:
+    """Most orders may be organic, but not all."""
+    limit = min(found.claimed.limit, found.reached.limit)
+    claimed, reached = (
+        set(seen.sample(limit)["id"]) if seen.parts else set()
+        for seen in (found.claimed, found.reached)
+    )
+    if len(claimed) >= _ENOUGH and claimed.isdisjoint(reached):
+        yield (
+            f"{found.without_id:,} conversions have no id, and none of their users has an "
+            "impression or a click. Check that user names the same thing in all logs."
+        )
 
 
 def _without_repeats(events: pl.DataFrame, kind: Kind) -> pl.DataFrame:
@@ -251,10 +276,12 @@ def _odd_delays(delays: Array, join: Join, says_no_zone: bool) -> Iterator[str]:
     zone = f"The time zone may be off by {format_duration(abs(offset))}: set timezone under"
     zone += f" [{join.parent}s] and [{join.child}s]."
     enough = len(delays) >= _ENOUGH and not says_no_zone
-    if (delays < 0).mean() > 0.05:
+    if (share := (delays < 0).mean()) > 0.05:
         cause = zone if 0 < -offset <= _WIDEST_OFFSET else "Check the clocks, and time_format."
-        share = (delays < 0).mean()
-        yield f"{share:.0%} of the {join.child}s happen before their {join.parent}. {cause}"
+        if join.after:
+            cause = f"If that is usual, remove after under [goals.{join.goal}]."
+        parent = f'"{join.after}"' if join.after else join.parent
+        yield f"{share:.0%} of the {_nouns(join)} happen before their {parent}. {cause}"
     elif enough and 0 < offset <= _WIDEST_OFFSET and shortest > 0.9 * _ZONE_STEP:
         soonest = f"{spoken(shortest)} after its {join.parent}"
         yield f"Hardly any {join.child} comes sooner than {soonest}. {zone}"

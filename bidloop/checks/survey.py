@@ -60,6 +60,9 @@ class Survey:
     without_id: int = 0
     """Conversions that will be attributed by their user. They are not among those seen."""
     event_names: Counter[str] = field(default_factory=Counter)
+    reached: Seen = field(default_factory=Seen)
+    claimed: Seen = field(default_factory=Seen)
+    """As `id`, the users of impressions and clicks, and those of conversions without an id."""
 
 
 def survey(logs: Logs, goals: Goals, progress: Callable[[float], None]) -> Survey:
@@ -71,6 +74,11 @@ def survey(logs: Logs, goals: Goals, progress: Callable[[float], None]) -> Surve
                 count_names(found.event_names, frame.get_column("event", default=unnamed), goals)
                 frame = read_orders(frame, goals, goals.heads[0].goal)
             found.without_id += frame["id"].null_count()
+            if "user" in frame:
+                users = frame.filter(pl.col("id").is_null()) if kind is Kind.CONVERSION else frame
+                users = users.select("received", id="user").drop_nulls().unique("id")
+                if len(users):
+                    (found.claimed if kind is Kind.CONVERSION else found.reached).add(users)
             if len(named := frame.drop_nulls("id")):
                 found.seen.setdefault(kind, Seen()).add(named)
         for rejection in piece.rejections:

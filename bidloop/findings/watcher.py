@@ -113,5 +113,11 @@ class Watcher:
                 f"No click has been watched for more than {format_duration(edges[reached - 1])}. "
                 "Each later delay bucket is taken to bring as much as the last one that closed."
             )
+        for goal, head in self._plan.goals.steps.items() if closed["conversions"].sum() else ():
+            if not closed.filter(head=self._plan.goals.heads.index(head))["conversions"].sum():
+                yield (
+                    f'No "{goal}" conversion has been counted, so the campaigns that buy it are '
+                    "not judged. Check its events and postbacks."
+                )
         if (more := len(set(shown["campaign"]) - self._listed.keys()) - MAX_UNLISTED) > 0:
             yield f"{more:,} small campaigns are not judged. List them under [[campaigns]]."

@@ -135,7 +135,7 @@ def _on_served(served: Json, noun: str) -> Iterator[Finding]:
     calibration = _on_calibration(served, f"In published versions, {noun}s", "are")
     if calibration.tone == "bad":
         yield calibration
-    paired = served.get("against_online")
+    paired = served.get("against_online") if served["actual"] else None
     if paired and paired["difference"] - paired["margin"] > 0.01 * paired["online_log_loss"]:
         excess = figures.percent(paired["difference"] / paired["online_log_loss"])
         yield Finding(

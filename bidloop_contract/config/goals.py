@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.config.join import MAX_BUCKETS, JoinSettings, bucket_edges
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import Section, listed
 from bidloop_contract.durations import Duration, format_duration
 from bidloop_contract.models.outputs import (
     EXPECTED_VALUE,
@@ -33,7 +33,7 @@ _Span = Annotated[Duration, Field(gt=0)]
 class Goal(Section):
     """One thing that campaigns buy. Write a table for each, such as `[goals.install]`."""
 
-    events: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    events: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
     """The values of `event` that reach it. By default, the goal's own name."""
     window: _Span = Field(default="7d")  # type: ignore[assignment]
     """How long after the click, or after the step before, it counts."""

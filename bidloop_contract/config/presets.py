@@ -81,7 +81,7 @@ PRESETS = {
             "event": "event_name",
             "value": "revenue_float",
             "campaign": "",
-            "only": {"activity_kind": ["install", "reattribution", "event"]},
+            "only": {"activity_kind": ("install", "reattribution", "event")},
             "skip": {"environment": "sandbox"},
         },
         optional=("event_name", "environment"),

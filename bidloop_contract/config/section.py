@@ -24,3 +24,8 @@ def _beside_the_config(path: Path, info: ValidationInfo) -> Path:
 
 ConfigPath = Annotated[Path, AfterValidator(_beside_the_config)]
 """A path that is relative to the config's folder."""
+
+
+def listed(value: object) -> object:
+    """One item may be written in the place of a list."""
+    return value if isinstance(value, list | tuple) else (value,)

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from bidloop_contract.config.presets import with_preset
-from bidloop_contract.config.section import Section
+from bidloop_contract.config.section import Section, listed
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.time_styles import check_time_format, check_timezone
 
@@ -21,17 +21,13 @@ OUTCOME_FIELDS = ("clicked", "clicked_at", "converted", "converted_at", "convert
 """The settings that name an outcome on the same row."""
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else (value,)
-
-
 def _spelled(value: object) -> object:
     return str(value).lower() if isinstance(value, int) else value
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Filter = dict[
-    str, Annotated[tuple[Annotated[str, BeforeValidator(_spelled)], ...], BeforeValidator(_listed)]
+    str, Annotated[tuple[Annotated[str, BeforeValidator(_spelled)], ...], BeforeValidator(listed)]
 ]
 Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

@@ -183,3 +183,24 @@ def test_any_batches_and_restarts_give_the_same_rows(tmp_path_factory, drawn, st
     assert as_rows(parts) == as_rows([whole])
     assert joiner.counts.to_json() == counts
     assert counts["conversion"]["read"] == sum(event["kind"] == "conversion" for event in events)
+
+
+def revenue(examples, name):
+    return closed(examples, name).revenue[-1]
+
+
+def test_a_purchase_whose_postback_overtakes_the_installs_is_still_its_revenue():
+    events = at("1h", purchase(5.0)), at("1h20m", install()), at("2h", purchase(2.0))
+    examples, _ = join(*CLICKED, *events, until="10d", goals=GOALS)
+    assert revenue(examples, "p_conversion.install") == revenue(examples, "p_step.purchase") == 7
+    assert closed(examples, "p_conversion.install").earned.sum() == 7
+
+
+def test_one_goals_refund_takes_nothing_from_another():
+    goals = GOALS | {"revenue": GOALS["revenue"] | {"events": ["ad"]}}
+    events = [at("1h", install()), at("2h", purchase(9.0))]
+    events += [at("3h", conversion("a", event="refund", value=1.0))]
+    events += [at("4h", conversion("a", event="ad", value=50.0)), at("5h", purchase(-3.0))]
+    examples, _ = join(*CLICKED, *events, until="10d", goals=goals)
+    found = [revenue(examples, f"p_step.{goal}") for goal in ("purchase", "revenue")]
+    assert found == [5, 50] and revenue(examples, "p_conversion.install") == 55

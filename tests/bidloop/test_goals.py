@@ -300,3 +300,33 @@ def test_the_guard_names_the_goal_whose_postbacks_stop(logs):
     alarms = drive(plan, frames).learner.summary()["outages"]
     assert ("purchase", "went missing") in {(alarm["goal"], alarm["cause"]) for alarm in alarms}
     assert "install" not in {alarm["goal"] for alarm in alarms}
+
+
+def small_logs(folder, tables, **files):
+    for name, rows in files.items():
+        (folder / f"{name}.csv").write_text("\n".join(rows))
+    (folder / "small.toml").write_text(f'[clicks]\nfiles = ["clicks.csv"]\n{tables}')
+    return folder / "small.toml"
+
+
+def test_adjusts_other_activities_count_where_a_goal_names_them(tmp_path):
+    header = "{click_id},{created_at},{activity_kind},{revenue_float},{currency}"
+    rows = [f"a,1740816100,{kind},2,USD" for kind in ("install", "ad_revenue", "session")]
+    tables = '[conversions]\nfiles = ["adjust.csv"]\npreset = "adjust"\n'
+    tables += '[goals.install]\n[goals.ads]\nevents = "ad_revenue"\nafter = "install"'
+    config = small_logs(
+        tmp_path, tables, clicks=["id,time", "a,1740816000"], adjust=[header, *rows]
+    )
+    assert json.loads(run("check", config, "--json"))["events"][1]["read"] == 2
+
+
+def test_check_names_a_misspelt_event_campaign_or_user(tmp_path):
+    clicks = ["id,time,campaign,user", *(f"a{n},1740816000,rpg,u{n}" for n in range(20))]
+    orders = ["user,time,campaign,event", *(f"U{n},1740816100,rpg,buy" for n in range(20))]
+    tables = '[conversions]\nfiles = ["orders.csv"]\n[goals.revenue]\nevents = ["buy", "add"]\n'
+    config = small_logs(
+        tmp_path, tables + '[[campaigns]]\nname = "RPG"', clicks=clicks, orders=orders
+    )
+    checked = run("check", config)
+    for words in ('lists "add", which no', 'spell it "rpg"', "none of their users"):
+        assert words in checked

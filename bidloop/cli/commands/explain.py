@@ -63,11 +63,19 @@ def _parse(words: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _print(explanation: dict[str, Any]) -> None:
-    from bidloop.cli.console import print_table
+    """A table for the plain outputs, and one for each goal."""
+    by_goal: dict[str, list[str]] = {}
+    for name in sorted(explanation["prediction"], key=lambda name: "." in name):
+        by_goal.setdefault(name.partition(".")[2], []).append(name)
+    if len(by_goal[""]) == 2:  # the product of one head is that head
+        by_goal[""].remove("expected_value")
+    for goal, outputs in by_goal.items():
+        title = f"\nGoal {goal}" if goal else f"Version {explanation['version']}"
+        _print_outputs(explanation, title, outputs)
 
-    outputs = list(explanation["prediction"])
-    if len(outputs) == 2:  # the product of one head is that head
-        outputs.remove("expected_value")
+
+def _print_outputs(explanation: dict[str, Any], title: str, outputs: list[str]) -> None:
+    from bidloop.cli.console import print_table
 
     def figures(values: dict[str, float], sign: str = "") -> list[str]:
         places = (_decimals(explanation["prediction"][name]) for name in outputs)
@@ -79,7 +87,7 @@ def _print(explanation: dict[str, Any]) -> None:
         note = "" if field["known"] else " (new or rare)"
         rows.append([field["field"], (value + note).strip(), *figures(field["adds"], "+")])
     rows.append(["This row", "", *figures(explanation["prediction"])])
-    print_table([f"Version {explanation['version']}", "", *outputs], rows, left=2)
+    print_table([title, "", *(name.partition(".")[0] for name in outputs)], rows, left=2)
 
 
 def _decimals(prediction: float) -> int:
