@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from tests.support.kafka import broker  # noqa: F401
+from tests.support.pages import browser  # noqa: F401
 from tests.support.valkey import valkey  # noqa: F401
 
 BROKER, VALKEY = '"127.0.0.1:9092"', "valkey://127.0.0.1:6379"

@@ -68,6 +68,10 @@ services:
     <<: *worker
     command: [run, bidloop.toml, --role, publisher, --host, 0.0.0.0, --port, "9464"]
 
+  recorder:
+    <<: *worker
+    command: [run, bidloop.toml, --role, recorder, --host, 0.0.0.0, --port, "9464"]
+
   shader:
     <<: *worker
     command: [run, bidloop.toml, --role, shader, --host, 0.0.0.0, --port, "9464"]

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from agents.joiner.plan import JoinPlan
+from agents.settings.challengers import overridden
 from agents.settings.experiments import CanarySettings, ExperimentSettings
 from agents.settings.features import FeatureSettings
+from agents.settings.findings import FindingsSettings
 from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.goals import GoalHead, Goals
@@ -23,7 +25,7 @@ from online_models.layout import IndexSource, Layout
 from online_models.settings import ModelSettings
 from streams.features import CAMPAIGN
 
-_TUNABLE = {
+TUNABLE = {
     "join": {"reorder"},
     "model": {"drift", "campaign_drift"},
     "features": {"min_count", "forget_after"},
@@ -56,6 +58,9 @@ class Plan:
     """None where users are not followed."""
     missing: tuple[str, ...] = ()
     """What stands for no value in a feature, which a version has to know."""
+    described: Mapping[str, str | None] = field(default_factory=dict)
+    """The features that outcomes give as their `creative` and `publisher`."""
+    challengers: Mapping[str, "Plan"] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -68,9 +73,17 @@ class Plan:
         outage = tables.get("outage", OutageSettings())
         parents = [c[c.index(CAMPAIGN) + 1] for c in features.hierarchy if CAMPAIGN in c[:-1]]
         usual = [name for name in names.categorical if name == "advertiser"]
-        watched = outage.field or [*parents, *usual, CAMPAIGN][0]
+        if ignored := {outage.field, outage.publisher} & {*features.ignore}:
+            raise ValueError(
+                f'[outage] watches "{min(map(str, ignored))}", so it cannot be ignored'
+            )
+        watched = outage.field or next(
+            name for name in (*parents, *usual, CAMPAIGN) if name not in features.ignore
+        )
+        unnamed = (*features.personal, *features.ignore)
+        named = tuple(name for name in names.categorical if name not in unnamed)
         history = tables.get("history") and _fitted(tables["history"], names, features.personal)
-        return cls(
+        plan = cls(
             kinds=kinds,
             layout=features.layout(names, timed=timed, also_exact=[watched]),
             timed=timed,
@@ -84,11 +97,26 @@ class Plan:
             canary=tables.get("canary", CanarySettings()),
             experiment=tables.get("experiment"),
             watched=watched,
-            publisher=_publisher_of(names, features.personal, outage.publisher),
+            publisher=_publisher_of(named, outage.publisher),
             history=history,
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
             missing=tables.get("missing", ()),
+            described=(tables.get("findings") or FindingsSettings()).fields(named),
         )
+        challengers = tables.get("challengers", {}).items()
+        return replace(plan, challengers={n: plan._rival(names, n, own) for n, own in challengers})
+
+    def _rival(self, names: FeatureNames, name: str, keys: Mapping[str, Any]) -> "Plan":
+        own = overridden(name, keys, model=self.model, features=self.features)
+        layout = own["features"].layout(names, timed=self.timed, also_exact=[self.watched])
+        rival = replace(self, layout=layout, **own)
+        if rival.model.delay != "buckets" and not self.goals.is_plain:
+            raise ValueError(
+                f"[challengers.{name}] delay is a baseline for one goal with one window"
+            )
+        if blurred := self.joining.blurs_otherwise(rival.joining):
+            raise ValueError(f'[challengers.{name}] cannot resize "{blurred}", which is personal')
+        return rival
 
     @cached_property
     def joining(self) -> JoinPlan:
@@ -96,14 +124,15 @@ class Plan:
         layout, personal = self.layout, self.features.personal
         hashed = layout.having(IndexSource.HASHED, IndexSource.EXACT)
         texts = {self.publisher: _NAME_BYTES} if self.publisher else {}
+        texts |= dict.fromkeys(filter(None, self.described.values()), MAX_ID_BYTES)
         if self.model.kind == "river":  # it gets values by name
             single = (f.name for f in hashed if f.width == 1 and f.name not in personal)
             texts |= dict.fromkeys(single, MAX_ID_BYTES)
-        return JoinPlan(
+        own = JoinPlan(
             self.kinds,
             self.join,
             self.goals,
-            categorical={field.name: field.width for field in hashed},
+            categorical={f.name: f.width for f in hashed},
             numeric=tuple(layout.numeric),
             exact=tuple(layout.exact),
             texts=texts | dict.fromkeys(layout.exact, MAX_ID_BYTES),
@@ -111,12 +140,31 @@ class Plan:
             pseudonyms=self.pseudonyms,
             vertical=(self.history and self.history.vertical) or CAMPAIGN,
         )
+        return own.including(rival.joining for rival in self.challengers.values())
+
+    @property
+    def converting(self) -> tuple[GoalHead, ...]:
+        """The goal heads, unless there are no conversions."""
+        return self.goals.heads if Kind.CONVERSION in self.kinds else ()
+
+    @property
+    def has_stock_model(self) -> bool:
+        return any(own.model.kind == "river" for own in (self, *self.challengers.values()))
+
+    @property
+    def looks_ahead(self) -> bool:
+        return any(own.model.delay == "oracle" for own in (self, *self.challengers.values()))
+
+    def table_of(self, head: GoalHead) -> str:
+        """Where its outcomes are. The only goal of a config without [goals] has a name here."""
+        name = head.goal or re.sub(r"\W", "_", self.join.goal_name, flags=re.ASCII)
+        return f"{'views' if head.of_views else 'goal'}.{name}"
 
     def tuning(self) -> dict[str, Any]:
         """The settings that change the outcome, and that a live service may change on its way."""
         return {
             table: getattr(self, table).model_dump(mode="json", include=keys)
-            for table, keys in _TUNABLE.items()
+            for table, keys in TUNABLE.items()
         }
 
     def tuned(self, tuning: Mapping[str, Any]) -> "Plan":
@@ -127,6 +175,10 @@ class Plan:
             read = type(settings)(**values)
             changed[table] = settings.model_copy(update={key: getattr(read, key) for key in values})
         return replace(self, **changed)
+
+    def settings(self) -> dict[str, Any]:
+        """Those that a challenger can override."""
+        return self.model.model_dump(mode="json") | self.features.model_dump(mode="json")
 
     def fingerprint(self) -> dict[str, Any]:
         """The settings that stored state depends on. Any other may change between two runs."""
@@ -139,6 +191,7 @@ class Plan:
         heads = () if self.goals.is_plain else self.goals.heads
         return {
             **{f"goals.{head.name}": _described(head) for head in heads},
+            **{f"challengers.{name}": own.settings() for name, own in self.challengers.items()},
             **{f"history.{key}": value for key, value in history.items()},
             "inputs": [kind.value for kind in self.kinds],
             "features": [
@@ -157,8 +210,7 @@ def _described(head: GoalHead) -> dict[str, Any]:
     return {"events": sorted(head.events), "after": head.after, "buckets": edges}
 
 
-def _publisher_of(names: FeatureNames, personal: tuple[str, ...], chosen: str | None) -> str | None:
-    choices = [name for name in names.categorical if name not in personal]
+def _publisher_of(choices: tuple[str, ...], chosen: str | None) -> str | None:
     if chosen and chosen not in choices:
         raise ValueError(
             f'[outage] publisher is "{chosen}", and takes only a categorical feature that is not '

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from agents.joiner.stage import scratch_joiner
 from agents.plan import Plan
+from bidloop.findings.from_logs import watch_logs
 from bidloop.findings.watcher import Watcher
 from bidloop.simulator.auctions import POLICIES, Fault, Market, MarketSettings, run_policy
 from bidloop.simulator.auctions.market import FEATURES
@@ -68,12 +68,12 @@ def findings_of(market, campaigns, hours):
     join = JoinSettings(conversion_window=f"{market.settings.conversion_days}d")
     plan = Plan.of(tuple(Kind), FeatureNames(FEATURES), join=join)
     watcher = Watcher(plan, campaigns, None)
-    with scratch_joiner(plan.joining) as joiner:
-        for number, logs in enumerate(hours, 1):
-            for kind, frame in logs.frames.items():
-                joiner.push(kind, frame)
-            if number % 12 == 0:
-                watcher.add(logs, joiner.take(replace(logs, frames={})).examples)
+    halves = (hours[first : first + 12] for first in range(0, len(hours), 12))
+    slices = (
+        replace(own[-1], frames={k: pl.concat(hour.frames[k] for hour in own) for k in Kind})
+        for own in halves
+    )
+    watch_logs(watcher, plan, slices)
     return watcher.summary()["findings"]
 
 

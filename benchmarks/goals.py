@@ -26,7 +26,6 @@ from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, run_pol
 from bidloop.simulator.truth import total_of
 from bidloop_contract.durations import DAY
 from streams.files import open_logs
-from streams.hashing import keys_of
 
 PUBLISH = '\n[publish]\nevery = "1d"\n'
 ALONE = '[goals.purchase]\nwindow = "{}"\n'
@@ -130,12 +129,13 @@ def sparse_on_ga4(folder, data):
     logs = GA4.format(folder=data)
     funnel = backtest(folder / "funnel.toml", logs + GA4_FUNNEL + PUBLISH)
     alone = backtest(folder / "alone.toml", logs + ALONE.format("1d") + PUBLISH)
-    closed = pl.scan_parquet(folder / "alone" / "outcomes" / "buckets.parquet")
-    closed = closed.filter(pl.col("bucket") == pl.col("bucket").max()).collect()
+    closed = pl.scan_parquet(folder / "alone" / "outcomes" / "goal.purchase")
+    closed = closed.filter(pl.col("edge") == pl.col("edge").max())
+    closed = closed.select("id", "converted", pl.col("scored_at").dt.epoch("us")).collect()
     sessions = funnel.join(alone, on="id", suffix="_alone").collect()
-    sessions = sessions.with_columns(key=keys_of(sessions["id"])).join(closed, "key", suffix="_")
+    sessions = sessions.join(closed, "id")
     sessions = sessions.filter(pl.col("scored_at") > pl.col("scored_at").min() + 2 * DAY)
-    label = pl.col("converted_in").is_not_null().cast(pl.Float64)
+    label = pl.col("converted").cast(pl.Float64)
     print(f"{len(sessions):,} sessions, {sessions.select(label.sum()).item():,.0f} purchases")
     for prefix in ("", "served_"):
         name = f"{prefix}p_conversion.purchase"

@@ -38,8 +38,8 @@ def simulated(folder: Path, seed: int) -> list[list[str]]:
     config = simulate("people", folder, impressions=300_000, days=8, seed=seed, format="parquet")
     found = {}
     for name, out in variants_of(config, '[publish]\nevery = "12h"').items():
-        rows = pl.read_parquet(out / "outcomes" / "impressions.parquet")
-        rows = rows.filter(pl.col("scored_at") > START + 3 * DAY)
+        rows = pl.read_parquet(out / "outcomes" / "impressions")
+        rows = rows.filter(pl.col("scored_at").dt.epoch("us") > START + 3 * DAY)
         found[name] = [losses(rows["clicked"], rows[p]) for p in ("p_click", "served_p_click")]
     return compared(f"simulated, seed {seed}", found)
 
@@ -50,8 +50,9 @@ def talkingdata(folder: Path, data: Path) -> list[list[str]]:
     more = '[publish]\nevery = "never"'
     found = {}
     for name, out in variants_of(config, more).items():
-        rows = pl.read_parquet(out / "outcomes" / "buckets.parquet").filter(pl.col("bucket") == 2)
-        found[name] = [losses(rows["converted_in"].is_not_null(), rows["p_by_now"].clip(1e-9))]
+        rows = pl.read_parquet(next((out / "outcomes").glob("goal.*")))
+        rows = rows.filter(pl.col("edge") == pl.col("edge").unique().sort().get(2))
+        found[name] = [losses(rows["converted"], rows["p_by_now"].clip(1e-9))]
     return compared("TalkingData, installs in 6h", found)
 
 

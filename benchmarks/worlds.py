@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from agents.joiner.stage import scratch_joiner
-from agents.learner.feedback import converters_of
+from agents.learner.feedback import converters_of, is_scored
 from agents.learner.stage import Learner
 from bidloop.config import parse_config
 from bidloop.simulator import START, World, simulate
@@ -66,8 +66,8 @@ class Joined:
         for batch in self._batches:
             learner.push(batch)
             for work in (step.work for step in learner.advance() if step.work):
-                ids.append(work.rows.id[work.scored.positions])
-                made.append(work.scored.entries["predictions"][:, 1:3])
+                ids.append(work.rows.id[is_scored(work.rows)])
+                made.append(work.predictions[:, 1:3])
         p, worth = np.concatenate(made).astype(np.float64).T
         predicted = pl.DataFrame({"id": np.concatenate(ids).astype(str), "p": p, "worth": worth})
         return self._logs.truth.join(predicted, on="id")

@@ -17,7 +17,8 @@ def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:
     if config.history:
         Pseudonyms.from_environment()  # a throwaway's pseudonyms would be nobody's
     prepared = UserLogs(config, logs)
-    ensure_topics(config.kafka, config.kinds(), profiles=config.history is not None)
+    optional = {"profiles": config.history is not None, "outcomes": config.outcomes.record}
+    ensure_topics(config.kafka, config.kinds(), **optional)
     private = partial(depersonalised, config.plan().joining)
     return replay(
         prepared, config, config.kafka, depersonalise=private, labels=prepared.labels(), **options

@@ -87,6 +87,13 @@ class Store:
                 cursor.next()
             cursor.status()  # a damaged file only ends the scan early, unless this is asked
 
+    def move(self, prefix: bytes, target: bytes | None) -> None:
+        """Give the committed keys that begin with `prefix` another, or with None delete them."""
+        for key, value in self.scan(prefix):
+            self.delete(key)
+            if target is not None:
+                self.put(target + key.removeprefix(prefix), value)
+
     def commit(self) -> None:
         batch = WriteBatch(raw_mode=True)
         for key, value in self._staged.items():

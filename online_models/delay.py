@@ -46,12 +46,15 @@ class Feedback:
     """There, whether the funnel began with a view."""
     view_revenue: Bools
     """A bucket closes after a view-through. It says nothing of the chance of a click converting."""
+    at_risk: Bools
+    """A bucket closes on one who had not converted before it, even if that may not be learned."""
     will_convert: Array | None = None
     """Where a window opens: what only the oracle knows."""
 
     def of_head(self, number: int) -> "Feedback":
         own = self.head == number
-        return replace(self, converts=self.converts & own, closes=self.closes & own)
+        converts, closes, at_risk = self.converts & own, self.closes & own, self.at_risk & own
+        return replace(self, converts=converts, closes=closes, at_risk=at_risk)
 
     def of_revenue(self, number: int, of_views: int | None) -> "Feedback":
         """For the goal of the head with this `number`, whose views have a head of their own."""
@@ -75,9 +78,10 @@ class DelayBuckets:
         self.heads = [make_head(Link.HAZARD, buckets=buckets)]
 
     def run(self, batch: Batch, said: Feedback, shifts: Array | None = None) -> HeadScores:
-        at_risk = said.closes & (said.converted_in >= said.bucket)
-        labels = labels_where(at_risk, said.converted_in == said.bucket)
-        return self.heads[0].run(batch, said.asked, labels, buckets=said.bucket, shifts=shifts)
+        """Those who are at risk are scored too."""
+        labels = labels_where(said.closes & said.at_risk, said.converted_in == said.bucket)
+        asked = said.asked | said.at_risk
+        return self.heads[0].run(batch, asked, labels, buckets=said.bucket, shifts=shifts)
 
 
 class Waiting:

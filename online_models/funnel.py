@@ -12,7 +12,7 @@ from bidloop_contract.arrays import Array, Float32s
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK
 from online_models.delay import Feedback
-from online_models.goal_model import GoalModel
+from online_models.goal_model import GoalModel, GoalScores
 from online_models.goal_outputs import GoalOutputs
 from online_models.heads import Batch, Head, HeadScores, KalmanHead
 from online_models.layout import Field, IndexSource, Layout
@@ -31,8 +31,7 @@ _EVENTS_PER_UPKEEP = 4096
 class Outcome:
     scores: Float32s
     """[m, H]: the asked events' scores, in the order of the goals' `head_names`. NaN for none."""
-    hazards: Mapping[str, Float32s]
-    """By goal head, [m, K]: their hazard in each bucket. NaN with a baseline."""
+    goals: Mapping[str, GoalScores]
     heads: Mapping[str, HeadScores]
 
 
@@ -49,9 +48,9 @@ class Funnel:
     ) -> None:
         """Without `clicks` there is no click model, and without `conversions` no other."""
         self.table = SlotTable(layout, min_count)
-        self._layout, self._settings, self._goals = layout, settings, goals
-        self._heads: list[Head] = []
-        self._click = self._add_head(settings, Link.LOGISTIC) if clicks else None
+        self._layout, self._settings, self.goals = layout, settings, goals
+        self.heads: list[Head] = []
+        self.click = self._add_head(settings, Link.LOGISTIC) if clicks else None
         self.models: dict[str, GoalModel] = {}
         self.values: dict[str, ValueModel | RevenueModel] = {}
         """By the name of the goal's head, and by the goal."""
@@ -74,29 +73,31 @@ class Funnel:
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
         self._events += len(said.asked)
-        goals, heads, hazards, found = self._goals, {}, {}, {}
-        if self._click:
-            heads[P_CLICK] = self._click.run(batch, said.asked, said.clicked)
+        goals, heads, found = self.goals, {}, {}
+        if self.click:
+            heads[P_CLICK] = self.click.run(batch, said.asked, said.clicked)
         for number, (name, model) in enumerate(self.models.items()):
             head, own = goals.heads[number], said if goals.is_plain else said.of_head(number)
-            heads[name], found[name], hazards[name] = model.run(batch, own)
+            found[name] = model.run(batch, own)
+            heads[name] = found[name].head
             if not head.of_views:
                 if not goals.is_plain:
                     own = said.of_revenue(number, number + 1 if head.goal in goals.views else None)
                 heads[head.value] = self.values[head.goal].run(batch, own)
         scores = np.full((np.count_nonzero(said.asked), len(self._links)), np.nan, np.float32)
         for name, result in heads.items():
-            scores[:, goals.head_names.index(name)] = found.get(name, result.asked[:, 0])
-        return Outcome(scores, hazards, heads)
+            own_scores = found[name].asked if name in found else result.asked[:, 0]
+            scores[:, goals.head_names.index(name)] = own_scores
+        return Outcome(scores, found, heads)
 
     def predictions(self, scores: Array, campaigns: Array) -> Array:
         """A column for each of the goals' `predicted`. `campaigns` has each row's slot."""
         columns = dict(zip(self._links, np.ascontiguousarray(scores.T), strict=True))
         found = {name: link.predict(columns[name]) for name, link in self._links.items()}
         if self._outputs:
-            heads = {name: own for name, own in found.items() if name != P_CLICK or self._click}
+            heads = {name: own for name, own in found.items() if name != P_CLICK or self.click}
             found |= self._outputs.predict(heads, columns, campaigns)
-        return np.stack([found[name] for name in self._goals.predicted], axis=1)
+        return np.stack([found[name] for name in self.goals.predicted], axis=1)
 
     def upkeep(self) -> None:
         """What is done on the clock's grid and not per event. On thin traffic it sits out."""
@@ -108,7 +109,7 @@ class Funnel:
             head.adapt_priors(self.table.slot_of)
         shares = {name: model.refresh(segments) for name, model in self.models.items()}
         for goal, value in self.values.items():
-            value.refresh(segments, shares[self._goals.steps[goal].name])
+            value.refresh(segments, shares[self.goals.steps[goal].name])
         self._outputs = self._goal_outputs()
 
     def forget_stale(self) -> Array:
@@ -121,7 +122,7 @@ class Funnel:
 
     def expect_change(self, name: str, row: int | None, change: float) -> None:
         """A head's rate has moved by the log `change`: for one row's value, or for all traffic."""
-        head = self._click if name == P_CLICK else self.models[name].kalman
+        head = self.click if name == P_CLICK else self.models[name].kalman
         if isinstance(head, KalmanHead):
             head.unsettle(row, change)
 
@@ -136,18 +137,18 @@ class Funnel:
         rows = self.table.rows_in_use()
         slots = self.table.slot_of[rows]
         segments = slots[slots <= self._layout.fields[0].rare_slot] + 1
-        heads = {P_CLICK: self._click.scorer(rows)} if self._click else {}
+        heads = {P_CLICK: self.click.scorer(rows)} if self.click else {}
         heads |= {name: model.scorer(rows, segments) for name, model in self.models.items()}
         for goal, value in self.values.items():
             scorer = value.head.scorer(rows).shifted(value.common_shift + value.shifts[segments])
             if not np.isnan(scorer.bias):
-                heads[self._goals.steps[goal].value] = scorer
-        order, outputs = self._goals.head_names, self._goal_outputs()
+                heads[self.goals.steps[goal].value] = scorer
+        order, outputs = self.goals.head_names, self._goal_outputs()
         return Teacher(self._layout, slots, self.table.vocabulary(), heads, order, outputs)
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
-        for head in self._heads:
+        for head in self.heads:
             if isinstance(head, StockHead):
                 digest.update(head.digest)
                 continue
@@ -165,7 +166,7 @@ class Funnel:
         return {
             "fields": [vars(field) for field in self._layout.fields],
             "table": self.table.state(),
-            "heads": [head.state() for head in self._heads],
+            "heads": [head.state() for head in self.heads],
             "models": {name: model.state() for name, model in self.models.items()},
             "values": {goal: value.state(segments) for goal, value in self.values.items()},
             "outputs": self._outputs and vars(self._outputs),
@@ -173,25 +174,28 @@ class Funnel:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Fields go by name: one that the state lacks starts afresh, and no other weight moves."""
+        """Fields and goals go by name. One that the state lacks starts afresh."""
         earlier = Layout(tuple(map(Field.from_json, state["fields"])))
         gone = self.table.restore(state["table"], earlier)
         self._reserve()
-        for head, saved in zip(self._heads, state["heads"], strict=True):
-            head.restore(saved, earlier)
-        for name, model in self.models.items():
-            model.restore(state["models"][name])
-        for goal, value in self.values.items():
-            value.restore(state["values"][goal], self._all_segments())
+        for head, saved in zip(self.heads, state["heads"], strict=True):
+            if saved is not None:
+                head.restore(saved, earlier)
+        for name in self.models.keys() & state["models"].keys():
+            self.models[name].restore(state["models"][name])
+        for goal in self.values.keys() & state["values"].keys():
+            self.values[goal].restore(state["values"][goal], self._all_segments())
         self._events, self._kept_up = state["events"]
-        self._outputs = state["outputs"] and GoalOutputs(**state["outputs"])
         if self._settings.kind != "river":
             self._forget(gone)
-        if self._goals.campaigns.keys() - self.table.names[CAMPAIGN].values():
+        if self.goals.campaigns.keys() - self.table.names[CAMPAIGN].values():
             self._admit_campaigns()
+        self._outputs = (
+            GoalOutputs(**state["outputs"]) if state["outputs"] else self._goal_outputs()
+        )
 
     def _add_goal(self, head: GoalHead) -> None:
-        settings, goals = self._settings, self._goals
+        settings, goals = self._settings, self.goals
         if head.of_views:
             settings = settings.model_copy(update={"keep_negatives": 1 / VIEW_SAMPLE})
         after_views = bool(head.after and goals.views_before(head.goal))
@@ -200,16 +204,16 @@ class Funnel:
         if not head.of_views:
             kind = ValueModel if goals.is_plain else RevenueModel
             self.values[head.goal] = value = kind(self._layout, settings, len(head.edges))
-            self._heads.append(value.head)
+            self.heads.append(value.head)
 
     def _admit_campaigns(self) -> None:
         """A version must know a campaign's goal before the campaign has had any traffic."""
-        if self._goals.campaigns:
-            self.table.admit(CAMPAIGN, list(self._goals.campaigns))
+        if self.goals.campaigns:
+            self.table.admit(CAMPAIGN, list(self.goals.campaigns))
         self._reserve()
 
     def _goal_outputs(self) -> GoalOutputs | None:
-        goals = self._goals
+        goals = self.goals
         if goals.is_plain:
             return None
         names = self.table.names[CAMPAIGN].items()
@@ -250,15 +254,15 @@ class Funnel:
             head = StockHead(settings, self.table, link, buckets)
         else:
             head = KalmanHead(self._layout, settings, link, buckets, None, fake_negatives)
-        self._heads.append(head)
+        self.heads.append(head)
         return head
 
     def _reserve(self) -> None:
-        for head in self._heads:
+        for head in self.heads:
             head.reserve(len(self.table.slot_of))
 
     def _own_heads(self) -> list[KalmanHead]:
-        return [head for head in self._heads if isinstance(head, KalmanHead)]
+        return [head for head in self.heads if isinstance(head, KalmanHead)]
 
     def _segments(self) -> Array:
         """0 for no campaign, and then those of the campaigns in use."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bidloop_contract.arrays import Array
+from bidloop_contract.arrays import Array, Float32s
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead
 from online_models.delay import DelayBuckets, Feedback, HeadMaker, delay_method
 from online_models.heads import Batch, HeadScores, KalmanHead
@@ -16,6 +16,16 @@ from online_models.teacher import Link, TeacherHead
 _REMEMBERED_ORDERS = 10_000.0
 _LEAST_GUESS, _SUREST_GUESS = 1e-4, 0.1
 _PRIOR_ORDERS, _REMEMBERED_FOR_LIFT = 20.0, 3000.0
+
+
+class GoalScores(NamedTuple):
+    head: HeadScores
+    asked: Float32s
+    """The asked events' scores, for the whole window."""
+    hazards: Float32s
+    """[m, K]: their hazard in each bucket. NaN with a baseline."""
+    at_risk: Float32s
+    """The same for those who are at risk in a bucket that closes, before that was learned."""
 
 
 class GoalModel:
@@ -33,8 +43,7 @@ class GoalModel:
         self.view_lift = 1.0
         """Those who came by a view go on so much more or less often."""
 
-    def run(self, batch: Batch, said: Feedback) -> tuple[HeadScores, Array, Array]:
-        """Also returns the asked events' scores, and their hazard in each bucket."""
+    def run(self, batch: Batch, said: Feedback) -> GoalScores:
         if self._of_views:  # the joiner has sampled the negatives
             batch = replace(batch, draws=np.zeros(len(batch.draws)))
         if self._lifts and isinstance(self._delay, DelayBuckets):
@@ -46,11 +55,14 @@ class GoalModel:
         np.add.at(self._delays[0], buckets[converted_in >= buckets], 1.0)
         np.add.at(self._delays[1], buckets[converted_in == buckets], 1.0)
         if not isinstance(self._delay, DelayBuckets):
-            unknown = np.full((len(result.asked), self._buckets), np.nan, np.float32)
-            return result, result.asked[:, 0], unknown
-        hazards = np.exp(result.asked.clip(-np.inf, 30))
+            counts = len(result.asked), np.count_nonzero(said.at_risk)
+            hazards, at_risk = (np.full((n, self._buckets), np.nan, np.float32) for n in counts)
+            return GoalScores(result, result.asked[:, 0], hazards, at_risk)
+        both, asked = np.exp(result.asked.clip(-np.inf, 30)), said.asked[said.asked | said.at_risk]
+        hazards, at_risk = both.compress(asked, axis=0), both.compress(~asked, axis=0)
         total = sum(hazards.T[1:], start=hazards[:, 0])
-        return result, np.log(np.maximum(total, np.finfo(np.float32).tiny)), hazards
+        scores = np.log(np.maximum(total, np.finfo(np.float32).tiny))
+        return GoalScores(result, scores, hazards, at_risk)
 
     def refresh(self, segments: Array) -> Array:
         """Returns [c, K]: in which buckets each of these campaigns' first orders come."""

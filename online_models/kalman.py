@@ -175,7 +175,7 @@ def run(
             base += steps.shifts[step]
         scores[step, 0] = base + offsets[segment, 0, WEIGHT]
         for b in range(1, len(shared)):
-            shown = 0.0 if learning else shared[b, SHOWN]
+            shown = 0.0 if learning and b == bucket else shared[b, SHOWN]
             scores[step, b] = base + shared[b, WEIGHT] + offsets[segment, b, WEIGHT] + shown
         if not learning or np.isnan(base):
             continue

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bidloop_contract.arrays import Array
 from streams.features import CAMPAIGN, feature_record
 from streams.named_columns import Dtype
 
@@ -141,6 +142,18 @@ class Layout:
         before = {replace(field, offset=0, width=1): field for field in earlier.fields}
         pairs = ((before.get(replace(field, offset=0, width=1)), field) for field in self.fields)
         return [(old, field) for old, field in pairs if old]
+
+    def translated(self, slots: Array, earlier: "Layout") -> Array:
+        """Rows of the `earlier` layout's slots, in this one. A field that they lack is missing."""
+        if earlier.fields == self.fields:
+            return slots
+        missing = np.array([field.missing_slot for field in self.columns], np.int32)
+        found = np.tile(missing, (len(slots), 1))
+        for old, field in self.kept_from(earlier):
+            own = slots[:, earlier.columns_of(old)][:, : field.width]
+            moved = np.where(own == NO_SLOT, NO_SLOT, own + (field.offset - old.offset))
+            found[:, self.columns_of(field)][:, : old.width] = moved
+        return found
 
     @property
     def slot_count(self) -> int:

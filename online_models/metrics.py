@@ -172,9 +172,13 @@ class ScoreBins:
         self.rows = np.zeros(self._COUNT, np.int64)
         self.sums = np.zeros((sums, self._COUNT))
 
+    @staticmethod
+    def of(scores: NDArray[Any]) -> NDArray[np.intp]:
+        bits = np.ascontiguousarray(scores, np.float32).view(np.int32)
+        return (bits >> 16).clip(0).astype(np.intp)
+
     def add(self, scores: NDArray[Any], *values: NDArray[Any]) -> None:
-        bins = np.maximum(np.ascontiguousarray(scores, np.float32).view(np.int32) >> 16, 0)
-        bins = bins.astype(np.intp)
+        bins = self.of(scores)
         self.rows += np.bincount(bins, minlength=self._COUNT)
         for sums, column in zip(self.sums, values, strict=True):
             sums += np.bincount(bins, column, self._COUNT)

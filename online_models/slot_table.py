@@ -75,6 +75,19 @@ class SlotTable:
         """[m, W]: the slots of some of the events that `look_up` gave these rows."""
         return self.slot_of.take(rows.take(events, axis=0))
 
+    def rows_at(self, slots: Array) -> Array:
+        """The row of each slot, or 0 for one that is not in use."""
+        rows = self.rows_in_use()
+        found = rows[self.slot_of[rows].searchsorted(slots).clip(max=len(rows) - 1)]
+        return np.where(self.slot_of[found] == slots, found, 0)
+
+    def rows_like(self, other: "SlotTable", rows: Array) -> Array:
+        """The rows of the values that have these rows in another table, or 0."""
+        own, keys = self.rows_in_use(), other.key_of[rows]
+        own = own[np.argsort(self.key_of[own])]
+        found = own[self.key_of[own].searchsorted(keys).clip(max=len(own) - 1)]
+        return np.where(self.key_of[found] == keys, found, 0)
+
     def sweep(self) -> Array:
         """Forget values unseen through SWEEPS_TO_FORGET whole sweeps. Returns their rows."""
         entries = self._entries()

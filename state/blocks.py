@@ -70,12 +70,13 @@ class Blocks:
             done = upto
         return records.view(self._record)
 
-    def delete_before(self, number: int) -> None:
-        """Delete the blocks that hold only earlier records, and those records of a small block."""
+    def delete_before(self, number: int, *, exactly: bool = False) -> None:
+        """Delete the earlier records. Unless `exactly`, a large block goes only whole."""
         deleted = 0
         for start, end in pairwise(self._bounds()):
             if end > number:
-                if start < number and self._is_small(end - start):  # it may span days
+                # A small one may span days.
+                if start < number and (exactly or self._is_small(end - start)):
                     self._write(number, self._block(start)[number - start :])
                     self._delete(start)
                     self._starts[deleted] = number

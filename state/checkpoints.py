@@ -12,14 +12,14 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
-import fsspec
 from pydantic import BaseModel, Field, ValidationError
 
-from bidloop_contract.errors import needs_extra
+from state.places import open_place, reaching
 
 _ABANDONED_S = 6 * 3600  # an upload that no manifest names by then will never get one
 _MARKER = "in-use"  # keeps the path in being when its last checkpoint is removed
@@ -50,13 +50,13 @@ class Checkpoints:
         """Something has been saved here, so an empty place is one that is out of reach."""
         self._remote = place.startswith("s3://")
         self.place = place
-        self._root = f"{place.removeprefix('s3://').rstrip('/')}/{path}"
+        self._files, root = open_place(place, "[state] checkpoints")
+        self._root, self._reaching = (
+            f"{root}/{path}",
+            partial(reaching, f"the checkpoints in {place}"),
+        )
         self._manifests: dict[str, Checkpoint] = {}
         self._table_digests: dict[str, str] = {}
-        with needs_extra("s3", "[state] checkpoints in S3"):
-            self._files = fsspec.filesystem(
-                "s3" if self._remote else "file", use_listings_cache=False
-            )
 
     def newest_first(self) -> list[Checkpoint]:
         found = {}
@@ -173,17 +173,17 @@ class Checkpoints:
             else:
                 self._files.put_file(str(content), f"{self._root}/{path}")
             return
-        partial, final = Path(self._root, "files", uuid.uuid4().hex), Path(self._root, path)
-        for folder in (partial.parent, final.parent):
+        unfinished, final = Path(self._root, "files", uuid.uuid4().hex), Path(self._root, path)
+        for folder in (unfinished.parent, final.parent):
             folder.mkdir(parents=True, exist_ok=True)
         try:
-            with _opened(content) as source, partial.open("wb") as target:
+            with _opened(content) as source, unfinished.open("wb") as target:
                 shutil.copyfileobj(source, target)
                 target.flush()
                 os.fsync(target.fileno())
-            partial.replace(final)
+            unfinished.replace(final)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def _delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -201,15 +201,6 @@ class Checkpoints:
                 raise DamagedCheckpointError(
                     f"{name} of checkpoint {checkpoint.name} is gone"
                 ) from None
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
-                raise
-            raise OSError(f"the checkpoints in {self.place} cannot be reached: {error}") from None
 
 
 def remove_folder(folder: Path) -> None:

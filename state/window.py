@@ -52,8 +52,8 @@ class Window:
         for start in range(0, len(positions), _RECORDS_AT_ONCE):
             yield self.read(positions[start : start + _RECORDS_AT_ONCE])
 
-    def expire(self, clock: int) -> None:
+    def expire(self, clock: int, *, exactly: bool = False) -> None:
         """Delete what is not kept beyond `clock`. Positions change."""
         closed = int(self.index.opened.searchsorted(clock - self.kept, side="right"))
-        self._blocks.delete_before(self._first + closed)
+        self._blocks.delete_before(self._first + closed, exactly=exactly)
         self._first += self.index.expire(clock - self.kept)

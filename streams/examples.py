@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ _UNKNOWN: dict[str, Any] = {
     **dict.fromkeys(["observable", "clicked", "viewed"], np.False_),
     **dict.fromkeys(["converted_in", "paid_in"], np.int8(NOT_CONVERTED)),
     "bucket": np.int8(0),
-    "canary": np.int32(0),
+    **dict.fromkeys(["version", "canary"], np.int32(0)),
     **dict.fromkeys(["currency", "head"], np.uint32(0)),
 }
 
@@ -99,6 +99,8 @@ class Examples(Columns):
     texts: Records
     """Records with the values of some features, as bytes."""
     price: Float32s
+    version: Int32s
+    """The one that the bidder says it scored with, or 0."""
     canary: Int32s
     """N if version N was on trial and scored it, −N if another did, and otherwise 0."""
     incumbent_p_click: Float32s
@@ -168,6 +170,8 @@ class ExampleBatch:
     clock: int
     """No later row of this joiner is due at or before this time."""
     examples: Examples
+    config: int = 0
+    """The number of the service's config under which the rows were made."""
 
     def split(self, max_rows: int) -> list["ExampleBatch"]:
         """The same rows in batches of at most `max_rows`."""
@@ -175,9 +179,11 @@ class ExampleBatch:
         for start in range(0, max(len(rows), 1), max_rows):
             end = start + max_rows
             clock = int(rows.due[end]) - 1 if end < len(rows) else self.clock
-            batches.append(ExampleBatch(self.partition, self.first + start, clock, rows[start:end]))
+            batches.append(
+                replace(self, first=self.first + start, clock=clock, examples=rows[start:end])
+            )
         return batches
 
     def to_bytes(self) -> bytes:
         """`state.migrations.read_example_batch` reads these."""
-        return pack(self.examples.arrays(), [self.partition, self.first, self.clock])
+        return pack(self.examples.arrays(), [self.partition, self.first, self.clock, self.config])

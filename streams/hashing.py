@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.limits import MAX_ID_BYTES
@@ -52,6 +53,17 @@ def padded(texts: pl.Series) -> Array:
     rows = np.zeros((len(texts), longest + -longest % 4), np.uint8)
     _copy_to_rows(offsets, data, rows)
     return rows.view(f"S{rows.shape[1]}")[:, 0]
+
+
+def unpadded(texts: Array) -> pl.Series:
+    """The reverse of `padded`. An empty text is null, and so is one that was cut in a character."""
+    rows = np.ascontiguousarray(texts).view(np.uint8).reshape(len(texts), texts.itemsize)
+    offsets, data = np.zeros(len(rows) + 1, np.int64), np.empty(rows.size, np.uint8)
+    _copy_from_rows(rows, offsets, data)
+    filled = np.packbits(np.diff(offsets) > 0, bitorder="little")
+    buffers = [pa.py_buffer(array) for array in (filled, offsets, data)]
+    found = pl.Series(pa.Array.from_buffers(pa.large_binary(), len(rows), buffers))
+    return found.cast(pl.String, strict=False)
 
 
 def mix(*parts: Array) -> Array:
@@ -107,6 +119,17 @@ def _copy_to_rows(offsets: Array, data: Array, rows: Array) -> None:
         text = data[offsets[row] : offsets[row + 1]]
         for at in range(min(len(text), rows.shape[1])):
             rows[row, at] = text[at]
+
+
+@kernel
+def _copy_from_rows(rows: Array, offsets: Array, data: Array) -> None:
+    for row in range(len(rows)):
+        length, start = rows.shape[1], offsets[row]
+        while length and not rows[row, length - 1]:
+            length -= 1
+        for at in range(length):
+            data[start + at] = rows[row, at]
+        offsets[row + 1] = start + length
 
 
 @step

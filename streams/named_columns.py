@@ -64,7 +64,9 @@ def _blank(dtype: Dtype) -> Array:
 def _copy(source: Array, target: Array) -> None:
     for name in set(source.dtype.names or ()) & set(target.dtype.names or ()):
         old, new = source[name], target[name]
-        if new.dtype.names is not None:
+        if new.dtype.names and new.dtype == old.dtype:
+            whole(new)[:] = whole(old)
+        elif new.dtype.names is not None:
             _copy(old, new)
         elif old.ndim == new.ndim == 1:
             new[:] = old

@@ -41,6 +41,8 @@ NOT_RUN_HERE = {
     "bidloop models verify": "tests/bidder/test_java_bidder.py",
     "kubectl": "tests/http/test_kubernetes.py validates the manifests",
     "bidloop experiment report bidloop.toml [": "a synopsis. tests/experiments/ runs it",
+    "bidloop models promote": "tests/live/test_apply.py",
+    "bidloop report bidloop.toml --serve": "tests/live/test_live_report.py",
     "bidloop compare": "tests/bidloop/test_compare.py",
 }
 SMALLER = {
@@ -49,6 +51,7 @@ SMALLER = {
     "MarketSettings(), seed": "MarketSettings(days=1), seed",
     "first_day=3": "first_day=0",
     "2026-03-14T": "2025-01-06T",
+    "--since 2026-03-01": "--since 2025-01-07",
     "forget USER": "forget user-7",
 }
 

@@ -23,11 +23,12 @@ from agents.runtime.role_app import RoleApp
 from agents.runtime.schemas import SchemaGate
 from agents.runtime.service import Service
 from agents.runtime.stored_task import StoredTask
-from agents.runtime.task import TaskContext
+from agents.runtime.task import StaleTaskError, TaskContext
 from agents.runtime.task_manager import Role
 from bidloop_contract.durations import HOUR
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.limits import RECORD_BYTES
+from state.open_index import ALWAYS
 from streams.examples import NEVER, ExampleBatch
 from streams.frames import Rejection
 from streams.kafka.activity_topic import send_activity
@@ -55,8 +56,10 @@ def add_agent(app: RoleApp) -> None:
 class JoinerTask(StoredTask[JoinerProgress]):
     def __init__(self, context: TaskContext) -> None:
         super().__init__(context, "joiner", JoinerProgress)
-        first_plan, progress = self.plan.tuned(self.service.metadata.tuning), self.progress
-        self._joiner = Joiner(first_plan.joining, self.store, self.number)
+        progress, revisions = self.progress, self.service.revisions
+        first_plan = revisions[0].plan.tuned(self.service.metadata.tuning)
+        plan, *upcoming = (revision.plan.joining for revision in revisions[progress.config :])
+        self._joiner = Joiner(plan, self.store, self.number, self.service.outcomes.record, upcoming)
         if self.is_new and (backtest := self.service.backtest()):
             with self.copy_of(backtest / "state" / "joiner") as other:
                 self._joiner.adopt(other, self.kafka.partitions)
@@ -88,10 +91,16 @@ class JoinerTask(StoredTask[JoinerProgress]):
         self._idleness = Idleness(self.service, self.cluster, self._intakes)
         self._totals = self._count()
         self._last_entry: Any = None
+        self._has_advanced = False
         self.commit()
 
     def wanted(self) -> dict[tuple[str, int], int]:
         """When much is waiting for the clock, only the inputs that hold the clock back."""
+        if (
+            self.service.revisions[-1].after is None
+            and self._agreed() == len(self.service.revisions) - 1
+        ):
+            return {}  # the clock stands until the change has its time
         if self._joiner.buffered < _BUFFERED_EVENTS:
             return self._schemas.wanted(self.offsets)
         marks = self._joiner.watermarks
@@ -101,16 +110,26 @@ class JoinerTask(StoredTask[JoinerProgress]):
     def step(self, slices: Slices) -> None:
         slices = self._schemas.readable(slices)
         before = dict(self.offsets), len(self._moves)
-        moves = [self._make(move) for move in self._changes_of_reorder()]
+        moves = [self._make(move) for move in self._changes_of_settings()]
         rejections = [r for i in self._intakes for r in self._take(i, slices.get(i.partition))]
         moves += map(
             self._make, self._idleness.advances(slices, self.offsets, self._joiner.watermarks)
         )
-        if moves or (self.offsets, len(self._moves)) != before:
-            batches, sent = self._unsent(self._joiner.advance())
-            self._note_recent()
-            has_news = sent != self.progress.sent or moves
-            self.commit(partial(self._send, batches, sent, rejections, moves) if has_news else None)
+        if self._has_advanced and not moves and (self.offsets, len(self._moves)) == before:
+            return
+        self._has_advanced, upcoming = True, self.service.revisions[self.progress.config + 1 :]
+        stood_at = NEVER if self.progress.sent.clock is None else self.progress.sent.clock
+        until = min((stood_at if r.after is None else r.after for r in upcoming), default=ALWAYS)
+        batch = replace(self._joiner.advance(until), config=self.progress.config)
+        batches, sent = self._unsent(batch)
+        self._note_recent()
+        has_news = sent != self.progress.sent or moves
+        self.commit(partial(self._send, batches, sent, rejections, moves) if has_news else None)
+        if upcoming and upcoming[0].after is not None and self._joiner.clock >= upcoming[0].after:
+            self._joiner.hand_over(upcoming[0].plan.joining)
+            self.progress.config += 1
+            self.commit()
+            raise StaleTaskError
 
     def describe(self) -> JoinerReport:
         report = JoinerReport(
@@ -124,6 +143,11 @@ class JoinerTask(StoredTask[JoinerProgress]):
             },
             held_up=self._schemas.problem,
             event_names=dict(self._joiner.event_names),
+            view_through=self._joiner.counts.view_through,
+            config=self._agreed(),
+            frontier=max(
+                self.progress.sent.clock or NEVER, *(i.state.frontier for i in self._intakes)
+            ),
         )
         # With the topics that it used to read: a new rekeyer goes on from there.
         report.offsets = {t: {self.number: at} for t, at in self.progress.offsets.items()}
@@ -147,19 +171,27 @@ class JoinerTask(StoredTask[JoinerProgress]):
         for kind, state in self.progress.inputs.items():
             state.recent_fates.add(self._totals[kind] - before[kind], now())
 
-    def _changes_of_reorder(self) -> list[IdleAdvance]:
+    def _agreed(self) -> int:
+        return min(intake.state.config for intake in self._intakes)
+
+    def _changes_of_settings(self) -> list[IdleAdvance]:
         """A new value holds from the first record whose output has yet to be sent."""
         reorder, sent = self.plan.join.reorder, self.progress.sent.offsets
-        return [
-            IdleAdvance(kind=intake.kind, topic=intake.topic, offset=offset, reorder=reorder)
-            for intake in self._intakes
-            if intake.state.reorder != reorder
-            and not self._moves
-            and (offset := self.offsets[intake.partition]) >= sent.get(intake.topic, 0)
-        ]
+        wanted, moves = {"reorder": reorder, "config": len(self.service.revisions) - 1}, []
+        for intake in () if self._moves else self._intakes:
+            changed = {key: own for key, own in wanted.items() if getattr(intake.state, key) != own}
+            if changed and (offset := self.offsets[intake.partition]) >= sent.get(intake.topic, 0):
+                moves.append(
+                    IdleAdvance(kind=intake.kind, topic=intake.topic, offset=offset, **changed)
+                )
+        return moves
 
     def _make(self, move: IdleAdvance) -> IdleAdvance:
         self._joiner.set_watermark(move.kind, move.until)
+        if move.config is not None:
+            if move.config >= len(self.service.revisions):
+                raise StaleTaskError
+            next(own for own in self._intakes if own.kind is move.kind).read_for(move.config)
         if move.reorder is not None:
             self.progress.inputs[move.kind].reorder = move.reorder
             self._joiner.set_reorder(move.kind, move.reorder)

@@ -61,6 +61,7 @@ class Events(Columns):
     texts: Records
     id: ByteStrings
     price: Float32s
+    version: Int32s
     canary: Int32s
     incumbent_p_click: Float32s
     incumbent_p_conversion: Float32s
@@ -80,7 +81,11 @@ def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -
     roles = np.zeros(count, [])
     if kind == Kind.CONVERSION:
         order, is_goal, value = _as_orders(frame, key, value, plan.goals)
-        roles = _roles(_text(frame, "event"), is_goal, value, plan.goals)
+        by_head: dict[str, Array] = {}
+        for goals in (*plan.other_goals, plan.goals):
+            reaches = is_goal if goals is plan.goals else _reaches(_text(frame, "event"), goals)
+            by_head |= _roles(_text(frame, "event"), reaches, value, goals)
+        roles = np.stack([*by_head.values()], 1).view([(name, "i1") for name in by_head])[:, 0]
     canary, version = _column(frame, "canary", 0), _column(frame, "version", 0)
     return Events(
         arrival=frame["received"].to_numpy(writable=True),
@@ -96,6 +101,7 @@ def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -
         roles=roles,
         fate=np.zeros(count, np.int8),
         value=value,
+        version=version.astype(np.int32),
         canary=(np.where(version == canary, canary, -canary) * (version > 0)).astype(np.int32),
         person=persons_of(plan, frame),
         credit=_column(frame, "credit", Credit.CLICK).astype(np.int8),
@@ -124,7 +130,7 @@ def _as_orders(
 ) -> tuple[Array, Array, Array]:
     """The columns `order`, `is_goal` and `value` of conversions."""
     event, event_id = _text(frame, "event"), _text(frame, "event_id")
-    is_goal = converts(event, [name for head in goals.heads for name in head.events])
+    is_goal = _reaches(event, goals)
     alike = mix(frame["time"].to_numpy().view(np.uint64), _hash64(event), value.view(np.uint64))
     value = np.where(is_refund(event) & ~is_goal, -np.abs(value) + 0.0, value)
     value[is_browsing(event) & ~is_goal] = np.nan  # a basket is no revenue
@@ -135,16 +141,19 @@ def _as_orders(
     return mix(key, np.where((event_id != "").to_numpy(), named, alike)), is_goal, value
 
 
-def _roles(event: pl.Series, is_goal: Array, value: Array, goals: Goals) -> Array:
-    roles = np.empty(len(event), [(head.name, "i1") for head in goals.steps.values()])
+def _reaches(event: pl.Series, goals: Goals) -> Array:
+    return converts(event, [name for head in goals.heads for name in head.events])
+
+
+def _roles(event: pl.Series, is_goal: Array, value: Array, goals: Goals) -> dict[str, Array]:
     if len(goals.steps) == 1:
-        roles[goals.heads[0].name] = np.where(is_goal, Role.GOAL, Role.ASIDE)
-        return roles
+        return {goals.heads[0].name: np.where(is_goal, Role.GOAL, Role.ASIDE).astype(np.int8)}
     pays = ~np.isnan(value) & ~is_browsing(event)
     otherwise = np.select([~is_goal, pays], [Role.ASIDE, Role.OTHER_GOAL], Role.NONE)
-    for head in goals.steps.values():
-        roles[head.name] = np.where(converts(event, head.events), Role.GOAL, otherwise)
-    return roles
+    return {
+        head.name: np.where(converts(event, head.events), Role.GOAL, otherwise).astype(np.int8)
+        for head in goals.steps.values()
+    }
 
 
 def _features(plan: JoinPlan, frame: pl.DataFrame) -> Array:

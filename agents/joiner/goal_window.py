@@ -16,7 +16,7 @@ from bidloop_contract.arrays import Array, Int8s, Int64s, Records
 from bidloop_contract.config.goals import GoalHead
 from state.window import Window
 from streams.columns import order_of
-from streams.examples import NOT_CONVERTED, Examples, RowType, head_tag
+from streams.examples import NEVER, NOT_CONVERTED, Examples, RowType, head_tag
 from streams.hashing import mix
 
 
@@ -48,13 +48,14 @@ class GoalWindow:
     ) -> None:
         self._plan, self.head, self._parents = plan, head, parents
         self._closes, self._life = np.array(head.closes), head.closes[-1]
-        self.window = head.window
+        self.window, self._since = head.window, windows.since.get(head.name, NEVER)
         self.orders = windows.add(name, self._life, ORDER, auction="click")
 
     def join(self, events: Events, arrival: Array, patience: int) -> Joined:
         """A parent that opens within `patience` after an event's `arrival` is its own too."""
         index, roles = self._parents.index, events.roles[self.head.name]
-        positions = index.find(events.key, arrival - self._life, arrival + patience)
+        earliest = np.maximum(arrival - self._life, self._since + 1)
+        positions = index.find(events.key, earliest, arrival + patience)
         fates = np.where(positions < 0, Fate.NO_PARENT, Fate.OUTSIDE_WINDOW).astype(np.int8)
         found = np.flatnonzero(positions >= 0)
         parents, at, persons = self._parents.read(positions[found]), arrival.copy(), events.person
@@ -81,7 +82,9 @@ class GoalWindow:
         return Joined(fates, at, persons, used[firsts], parents.take(inside[firsts]))
 
     def closed(self, after: int, until: int, row_type: RowType) -> list[Examples]:
-        closed, bucket, records = closing(self._parents, self.head.closes, after, until)
+        closed, bucket, records = closing(
+            self._parents, self.head.closes, after, until, self._since
+        )
         if not len(closed):
             return []
         own = self._parents.index.notes[self.head.name][closed]

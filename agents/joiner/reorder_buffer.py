@@ -54,7 +54,7 @@ class ReorderBuffer:
         if len(events):
             if (events.arrival[1:] < events.arrival[:-1]).any():
                 events = events[np.argsort(events.arrival, kind="stable")]
-            self._held[max(self._held, default=-1) + 1] = events
+            self._held[max(self._held, default=-1) + 1] = events.like(self._empty)
 
     def held(self) -> Events:
         return Events.concat([self._empty, *self._held.values()])

@@ -8,12 +8,13 @@ from agents.joiner.encoding import Events
 from agents.joiner.plan import JoinPlan
 from agents.joiner.windows import JoinWindows
 from bidloop_contract.arrays import Array
+from bidloop_contract.models.outputs import P_CLICK
 from state.window import Window
-from streams.examples import Examples, RowType
+from streams.examples import NEVER, Examples, RowType
 
 _CARRIED = (
-    *("key", "time", "features", "observable", "id", "texts", "price", "canary"),
-    *("incumbent_p_click", "incumbent_p_conversion", "currency"),
+    *("key", "time", "features", "observable", "id", "texts", "price", "version"),
+    *("canary", "incumbent_p_click", "incumbent_p_conversion", "currency"),
 )
 
 
@@ -34,17 +35,18 @@ def about(
 
 def closed_impressions(plan: JoinPlan, windows: JoinWindows, after: int, until: int) -> Examples:
     impressions, window = windows.impressions, plan.join.click_window
-    closed = impressions.index.opened_between(after - window, until - window)
+    since = max(after - window, windows.since.get(P_CLICK, NEVER))
+    closed = impressions.index.opened_between(since, until - window)
     records, clicked = impressions.read(closed), impressions.index.notes[closed]
     due = records["opened"] + window
     return about(plan, records, RowType.CLICK_LABEL, due, clicked=clicked)
 
 
 def closing(
-    parents: Window, closes: Sequence[int], after: int, until: int
+    parents: Window, closes: Sequence[int], after: int, until: int, since: int
 ) -> tuple[Array, Array, Array]:
     """The buckets that close in this time and can be observed: position, bucket and record."""
-    spans = [parents.index.opened_between(after - close, until - close) for close in closes]
+    spans = [parents.index.opened_between(max(after - c, since), until - c) for c in closes]
     closed, bucket = np.concatenate(spans), np.repeat(range(len(spans)), list(map(len, spans)))
     records = parents.read(closed)
     seen = np.flatnonzero(records["observable"])

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -18,13 +19,15 @@ from agents.joiner.goals import count_names
 from agents.joiner.plan import JoinPlan
 from agents.joiner.reorder_buffer import ReorderBuffer
 from agents.joiner.rows import about, closed_impressions, scored
-from agents.joiner.windows import JoinWindows
+from agents.joiner.windows import JoinWindows, prefix_of
 from bidloop_contract.arrays import Array, whole
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.models.outputs import P_CLICK, of_goal
 from bidloop_contract.profiles.acts import Act
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from state.migrations.joiner import upgrade_joiner
+from state.open_index import ALWAYS
 from streams.activity import Activity
 from streams.columns import order_of
 from streams.examples import NEVER, ExampleBatch, Examples, RowType, is_sampled
@@ -42,8 +45,14 @@ class Joiner:
     """
 
     def __init__(
-        self, plan: JoinPlan, store: Store, partition: int = 0, keep_ids: bool = False
+        self,
+        plan: JoinPlan,
+        store: Store,
+        partition: int = 0,
+        keep_ids: bool = False,
+        upcoming: Sequence[JoinPlan] = (),
     ) -> None:
+        """Events that are ahead of the clock keep what the `upcoming` plans need of them."""
         self._plan, self._store, self._partition, self._keep_ids = plan, store, partition, keep_ids
         upgrade_joiner(store, plan.record, has_persons=bool(plan.pseudonyms))
         saved = json.loads(store.get(_PROGRESS) or "{}")
@@ -56,15 +65,17 @@ class Joiner:
         self.activity = Activity.none()
         """What users did during the last `advance`, where the plan follows them."""
         self._emitted: int = saved.get("emitted", 0)
-        self._windows = JoinWindows(plan, store, self.clock)
+        self._windows = JoinWindows(plan, store, self.clock, saved.get("since", {}))
         self._conversions = ConversionJoin(plan, self._windows, self._extractor)
         self._conversions.redo_notes(self.clock)
+        for prefix in {*saved.get("prefixes", ())} - {*self._windows.prefixes}:
+            store.move(prefix.encode(), None)
         self._buffers: dict[Kind, ReorderBuffer] = {}
         self._waiting: dict[Kind, Events] = {}
         for kind in plan.kinds:
-            empty = no_events(plan, kind)
+            empty, ahead = no_events(plan, kind), no_events(plan.including(upcoming), kind)
             self._buffers[kind] = ReorderBuffer(
-                store, f"inbox/{kind}/".encode(), plan.join.reorder, empty
+                store, f"inbox/{kind}/".encode(), plan.join.reorder, ahead
             )
             self._buffers[kind].load(saved.get(kind, NEVER), saved.get(f"{kind}s", []), self.clock)
             waiting = store.get(f"waiting/{kind}".encode())
@@ -80,13 +91,21 @@ class Joiner:
         return sum(map(len, self._buffers.values()))
 
     def push(
-        self, kind: Kind, frame: pl.DataFrame, watermarks: Sequence[tuple[int, int]] = ()
+        self,
+        kind: Kind,
+        frame: pl.DataFrame,
+        watermarks: Sequence[tuple[int, int]] = (),
+        plan: JoinPlan | None = None,
     ) -> None:
-        """`watermarks` lie among the events: how many of these come before each, and its time."""
-        events = encode(self._plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
+        """`watermarks` lie among the events: how many of these come before each, and its time.
+
+        Around a change, `plan` is the one under which they were first read.
+        """
+        plan = plan or self._plan
+        events = encode(plan, kind, frame, keep_ids=self._keep_ids) if frame.height else None
         if kind is Kind.CONVERSION and events:
             names = frame.get_column("event", default=pl.repeat("", frame.height, eager=True))
-            count_names(self.event_names, names, self._plan.goals)
+            count_names(self.event_names, names, plan.goals)
         start = 0
         for end, until in [*watermarks, (frame.height, NEVER)]:
             if events and start < end:
@@ -117,9 +136,9 @@ class Joiner:
     def reject(self, kind: Kind, reason: Reason, count: int = 1) -> None:
         self.counts.add(kind, reason, count)
 
-    def advance(self) -> ExampleBatch:
+    def advance(self, until: int = ALWAYS) -> ExampleBatch:
         """Move the clock up to the slowest input, and return the rows that fell due."""
-        before, self.clock = self.clock, min(self.watermarks.values())
+        before, self.clock = self.clock, max(self.clock, min(until, *self.watermarks.values()))
         joins = {
             Kind.IMPRESSION: self._open_impressions,
             Kind.CLICK: self._join_clicks,
@@ -127,7 +146,8 @@ class Joiner:
         }
         rows = [self._plan.no_examples]
         for kind in sorted(self._buffers, key=list(Kind).index):
-            events = Events.concat([self._waiting[kind], self._buffers[kind].release(self.clock)])
+            waiting = self._waiting[kind]
+            events = Events.concat([waiting, self._buffers[kind].release(self.clock).like(waiting)])
             if len(events) and self.clock > before:
                 rows += joins[kind](events)
         if Kind.CLICK in self._plan.kinds:
@@ -142,6 +162,30 @@ class Joiner:
             self.activity = self._extractor.take()
         self._save_progress()
         return batch
+
+    def hand_over(self, plan: JoinPlan) -> None:
+        """After a commit: stage what a joiner with this plan needs to go on from here.
+
+        Open windows stay open, and get the new length. This joiner is of no further use.
+        """
+        self._windows.expire(self.clock, exactly=True)
+        self._store.commit()  # which is safe alone, since nothing reads what has expired
+        was, since = self._windows.since, {head.name: self.clock for head in plan.goals.heads}
+        since[P_CLICK] = max(was.get(P_CLICK, NEVER), self.clock - self._plan.join.click_window)
+        names = {}
+        for old, head in plan.goals.kept_from(self._plan.goals):
+            since[head.name] = max(was.get(old.name, NEVER), self.clock - old.closes[-1])
+            if old.name != head.name:
+                names[old.name], orders = (
+                    head.name,
+                    (of_goal("orders", h.goal) for h in (old, head)),
+                )
+                self._store.move(*(prefix_of(name).encode() for name in orders))
+        if names and len(waiting := self._waiting[Kind.CONVERSION]):
+            roles = [(names.get(name, name), "i1") for name in waiting.roles.dtype.names or ()]
+            self._hold(Kind.CONVERSION, replace(waiting, roles=waiting.roles.view(roles)))
+        self._windows.since = since
+        self._save_progress()
 
     def adopt(self, other_store: Store, partitions: int) -> None:
         """Start from this partition's share of a joiner that had all ids, such as a backtest's."""
@@ -261,6 +305,7 @@ class Joiner:
     def _save_progress(self) -> None:
         progress = {"clock": self.clock, "emitted": self._emitted, "counts": self.counts.to_json()}
         progress |= {"event_names": self.event_names, "currency": self._extractor.currency}
+        progress |= {"since": self._windows.since, "prefixes": self._windows.prefixes}
         progress["view_through"] = self.counts.view_through
         for kind, buffer in self._buffers.items():
             progress |= {kind.value: buffer.watermark, f"{kind}s": buffer.latest}

@@ -11,7 +11,7 @@ from agents.joiner.windows import JoinWindows
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.goals import GoalHead
 from streams.columns import order_of
-from streams.examples import NOT_CONVERTED, Examples, RowType, head_tag, is_sampled
+from streams.examples import NEVER, NOT_CONVERTED, Examples, RowType, head_tag, is_sampled
 from streams.named_columns import conform
 
 
@@ -31,6 +31,7 @@ class ViewWindow:
             plan, windows, step, self._converted, f"viewed_orders.{head.goal}"
         )
         self._orders.window = max(step.window, head.window)
+        self._since = windows.since.get(head.name, NEVER)
 
     def join(self, events: Events) -> Joined:
         """Events that have waited for a click in vain."""
@@ -56,7 +57,8 @@ class ViewWindow:
         assert windows.archive
         own = np.flatnonzero((events.roles[step.name] == Role.GOAL) & ~(events.value < 0))
         own = own[order_of(at[own], events.key[own])]
-        found, shown = windows.archive.find(events.key[own], at[own] - self._closes[-1], at[own])
+        earliest = np.maximum(at[own] - self._closes[-1], self._since + 1)
+        found, shown = windows.archive.find(events.key[own], earliest, at[own])
         own = own[found]
         unclicked = windows.unclicked(shown["key"], shown["opened"], at[own])
         own, shown = own[unclicked], shown[unclicked]
@@ -73,7 +75,8 @@ class ViewWindow:
 
     def _closed_sample(self, after: int, until: int) -> list[Examples]:
         assert self._windows.sampled
-        _, bucket, records = closing(self._windows.sampled, self.head.closes, after, until)
+        sampled = self._windows.sampled
+        _, bucket, records = closing(sampled, self.head.closes, after, until, self._since)
         due = records["opened"] + self._closes[bucket]
         own = self._windows.unclicked(records["key"], records["opened"], due)
         records, bucket, due = records[own], bucket[own], due[own]
@@ -88,6 +91,9 @@ class ViewWindow:
         index = self._converted.index
         recent = index.opened_between(after - self.head.closes[-1], until)
         shown = index.notes["shown"][recent]
+        # One that a longer window let in has no bucket in this one.
+        inside = (index.opened[recent] - shown <= self._closes[-1]) & (shown > self._since)
+        recent, shown = recent[inside], shown[inside]
         bucket = self._closes.searchsorted(index.opened[recent] - shown)
         due = shown + self._closes[bucket]
         own = (after < due) & (due <= until) & ~is_sampled(index.keys[recent])

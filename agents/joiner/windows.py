@@ -1,5 +1,6 @@
 """The joiner's windows of impressions and clicks, and what each remembers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,20 @@ _KEYED = [("key", "<u8"), ("opened", "<i8")]
 _NO_NOTE = np.dtype("?")
 
 
+def prefix_of(name: str) -> str:
+    return f"window/{name}/"
+
+
 class JoinWindows:
     """Stored records never change. What happened to them since, the notes, follows from the
     records of the next window, and is worked out again on start."""
 
-    def __init__(self, plan: JoinPlan, store: Store, clock: int) -> None:
+    def __init__(self, plan: JoinPlan, store: Store, clock: int, since: Mapping[str, int]) -> None:
         self._plan, self._store = plan, store
+        self.since = since
+        """For a head whose window has changed, the time after which its parents must have opened.
+        Earlier ones have not been followed all along."""
+        self.prefixes = ["archive/"] if plan.goals.views else []
         self._windows: list[tuple[Window, str]] = []
         shown: list[Any] = [("time", "<i8"), ("features", plan.record), ("observable", "?")]
         shown += [("person", person_record(plan))]
@@ -49,7 +58,8 @@ class JoinWindows:
         self, name: str, life: int, record: Any, note: Any = _NO_NOTE, auction: str = "key"
     ) -> Window:
         """One more window. `auction` is the field of its records that has the id's hash."""
-        window = Window(self._store, f"window/{name}/".encode(), life, record, note)
+        self.prefixes.append(prefix_of(name))
+        window = Window(self._store, prefix_of(name).encode(), life, record, note)
         self._windows.append((window, auction))
         return window
 
@@ -73,9 +83,9 @@ class JoinWindows:
         """Which impressions, that arrived at `shown`, had no click by then."""
         return self.clicks.index.find(keys, shown - self._plan.join.grace, until) < 0
 
-    def expire(self, clock: int) -> None:
+    def expire(self, clock: int, *, exactly: bool = False) -> None:
         for window, _ in self._windows:
-            window.expire(clock)
+            window.expire(clock, exactly=exactly)
         if self.archive:
             self.archive.expire(clock)
 

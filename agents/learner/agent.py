@@ -1,6 +1,6 @@
 """The learner on Kafka.
 
-Its state is a pure function of the examples and of the rewinds and retunes on the control topic.
+Its state is a pure function of the examples and of the commands on the control topic.
 So any checkpoint that lies before all later commands is a true past, whoever wrote it, and a
 command is no more than a restart.
 """
@@ -15,6 +15,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from agents.learner.sending import WorkSender
+from agents.learner.snapshot_schedule import on_grid
 from agents.learner.snapshots import Snapshot
 from agents.learner.stage import Learner
 from agents.plan import Plan
@@ -24,21 +26,28 @@ from agents.runtime.role_app import RoleApp
 from agents.runtime.service import Service
 from agents.runtime.task import StaleTaskError, Task, TaskContext
 from agents.runtime.task_manager import Role
+from bidloop_contract.durations import SECOND
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import Partition
 from state.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
 from state.migrations.examples import read_example_batch
 from streams.examples import NEVER, ExampleBatch
-from streams.kafka.control import Retune, control_partition, read_control, send_command
+from streams.kafka.control import (
+    ChangeBegins,
+    Retune,
+    control_partition,
+    read_control,
+    send_command,
+)
 from streams.kafka.outbox import Outbox
-from streams.kafka.reports import LearnerReport, known_time, read_report
+from streams.kafka.reports import LearnerReport, known_time, read_report, read_reports
 from streams.kafka.snapshot_topic import SnapshotName, send_snapshot
 
 _FILE = "learner.bin"
 _WAITING_ROWS = 400_000
 _REWORK_S = 5.0
 _HASHING_SHARE = 0.005
-_AT_REST_S = 1.0
+_AT_REST_S, _LOOK_S = 1.0, 0.3
 _REWIND_POINTS = 24
 _END_OF_TIME = 2**62
 _COMMANDS = ("generation", "retunes")
@@ -76,6 +85,7 @@ class CheckpointFacts(BaseModel):
     stamp: dict[str, Any]
     generation: int
     retunes: int = 0
+    config: int = 0
     clock: int
     positions: list[Position]
 
@@ -87,6 +97,7 @@ class LearnerTask(Task):
         self._on_disk = Checkpoints(str(context.folder), "snapshots")
         self._control, self._commands = read_control(self.cluster), control_partition(self.kafka)
         self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
+        self._config, self._sender = 0, WorkSender(self._outbox, self.kafka)
         self._learner, self._positions = self._restore() or self._begin()
         self._learner.skips = self._control.skips()
         self._record_changed_settings()
@@ -99,7 +110,8 @@ class LearnerTask(Task):
         self._kept: list[Checkpoint] = []
         self._unsaved_s, self._saving_s = 0.0, 0.0
         self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
-        self._next_hash = self._learned_at = 0.0
+        self._next_hash = self._learned_at = self._next_look = 0.0
+        self._sent_until = self._learner.clock
 
     def wanted(self) -> dict[Partition, int]:
         """A joiner that is far ahead of the slowest is held back."""
@@ -117,9 +129,12 @@ class LearnerTask(Task):
             self._control.apply(commands.records)
             if (self._control.generation, len(self._control.retunes)) != known:
                 raise StaleTaskError
+        self._time_change()
+        self._sender.send_if_due()
+        first_record = self.service.revisions[0].plan.layout.record
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
-                self._push(read_example_batch(record.value, self.plan.layout.record), position)
+                self._push(read_example_batch(record.value, first_record), position)
         self.offsets |= {partition: piece.end for partition, piece in slices.items()}
         if not any(piece.records for piece in slices.values()):
             return
@@ -139,8 +154,12 @@ class LearnerTask(Task):
 
     def describe(self) -> LearnerReport:
         self._hash_if_time_allows()
+        if self._sender.is_idle:
+            self._sent_until = self._learner.clock
         return LearnerReport(
             clock=known_time(self._learner.clock),
+            sent_until=known_time(max(self._sent_until, self._sender.sent_until)),
+            config=self._config,
             generation=self._control.generation,
             weights_sha256=self._sha256,
             weights_are_older=self._hashed_clock != self._learner.clock,
@@ -153,6 +172,7 @@ class LearnerTask(Task):
         )
 
     def prepare_checkpoint(self) -> Callable[[], None]:
+        self._sender.send()
         data, rank, facts = self._learner.to_bytes(), self.rank(), self._checkpoint_facts()
 
         def save() -> None:
@@ -178,18 +198,44 @@ class LearnerTask(Task):
         """Advance, under the settings of each stretch of time. Returns the newest snapshot."""
         newest = None
         while True:
-            change = self._control.tuning_after(self._learner.clock)[1]
-            for step in self._learner.advance(change):
+            upcoming = self.service.revisions[self._config + 1 :][:1]
+            change = upcoming[0].after if upcoming else None
+            retune = self._control.tuning_after(self._learner.clock)[1]
+            until = min((time for time in (change, retune) if time is not None), default=None)
+            for step in self._learner.advance(until):
                 newest = step.snapshot or newest
-            if change is None or self._learner.clock < change:
+                if step.work and self.service.outcomes.record:
+                    self._sender.add(step.work, self._config)
+            if until is None or self._learner.clock < until:
                 return newest
-            self._learner = self._opened(self._learner.to_bytes(), change, own=True)
+            if until == retune:
+                self._learner = self._opened(self._learner.to_bytes(), until, own=True)
+            if until == change:
+                self._config += 1
+                plans = self._plan_after(until), self.service.plans_after(self._config)
+                self._learner = self._learner.changed(*plans, upcoming[0].change.promoted)
+                _log.info("The learner has moved to config %d", self._config)
 
     def _opened(self, data: bytes, clock: int, *, own: bool) -> Learner:
-        return Learner.from_bytes(self._plan_after(clock), data, own=own)
+        upcoming = self.service.plans_after(self._config)
+        return Learner.from_bytes(self._plan_after(clock), data, upcoming, own=own)
 
     def _plan_after(self, clock: int) -> Plan:
-        return self.plan.tuned(self._control.tuning_after(clock)[0])
+        plan = self.service.revisions[self._config].plan
+        return plan.tuned(self._control.tuning_after(clock)[0])
+
+    def _time_change(self) -> None:
+        """Once every joiner has stopped its clock for a change, say from when it holds."""
+        *earlier, latest = self.service.revisions
+        if latest.after is not None or monotonic() < self._next_look:
+            return
+        self._next_look, joiners = monotonic() + _LOOK_S, read_reports(self.cluster).joiners
+        agreed = [own.frontier for own in joiners if own and own.config >= latest.change.number]
+        if len(agreed) == len(joiners):
+            after = max(earlier[-1].after or NEVER, *agreed)
+            after = after if after == NEVER else on_grid(after, SECOND)
+            send_command(self.kafka, ChangeBegins(number=latest.change.number, after=after))
+            raise StaleTaskError
 
     def _record_changed_settings(self) -> None:
         """They hold from where the learner had got to, so that catching up repeats the past."""
@@ -204,6 +250,8 @@ class LearnerTask(Task):
             raise StaleTaskError
 
     def _push(self, batch: ExampleBatch, position: Position) -> None:
+        if not any(r.after is not None for r in self.service.revisions[batch.config :]):
+            raise StaleTaskError  # it has yet to hear of that config
         missing = batch.first - position.lost - position.rows
         if missing > 0 and not self.service.accept_loss:
             raise InputError(
@@ -231,6 +279,7 @@ class LearnerTask(Task):
             stamp=self.service.header.model_dump(),
             generation=self._control.generation,
             retunes=len(self._control.retunes),
+            config=self._config,
             clock=self.rank()[0],
             positions=self._positions,
         )
@@ -238,6 +287,7 @@ class LearnerTask(Task):
 
     def _save_to_disk(self) -> None:
         """To the worker's own disk, so that a restart has only seconds of work to do again."""
+        self._sender.send()
         started = monotonic()
         new = self._on_disk.save(
             {_FILE: self._learner.to_bytes()}, self.rank(), self._checkpoint_facts()
@@ -266,6 +316,7 @@ class LearnerTask(Task):
                 CheckpointFacts.model_validate(checkpoint.facts),
                 self.service.state.checkpoints is None,
             )
+            self._config = facts.config
             return self._opened(data, facts.clock, own=own_folder), facts.positions
         return None
 
@@ -274,7 +325,9 @@ class LearnerTask(Task):
             learner = self._opened((backtest / "state" / _FILE).read_bytes(), NEVER, own=False)
             learner.repartition(self.kafka.partitions)
         else:
-            learner = Learner(self._plan_after(NEVER), self.kafka.partitions)
+            learner = Learner(
+                self._plan_after(NEVER), self.kafka.partitions, self.service.plans_after(0)
+            )
         return learner, [Position() for _ in self._examples]
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.learner.prediction_log import expected_by_bucket
-from agents.learner.steps import Work
+from agents.learner.feedback import Labels
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.goals import Goals
 from bidloop_contract.durations import DAY
@@ -18,103 +17,95 @@ _SLACK = 0.05
 """A rate that is off by about this share is not drift, however much traffic shows it."""
 _THRESHOLD = 8.0
 _MAX_SCORES = 64
-_EXPECTED, _OBSERVED = range(2)
+_LARGEST = 20
+_SUMS = ("labels", "predicted", "observed", "loss")
 
 
 class DriftMonitor:
-    """With `watching`, drift in a campaign is looked for too."""
+    """With `watching`, drift in a campaign is looked for too.
+
+    A campaign goes by its row in the slot table. Sums are in millionths, so that they are exact.
+    """
 
     def __init__(self, goals: Goals, watching: bool) -> None:
-        names = P_CLICK, *(head.name for head in goals.heads)
-        self._heads = {name: _HeadDrift(watching) for name in names}
+        self._heads, self._watching = (P_CLICK, *(head.name for head in goals.heads)), watching
+        self._campaigns = np.zeros(1, np.int32)
+        """Rising. The first stands for none."""
+        self._recent = np.zeros((1, len(self._heads), len(_SUMS)))
+        self._tallies = np.zeros((1, len(self._heads), 2))
+        """Predicted and observed, since a campaign was last judged."""
+        self._scores: dict[tuple[int, int], list[float]] = {}
 
-    def add(self, work: Work, allowed: Array) -> None:
-        rows, shown = work.rows, work.impressions.positions
-        predicted = np.where(allowed[shown], work.impressions.entries["predictions"][:, 0], np.nan)
-        self._heads[P_CLICK].add(work.campaigns[shown], predicted, rows.clicked[shown])
-        for head, closed in work.buckets.items():
-            closing, each = closed.positions, np.arange(len(closed.positions))
-            bucket, converted_in = rows.bucket[closing], rows.converted_in[closing]
-            # A hazard of zero was predicted before that bucket had ever closed.
-            judged = allowed[closing] & (converted_in >= bucket)
-            judged &= closed.entries[head.name][each, bucket] != 0
-            predicted = expected_by_bucket(head, closed.entries, rows.key[closing])[each, bucket]
-            self._heads[head.name].add(
-                work.campaigns[closing], np.where(judged, predicted, np.nan), converted_in == bucket
+    def add(self, labels: Labels, campaigns: Array, chances: Array) -> None:
+        at = np.flatnonzero(labels.judged & ~np.isnan(chances))
+        campaigns, chances, weights = campaigns[at], chances[at], labels.stands_for[at]
+        places = self._campaigns.searchsorted(campaigns)
+        if len(new := np.unique(campaigns[self._campaigns.take(places, mode="clip") != campaigns])):
+            where = self._campaigns.searchsorted(new)
+            self._campaigns = np.insert(self._campaigns, where, new)
+            self._recent, self._tallies = (
+                np.insert(sums, where, 0, axis=0) for sums in (self._recent, self._tallies)
             )
+            places = self._campaigns.searchsorted(campaigns)
+        cells, which = np.unique(places * len(self._heads) + labels.feed[at], return_inverse=True)
+        amounts = weights, weights * chances, labels.came[at], labels.log_losses(at, chances)
+        sums = np.array([np.bincount(which, np.rint(own * np.float64(1e6))) for own in amounts]).T
+        self._recent.reshape(-1, len(_SUMS))[cells] += sums
+        self._tallies.reshape(-1, 2)[cells] += sums[:, 1:3] * self._watching
 
     def close_cell(self, elapsed: int) -> bool:
         """Whether a campaign has drifted since the last `reset`."""
-        fade = 0.5 ** (elapsed / DAY)
-        return sum(head.close_cell(fade) for head in self._heads.values()) > 0
-
-    def reset(self) -> None:
-        for head in self._heads.values():
-            head.reset()
-
-    def summary(self) -> dict[str, Any]:
-        return {name: head.summary() for name, head in self._heads.items()}
-
-    def state(self) -> dict[str, Any]:
-        return {name: head.state() for name, head in self._heads.items()}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        for name, head in self._heads.items():
-            head.restore(state[name])
-
-
-class _HeadDrift:
-    """One head's tallies. Counts are in millionths, so that their sums are exact."""
-
-    def __init__(self, watching: bool) -> None:
-        self._watching = watching
-        self._recent = np.zeros(2)
-        self._tallies: dict[int, list[int]] = {}
-        self._scores: dict[int, list[float]] = {}
-
-    def add(self, campaigns: Array, predicted: Array, labels: Array) -> None:
-        known = ~np.isnan(predicted)
-        self._recent += predicted[known].sum(dtype=np.float64), labels[known].sum()
-        if not self._watching:
-            return
-        found, which = np.unique(campaigns[known], return_inverse=True)
-        expected = np.bincount(which, np.rint(predicted[known].astype(np.float64) * 1e6))
-        observed = np.bincount(which, labels[known]) * 1e6
-        for campaign, *more in zip(found.tolist(), expected, observed, strict=True):
-            tally = self._tallies.setdefault(campaign, [0, 0])
-            tally[_EXPECTED] += int(more[_EXPECTED])
-            tally[_OBSERVED] += int(more[_OBSERVED])
-
-    def close_cell(self, fade: float) -> bool:
-        self._recent *= fade
+        self._recent = np.rint(self._recent * 0.5 ** (elapsed / DAY))
         drifted = False
-        for campaign, tally in list(self._tallies.items()):
-            expected, observed = (count / 1e6 for count in tally)
-            if max(expected, observed) >= _ENOUGH:
-                del self._tallies[campaign]
-                spread = np.sqrt((expected + observed) / 2 + (_SLACK * expected) ** 2)
-                scores = self._scores.setdefault(campaign, [])
-                scores.append(float((observed - expected) / spread))
-                del scores[:-_MAX_SCORES]
-                drifted |= _has_drifted(scores)
+        for place, head in np.argwhere(self._tallies.max(axis=2) >= _ENOUGH * 1e6).tolist():
+            expected, observed = self._tallies[place, head] / 1e6
+            self._tallies[place, head] = 0
+            spread = np.sqrt((expected + observed) / 2 + (_SLACK * expected) ** 2)
+            scores = self._scores.setdefault((int(self._campaigns[place]), head), [])
+            scores.append(float((observed - expected) / spread))
+            del scores[:-_MAX_SCORES]
+            drifted |= _has_drifted(scores)
         return drifted
 
     def reset(self) -> None:
-        self._tallies.clear()
+        self._tallies[:] = 0
         self._scores.clear()
 
-    def summary(self) -> dict[str, float | None]:
-        predicted, observed = self._recent.tolist()
-        ratio = predicted / observed if observed else None
-        return {"predicted": predicted, "observed": observed, "ratio": ratio}
+    def forget(self, table_rows: Array) -> None:
+        kept = ~np.isin(self._campaigns, table_rows)
+        self._campaigns, self._recent = self._campaigns[kept], self._recent[kept]
+        self._tallies = self._tallies[kept]
+
+    def summary(self) -> dict[str, Any]:
+        return self._described(self._recent.sum(axis=0))
+
+    def largest(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """The campaigns with the most labels. `names` are the slot table's."""
+        places = np.argsort(-self._recent[:, :, 0].sum(axis=1), kind="stable")[: _LARGEST + 2]
+        named = [(names.get(int(self._campaigns[place])), place) for place in places]
+        found = [(name, self._described(self._recent[place])) for name, place in named if name]
+        return dict(found[:_LARGEST])
 
     def state(self) -> dict[str, Any]:
-        tallies, scores = list(self._tallies.items()), list(self._scores.items())
-        return {"recent": self._recent, "tallies": tallies, "scores": scores}
+        sums = [self._campaigns, self._recent, self._tallies]
+        return {"sums": sums, "scores": list(self._scores.items())}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._recent = state["recent"]
-        self._tallies, self._scores = dict(state["tallies"]), dict(state["scores"])
+        self._campaigns, self._recent, self._tallies = state["sums"]
+        self._scores = {(campaign, head): own for (campaign, head), own in state["scores"]}
+
+    def _described(self, sums: Array) -> dict[str, Any]:
+        return {
+            head: {
+                "predicted": predicted,
+                "observed": observed,
+                "ratio": predicted / observed if observed else None,
+                "log_loss": loss / labels if labels else None,
+            }
+            for head, (labels, predicted, observed, loss) in zip(
+                self._heads, (sums / 1e6).tolist(), strict=True
+            )
+        }
 
 
 def _has_drifted(scores: list[float]) -> bool:

@@ -1,18 +1,63 @@
 """What the joiner's rows say to the models."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from agents.learner.snapshots import Labelled
 from agents.plan import Plan
-from bidloop_contract.arrays import Array
-from bidloop_contract.config.goals import VIEW_SAMPLE, Goals
+from bidloop_contract.arrays import Array, Bools, Float32s, Int8s, Int64s
+from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK, P_STEP, P_VIEW_CONVERSION, kind_of
 from online_models.delay import Feedback, labels_where
 from online_models.heads import HeadScores
-from streams.examples import ExampleBatch, Examples, RowType, head_tag
+from online_models.metrics import log_losses
+from streams.examples import ExampleBatch, Examples, RowType, head_tag, is_sampled
 from streams.hashing import mix
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a stretch of rows holds for every trainer alike. Arrays have an item for each row."""
+
+    clicks: Int64s
+    """The positions of the click labels."""
+    buckets: Mapping[str, Int64s]
+    """Those of each goal head's buckets, if it has any."""
+    parents: Mapping[str, Int64s]
+    """Those of the rows that open a goal head's window."""
+    asked: Bools
+    """It is scored: as new traffic, or as a parent."""
+    judged: Bools
+    """It is a label that may be learned, of one who could still click or convert."""
+    came: Bools
+    feed: Int8s
+    """0 for a click label, and otherwise one more than its head's number."""
+    stands_for: Float32s
+    """For so many like it. That is 1, but for views."""
+
+    @classmethod
+    def of(cls, rows: Examples, plan: Plan, allowed: Array) -> Self:
+        shown, closes = rows.row_type == RowType.CLICK_LABEL, rows.row_type == RowType.BUCKET
+        feed, stands_for = (heads_of(rows, plan.goals) + 1) * closes, np.ones(len(rows), np.float32)
+        asked, buckets, parents = is_scored(rows), {}, {}
+        for number, head in enumerate(plan.converting, 1):
+            parents[head.name] = np.flatnonzero(_opens(rows, head, plan))
+            asked[parents[head.name]] = True
+            if len(own := np.flatnonzero(feed == number)):
+                buckets[head.name] = own
+            if head.of_views:
+                stands_for[own] = VIEW_SAMPLE * is_sampled(rows.key[own])
+        judged = allowed & (shown | (closes & (rows.converted_in >= rows.bucket)))
+        came = np.where(shown, rows.clicked, rows.converted_in == rows.bucket)
+        return cls(np.flatnonzero(shown), buckets, parents, asked, judged, came, feed, stands_for)
+
+    def log_losses(self, positions: Array, chances: Array) -> Array:
+        came = self.came[positions]
+        losses: Array = log_losses(came, chances) * np.where(came, 1, self.stands_for[positions])
+        return losses
 
 
 def feedback_of(
@@ -45,6 +90,7 @@ def feedback_of(
         head=heads_of(rows, plan.goals),
         viewed=rows.viewed,
         view_revenue=(row_type == RowType.VIEW_REVENUE) & allowed,
+        at_risk=(row_type == RowType.BUCKET) & (rows.converted_in >= rows.bucket),
         will_convert=will_convert,
     )
 
@@ -92,13 +138,16 @@ def is_late_click(rows: Examples, plan: Plan) -> Array:
     return late
 
 
-def is_asked(rows: Examples, plan: Plan) -> Array:
-    """A late click and a view-through are scored again, since their impression has left the
-    prediction log."""
-    asked: Array = is_scored(rows) | is_late_click(rows, plan)
-    for head in plan.goals.views.values():
-        asked |= (rows.row_type == RowType.CONVERSION) & (rows.head == head_tag(head))
-    return asked
+def _opens(rows: Examples, head: GoalHead, plan: Plan) -> Array:
+    """Which rows open a window of this head. Of views, only those that stand for all."""
+    if head.of_views:
+        found = (rows.row_type == RowType.IMPRESSION) & is_sampled(rows.key)
+    elif head.after:
+        tags = [head_tag(own) for own in plan.goals.heads if own.goal == head.after]
+        found = (rows.row_type == RowType.CONVERSION) & np.isin(rows.head, tags)
+    else:
+        found = (rows.row_type == RowType.CLICK) | (rows.row_type == RowType.LONE_CLICK)
+    return np.asarray(found)
 
 
 def converters_of(batches: Iterable[ExampleBatch]) -> Array:

@@ -24,10 +24,6 @@ class Merge:
         """The slowest joiner's."""
         return min(self._clocks)
 
-    @property
-    def buffered(self) -> int:
-        return len(self._ready) + sum(len(rows) for ahead in self._ahead for rows in ahead)
-
     def push(self, batch: ExampleBatch) -> None:
         partition, expected = batch.partition, self._expected[batch.partition]
         if batch.first > expected:

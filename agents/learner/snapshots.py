@@ -45,7 +45,7 @@ class Snapshot:
     time: int
     """The teacher and the samples hold only what was due by then."""
     cause: str
-    """One of "schedule", "drift" and "end", which is a log's end and has no gate examples."""
+    """"schedule", "drift", "change" or "end", which is a log's end and has no gate examples."""
     horizons: Mapping[str, int | None]
     """By goal head, the longest bucket edge that has closed."""
     teacher: Teacher

@@ -15,7 +15,7 @@ from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
 from agents.runtime.role_app import RoleApp
 from agents.runtime.service import Service
-from agents.runtime.task import Task, TaskContext
+from agents.runtime.task import StaleTaskError, Task, TaskContext
 from agents.runtime.task_manager import Role
 from bidloop_contract.kafka.cluster import client_options
 from bidloop_contract.kafka.model_topic import ModelReader
@@ -121,6 +121,9 @@ class PublisherTask(Task):
         facts = {
             "stamp": self.service.header.model_dump(),
             "considered": self._considered,
+            "config": [own.plan is self._publisher.plan for own in self.service.revisions].index(
+                True
+            ),
             "resume_at": self._resume_at,
             "held_in_a_row": self._held_in_a_row,
         }
@@ -137,8 +140,12 @@ class PublisherTask(Task):
         if taken_back or name == self._writer.catalog.service.last_cut:  # or just before a crash
             self._considered = name
             return
+        if not self.service.knows(read_control(self.cluster).changes):
+            raise StaleTaskError
+        plan = self.service.revision_at(name.time).plan
+        self._publisher.follow(plan)
         if name.generation > (self._considered.generation if self._considered else 0):
-            self._publisher = Publisher(self.plan)  # the net has learned from that too
+            self._publisher = Publisher(plan)  # the net has learned from that too
         elif self._current_moved and (current := self._writer.catalog.current) is not None:
             with ModelReader(self.kafka.topic("models"), client_options(self.kafka)) as reader:
                 reader.catch_up()
@@ -196,18 +203,18 @@ class PublisherTask(Task):
             facts = checkpoint.facts
             self._considered = SnapshotName(*facts["considered"]) if facts["considered"] else None
             self._resume_at, self._held_in_a_row = facts["resume_at"], facts["held_in_a_row"]
-            return Publisher.from_bytes(self.plan, data)
+            return Publisher.from_bytes(self.service.revisions[facts.get("config", 0)].plan, data)
         return None
 
     def _begin(self) -> Publisher:
         """A warm service serves the backtest's last version from its first minute."""
-        backtest = self.service.backtest()
+        backtest, plan = self.service.backtest(), self.service.revisions[0].plan
         if backtest is None or not (backtest / "state" / _FILE).exists():
-            return Publisher(self.plan)
+            return Publisher(plan)
         versions = [path for path in backtest.glob("models/*") if path.name.isdecimal()]
         if versions and self._writer.catalog.current is None:
             self._writer.publish(Version.read(max(versions, key=lambda path: int(path.name))))
-        return Publisher.from_bytes(self.plan, (backtest / "state" / _FILE).read_bytes())
+        return Publisher.from_bytes(plan, (backtest / "state" / _FILE).read_bytes())
 
     def _close_writer(self) -> None:
         with suppress(KafkaError):

@@ -1,6 +1,5 @@
 """The stage that turns a cut into a version, or into the reason why there is none."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -42,13 +41,7 @@ class PublishDecision:
     """None if the candidate was held."""
     record: dict[str, Any]
     """JSON: what was decided, why, and on which figures. docs/publishing.md has the keys."""
-    _model: ModelFile | None = None
-
-    def score(self, slots: Array, names: Sequence[str]) -> Array:
-        """The version's predictions in ONNX Runtime, and NaN for those that it lacks."""
-        if self._model is None:
-            raise ValueError("a candidate that was held scores nothing")
-        return self._model.score(slots, names)
+    model: ModelFile | None = None
 
 
 class _HeldError(Exception):
@@ -60,7 +53,7 @@ class Publisher:
 
     def __init__(self, plan: Plan) -> None:
         self.next_version = 1
-        self._plan = plan
+        self.plan = plan
         self._distiller = Distiller(plan.net, plan.model.seed, plan.goals.head_names)
         self._in_service: ModelFile | None = None
         self._holds = 0
@@ -86,17 +79,22 @@ class Publisher:
             return PublishDecision(None, record | {"reason": str(held)})
 
     def serve(self, version: Version) -> None:
-        """Judge the next candidate against this version, as after a rollback.
-
-        One with other features cannot score the same examples, and counts as none.
-        """
+        """Judge the next candidate against this version, as after a rollback."""
         try:
-            model = ModelFile.from_bytes(version.onnx)
+            self._in_service = ModelFile.from_bytes(version.onnx)
         except GraphError:
             self._in_service = None
-        else:
-            same = model.student.layout.fields == self._plan.layout.fields
-            self._in_service = model if same else None
+
+    def follow(self, plan: Plan) -> None:
+        """Take snapshots of another plan from now on. The net keeps what it can."""
+        earlier, self.plan = self.plan, plan
+        if plan is earlier:
+            return
+        names = {P_CLICK: P_CLICK}
+        for was, head in plan.goals.kept_from(earlier.goals):
+            names |= {head.name: was.name, head.value: was.value}
+        self._distiller.follow(plan.layout, plan.goals.head_names, names)
+        self._traffic = plan.layout.translated(self._traffic, earlier.layout)
 
     def contributions(self) -> list[dict[str, Any]]:
         """How far each field moves each head's score, on average over the last snapshot's traffic.
@@ -106,7 +104,8 @@ class Publisher:
         if self._in_service is None or not len(self._traffic):
             return []
         student = self._in_service.student
-        _, parts = contributions(student, self._in_service.average, self._traffic)
+        traffic = student.layout.translated(self._traffic, self.plan.layout)
+        _, parts = contributions(student, self._in_service.average, traffic)
         return [
             {
                 "field": student.layout.fields[field].name,
@@ -142,14 +141,14 @@ class Publisher:
         return publisher
 
     def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
-        snapshot = _without_untaught_heads(snapshot, self._plan.goals)
+        snapshot = _without_untaught_heads(snapshot, self.plan.goals)
         student = self._candidate(snapshot, record)
-        model = ModelFile.of(student, AverageRow.of(student, self._traffic), self._plan.missing)
+        model = ModelFile.of(student, AverageRow.of(student, self._traffic), self.plan.missing)
         examples = model.check(student, self._traffic)
         heads = snapshot.teacher.order
         verdict = judge(
             partial(model.score, names=heads),
-            partial(self._in_service.score, names=heads) if self._in_service else None,
+            self._score_in_service if self._in_service else None,
             snapshot.teacher,
             snapshot.traffic,
             snapshot.seen,
@@ -166,17 +165,23 @@ class Publisher:
         )
         record |= {"version": self.next_version, "published": True, "reason": reason}
         record["size"]["bytes"] = len(onnx)
-        manifest = manifest_of(self._plan, snapshot, record, onnx, examples)
+        manifest = manifest_of(self.plan, snapshot, record, onnx, examples)
         self._in_service, self._holds = model, 0
         self.next_version += 1
         return PublishDecision(Version(manifest, onnx), record, model)
+
+    def _score_in_service(self, slots: Array) -> Array:
+        """It may be from before a change of the features. One that is gone is missing."""
+        assert self._in_service
+        own = self._in_service.layout.translated(slots, self.plan.layout)
+        return self._in_service.score(own, self.plan.goals.head_names)
 
     def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:
         batches = training_batches_of(snapshot.teacher, snapshot.traffic, snapshot.seen)
         student = self._distiller.distil(snapshot.teacher, batches)
         if not student.is_finite():
             raise GraphError("some weights are not finite")
-        student, record["size"] = slim(student, snapshot.traffic.slots, self._plan.net.slimming)
+        student, record["size"] = slim(student, snapshot.traffic.slots, self.plan.net.slimming)
         size = student.weights.nbytes + student.factors.nbytes + student.embeddings.nbytes
         if size > MAX_MODEL_BYTES:
             raise _HeldError(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import depersonalised
 from agents.runtime.faust_hooks import Fetch
 from agents.runtime.fetches import Slices
@@ -20,11 +21,12 @@ from agents.runtime.schemas import SchemaGate
 from agents.runtime.service import Service
 from agents.runtime.task import Task, TaskContext
 from agents.runtime.task_manager import Role
-from bidloop_contract.durations import SECOND
+from bidloop_contract.durations import HOUR, SECOND
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.kafka.cluster import Partition
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import send_packed
+from streams.examples import NEVER
 from streams.kafka.activity_topic import send_claims
 from streams.kafka.marks import MARK_KEY, BadRow
 from streams.kafka.outbox import Outbox
@@ -62,11 +64,7 @@ class RekeyerTask(Task):
         kinds = [kind for kind in self.plan.kinds if f"{kind}s" in self.kafka.rekey]
         self._kinds = {self.kafka.input_topic(kind): kind for kind in kinds}
         self._schemas = SchemaGate(self.kafka)
-        sources, by_user = self.service.sources, self.service.attributes
-        self._decoders = {
-            kind: Decoder(sources, kind, by_user=by_user, registry=self._schemas.registry)
-            for kind in kinds
-        }
+        self._readers: dict[tuple[Kind, bool], tuple[JoinPlan, Decoder]] = {}
         reports = read_reports(self.cluster)
         # Joiners may have read the first part of a topic themselves, before it was listed.
         known = [report.offsets for report in (reports.rekeyer, *reports.joiners) if report]
@@ -138,11 +136,22 @@ class RekeyerTask(Task):
                 ripe.append(waiting.popleft())
         return sorted(ripe, key=lambda record: record.timestamp)
 
+    def _reader(self, kind: Kind, arrivals_after: int) -> tuple[JoinPlan, Decoder]:
+        service, after = self.service, self.service.revisions[-1].after
+        if (key := (kind, after is not None and after <= arrivals_after)) not in self._readers:
+            plan, sources = service.reading(len(service.revisions) - 1, arrivals_after)
+            decoder = Decoder(
+                sources, kind, by_user=service.attributes, registry=self._schemas.registry
+            )
+            self._readers[key] = plan, decoder
+        return self._readers[key]
+
     def _copy(self, kind: Kind, records: list[_Record]) -> None:
         values, times = [r.value for r in records], [r.timestamp * 1000 for r in records]
-        frame, rejections = self._decoders[kind].decode(values, range(len(records)), times, "")
+        plan, decoder = self._reader(kind, min(times, default=NEVER) - HOUR)
+        frame, rejections = decoder.decode(values, range(len(records)), times, "")
         topic, send = self.kafka.keyed_topic(kind), self._outbox.send
-        frame = depersonalised(self.plan.joining, frame)
+        frame = depersonalised(plan, frame)
         if frame["id"].has_nulls():
             # Claims wait together, until the clock has reached the latest.
             claims = frame.filter(pl.col("id").is_null())

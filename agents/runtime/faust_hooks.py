@@ -19,7 +19,12 @@ import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
-from aiokafka.errors import KafkaConnectionError, NoOffsetForPartitionError, OffsetOutOfRangeError
+from aiokafka.errors import (
+    KafkaConnectionError,
+    KafkaError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
+)
 from faust.serializers.codecs import Codec
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, ConsumerMessage
@@ -31,6 +36,7 @@ from bidloop_contract.kafka.cluster import Partition
 _FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000
 _WAIT_MS = 100
+_COMMIT_S = 1.0
 _SMALL_FETCH_BYTES = 256 << 10
 
 
@@ -167,6 +173,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
     app: SliceApp
     _next_fetch = 0.0
     _delivered: tuple[TopicPartition, ...] = ()
+    _committed: Mapping[TopicPartition, int] = {}
+    _committing: asyncio.Task[None] | None = None
 
     async def on_start(self) -> None:
         """The brokers answered a moment ago, so they are only restarting."""
@@ -209,6 +217,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
         offsets = {TopicPartition(*partition): offset for partition, offset in wanted.items()}
         if not (offsets and assignment and assignment.active and offsets.keys() <= assignment.tps):
             return {}
+        if offsets != self._committed and (self._committing is None or self._committing.done()):
+            self._committing = asyncio.create_task(self._commit_for_lag_tools(offsets))
         states = {tp: assignment.state_value(tp) for tp in offsets}
         for tp, state in states.items():
             if tp in stale or not state.has_valid_position or state.position != offsets[tp]:
@@ -232,6 +242,13 @@ class _Thread(driver.AIOKafkaConsumerThread):
             if records and (lag or _bytes_in(records) > _SMALL_FETCH_BYTES):
                 self._next_fetch = 0.0
         return slices
+
+    async def _commit_for_lag_tools(self, offsets: Mapping[TopicPartition, int]) -> None:
+        """No role ever reads these back, so a commit that fails costs nothing."""
+        with suppress(KafkaError):
+            await self._ensure_consumer().commit(dict(offsets))
+            self._committed = offsets
+        await asyncio.sleep(_COMMIT_S)
 
 
 def _bytes_in(records: Iterable[Any]) -> int:

@@ -1,18 +1,15 @@
-"""What no fetch tells a role: whether its topics are still the same, and other workers at work."""
+"""What no fetch tells a role: changes to its topics and config, and other workers at work."""
 
 from collections.abc import Collection
 from time import monotonic
 
 from kafka.errors import KafkaError
 
-from bidloop_contract.durations import SECOND
 from bidloop_contract.kafka.cluster import Cluster, Topic
-from streams.kafka.reports import Report, now, read_report
+from streams.kafka.control import Control
+from streams.kafka.reports import Report, read_report
 
-STILL_S = 30
-"""A part that has done nothing for so long is not at work."""
-
-_LOOK_S, _RETRY_S = 3.0, 1.0
+_LOOK_S, _RETRY_S = 2.0, 1.0
 
 
 class Lookout:
@@ -23,6 +20,7 @@ class Lookout:
         self.attended: dict[int, Report] = {}
         """Of the units that were asked about, those that are at work, with their reports."""
         self.trouble: str | None = None
+        self.control = Control()
 
     def look(self, units: Collection[int]) -> None:
         """Asks Kafka every few seconds, however often it is called."""
@@ -30,14 +28,13 @@ class Lookout:
             return
         try:
             self.topics = self._cluster.describe(self._names)
+            self.control.catch_up(self._cluster)
             reports = {n: read_report(self._cluster, self._report, n) for n in units}
         except KafkaError as error:
             self.trouble, self.attended = f"cannot reach its topics ({error})", {}
         else:
             self.trouble = None
             self.attended = {
-                number: last
-                for number, last in reports.items()
-                if last and not last.stopped and now() - last.at < STILL_S * SECOND
+                number: last for number, last in reports.items() if last and last.is_at_work()
             }
         self._next_look = monotonic() + (_RETRY_S if self.trouble else _LOOK_S)

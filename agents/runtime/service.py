@@ -1,43 +1,63 @@
-"""What all workers of one service agree on, and how the first of them founds it."""
+"""What all workers of one service agree on: its identity, and each config that it has had."""
 
 import json
 import os
 import socket
-import time
-import uuid
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from kafka.errors import AuthorizationError
-
+from agents.joiner.plan import JoinPlan
 from agents.plan import Plan
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.errors import InputError
-from bidloop_contract.kafka.cluster import Cluster, Partition
-from bidloop_contract.kafka.topics import ensure_topics, repair_topics
-from bidloop_contract.profiles.pseudonyms import Pseudonyms
+from bidloop_contract.kafka.cluster import Partition
 from state.checkpoints import Checkpoints
 from state.header import StateHeader, check_fingerprint
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
-from state.migrations.folders import find_state
-from state.settings import StateSettings
-from streams.kafka.control import ServiceMetadata, read_control, send_command
+from state.settings import OutcomeSettings, StateSettings
+from streams.kafka.control import Change, ServiceMetadata
 
-_FOUNDING_S = 120
+Configure = Callable[[Mapping[str, Any]], tuple[Plan, Sources]]
+"""From the tables of a change, and the worker's own config for the rest."""
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One config of the service."""
+
+    change: Change
+    plan: Plan
+    sources: Sources
+
+    @property
+    def after(self) -> int | None:
+        """It holds for what is due after this time. None until the joiners have agreed on one."""
+        return self.change.after
 
 
 @dataclass(frozen=True)
 class Service:
-    plan: Plan
-    sources: Sources
+    revisions: tuple[Revision, ...]
+    """By their numbers. The first holds from the start."""
+    configure: Configure
     kafka: KafkaSettings
     state: StateSettings
+    outcomes: OutcomeSettings
     metadata: ServiceMetadata
     accept_loss: bool = False
     """The operator has agreed to go on past records that are gone or cannot be joined."""
+
+    @property
+    def plan(self) -> Plan:
+        """The latest."""
+        return self.revisions[-1].plan
+
+    @property
+    def sources(self) -> Sources:
+        return self.revisions[-1].sources
 
     @property
     def worker(self) -> str:
@@ -51,6 +71,40 @@ class Service:
     def attributes(self) -> bool:
         """Whether conversions without an id go from the rekeyer to the profilers, and on."""
         return self.sources.attributes_live()
+
+    @property
+    def outcome_place(self) -> str:
+        usual = f"{self.state.checkpoint_place.rstrip('/')}/{self.metadata.service}/outcomes"
+        return self.outcomes.path or usual
+
+    def knows(self, changes: Sequence[Change]) -> bool:
+        return not changes or [own.change for own in self.revisions] == list(changes)
+
+    def following(self, changes: Sequence[Change]) -> Self:
+        """With the changes that the control topic has now."""
+        revisions = []
+        for change in changes:
+            known = self.revisions[change.number :][:1]
+            if known and known[0].change.tables == change.tables:
+                revisions.append(replace(known[0], change=change))
+            else:
+                revisions.append(Revision(change, *self.configure(change.tables)))
+        return replace(self, revisions=tuple(revisions) or self.revisions)
+
+    def reading(self, number: int, arrivals_after: int) -> tuple[JoinPlan, Sources]:
+        """How to read events for this config. Until it holds, they are due under earlier ones."""
+        *earlier, own = self.revisions[: number + 1]
+        holds = own.after is not None and own.after <= arrivals_after
+        earlier = [] if holds else earlier[own.change.oldest :]
+        plan = own.plan.joining.including(revision.plan.joining for revision in earlier)
+        return plan, own.sources.including([revision.sources for revision in earlier])
+
+    def plans_after(self, number: int) -> list[Plan]:
+        return [revision.plan for revision in self.revisions[number + 1 :]]
+
+    def revision_at(self, time: int) -> Revision:
+        """The one under which a snapshot of this time was taken."""
+        return [own for own in self.revisions if own.after is not None and own.after <= time][-1]
 
     def checkpoints(self, unit: str, saved_in: str | None) -> Checkpoints:
         """`saved_in` is where the unit's earlier checkpoints went."""
@@ -66,8 +120,8 @@ class Service:
         """The backtest's folder, for a stage that has no state of its own yet."""
         if self.metadata.backtest is None:
             return None
-        folder = self.state.start_from
-        if folder is None or _read_backtest(folder, self.plan)[0] != self.metadata.backtest:
+        folder, plan = self.state.start_from, self.revisions[0].plan
+        if folder is None or read_backtest(folder, plan)[0] != self.metadata.backtest:
             raise InputError(
                 f"This service began from a backtest with weights_sha256 {self.metadata.backtest}, "
                 "and no checkpoint replaces it yet. Point start_from under [state] at its folder."
@@ -75,72 +129,7 @@ class Service:
         return folder
 
 
-def join_service(
-    plan: Plan, sources: Sources, kafka: KafkaSettings, state: StateSettings, *, accept_loss: bool
-) -> Service:
-    """Found the service, or check the config against that of its founder."""
-    if plan.model.kind == "river" and (state.checkpoints or state.start_from):
-        raise InputError(
-            "A stock River model's state is a pickle, which a worker reads only from its own "
-            'folder. Remove checkpoints and start_from under [state], or use kind = "fm" or "lr".'
-        )
-    if plan.history:
-        Pseudonyms.from_environment()
-    fingerprint = service_fingerprint(plan, kafka)
-    ensure_topics(kafka, plan.kinds, profiles=plan.history is not None)
-    repair_topics(kafka, plan.kinds, profiles=plan.history is not None)
-    with Cluster(kafka) as cluster:
-        metadata = read_control(cluster).metadata
-        if metadata is None:
-            with suppress(AuthorizationError):  # under ACLs, only the learner may found it
-                send_command(kafka, _draft(cluster, plan, state.start_from, fingerprint))
-            metadata = _first_metadata(cluster)
-    where = f'the service with the prefix "{kafka.prefix}"'
-    check_fingerprint(metadata.fingerprint, fingerprint, where)
-    if state.start_from and metadata.backtest is None:
-        raise InputError(
-            f"[state] start_from is set, but {where} has already begun without a backtest. "
-            "Remove start_from, or start a new service under another prefix."
-        )
-    return Service(plan, sources, kafka, find_state(state, metadata.service), metadata, accept_loss)
-
-
-def service_fingerprint(plan: Plan, kafka: KafkaSettings) -> dict[str, Any]:
-    inputs = {f"kafka.topics.{kind}s": kafka.input_topic(kind) for kind in plan.kinds}
-    return plan.fingerprint() | inputs | {"kafka.partitions": kafka.partitions}
-
-
-def _first_metadata(cluster: Cluster) -> ServiceMetadata:
-    """Of several founders, the first wins."""
-    deadline = time.monotonic() + _FOUNDING_S
-    while (metadata := read_control(cluster).metadata) is None:
-        if time.monotonic() > deadline:
-            raise ConnectionError(
-                "No worker has founded the service, and this one may not write to the control "
-                "topic. Start the learner, with the rights of its role."
-            )
-        time.sleep(0.2)
-    return metadata
-
-
-def _draft(
-    cluster: Cluster, plan: Plan, backtest: Path | None, fingerprint: dict[str, Any]
-) -> ServiceMetadata:
-    metadata = ServiceMetadata(
-        service=uuid.uuid4().hex[:16], fingerprint=fingerprint, tuning=plan.tuning()
-    )
-    inputs = [p for kind in plan.kinds for p in cluster.partitions(cluster.kafka.input_topic(kind))]
-    if backtest is None:
-        offsets = cluster.starts(inputs)
-    else:  # what the backtest has seen must not count twice
-        metadata.backtest, end = _read_backtest(backtest, plan)
-        offsets = cluster.first_after(inputs, end)
-    for (topic, number), offset in offsets.items():
-        metadata.origin.setdefault(topic, {})[number] = offset
-    return metadata
-
-
-def _read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
+def read_backtest(folder: Path, plan: Plan) -> tuple[str, int]:
     """Its weights' hash and the end of its logs."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())

@@ -11,7 +11,7 @@ from typing import Any
 from kafka.errors import AuthorizationError, KafkaError
 
 from agents.runtime.fetches import Slices
-from agents.runtime.lookout import STILL_S, Lookout
+from agents.runtime.lookout import Lookout
 from agents.runtime.service import Service
 from agents.runtime.task import StaleTaskError, Task, TaskContext
 from bidloop_contract.errors import InputError
@@ -20,7 +20,7 @@ from bidloop_contract.kafka.topics import ensure_topics
 from state.checkpoints import remove_folder
 from state.worker_folders import unit_folder
 from streams.kafka.outbox import Outbox
-from streams.kafka.reports import HEARTBEAT_S, Report, now, read_report, send_report
+from streams.kafka.reports import HEARTBEAT_S, STILL_S, Report, now, read_report, send_report
 
 _RETRY_S = 1.0
 _REPORT_S = 0.5
@@ -150,6 +150,7 @@ class TaskManager:
         if self._lookout.topics != before:
             for number in self._units:
                 self._close(number)
+        self._follow_changes()
         for number in left:
             last = self._lookout.attended.get(number)
             # What stayed here would keep forgotten users and expired events for ever.
@@ -158,15 +159,25 @@ class TaskManager:
                 for copy in (*self.folder.glob(f"{folder.name}.*"), folder):
                     remove_folder(copy)
 
+    def _follow_changes(self) -> None:
+        """Every task is opened anew under a changed config."""
+        if not self.service.knows(changes := self._lookout.control.changes):
+            self.service = self.service.following(changes)
+            for number in self._units:
+                self._close(number)
+
     def _is_saved(self, report: Report) -> bool:
         """A report from before this process began may be that of its former self."""
         return (report.checkpointed_at or 0) > self._born
 
     def _open(self, number: int, cleanup: ExitStack) -> Task:
+        self._lookout.control.catch_up(self._cluster)
+        self._follow_changes()
         self._unready, service, topics = "is opening its state", self.service, self._lookout.topics
         if {name: topic.partitions for name, topic in topics.items()} != self.role.topics:
             # Refuses one that has grown, unless the rekeyer reads it.
-            ensure_topics(service.kafka, service.plan.kinds, profiles=bool(service.plan.history))
+            optional = {"profiles": bool(service.plan.history), "outcomes": service.outcomes.record}
+            ensure_topics(service.kafka, service.plan.kinds, **optional)
         last = read_report(self._cluster, self.role.report, number) or Report()
         context = TaskContext(service, self._cluster, self.folder, number, cleanup, topics, last)
         task = self.role.open_task(context)
@@ -189,7 +200,8 @@ class TaskManager:
 
     def _release(self, number: int) -> None:
         if task := self._units[number].task:
-            task.checkpoint(at_once=True)
+            with suppress(KafkaError):  # its new owner has fenced it
+                task.checkpoint(at_once=True)
             _log.info("The %s has moved to another worker", task.name)
         self._close(number)
         del self._units[number]

@@ -54,6 +54,8 @@ class FeatureSettings(Section):
     """Bucket edges of single numbers. By default, powers of two."""
     personal: tuple[str, ...] = ()
     """Features of which nothing but the slot is kept. One that holds the user's id always is."""
+    ignore: tuple[str, ...] = ()
+    """Features that the model leaves out, with their crosses. A challenger can try them."""
     calendar: bool = True
     """Add "time.hour" and "time.weekday", in UTC."""
 
@@ -84,7 +86,8 @@ class FeatureSettings(Section):
             name for name, count in Counter(f.name for f in fields).items() if count > 1
         ]:
             raise ValueError(f'two features are called "{repeated[0]}". Rename or remove one')
-        layout = Layout.of(fields)
+        _check_known("ignore", self.ignore, [f.name for f in fields[1:]])
+        layout = Layout.of([f for f in fields if not {f.name, *f.parts} & {*self.ignore}])
         if layout.slot_count > MAX_SLOTS or len(layout.columns) > MAX_COLUMNS:
             raise ValueError(
                 f"the features take {layout.slot_count:,} slots in {len(layout.columns):,} "

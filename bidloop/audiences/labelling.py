@@ -14,7 +14,7 @@ from bidloop_contract.profiles.record import LABELS
 from streams.activity import Activity
 from streams.kafka.activity_topic import send_activity
 from streams.kafka.outbox import Outbox
-from streams.kafka.reports import now, read_profiler_reports
+from streams.kafka.reports import ProfilerReport, now, read_own_reports
 
 _ROWS_AT_ONCE = 500_000
 
@@ -23,7 +23,7 @@ def service_time(config: Config) -> int:
     """The profilers' clock, which on replayed logs is far from the wall's."""
     ensure_topics(config.kafka, config.kinds(), profiles=True)
     with Cluster(config.kafka) as cluster:
-        clocks = [report.clock for report in read_profiler_reports(cluster) if report]
+        clocks = [report.clock for report in read_own_reports(cluster, ProfilerReport) if report]
     return max(filter(None, clocks), default=now())
 
 

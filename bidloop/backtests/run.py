@@ -12,21 +12,20 @@ from agents.joiner.stage import Joiner, scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.stage import Learner
 from agents.plan import Plan
+from agents.recorder.serving import Serving
 from bidloop.backtests.folder import RejectedRows, prepare
-from bidloop.backtests.tables import Tables, outcomes_name
+from bidloop.backtests.recording import Recording
 from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
-from bidloop.findings.watcher import Watcher
-from bidloop.report import measure, write_report
-from bidloop_contract.config.goals import GoalHead, Goals
-from bidloop_contract.durations import format_duration
+from bidloop.report import write_report
+from bidloop.report.outcomes import Selection
+from bidloop.report.summary import described, from_outcomes
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.store import Store
 from state.migrations import STATE_FORMAT
 from streams.ahead import ahead
 from streams.examples import ExampleBatch
-from streams.features import CAMPAIGN
 from streams.files import Timeline
 from streams.frames import Logs, LogSlice
 
@@ -45,18 +44,16 @@ def run_backtest(
     plan = config.plan(timed=logs.timed)
     prepared = UserLogs(config, logs, out / "state" / "profiles")
     prepare(out)
-    learner, versions = Learner(plan, partitions=1), _versions(plan, out)
-    learner.serve = versions.serve if versions else None
-    if plan.model.delay == "oracle":
+    learner, versions = Learner(plan, partitions=1), _versions(plan, out, serving := Serving())
+    if plan.looks_ahead:
         with scratch_joiner(plan.joining) as ahead_of_time:
             learner.converters = converters_of(map(ahead_of_time.take, UserLogs(config, logs)))
 
-    start, watcher = None, None
-    if config.campaigns or config.findings:
-        watcher = Watcher(plan, config.campaigns, config.findings)
+    start = None
     with (
         Store(out / "state" / "joiner", journaled=False) as store,
-        closing(Tables(out, plan.goals, plan.timed)) as tables,
+        Store(out / "state" / "recorder", journaled=False) as log,
+        closing(Recording(plan, out, log, serving)) as recording,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
         ahead(_joined(prepared, joiner := Joiner(plan.joining, store, keep_ids=True))) as joined,
     ):
@@ -65,12 +62,10 @@ def run_backtest(
             rejected.note(piece.rejections)
             if start is None and len(batch.examples):
                 start = int(batch.examples.due[0])
-            if watcher:
-                watcher.add(piece, batch.examples)
             learner.push(batch)
             for step in learner.advance():
                 if step.work:
-                    tables.add(step.work, learner.funnel.table.names[CAMPAIGN])
+                    recording.add(step.work)
                 if step.snapshot and versions:
                     versions.consider(step.snapshot, learner.clock)
             if progress:
@@ -86,14 +81,16 @@ def run_backtest(
     summary = {
         "events": joiner.counts.to_json(),
         "view_through": joiner.counts.view_through,
-        **_describe(plan, learner, start),
+        "weights_sha256": learner.weights_sha256(),
+        "start": start,
+        "end": None if start is None else learner.clock,
+        **described(plan, learner.summary()),
+        "fields": learner.funnel.table.usage(),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],
         "warnings": [*logs.warnings, *unmet, *_poorly_joined(joiner.counts)],
     }
-    if watcher:
-        summary["findings"] = watcher.summary()
-    summary["metrics"] = measure(out, summary)
+    summary |= from_outcomes(config, plan, Selection(out / "outcomes"), summary)
     (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
     if report:
         write_report(out, summary)
@@ -117,12 +114,12 @@ def _poorly_joined(counts: Counts) -> Iterator[str]:
             )
 
 
-def _versions(plan: Plan, out: Path) -> "Versions | None":
+def _versions(plan: Plan, out: Path, serving: Serving) -> "Versions | None":
     if plan.publish.every is None:
         return None
     from bidloop.backtests.versions import Versions  # ONNX is slow to import
 
-    return Versions(plan, out / "models")
+    return Versions(plan, out / "models", serving)
 
 
 def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folder: Path) -> None:
@@ -132,28 +129,3 @@ def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folde
         (folder / "publisher.bin").write_bytes(versions.publisher.to_bytes())
     (folder / "format.json").write_text(json.dumps({"format": STATE_FORMAT}), "utf-8")
     (folder / "fingerprint.json").write_text(json.dumps(plan.fingerprint()), "utf-8")
-
-
-def _describe(plan: Plan, learner: Learner, start: int | None) -> dict[str, Any]:
-    learned = learner.summary()
-    return {
-        "weights_sha256": learner.weights_sha256(),
-        "timed": plan.timed,
-        "start": start,
-        "end": None if start is None else learner.clock,
-        **_buckets(plan.goals.heads[0]),
-        "goals": [] if plan.goals.is_plain else [_goal(h, plan.goals) for h in plan.goals.heads],
-        "horizon": learned["horizon"],
-        "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
-        "fields": learner.funnel.table.usage(),
-        "outages": learned["outages"],
-    }
-
-
-def _goal(head: GoalHead, goals: Goals) -> dict[str, Any]:
-    named = {"name": head.goal, "after": head.after, "of_views": head.of_views}
-    return named | {"outcomes": outcomes_name(head, goals)} | _buckets(head)
-
-
-def _buckets(head: GoalHead) -> dict[str, Any]:
-    return {"edges": [format_duration(edge) for edge in head.edges], "closes": list(head.closes)}

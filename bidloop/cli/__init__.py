@@ -19,7 +19,7 @@ _LOOKALIKES = str.maketrans(
 _PURPOSES = {
     "Try it": ("demo", "simulate"),
     "Learn from your logs": ("init", "check", "backtest", "compare", "features", "findings"),
-    "Run on Kafka": ("run", "replay", "collect", "status", "rewind", "acls"),
+    "Run on Kafka": ("run", "replay", "collect", "status", "report", "apply", "rewind", "acls"),
     "Know your users": ("audiences", "labels", "forget"),
     "Measure the effect": ("experiment",),
     "Use the models": ("models", "serve", "explain", "export"),

@@ -1,24 +1,32 @@
 """The config file: each package's settings, composed and checked together."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from agents.plan import Plan
+from agents.settings.challengers import MAX_CHALLENGERS
 from agents.settings.experiments import CanarySettings, ExperimentSettings
 from agents.settings.features import FeatureSettings
+from agents.settings.findings import FindingsSettings
 from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
-from bidloop.findings.settings import FindingsSettings
 from bidloop_contract.config.campaigns import Campaigns
 from bidloop_contract.config.inputs import InputConfig
 from bidloop_contract.config.loading import check_tables, read_tables
+from bidloop_contract.events.kinds import Kind
 from online_models.distillation.settings import NetSettings
 from online_models.settings import ModelSettings
-from state.settings import StateSettings
+from state.settings import OutcomeSettings, StateSettings
 from streams.features import CAMPAIGN
+
+_APPLIED = (
+    *("impressions", "clicks", "conversions", "currencies", "join", "goals", "campaigns"),
+    *("features", "model", "challengers", "outage", "findings"),
+)
 
 
 class Config(InputConfig):
@@ -33,8 +41,13 @@ class Config(InputConfig):
     experiment: ExperimentSettings | None = None
     campaigns: Campaigns = ()
     findings: FindingsSettings | None = None
+    challengers: dict[str, dict[str, Any]] = Field(default={}, max_length=MAX_CHALLENGERS)
+    """Each `[challengers.NAME]` overrides keys of `[model]` and `[features]`."""
+    outcomes: OutcomeSettings = OutcomeSettings()
     # An empty table is validated, and so its paths are put beside the config.
     state: StateSettings = Field(default={})  # type: ignore[assignment]
+
+    _written: dict[str, Any] = PrivateAttr(default={})
 
     @model_validator(mode="after")
     def _features_exist(self) -> Self:
@@ -45,9 +58,8 @@ class Config(InputConfig):
             )
         if self.experiment and self.experiment.goal not in (None, *self.goals):
             raise ValueError(f'[experiment] goal is "{self.experiment.goal}", which [goals] lacks')
-        if self.findings:
-            names = self.feature_names().categorical
-            self.findings.fields(tuple(n for n in names if n not in self.features.personal))
+        for rival in self.plan().challengers.values():
+            self._river_has_it(rival.model)
         return self
 
     @field_validator("model")
@@ -59,8 +71,31 @@ class Config(InputConfig):
             stock_classifier(model)
         return model
 
+    def has_files(self) -> bool:
+        """Whether the ads are in log files. If not, only a live service has seen them."""
+        return any(table and table.files for table in (self.impressions, self.clicks))
+
+    def applied_tables(self) -> dict[str, Any]:
+        """Those that all workers of a service share, as JSON. `bidloop apply` changes them."""
+        tables = {name: own for name, own in self._written.items() if name in _APPLIED}
+        for name in tables.keys() & {f"{kind}s" for kind in Kind}:
+            tables[name] = {key: own for key, own in tables[name].items() if key != "files"}
+        chosen = (
+            c.model_dump(mode="json", include={"name", "goal", "window"}) for c in self.campaigns
+        )
+        tables["campaigns"] = [own for own in chosen if own["goal"] or own["window"]]
+        found: dict[str, Any] = json.loads(json.dumps(tables, default=str))
+        return found
+
+    def revised(self, tables: Mapping[str, Any]) -> tuple[Plan, "Config"]:
+        """With these in the place of its own `applied_tables`."""
+        own = {k: v for k, v in self._written.items() if k not in (*_APPLIED, "experiment")}
+        config = parse_config(own | dict(tables), folder=self.folder, name="The service's config")
+        config = config.model_copy(update={"experiment": self.experiment})
+        return config.plan(), config
+
     def exact_features(self) -> tuple[str, ...]:
-        return tuple(name for name in self.plan().layout.exact if name != CAMPAIGN)
+        return tuple(name for name in self.plan().joining.exact if name != CAMPAIGN)
 
     def plan(self, *, timed: bool = True) -> Plan:
         """What the stages need to know. `timed` is false for logs without a time column."""
@@ -79,6 +114,8 @@ class Config(InputConfig):
             canary=self.canary,
             experiment=self.experiment,
             missing=self.missing_words(),
+            findings=self.findings,
+            challengers=self.challengers,
         )
 
     def _personal(self) -> tuple[str, ...]:
@@ -99,4 +136,6 @@ def load_config(path: Path | str) -> Config:
 
 
 def parse_config(tables: Mapping[str, Any], *, folder: Path, name: str = "config") -> Config:
-    return check_tables(Config, tables, folder, name)
+    config = check_tables(Config, tables, folder, name)
+    config._written = dict(tables)
+    return config

@@ -44,7 +44,7 @@ class Population:
         return {c.name: Moments.among(values[c.name], everyone * c.share) for c in cells}
 
 
-def read_population(config: Config) -> Population:
+def read_population(config: Config, *, live: bool = False) -> Population:
     if (settings := config.experiment) is None:
         raise InputError(
             "The config has no [experiment]. For a plain table, give --cell, --control and "
@@ -54,7 +54,7 @@ def read_population(config: Config) -> Population:
         raise InputError(f'[experiment]: "{min(personal)}" is personal, so it cannot be a feature.')
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         logs = ExperimentLogs(config, settings, Path(scratch))
-        activity = logs.read()
+        activity = logs.read(live=live or not config.has_files())
     last = logs.end + logs.window
     orders = activity.orders.filter(pl.col("time") < last)
     outcome = "revenue" if orders["value"].is_not_null().any() else "conversions"

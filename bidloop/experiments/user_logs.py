@@ -78,7 +78,8 @@ class ExperimentLogs:
             self._view_window = views.window + since
         self._ad = Kind.IMPRESSION if Kind.IMPRESSION in config.kinds() else Kind.CLICK
 
-    def read(self) -> UserEvents:
+    def read(self, *, live: bool) -> UserEvents:
+        """With `live`, the ads are those of the service's outcomes."""
         if Kind.CONVERSION not in self._config.kinds():
             raise InputError("An experiment is judged by its conversions. Add [conversions].")
         tables = {
@@ -87,6 +88,8 @@ class ExperimentLogs:
             )
             for kind, table in self._config.tables().items()
         }
+        if live:
+            tables = self._recorded()
         logs, orders, last = self._open(tables), [], 0
         goals, names = self._goals, Counter[str]()
         for frames, until in self._slices(logs, self.warnings.append):
@@ -106,6 +109,18 @@ class ExperimentLogs:
         pending.add_delays((credited["received"] - credited["touched"]).drop_nulls().to_numpy())
         self.warnings += [*logs.warnings, *filter(None, [pending.warning()])]
         return UserEvents(ads, credited, self._entries(), pending.arrived())
+
+    def _recorded(self) -> dict[str, Any]:
+        from bidloop.experiments.recorded import recorded_tables
+
+        if not self._settings.bids:
+            raise InputError(
+                "The outcomes hold no user, so the experiment needs its bids: set bids under "
+                "[experiment] to files with each auction's id and user."
+            )
+        logs = self._open({"impressions": {"files": self._settings.bids, "user": "user"}})
+        bids = (frames[Kind.IMPRESSION] for frames, _ in self._slices(logs, lambda warning: None))
+        return recorded_tables(self._config, self._steps[-1], bids, self._scratch)
 
     def _ads(
         self, logs: Timeline, orders: pl.DataFrame, pending: Pending

@@ -1,7 +1,7 @@
 """The four findings. Each must be both large and beyond chance, so a healthy campaign has none."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,6 @@ class Case:
     shown: pl.DataFrame
     closed: pl.DataFrame
     funnel: Sequence[Leg]
-    names: Mapping[int, str]
     today: int
     days: int
     whole_days: list[int]
@@ -119,20 +118,20 @@ def under_delivering(case: Case) -> Iterator[Finding]:
 def worn_out_creatives(case: Case) -> Iterator[Finding]:
     """Its click rate in the last third of its days against the first, publisher by publisher."""
     shown = case.shown.filter(case.latest(case.days), pl.col("impressions") > 0)
-    for (code,), own in sorted(shown.partition_by("creative", as_dict=True).items()):
+    for (name,), own in sorted(shown.partition_by("creative", as_dict=True).items()):
         days = own["day"].unique().sort().to_list()
-        if code == OTHER or len(days) < 4 or days[-1] < case.today - 2:
+        if name == OTHER or len(days) < 4 or days[-1] < case.today - 2:
             continue
         early, late = days[: len(days) // 3 + 1], days[-(len(days) // 3) - 1 :]
         kept, error = _click_ratio(own, early, late)
-        others, their_error = _click_ratio(shown.filter(pl.col("creative") != code), early, late)
+        others, their_error = _click_ratio(shown.filter(pl.col("creative") != name), early, late)
         beside = kept / others * math.exp(_WORN_ERRORS / 2 * math.hypot(error, their_error))
         large = kept < _WORN_ALONE or (kept < _WORN and beside < _WORN_BESIDE_OTHERS)
         if not (large and kept * math.exp(_WORN_ERRORS * error) < _WORN_SURELY):
             continue
         rates = [own.filter(pl.col("day").is_in(part)).sum() for part in (early, late)]
         before, after = (sums["clicks"].item() / sums["impressions"].item() for sums in rates)
-        name, alone = case.names.get(code, f"#{code}"), not math.isfinite(their_error)
+        alone = not math.isfinite(their_error)
         yield case.finding(
             "worn_out_creative",
             f'The creative "{name}" is worn out. It has lost {1 - kept:.0%} of its click rate.',
@@ -154,9 +153,9 @@ def wasteful_publishers(case: Case) -> Iterator[Finding]:
     sizes = case.shown.filter(recent).group_by("publisher").agg(pl.col(measure).sum())
     total = float(sizes[measure].sum())
     large = sizes.filter(pl.col(measure) > _LEAST_SHARE * total, pl.col("publisher") != OTHER)
-    for code, size in large.sort(measure, "publisher", descending=True).iter_rows():
-        own = case.result(recent & (pl.col("publisher") == code))
-        rest = case.result(recent & (pl.col("publisher") != code))
+    for name, size in large.sort(measure, "publisher", descending=True).iter_rows():
+        own = case.result(recent & (pl.col("publisher") == name))
+        rest = case.result(recent & (pl.col("publisher") != name))
         if size >= total or not rest.arrived:
             continue
         due = rest.conversions * size / (total - size)
@@ -166,7 +165,7 @@ def wasteful_publishers(case: Case) -> Iterator[Finding]:
         if at_most * _WASTE > at_least_due or (over_goal is not None and over_goal <= _GOAL_SLACK):
             continue
         brings = own.conversions / (own.conversions + rest.conversions)
-        name, what = case.names.get(code, f"#{code}"), "spend" if whole.spend else "traffic"
+        what = "spend" if whole.spend else "traffic"
         yield case.finding(
             "wasteful_publisher",
             f'The publisher "{name}" is wasteful. It takes {size / total:.0%} of the {what}, and '

@@ -17,6 +17,7 @@ def print_closing(summary: Mapping[str, Any], out: Path) -> None:
     shown = [
         tables.events(summary),
         tables.quality(summary),
+        tables.challengers(summary.get("challengers", {})),
         tables.truth(summary.get("truth", [])),
     ]
     for table in shown:

@@ -9,41 +9,34 @@ from bidloop.report.outcomes import Array, Rows, select
 from bidloop.report.scorecard import Json, describe
 from online_models.metrics import Calibration
 
-_ALWAYS = -(2**62)
 _CURVES = 4
 _FEWEST_FOR_A_CURVE = 30
 
 
 class Delays:
-    """Counts by bucket. `closes` is how long after a click each bucket closes.
+    """Counts by bucket.
 
     The model only guesses at a bucket that has never closed, so it is judged at an edge only
     on the clicks that it scored after that edge first closed. Those clicks are called settled.
     """
 
-    def __init__(self, closes: Sequence[int]) -> None:
-        self._closes = np.array(closes, np.int64)
-        self._count = len(closes)
-        self.settled_from: Array = self._closes
+    def __init__(self, buckets: int) -> None:
+        self._count = buckets
         self.closed = np.zeros(self._count, np.int64)
         self.settled = np.zeros((3, self._count))
         """By edge: clicks, predicted conversions and actual ones."""
         self._life_table: Array = np.zeros((2, self._count), np.int64)
 
     def add(self, rows: Rows) -> None:
-        bucket, converted_in = rows["bucket"].astype(np.intp), rows["converted_in"]
-        if not self.closed.any():  # rows are in order of closing, so the first click is here
-            first = rows["scored_at"].min()
-            self.settled_from = np.where(self._closes, first + self._closes, _ALWAYS)
+        bucket, converted = rows["bucket"].astype(np.intp), rows["converted"]
         self.closed += np.bincount(bucket, minlength=self._count)
 
-        converted = converted_in >= 0
-        is_settled = (rows["scored_at"] > self.settled_from[bucket]) & ~np.isnan(rows["p_by_now"])
+        is_settled = rows["settled"] & ~np.isnan(rows["p_by_now"])
         settled = select({"at": bucket, "p": rows["p_by_now"], "label": converted}, is_settled)
         for sums, weights in zip(self.settled, (None, settled["p"], settled["label"]), strict=True):
             sums += np.bincount(settled["at"], weights, self._count)
 
-        cells, here = rows["campaign"] * self._count + bucket, converted_in == bucket
+        cells, here = rows["campaign"] * self._count + bucket, rows["converted_now"]
         known = self._life_table.shape[1]
         size = max(known, (int(rows["campaign"].max()) + 1) * self._count)
         table = np.array(
@@ -55,7 +48,8 @@ class Delays:
     def result(self, edges: Sequence[str], campaigns: Sequence[str | None]) -> Json:
         at_risk, arrived = self._life_table.reshape(2, -1, self._count)
         totals = arrived.sum(axis=1)
-        largest = [code for code in np.argsort(-totals)[: _CURVES + 1] if code][:_CURVES]
+        by_size = sorted(range(1, len(totals)), key=lambda code: (-totals[code], campaigns[code]))
+        largest = by_size[:_CURVES]
         shares = _converted_by(at_risk.sum(axis=0), arrived.sum(axis=0))
         return {
             "edges": [

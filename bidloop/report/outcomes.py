@@ -1,56 +1,106 @@
-"""Streams the closed labels that a backtest wrote, as numpy columns."""
+"""Streams a table of outcomes from a local folder, a few files at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+import polars as pl
 from numpy.typing import NDArray
+
+from bidloop_contract.durations import DAY
+from state.outcome_files import day_of
 
 Array = NDArray[Any]
 Rows = dict[str, Array]
 
 MOST_CAMPAIGNS = 100_000
 """Later campaigns count in the totals, but not one by one."""
-_BATCH = 1 << 16
+_BYTES_AT_ONCE = 16 << 20
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which auctions to read, of the tables in `folder`."""
+
+    folder: Path
+    since: int | None = None
+    campaign: str | None = None
+
+    def scans(self, table: str) -> list[pl.LazyFrame]:
+        """Each has files with the same columns."""
+        first = "" if self.since is None else f"day={day_of(self.since - DAY)}"
+        groups: list[tuple[Any, list[Path]]] = []
+        size = 0
+        for path in sorted((self.folder / table).glob("day=*/*.parquet")):
+            if path.parent.name >= first:
+                with path.open("rb") as file:
+                    schema = pl.read_parquet_schema(file)
+                if not groups or groups[-1][0] != schema or size > _BYTES_AT_ONCE:
+                    groups.append((schema, []))
+                    size = 0
+                groups[-1][1].append(path)
+                size += path.stat().st_size
+        wanted = [] if self.since is None else [pl.col("time").dt.epoch("us") >= self.since]
+        wanted += [] if self.campaign is None else [pl.col("campaign") == self.campaign]
+        scans = (pl.scan_parquet(paths, glob=False, hive_partitioning=False) for _, paths in groups)
+        return [scan.filter(wanted) if wanted else scan for scan in scans]
 
 
 class Outcomes:
-    """One outcomes file. A null reads as NaN, or as −1 in an integer column.
+    """One table as numpy columns. A null reads as NaN, and a time as microseconds.
 
-    Campaigns read as positions in `campaigns`, where 0 stands for none.
+    Campaigns read as positions in `campaigns`, where 0 stands for none. With `edges`, each row has
+    its `bucket`, and those of other edges are left out.
     """
 
-    def __init__(self, out: Path, name: str) -> None:
-        self._path = out / "outcomes" / f"{name}.parquet"
-        self._filled = _filled_columns(self._path) if self._path.exists() else set()
+    def __init__(
+        self,
+        selection: Selection,
+        table: str,
+        edges: Sequence[int] = (),
+        aliases: Mapping[str, str] = {},
+    ) -> None:
+        self._scans = selection.scans(table)
+        if edges:
+            edge = pl.col("edge").dt.total_microseconds()
+            bucket = edge.replace_strict(list(edges), range(len(edges)), default=None)
+            scans = (scan.with_columns(bucket=bucket.cast(pl.Int8)) for scan in self._scans)
+            self._scans = [scan.drop_nulls("bucket") for scan in scans]
+        self._aliases, self._filled = aliases, dict[str, bool]()
         self.campaigns: dict[str | None, int] = {None: 0}
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for scan in self._scans for name in scan.collect_schema()))
 
     def has(self, column: str) -> bool:
         """Whether the column holds anything but nulls."""
-        return column in self._filled
+        if column not in self._filled:
+            counts = (scan.select(self._column(scan, column).count()) for scan in self._scans)
+            self._filled[column] = any(count.collect().item() for count in counts)
+        return self._filled[column]
 
     def read(self, columns: Sequence[str]) -> Iterator[Rows]:
-        if not self._filled:
-            return
-        stored = [name for name in columns if self.has(name)]
-        named = ["campaign"] if "campaign" in stored else None
-        with pq.ParquetFile(self._path, read_dictionary=named, pre_buffer=False) as file:
-            for batch in file.iter_batches(_BATCH, columns=stored, use_threads=False):
-                if len(batch):
-                    yield {name: self._column(batch, name) for name in columns}
+        for scan in self._scans:
+            frame = scan.select(self._column(scan, name) for name in columns).collect()
+            if len(frame):
+                yield {column.name: self._as_numpy(column) for column in frame}
 
-    def _column(self, batch: pa.RecordBatch, name: str) -> Array:
-        if not self.has(name):
-            blank = {"campaign": 0, "converted_in": -1}.get(name, np.float32("nan"))
-            return np.full(len(batch), blank)
-        column = batch[name]
-        if name == "campaign":
-            codes = np.array([*map(self._code, column.dictionary.to_pylist()), 0])
-            return codes.take(_to_numpy(column.indices, -1))
-        return _to_numpy(column, -1 if pa.types.is_integer(column.type) else np.nan)
+    def _column(self, scan: pl.LazyFrame, name: str) -> pl.Expr:
+        stored = self._aliases.get(name, name)
+        if stored in scan.collect_schema():
+            return pl.col(stored).alias(name)
+        return pl.repeat(None, pl.len(), dtype=pl.Float32).alias(name)
+
+    def _as_numpy(self, column: pl.Series) -> Array:
+        if column.name != "campaign":
+            return column.to_physical().to_numpy()
+        names = column.unique().drop_nulls().sort()
+        codes = pl.Series([self._code(name) for name in names], dtype=pl.Int64)
+        return column.replace_strict(names, codes, default=0, return_dtype=pl.Int64).to_numpy()
 
     def _code(self, campaign: str) -> int:
         if len(self.campaigns) > MOST_CAMPAIGNS:
@@ -63,30 +113,3 @@ def select(rows: Rows, keep: Array) -> Rows:
         return rows
     positions = np.flatnonzero(keep)
     return {name: column.take(positions) for name, column in rows.items()}
-
-
-def _to_numpy(column: pa.Array, blank: float) -> Array:
-    # By its buffers, since pyarrow's own conversion imports pandas wherever that is installed.
-    def bits(buffer: pa.Buffer) -> Array:
-        unpacked = np.unpackbits(np.frombuffer(buffer, np.uint8), bitorder="little")
-        return unpacked[column.offset : column.offset + len(column)].view(bool)
-
-    valid, data = column.buffers()
-    if pa.types.is_boolean(column.type):
-        return bits(data)
-    kind = "f" if pa.types.is_floating(column.type) else str(column.type)[0]
-    dtype = np.dtype(f"{kind}{column.type.byte_width}")
-    values = np.frombuffer(data, dtype, len(column), column.offset * dtype.itemsize)
-    if kind == "u" and column.null_count:
-        values = values.astype(np.int64)
-    return np.where(bits(valid), values, blank) if column.null_count else values
-
-
-def _filled_columns(path: Path) -> set[str]:
-    metadata, filled = pq.read_metadata(path), set()
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for column in map(group.column, range(group.num_columns)):
-            counted = column.is_stats_set and column.statistics.has_null_count
-            if (column.statistics.null_count if counted else 0) < group.num_rows:
-                filled.add(column.path_in_schema)
-    return filled

@@ -15,26 +15,37 @@ from bidloop.report.charts import (
     strip,
     time_axis,
 )
-from bidloop.report.scorecard import Json
+from bidloop.report.scorecard import INCUMBENT, Json
 from online_models.metrics import Calibration
 
+_PRESENT = "your present model"
 EARNED = {"revenue": "revenue", "first_value": "first-order revenue", "conversions": "conversions"}
 
 
 def deciles(head: Json) -> Markup:
-    points = []
-    for group in head["deciles"]:
+    def point(group: Json) -> Point:
         rows = group["rows"]
         tally = Calibration(rows, group["predicted"], group["actual"])
         spread = [bound / rows for bound in tally.actual_interval()]
-        points.append(Point(tally.predicted / rows, tally.actual / rows, _tally(group), spread))
+        return Point(tally.predicted / rows, tally.actual / rows, _tally(group), spread)
+
+    models = [
+        Series(name, style, [*map(point, own["deciles"])], joined=False)
+        for name, style, own in _models(head)
+    ]
+    points = [point for series in models for point in series.points]
     values = [value for point in points for value in (point.x, point.y)]
     actual = "actual rate" if all(point.y for point in points) else "actual rate; 0 is on the axis"
     x, y = (log_axis(title, values, _percent) for title in ("Predicted rate", actual))
     perfect = Series("", "guide", [Point(x.low, x.low), Point(x.high, x.high)])
-    return chart(
-        "Calibration by decile", x, y, [perfect, Series("", "first", points, joined=False)]
-    )
+    return chart("Calibration by decile", x, y, [perfect, *models])
+
+
+def _models(head: Json) -> list[tuple[str, str, Json]]:
+    """Each with its name and style. Alone, ours needs no name."""
+    if "deciles" not in head.get(INCUMBENT, {}):
+        return [("", "first", head)]
+    return [(_PRESENT, "fourth", head[INCUMBENT]), ("bidloop", "first", head)]
 
 
 def over_time(head: Json, timed: bool) -> list[Markup]:
@@ -46,7 +57,7 @@ def over_time(head: Json, timed: bool) -> list[Markup]:
             "Position in the log", first, max(last, first + 1), [(first, "start"), (last, "end")]
         )
 
-    def series(name: str, style: str, key: str) -> Series:
+    def series(name: str, style: str, key: str, own: Json = head) -> Series:
         points = [
             Point(
                 (max(period["start"], first) + min(period["start"] + step, last)) / 2,
@@ -54,7 +65,7 @@ def over_time(head: Json, timed: bool) -> list[Markup]:
                 "" if style == "guide" else f"{figures.digits(period[key])}; {_tally(period)}",
                 period["ratio_interval"] if key == "ratio" else None,
             )
-            for period in head["periods"]
+            for period in own["periods"]
             if period[key] is not None
         ]
         return Series(name, style, points)
@@ -63,23 +74,27 @@ def over_time(head: Json, timed: bool) -> list[Markup]:
         values = [point.y for each in all_series for point in each.points]
         return chart(title, x, linear_axis(unit, values or [0, 1], _plain), all_series)
 
-    ratios = series("", "first", "ratio")
-    reaches = [min(end, 2.0) for point in ratios.points for end in point.spread or ()]
-    shown = [0.8, 1.2, *reaches, *(point.y for point in ratios.points)]
+    ratios = [series(name, style, "ratio", own) for name, style, own in _models(head)]
+    points = [point for each in ratios for point in each.points]
+    reaches = [min(end, 2.0) for point in points for end in point.spread or ()]
+    shown = [0.8, 1.2, *reaches, *(point.y for point in points)]
+    *present, _ = _models(head)
     ratio_axis = linear_axis("predicted / actual", shown, _plain)
     perfect = Series("", "guide", [Point(x.low, 1), Point(x.high, 1)])
     return [
-        chart("Calibration over time", x, ratio_axis, [perfect, ratios]),
+        chart("Calibration over time", x, ratio_axis, [perfect, *ratios]),
         draw(
             "Log loss over time",
             "lower is better",
             series("bidloop", "first", "log_loss"),
+            *(series(name, style, "log_loss", own) for name, style, own in present),
             series("the period’s own average rate", "guide", "constant_log_loss"),
         ),
         draw(
             "Ranking over time",
             "higher is better",
             series("AUC", "first", "auc"),
+            *(series(f"AUC of {name}", style, "auc", own) for name, style, own in present),
             series("PR-AUC", "second", "pr_auc"),
         ),
     ]

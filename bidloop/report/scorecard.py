@@ -15,7 +15,7 @@ from online_models.metrics import Z_95, Calibration, Mean, RankCounts, ScoreBins
 
 Json = dict[str, Any]
 
-ONLINE = "online"
+ONLINE, INCUMBENT = "online", "incumbent"
 OFF_BY = 1.1
 """A campaign or a decile is off if it misses by this factor and then by three standard errors."""
 
@@ -88,82 +88,75 @@ class Scorecard:
         self._step = _period_length(positives, len(found[ONLINE]), timed)
         self._scores = {model: Score(found[model]) for model in positives.models}
         self._found = found
-        self._periods: dict[int, Score] = {}
-        self._bins = ScoreBins(2)
-        self._campaigns: Array = np.zeros((3, 1))
+        shown = [model for model in (ONLINE, INCUMBENT) if model in positives.models]
+        self._periods: dict[str, dict[int, Score]] = {model: {} for model in shown}
+        self._bins = {model: ScoreBins(2) for model in shown}
+        self._campaigns: dict[str, Array] = {model: np.zeros((3, 1)) for model in shown}
 
     def add(self, rows: Rows) -> None:
         rows = select(rows, ~np.isnan(rows[ONLINE]))
-        label, online = rows["label"], rows[ONLINE]
-        if not len(label):
-            return
-        losses = log_losses(label, online)
-        self._scores[ONLINE].add(label, online, losses)
-        for model in self._scores.keys() - {ONLINE}:
-            shared = {"label": label, "own": rows[model], "losses": losses}
-            shared = select(shared, ~np.isnan(rows[model]))
-            own_losses = log_losses(shared["label"], shared["own"])
-            self._scores[model].add(shared["label"], shared["own"], own_losses)
-            self._scores[model].excess.add(own_losses - shared["losses"])
-        for score, part in self._by_period(rows["scored_at"]):
-            score.add(label[part], online[part], losses[part])
-
-        sums = online.astype(np.float64), label.astype(np.float64)
-        self._bins.add(online, *sums)
-        known = self._campaigns.shape[1]
-        totals = np.array([np.bincount(rows["campaign"], each, known) for each in (None, *sums)])
-        totals[:, :known] += self._campaigns
-        self._campaigns = totals
+        rows = rows | {"losses": log_losses(rows["label"], rows[ONLINE])}
+        for model, score in self._scores.items():
+            own = {name: rows[name] for name in ("label", "scored_at", "campaign", "losses", model)}
+            own = select(own, ~np.isnan(rows[model]))
+            label, predicted = own["label"], own[model]
+            losses = own["losses"] if model == ONLINE else log_losses(label, predicted)
+            score.add(label, predicted, losses)
+            if model != ONLINE:
+                score.excess.add(losses - own["losses"])
+            if model in self._bins and len(label):
+                self._break_down(model, own, losses)
 
     def result(self, campaigns: Sequence[str | None]) -> Json:
-        rows, (predicted, actual) = self._bins.quantiles(10)
         scores = {model: score.result() for model, score in self._scores.items() if score.rows}
-        return {
-            "first": self._span[0],
-            "last": self._span[1],
-            **scores.pop(ONLINE),
-            **scores,
-            "deciles": [
-                _describe_group(_calibration(each))
-                for each in zip(rows, predicted, actual, strict=True)
-            ],
-            "period_length": self._step,
-            "periods": [
+        for model in scores.keys() & self._bins.keys():
+            rows, (predicted, actual) = self._bins[model].quantiles(10)
+            groups = zip(rows, predicted, actual, strict=True)
+            scores[model]["deciles"] = [_describe_group(_calibration(each)) for each in groups]
+            scores[model]["periods"] = [
                 {"start": self._origin + period * self._step} | score.result()
-                for period, score in sorted(self._periods.items())
-            ],
-            "campaigns": self._by_campaign(campaigns),
-        }
+                for period, score in sorted(self._periods[model].items())
+            ]
+        spans = {"first": self._span[0], "last": self._span[1], "period_length": self._step}
+        return {**spans, **scores.pop(ONLINE), **scores, "campaigns": self._by_campaign(campaigns)}
 
-    def _by_period(self, times: Array) -> Iterator[tuple[Score, slice | Array]]:
+    def _break_down(self, model: str, rows: Rows, losses: Array) -> None:
+        label, predicted = rows["label"], rows[model]
+        for score, part in self._by_period(model, rows["scored_at"]):
+            score.add(label[part], predicted[part], losses[part])
+        sums = predicted.astype(np.float64), label.astype(np.float64)
+        self._bins[model].add(predicted, *sums)
+        known = self._campaigns[model].shape[1]
+        totals = np.array([np.bincount(rows["campaign"], each, known) for each in (None, *sums)])
+        totals[:, :known] += self._campaigns[model]
+        self._campaigns[model] = totals
+
+    def _by_period(self, model: str, times: Array) -> Iterator[tuple[Score, slice | Array]]:
         first, last = (self._period_of(int(time)) for time in (times.min(), times.max()))
-        periods = None if first == last else self._period_of(times)
+        periods, scores = None if first == last else self._period_of(times), self._periods[model]
         for period in range(first, last + 1):
             part = slice(None) if periods is None else np.flatnonzero(periods == period)
             if len(times[part]):
-                if period not in self._periods:
+                if period not in scores:
                     inside = self._period_of(self._found["scored_at"]) == period
-                    self._periods[period] = Score(self._found[ONLINE][inside])
-                yield self._periods[period], part
+                    scores[period] = Score(self._found[model][inside])
+                yield scores[period], part
 
     def _period_of(self, time: Any) -> Any:
         return (time - self._origin) // self._step
 
     def _by_campaign(self, names: Sequence[str | None]) -> Json:
-        rows, predicted, actual = self._campaigns
-        by_size = np.argsort(-np.maximum(predicted, actual), kind="stable")
-        tallies = [
-            (names[code], _calibration(self._campaigns[:, code]))
-            for code in by_size
-            if code and rows[code]
-        ]
-        off = [(name, tally) for name, tally in tallies if _is_off(tally)]
-        listed = dict(tallies[:_LARGEST_KEPT] + off[:_OFF_KEPT])
-        return {
-            "count": len(tallies),
-            "off": len(off),
-            "listed": [{"name": name} | _describe_group(tally) for name, tally in listed.items()],
-        }
+        sums, theirs = self._campaigns[ONLINE], self._campaigns.get(INCUMBENT, np.zeros((3, 0)))
+        codes = [code for code in np.flatnonzero(sums[0]).tolist() if code]
+        codes.sort(key=lambda code: (-sums[1:, code].max(), names[code]))
+        tallies = [(code, _calibration(sums[:, code])) for code in codes]
+        off = [(code, tally) for code, tally in tallies if _is_off(tally)]
+        listed = []
+        for code, tally in dict(tallies[:_LARGEST_KEPT] + off[:_OFF_KEPT]).items():
+            listed.append({"name": names[code]} | _describe_group(tally))
+            if code < theirs.shape[1] and theirs[0, code]:
+                listed[-1][INCUMBENT] = describe(_calibration(theirs[:, code]))
+        return {"count": len(tallies), "off": len(off), "listed": listed}
 
 
 def describe(tally: Calibration) -> Json:

@@ -76,6 +76,19 @@ def truth(checks: list[Json]) -> Table:
     return Table(["Truth, after the first window", "True", "Predicted", "Ratio", "Served"], rows)
 
 
+def challengers(found: Mapping[str, Json]) -> Table:
+    def cell(own: Json | None) -> str:
+        if own is None:
+            return figures.NONE
+        return f"{own['difference']:+.2%} ±{100 * (own['high'] - own['difference']):.2f}"
+
+    rows = [
+        [name, own["verdict"], *(cell(own[key]) for key in ("click", "conversion", "value"))]
+        for name, own in found.items()
+    ]
+    return Table(["Challenger", "Verdict", "Click loss", "Conversion loss", "Value loss"], rows, 2)
+
+
 def gated_heads(records: list[Json]) -> dict[str, str]:
     """The heads that the gate can judge by labels, with their names."""
     names = {P_CLICK: "Clicks", P_CONVERSION: "Conversions"}

@@ -55,7 +55,12 @@ class Verdict:
 def judge(summary: Mapping[str, Any]) -> Verdict:
     metrics = summary["metrics"]
     predictions = list(_on_predictions(summary))
-    findings = [*predictions, *_on_ranking(metrics["ranking"]), *_on_logs(summary)]
+    findings = [
+        *predictions,
+        *_on_spend(metrics.get("same_spend")),
+        *_on_ranking(metrics["ranking"]),
+    ]
+    findings += [] if summary.get("campaign") else [*_on_challengers(summary), *_on_logs(summary)]
     if not predictions:
         return Verdict(
             "unsure", "Nothing to judge: no label closed before the logs ended.", findings
@@ -206,6 +211,27 @@ def _on_incumbent(incumbent: Json, paired: Json, noun: str) -> Finding:
             "good", f"bidloop predicts {noun}s better than your present model.", evidence
         )
     return Finding("bad", f"Your present model predicts {noun}s better.", evidence)
+
+
+def _on_spend(found: Json | None) -> Iterator[Finding]:
+    if not found:
+        return
+    models = next(budget for budget in found["budgets"] if budget["share"] == 0.5)["models"]
+    own = models.get("served", models["online"])["conversions"]
+    if own["gain"] is not None:
+        side = "more" if own["gain"] > 0 else "fewer"
+        yield Finding(
+            "note",
+            f"For half of the spend, bidloop would have bought {figures.percent(abs(own['gain']))} "
+            f"{side} conversions than your present model.",
+            f"That is ± {figures.percent(own['margin'])}, and only among the auctions you won.",
+        )
+
+
+def _on_challengers(summary: Mapping[str, Any]) -> Iterator[Finding]:
+    for name, own in summary.get("challengers", {}).items():
+        if own["verdict"] == "better":
+            yield Finding("note", f"The challenger “{name}” predicts better than the model.")
 
 
 def _on_ranking(ranking: Json | None) -> Iterator[Finding]:

@@ -42,7 +42,9 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
     joiners = [report for report in reports.joiners if report]
     events = sum((Counts.from_json(report.events) for report in joiners), Counts()).to_json()
     learner, publisher = reports.learner or LearnerReport(), reports.publisher or PublisherReport()
-    problems = [*part_problems(parts), *data_problems(config, reports)]
+    plan = config.revised(control.changes[learner.config].tables)[0] if control.changes else None
+    goals = plan.goals if plan else config.goal_heads()
+    problems = [*part_problems(parts), *data_problems(config, goals, reports)]
     return {
         "caught_up": caught_up,
         "problems": problems + list(model_problems(control, learner, publisher)),
@@ -55,6 +57,8 @@ def read_status(config: Config, cluster: Cluster) -> dict[str, Any]:
         "pinned": publisher.pinned,
         "canary": publisher.canary,
         "generation": learner.generation,
+        "config": learner.config,
+        "challengers": learner.summary.get("challengers", {}),
         "calibration": learner.calibration,
         "outages": [
             outage | {key: _time(outage[key]) for key in ("start", "noticed", "end")}
@@ -76,7 +80,12 @@ def _reading(config: Config, cluster: Cluster) -> dict[str, list[Partition]]:
         reading[f"profiler-{number}"] = [(kafka.topic("activity"), number)]
     if kafka.shading:
         reading["shader"] = cluster.partitions(kafka.topic("auctions"))
-    return reading | {"learner": cluster.partitions(kafka.topic("examples")), "publisher": []}
+    reading |= {"learner": cluster.partitions(kafka.topic("examples")), "publisher": []}
+    for partition in (
+        cluster.partitions(kafka.topic("predictions")) if config.outcomes.record else ()
+    ):
+        reading[f"recorder-{partition[1]}"] = [partition]
+    return reading
 
 
 def _follow(
@@ -87,9 +96,8 @@ def _follow(
     Under steady traffic no part is ever at its very end, so each is only asked to get as far as
     the one before it had got.
     """
-    read = partial(
-        read_reports, cluster, profilers="profiler-0" in reading, shader="shader" in reading
-    )
+    optional = {"profilers": "profiler-0", "shader": "shader", "recorders": "recorder-0"}
+    read = partial(read_reports, cluster, **{k: part in reading for k, part in optional.items()})
     deadline, reports = time.monotonic() + _PATIENCE_S, read()
 
     def soon(condition: Callable[[], object]) -> bool:
@@ -111,6 +119,8 @@ def _follow(
             )
         )
 
+    if control.changes and control.changes[-1].after is None:
+        return False, reports
     if not (
         all(map(have_read, ["rekeyer", "joiner", "profiler", "shader"]))
         and soon(lambda: reports.learner)
@@ -144,6 +154,7 @@ def _follow(
 def _by_name(reports: Reports) -> dict[str, Report | None]:
     named = {name: getattr(reports, name) for name in ("rekeyer", "learner", "publisher", "shader")}
     named |= {f"profiler-{number}": report for number, report in enumerate(reports.profilers)}
+    named |= {f"recorder-{number}": report for number, report in enumerate(reports.recorders)}
     return named | {f"joiner-{number}": report for number, report in enumerate(reports.joiners)}
 
 

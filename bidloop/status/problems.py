@@ -6,6 +6,7 @@ from typing import Any
 from agents.learner.guard.alarms import feed_name
 from agents.runtime.monitoring.feeds import feed_problems
 from bidloop.config import Config
+from bidloop_contract.config.goals import Goals
 from bidloop_contract.durations import DAY, HOUR, MINUTE, SECOND, format_time
 from state.migrations import upgrade_outage
 from streams.kafka.control import Control
@@ -42,13 +43,17 @@ def part_problems(parts: list[dict[str, Any]]) -> Iterator[str]:
             yield f"The {part['name']} cannot save checkpoints: {part['checkpoint_problem']}"
 
 
-def data_problems(config: Config, reports: Reports) -> Iterator[str]:
+def data_problems(config: Config, goals: Goals, reports: Reports) -> Iterator[str]:
     feeding = [report for report in (*reports.joiners, reports.shader) if report]
     for problem in feed_problems(
-        feeding, config.kafka.prefix, config.goal_heads(), attributes=config.attributes_live()
+        feeding, config.kafka.prefix, goals, attributes=config.attributes_live()
     ):
         yield problem.text
-    if held := [r.held_up for r in (reports.rekeyer, *reports.joiners) if r and r.held_up]:
+    if held := [
+        r.held_up
+        for r in (reports.rekeyer, *reports.joiners, *reports.recorders)
+        if r and r.held_up
+    ]:
         yield f"Reading is held up: {held[0]}"
     marks = {
         (kind, number): mark
@@ -77,6 +82,8 @@ def model_problems(
             f"{format_time(outage['start'])}. {outage['remedy']} Until they are normal again, "
             "the model learns nothing from them."
         )
+    if control.changes and control.changes[-1].after is None:
+        yield "A change of the config is pending. The clock stands until all joiners have agreed."
     yield from learner.summary.get("problems", [])
     yield from publisher.problems
     if publisher.pinned is not None:

@@ -194,6 +194,27 @@ class Goals:
         campaigns = {name: (goal, 0) for name, (goal, _) in self.campaigns.items()}
         return replace(self, heads=heads, campaigns=campaigns)
 
+    def kept_from(self, earlier: "Goals") -> list[tuple[GoalHead, GoalHead]]:
+        """The heads that mean the same in both, each as it was and as it is.
+
+        A goal keeps its name, unless it had none or has none now. It shares an event with what it
+        was, and follows the same step.
+        """
+        names: dict[str | None, str | None] = {None: None}
+        for goal, head in self.steps.items():
+            for old in earlier.steps.values():
+                events = [{event.lower() for event in own.events} for own in (old, head)]
+                if (
+                    (old.goal == goal or not (old.goal and goal))
+                    and old.after == names.get(head.after, "")
+                    and (not all(events) or events[0] & events[1])
+                    and old.goal not in names.values()
+                ):
+                    names.setdefault(goal, old.goal)
+        was = {(head.goal, head.of_views): head for head in earlier.heads}
+        pairs = ((was.get((names.get(h.goal) or "", h.of_views)), h) for h in self.heads)
+        return [(old, head) for old, head in pairs if old and head.goal in names]
+
     def chain(self, goal: str) -> list[GoalHead]:
         """The steps from a click to this goal."""
         head = self.steps[goal]

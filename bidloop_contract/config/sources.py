@@ -1,7 +1,7 @@
 """The tables about logs taken together: which kinds of event and which features there are."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -68,6 +68,19 @@ class Sources(Section):
         """This kind's table, or an empty one, which reads events by their own field names."""
         empty = {table.kind: table for table in (Impressions, Clicks, Conversions)}
         return self.tables().get(kind) or empty[kind]()
+
+    def including(self, others: Sequence["Sources"]) -> Self:
+        """These tables, reading the others' features too."""
+        tables, own = {}, self.feature_names()
+        listed = {*own.categorical, *own.numeric, *own.multi_valued}
+        for name in ("impressions", "clicks") if others else ():
+            if table := getattr(self, name):
+                theirs = [found for other in others if (found := getattr(other, name))]
+                for key in ("features", "numeric", "multi_valued"):
+                    more = (n for other in theirs for n in getattr(other, key) if n not in listed)
+                    names = tuple(dict.fromkeys((*getattr(table, key), *more)))
+                    tables[name] = table = table.model_copy(update={key: names})
+        return self.model_copy(update=tables)
 
     def kinds(self) -> tuple[Kind, ...]:
         """The kinds of event that can occur, with those that stand on other rows as outcomes."""

@@ -51,10 +51,13 @@ class _Needs:
     """For an input topic, its table in the config."""
 
 
-def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool = False) -> None:
-    """Create what is missing. Refuses a topic whose number of partitions does not fit."""
+def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind], **optional: bool) -> None:
+    """Create what is missing. Refuses a topic whose number of partitions does not fit.
+
+    `optional` says whether the service has `profiles` and `outcomes`.
+    """
     kinds = list(kinds)
-    needs = _needs(kafka, kinds) | (_needs_of_profiles(kafka) if profiles else {})
+    needs = _needs(kafka, kinds, **optional)
     admin = KafkaAdminClient(**client_options(kafka))
     try:
         described = admin.describe_topics(list(set(needs) & set(admin.list_topics())) or None)
@@ -78,9 +81,9 @@ def ensure_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool
         admin.close()
 
 
-def repair_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool) -> None:
+def repair_topics(kafka: KafkaSettings, kinds: Iterable[Kind], **optional: bool) -> None:
     """Correct the settings with which a topic of the service would lose data, or refuse them."""
-    needs = _needs(kafka, list(kinds)) | (_needs_of_profiles(kafka) if profiles else {})
+    needs = _needs(kafka, list(kinds), **optional)
     vital = {name: need.vital for name, need in needs.items() if need.vital}
     with KafkaAdminClient(**client_options(kafka)) as admin:
         asked = [ConfigResource("topic", name, configs) for name, configs in vital.items()]
@@ -105,7 +108,9 @@ def repair_topics(kafka: KafkaSettings, kinds: Iterable[Kind], *, profiles: bool
                 _log.warning('The topic "%s" would have lost data, and now has %s', name, settings)
 
 
-def _needs(kafka: KafkaSettings, kinds: list[Kind]) -> dict[str, _Needs]:
+def _needs(
+    kafka: KafkaSettings, kinds: list[Kind], profiles: bool = False, outcomes: bool = False
+) -> dict[str, _Needs]:
     needs = {
         kafka.topic("examples"): _Needs(kafka.partitions, _LOG),
         kafka.topic("journal"): _Needs(kafka.partitions, _LOG),
@@ -119,6 +124,14 @@ def _needs(kafka: KafkaSettings, kinds: list[Kind]) -> dict[str, _Needs]:
         needs[kafka.topic("auctions")] = _Needs(1, _LOG, _NEWEST_GIGABYTE)
         needs[kafka.topic("shading")] = _Needs(1, _COMPACTED, _SMALL_SEGMENTS)
         needs[kafka.topic("status.shader")] = _Needs(1, _COMPACTED, _SMALL_SEGMENTS)
+    if outcomes:
+        needs[kafka.topic("predictions")] = _Needs(
+            kafka.partitions, _LOG, _ANY_RECORD | _THREE_DAYS
+        )
+        needs[kafka.topic("status.recorders")] = _Needs(
+            kafka.partitions, _COMPACTED, _SMALL_SEGMENTS
+        )
+    needs |= _needs_of_profiles(kafka) if profiles else {}
     for kind in kinds:
         needs[kafka.keyed_topic(kind)] = _Needs(kafka.partitions, _LOG, _ANY_RECORD)
         needs[kafka.input_topic(kind)] = _Needs(kafka.partitions, {}, _ANY_RECORD, f"{kind}s")

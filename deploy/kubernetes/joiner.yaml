@@ -16,7 +16,7 @@ spec:
       containers:
         - name: joiner
           image: bidloop
-          args: [run, /etc/bidloop/bidloop.toml, --role=joiner, --host=0.0.0.0, --port=9464]
+          args: [run, /etc/bidloop/bidloop.toml, --role=joiner, --role=recorder, --host=0.0.0.0, --port=9464]
           envFrom: # BIDLOOP_KAFKA_USERNAME, BIDLOOP_KAFKA_PASSWORD and AWS_*
             - secretRef: { name: bidloop, optional: true }
           ports: [{ name: http, containerPort: 9464 }]

@@ -8,6 +8,6 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: bidloop
     dns_sd_configs:
-      - names: [joiner, learner, publisher, shader]
+      - names: [joiner, learner, publisher, recorder, shader]
         type: A
         port: 9464

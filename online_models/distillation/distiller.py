@@ -52,6 +52,15 @@ class Distiller:
         self._calibrators = [Calibrator() for _ in self._heads]
         self._names: dict[int, str] = {}
 
+    def follow(self, layout: Layout, heads: Sequence[str], names: Mapping[str, str]) -> None:
+        """Go on with other fields and heads. `names` has the old name of each head that is kept."""
+        places = [self._heads.index(names[head]) if head in names else -1 for head in heads]
+        self._gains = np.pad(self._gains, [(0, 1), (0, 0)])[places]
+        self._calibrators = [self._calibrators[at] if at >= 0 else Calibrator() for at in places]
+        self._heads, self._names = heads, {}
+        if self._net:
+            self._net.rearrange(layout, heads, places)
+
     def distil(self, teacher: Teacher, batches: Sequence[TrainingBatch]) -> Student:
         self._snapshots += 1
         rng = np.random.default_rng([self._seed, self._snapshots])

@@ -49,6 +49,27 @@ class ResidualNet:
         hidden = tuple(len(bias) for _, bias in network.layers_of(weights)[:-1])
         return (hidden, self.factors.shape[1]) == (settings.hidden, settings.embedding)
 
+    def rearrange(self, layout: Layout, heads: Sequence[str], places: Sequence[int]) -> None:
+        """For other fields and heads. `places` has each head's old column, or −1.
+
+        A new field or head starts with weights of zero, so no residual jumps for it.
+        """
+        slots, fields = np.full_like(self.slots, NO_SLOT), [-1] * len(layout.fields)
+        for old, field in layout.kept_from(self.layout):
+            own = (old.offset <= self.slots) & (self.slots <= old.rare_slot)
+            slots[own] = self.slots[own] - old.offset + field.offset
+            fields[layout.fields.index(field)] = self.layout.fields.index(old)
+        last = len(self.optimizer.weights) // 2 - 1
+        for table in self.optimizer.tables().values():
+            first = table["w0"].reshape(len(self.layout.fields), -1, table["w0"].shape[1])
+            first = np.pad(first, [(0, 1), (0, 0), (0, 0)])[fields]
+            table["w0"] = first.reshape(-1, first.shape[2])
+            table[f"w{last}"] = np.pad(table[f"w{last}"], [(0, 0), (0, 1)]).take(places, axis=1)
+            table[f"b{last}"] = np.pad(table[f"b{last}"], (0, 1))[list(places)]
+        self.layout, self.heads, self.slots = layout, heads, slots
+        kept = np.append(0, np.flatnonzero(slots != NO_SLOT))
+        self._keep(kept, slots[:0], self.optimizer.weights["embeddings"][:0])
+
     def served(self) -> tuple[Array, network.Layers]:
         """The input of each of `slots`, and the layers, from the moving average."""
         average = self.optimizer.average

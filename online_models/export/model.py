@@ -44,6 +44,7 @@ class ModelFile:
         words = self._notes.get("missing")
         self.missing = None if words is None else tuple(words)
         """None if the graph takes each text as it is written."""
+        self.layout = Layout(tuple(map(Field.from_json, self._notes["fields"])))
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
         self._sessions: dict[tuple[str, ...], Session] = {}
@@ -89,11 +90,11 @@ class ModelFile:
     def score(self, slots: Array, names: Sequence[str]) -> Array:
         """The model graph alone: a float32 column for each output or head, NaN if it is absent."""
         present = tuple(name for name in names if name in (*self.outputs, *self._notes["links"]))
-        if present not in self._sessions:
+        if present and present not in self._sessions:
             model = self.graph().model([SLOTS], present)
             self._sessions[present] = Session(model.SerializeToString())
         predictions = np.full((len(slots), len(names)), np.nan, np.float32)
-        for start in range(0, len(slots), _SCORED_AT_ONCE):
+        for start in range(0, len(slots), _SCORED_AT_ONCE) if present else ():
             part = slice(start, start + _SCORED_AT_ONCE)
             found = self._sessions[present].run({SLOTS: slots[part].astype(np.int64)})
             for name, values in found.items():
@@ -128,7 +129,7 @@ class ModelFile:
     def student(self) -> Student:
         """The student that was written, to within float32's rounding."""
         stored = {t.name: numpy_helper.to_array(t) for t in self._model.graph.initializer}
-        layout = Layout(tuple(map(Field.from_json, self._notes["fields"])))
+        layout = self.layout
         heads, slots = len(stored["bias"]), np.array(self._lookup(FOUND)["keys_int64s"], np.int32)
         factors = stored.get("factors", np.zeros((len(slots), 0), np.float32))
         owners = stored.get("factor_heads", np.zeros((heads, heads), np.float32))[heads:]

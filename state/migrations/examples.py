@@ -12,9 +12,9 @@ from streams.named_columns import Dtype
 def read_example_batch(data: bytes, record: Dtype) -> ExampleBatch:
     """A record of the examples topic."""
     # Writable, since a numba kernel would be compiled a second time for read-only arrays.
-    arrays, (partition, first, clock) = unpack(bytearray(data))
+    arrays, (partition, first, clock, *config) = unpack(bytearray(data))
     columns = upgrade_examples(arrays, record) if "codes" in arrays else arrays
-    return ExampleBatch(partition, first, clock, Examples(**columns))
+    return ExampleBatch(partition, first, clock, Examples(**columns), *config)
 
 
 def upgrade_examples(old: Mapping[str, Array], record: Dtype) -> dict[str, Array]:
@@ -57,6 +57,7 @@ def named_columns(old: Mapping[str, Array], record: Dtype) -> dict[str, Array]:
         "features": features,
         "texts": texts,
         "price": old["logged"][:, 0].copy(),
+        "version": np.zeros(count, np.int32),
         "canary": old["logged"][:, 1].astype(np.int32),
         "currency": np.zeros(count, np.uint32),
     }

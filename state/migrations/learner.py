@@ -8,6 +8,7 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from state.migrations.examples import upgrade_examples
 from state.migrations.snapshots import by_head
+from streams.examples import NEVER
 from streams.features import CHECK_SEED, field_key
 from streams.hashing import murmur3
 from streams.named_columns import Dtype
@@ -19,8 +20,7 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
     """In place. Parts that format 1 lacks stay absent, and so start afresh."""
     if "format" in state:
         return
-    for was, now in (("ledger", "predictions"), ("cutter", "schedule"), ("surprises", "drift")):
-        state[now] = state.pop(was)
+    state["schedule"] = state.pop("cutter")
     merge, guard, funnel = state["merge"], state["guard"], state["funnel"]
     merge["ahead"] = [upgrade_examples(rows, record) for rows in merge["ahead"]]
     merge["ready"] = upgrade_examples(merge["ready"], record)
@@ -33,9 +33,9 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
         totals[:2] *= totals[2] / totals[0]  # from money to units of a usual order
     models = {"delays": funnel["delays"], "by_origin": np.zeros((2, 2)), "lift": 1.0}
     funnel |= {"models": {"p_conversion": models}, "values": {"": value}, "outputs": None}
-    state["horizon.p_conversion"] = {"closed": state["marks"].pop(), "curve": None}
+    state["horizon.p_conversion"] = {"first_closed": [NEVER] * state["marks"].pop(), "curve": None}
     samples = state["schedule"]["samples"]
-    state["schedule"] |= {"traffic": samples["traffic"], "samples": by_head(samples)}
+    state["samples"] = {"traffic": samples["traffic"], "samples": by_head(samples)}
     held, clock = upgrade_examples(guard["held"], record), state["marks"][0]
     state["guard"] = {
         "alarms": [_alarm(record, clock) for record in guard["records"]],

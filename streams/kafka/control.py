@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import TIMEOUT_MS, Cluster, Partition, explained, open_producer
+from streams.examples import NEVER
 
 _log = logging.getLogger(__name__)
 
@@ -49,13 +50,38 @@ class Retune(BaseModel):
     tuning: dict[str, Any]
 
 
+class Change(BaseModel):
+    """A config for the service. Of several with one number, the first holds.
+
+    Each joiner that hears of it stops its clock, and says how far it has read. The learner then
+    names a time beyond all of those, with a `ChangeBegins`.
+    """
+
+    type: Literal["change"] = "change"
+    number: int
+    tables: dict[str, Any]
+    fingerprint: dict[str, Any]
+    oldest: int = 0
+    """The number of the config that the learner had then. Events are read for all since."""
+    promoted: str | None = None
+    """The challenger whose models go into service."""
+    after: int | None = None
+
+
+class ChangeBegins(BaseModel):
+    type: Literal["change begins"] = "change begins"
+    number: int
+    after: int
+    """The config holds for what is due after this time."""
+
+
 class Forget(BaseModel):
     type: Literal["forget"] = "forget"
     users: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]]
     """Pseudonyms, in hexadecimal."""
 
 
-Command = ServiceMetadata | Pin | Rewind | Retune | Forget
+Command = ServiceMetadata | Pin | Rewind | Retune | Change | ChangeBegins | Forget
 _COMMAND: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 
 
@@ -67,6 +93,8 @@ class Control:
     pinned: int | None = None
     rewinds: list[Rewind] = field(default_factory=list)
     retunes: list[Retune] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    """By their numbers. Only the last can lack its time."""
     forgotten: list[int] = field(default_factory=list)
     """Pseudonyms, in the command in which they were forgotten."""
     end: int = 0
@@ -89,12 +117,28 @@ class Control:
                 self.pinned = command.version
             elif isinstance(command, Retune):
                 self.retunes.append(command)
+            elif isinstance(command, Change | ChangeBegins):
+                self._apply_change(command)
             elif isinstance(command, Forget):
                 self.forgotten += (int(user, 16) for user in command.users)
             else:
                 self.rewinds.append(command)
                 for retune in self.retunes:  # what is learned again gets the latest settings
                     retune.after = min(retune.after, command.to - 1)
+
+    def catch_up(self, cluster: Cluster) -> None:
+        partition = control_partition(cluster.kafka)
+        self.apply(cluster.read({partition: range(self.end, cluster.ends([partition])[partition])}))
+
+    def _apply_change(self, command: Change | ChangeBegins) -> None:
+        is_pending = bool(self.changes) and self.changes[-1].after is None
+        if isinstance(command, ChangeBegins):
+            if is_pending and command.number == len(self.changes) - 1:
+                self.changes[-1] = self.changes[-1].model_copy(update={"after": command.after})
+        elif not is_pending and command.number == len(self.changes):
+            self.changes.append(
+                command.model_copy(update={"after": None if self.changes else NEVER})
+            )
 
     def tuning_after(self, clock: int) -> tuple[dict[str, Any], int | None]:
         """The settings for what is due next, and the time after which they change.

@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from bidloop_contract.config.kafka import KafkaSettings
+from bidloop_contract.durations import SECOND
 from bidloop_contract.kafka.cluster import Cluster
 from bidloop_contract.kafka.topics import SINGLE_ROLES
 from streams.examples import NEVER
 
 HEARTBEAT_S = 5.0
 """A running part reports at least this often, unless it is in the middle of a long step."""
+STILL_S = 30
+"""A part that has done nothing for so long is not at work."""
 _ENOUGH_LABELS = 200  # chance alone then moves a ratio by 7%
 
 
@@ -44,10 +47,18 @@ class Report(BaseModel):
     checkpointed_at: int | None = None
     checkpoint_problem: str | None = None
 
+    def is_at_work(self) -> bool:
+        return not self.stopped and now() - self.at < STILL_S * SECOND
+
 
 class JoinerReport(Report):
     events: dict[str, Any] = {}
     event_names: dict[str, int] = {}
+    view_through: int = 0
+    config: int = 0
+    """The number of the latest config that it has agreed to."""
+    frontier: int = NEVER
+    """No event that it read before that arrives after this time."""
     clock: int | None = None
     watermarks: dict[str, int | None] = {}
     skew: int | None = None
@@ -61,8 +72,19 @@ class ProfilerReport(Report):
     """How many of the users that the control topic names it has dealt with."""
 
 
+class RecorderReport(Report):
+    clock: int | None = None
+    written: int = 0
+    """The files hold all that came before this offset."""
+    has_rows: bool = False
+    place: str | None = None
+
+
 class LearnerReport(Report):
     clock: int | None = None
+    sent_until: int | None = None
+    """The recorders have been sent every row that was due by then."""
+    config: int = 0
     generation: int = 0
     weights_sha256: str | None = None
     weights_are_older: bool = False
@@ -118,6 +140,7 @@ class ReplayReport(Report):
 
 
 _SINGLE_PARTS = (LearnerReport, PublisherReport, RekeyerReport, ReplayReport)
+_OWN_TOPICS = {ProfilerReport: "profilers", ShaderReport: "shader", RecorderReport: "recorders"}
 _R = TypeVar("_R", bound=Report)
 
 
@@ -143,9 +166,12 @@ class Reports:
     rekeyer: RekeyerReport | None
     profilers: list[ProfilerReport | None]
     shader: ShaderReport | None
+    recorders: list[RecorderReport | None]
 
 
-def read_reports(cluster: Cluster, *, profilers: bool = False, shader: bool = False) -> Reports:
+def read_reports(
+    cluster: Cluster, *, profilers: bool = False, shader: bool = False, recorders: bool = False
+) -> Reports:
     topic = cluster.kafka.topic("status")
     replay = topic, _partition(ReplayReport, 0)
     records = cluster.last(p for p in cluster.partitions(topic) if p != replay)
@@ -159,28 +185,23 @@ def read_reports(cluster: Cluster, *, profilers: bool = False, shader: bool = Fa
         of(LearnerReport),
         of(PublisherReport),
         of(RekeyerReport),
-        read_profiler_reports(cluster) if profilers else [],
-        _read_shader_report(cluster) if shader else None,
+        read_own_reports(cluster, ProfilerReport) if profilers else [],
+        read_own_reports(cluster, ShaderReport)[0] if shader else None,
+        read_own_reports(cluster, RecorderReport) if recorders else [],
     )
 
 
-def read_profiler_reports(cluster: Cluster) -> list[ProfilerReport | None]:
-    places = [_place(cluster.kafka, ProfilerReport, n) for n in range(cluster.kafka.partitions)]
+def read_own_reports(cluster: Cluster, kind: type[_R]) -> list[_R | None]:
+    """By partition, for a role that has a status topic of its own."""
+    places = [_place(cluster.kafka, kind, n) for n in range(cluster.kafka.partitions)]
     records = cluster.last(cluster.partitions(places[0][0]))
-    return [_parse(ProfilerReport, records.get(place)) for place in places]
-
-
-def _read_shader_report(cluster: Cluster) -> ShaderReport | None:
-    place = _place(cluster.kafka, ShaderReport, 0)
-    return _parse(ShaderReport, cluster.last(cluster.partitions(place[0])).get(place))
+    return [_parse(kind, records.get(place)) for place in places]
 
 
 def _place(kafka: KafkaSettings, kind: type[Report], unit: int) -> tuple[str, int]:
-    """Profilers and the shader have topics of their own, since a service can lack them."""
-    if kind is ShaderReport:
-        return kafka.topic("status.shader"), 0
-    if kind is ProfilerReport:
-        return kafka.topic("status.profilers"), unit
+    """The roles that a service can lack have topics of their own."""
+    if own := _OWN_TOPICS.get(kind):
+        return kafka.topic(f"status.{own}"), unit
     return kafka.topic("status"), _partition(kind, unit)
 
 

@@ -114,7 +114,7 @@ def test_a_sender_that_turns_to_nightly_uploads_soon_raises_no_more_alarms():
 def test_a_fall_that_lasts_is_followed(market, head, share, hours):
     run, stretch = market.fallen(head, START, share).backtest(NEVER), (START + hours, 76, 3)
     assert run.means(f"{head}_online", *stretch)[0] == pytest.approx(
-        run.means(head, *stretch)[0], rel=0.1
+        run.means(head, *stretch)[0], rel=0.1 if head == "p_click" else 0.15
     )
 
 

@@ -30,7 +30,7 @@ def test_a_version_is_what_a_bidder_accepts_and_scores_as_the_decision_does():
     assert set(manifest.examples[0].categorical) == {""}
     served = Scorer(decision.version).run(toy.rows)
     np.testing.assert_allclose(
-        decision.score(toy.slots, HEADS).T, [served[h] for h in HEADS], rtol=1e-5
+        decision.model.score(toy.slots, HEADS).T, [served[h] for h in HEADS], rtol=1e-5
     )
     assert json.loads(json.dumps(decision.record, allow_nan=False)) == decision.record
 

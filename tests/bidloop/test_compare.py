@@ -7,44 +7,38 @@ from scipy import stats
 from sklearn.metrics import log_loss
 
 from bidloop.backtests import run_backtest
-from bidloop.backtests.comparison import compare, entries, print_comparison
-from bidloop.backtests.comparison.entries import Contest, Labels
+from bidloop.backtests.comparison import compare, print_comparison
+from bidloop.backtests.comparison.entries import paired
 from bidloop.cli.commands.compare import command
 from bidloop.config import load_config
 from bidloop.simulator import World, simulate
 from bidloop_contract.errors import InputError
 from online_models.metrics import log_losses
 from streams.files import open_logs
-from tests.support.outcomes import auctions, write_outcomes
+from tests.support.outcomes import auctions
 
 ROWS = auctions(5000)
 BUSY = World(click_rate=0.3, conversion_rate=0.3, campaigns=5, incumbent_noise=0.5)
 
 
-def contest(tmp_path, **runs):
-    found = Contest(Labels("p_click"), tmp_path)
-    for name, rows in runs.items():
-        write_outcomes(tmp_path / name, rows)
-        found.enter(tmp_path / name, {name: ""})
-    return found.result()
+def test_entries_are_paired_on_the_rows_that_all_predicted():
+    rows = ROWS.select(
+        label="clicked",
+        first="p_click",
+        late=pl.when(pl.col("key") >= 1000).then(pl.col("p_click") / 2),
+        rare=pl.when(pl.col("key") < 100).then("p_click"),
+    )
 
+    def read():
+        return ({own.name: own.to_numpy() for own in part} for part in rows.iter_slices(700))
 
-def test_entries_are_paired_on_the_rows_that_all_predicted(tmp_path, monkeypatch):
-    monkeypatch.setattr(entries, "_BATCH", 700)
-    late = ROWS.with_columns(p_click=pl.when(pl.col("key") >= 1000).then(pl.col("p_click") / 2))
-    rare = ROWS.with_columns(p_click=pl.when(pl.col("key") < 100).then("p_click"))
-    result = contest(tmp_path, first=ROWS, late=late, rare=rare)
+    result = paired(read, ["first", "late", "rare"])
     labels, first = ROWS["clicked"][1000:].to_numpy(), ROWS["p_click"][1000:].to_numpy()
     gaps = log_losses(labels, first / 2) - log_losses(labels, first)
     assert list(result) == ["first", "late"]
     assert result["first"]["log_loss"] == pytest.approx(log_loss(labels, first))
     assert result["late"]["difference"] == pytest.approx(gaps.mean())
     assert result["late"]["margin"] == pytest.approx(1.96 * stats.sem(gaps))
-
-
-def test_runs_with_other_labels_are_never_paired(tmp_path):
-    with pytest.raises(RuntimeError, match="different labels"):
-        contest(tmp_path, first=ROWS, other=ROWS.with_columns(pl.col("clicked").shuffle(0)))
 
 
 @pytest.mark.slow

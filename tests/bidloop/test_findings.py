@@ -157,11 +157,13 @@ def test_a_publisher_is_wasteful_unless_it_is_cheap_or_meets_the_goal(tmp_path):
 
 
 def test_a_long_tail_of_publishers_is_merged_without_losing_any_spend(tmp_path, monkeypatch):
-    monkeypatch.setattr(tally, "MAX_CELLS", 2000)
     site = pl.when(pl.col("site") < "e").then("site").otherwise(pl.col("id").cast(str))
     config = write_logs(tmp_path, shoes(daily_budget=400), rate=poor_site, site=site)
+    spend = run(config, "--json")["findings"][0]["figures"]["daily_spend"]
+    assert spend == pytest.approx(200, abs=0.5)  # the last click windows are still open
+    monkeypatch.setattr(tally, "MAX_CELLS", 2000)
     delivery, waste = run(config, "--json")["findings"]
-    assert (delivery["figures"]["daily_spend"], waste["subject"]) == (pytest.approx(200), "a")
+    assert (delivery["figures"]["daily_spend"], waste["subject"]) == (pytest.approx(spend), "a")
 
 
 def test_what_cannot_be_judged_is_said(tmp_path):

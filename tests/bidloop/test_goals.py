@@ -23,6 +23,7 @@ from bidloop.versions.stored_versions import open_version
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind
 from tests.support.apps import app_market
+from tests.support.outcomes import read_table
 from tests.support.server import ThreadedServer
 from tests.support.stages import backtest, drive, read_logs, variant
 
@@ -100,12 +101,10 @@ def test_the_labels_are_those_of_an_independent_join(logs, out):
 
     by_click = within(installs, clicks, day)
     by_view = within(installs.join(clicks, on="id", how="anti"), shown, day)
-    for name, wanted in (("buckets", by_click), ("views.install", by_view)):
-        rows = pl.read_parquet(out / "outcomes" / f"{name}.parquet")
-        rows = rows.filter(pl.col("bucket") == pl.col("converted_in"))
-        assert rows.filter(pl.col("scored_at") < START + 2 * DAY).height == pytest.approx(
-            len(wanted), abs=2
-        )
+    for name, wanted in (("goal.install", by_click), ("views.install", by_view)):
+        rows = read_table(out, name).filter("converted_now")
+        rows = rows.filter(pl.col("scored_at").dt.epoch("us") < START + 2 * DAY)
+        assert len(rows) == pytest.approx(len(wanted), abs=2)
         assert len(wanted) > 500
 
 
@@ -285,9 +284,8 @@ def test_a_later_step_goes_by_user_to_the_auction_of_the_step_before(tmp_path):
     (tmp_path / "users.toml").write_text(tables + goals)
     summary = backtest(tmp_path / "users.toml", tmp_path / "out")
     assert summary["events"]["conversion"]["used"] == 2
-    for name, converted in (("views.install", 1), ("buckets.buy", 1), ("buckets", 0)):
-        rows = pl.read_parquet(tmp_path / "out" / "outcomes" / f"{name}.parquet")
-        assert rows.filter(pl.col("bucket") == pl.col("converted_in")).height == converted
+    for name, converted in (("views.install", 1), ("goal.buy", 1), ("goal.install", 0)):
+        assert read_table(tmp_path / "out", name)["converted_now"].sum() == converted
 
 
 def test_the_guard_names_the_goal_whose_postbacks_stop(logs):

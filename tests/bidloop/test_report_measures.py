@@ -6,10 +6,11 @@ import polars as pl
 import pytest
 from sklearn import metrics as reference
 
-from bidloop.report import measure, outcomes
+from bidloop.report import outcomes
 from bidloop_contract.durations import DAY
 from bidloop_contract.events.kinds import Kind
-from tests.support.outcomes import START, auctions, write_outcomes
+from state import outcome_files
+from tests.support.outcomes import START, auctions, metrics_of, write_outcomes
 
 ROWS = auctions().with_columns(
     served_p_click=pl.when(pl.col("key") > 9000).then(pl.col("p_click") ** 1.2),
@@ -22,14 +23,14 @@ SETTLED = CLOSED.filter(pl.col("scored_at") > FIRST_CLICK + 3 * DAY)
 
 def measured(out, rows, **options):
     return json.loads(
-        json.dumps(measure(out, write_outcomes(out, rows, **options)), allow_nan=False)
+        json.dumps(metrics_of(out, write_outcomes(out, rows, **options)), allow_nan=False)
     )
 
 
 @pytest.fixture(scope="module")
 def metrics(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(outcomes, "_BATCH", 3001)
+        patch.setattr(outcomes, "_BYTES_AT_ONCE", 3001)
         return measured(tmp_path_factory.mktemp("out"), ROWS)
 
 
@@ -148,13 +149,14 @@ def test_a_stray_time_does_not_multiply_the_periods(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_negatives(tmp_path, monkeypatch):
-    monkeypatch.setattr(outcomes, "_BATCH", 4096)
+    monkeypatch.setattr(outcomes, "_BYTES_AT_ONCE", 4096)
+    monkeypatch.setattr(outcome_files, "ROWS_IN_A_FILE", 4096)
 
     def peak(count):
         rows = auctions(count).with_columns(clicked=pl.col("key") % (count // 200) == 0)
         summary = write_outcomes(tmp_path / str(count), rows)
         tracemalloc.start()
-        measure(tmp_path / str(count), summary)
+        metrics_of(tmp_path / str(count), summary)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

@@ -1,23 +1,14 @@
-import shutil
-
 import polars as pl
 import pytest
-from playwright.sync_api import sync_playwright
 
-from bidloop.report import measure, write_report
+from bidloop.report import write_report
 from bidloop_contract.durations import DAY, HOUR, format_time
 from bidloop_contract.events.kinds import Kind
-from tests.support.needs import need
-from tests.support.outcomes import START, auctions, write_outcomes
+from tests.support.outcomes import START, auctions, metrics_of, write_outcomes
+from tests.support.pages import MARKUP, assert_readable
 
 pytestmark = pytest.mark.slow
 
-MARKUP = [
-    '<img src=x onerror="document.title=1">',
-    "</svg></table><script>document.title=1</script>",
-    "{{ 7 * 7 }} &amp; {0}",
-    "\u202eright to left " + "w" * 230,
-]
 GATE = {"log_loss": 0.2, "log_loss_in_service": 0.21, "log_loss_error": 0.001, "ratio": 1.01}
 
 
@@ -31,16 +22,6 @@ def record(number, held_for=None):
     }
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    need(path, "the report's tests need Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
 @pytest.fixture
 def show(browser, tmp_path):
     page, troubles = browser.new_page(), []
@@ -49,26 +30,13 @@ def show(browser, tmp_path):
 
     def show(rows, **options):
         summary = write_outcomes(tmp_path, rows, **options)
-        summary["metrics"] = measure(tmp_path, summary)
+        summary["metrics"] = metrics_of(tmp_path, summary)
         page.goto(write_report(tmp_path, summary).as_uri())
         return page
 
     yield show
     page.close()
     assert troubles == []
-
-
-def assert_readable(page):
-    assert not {"None", "nan", "inf", "nan%", "inf%"} & set(page.inner_text("body").split())
-    for width in (1200, 375):
-        page.set_viewport_size({"width": width, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-    spilled = """[...document.querySelectorAll('figure svg :is(text, circle)')].filter(mark => {
-        const box = mark.getBBox(), view = mark.ownerSVGElement.viewBox.baseVal;
-        return box.x < 0 || box.y < 0 || box.x + box.width > view.width + 1
-            || box.y + box.height > view.height + 1;
-    }).map(mark => mark.outerHTML)"""
-    assert page.evaluate(spilled) == []
 
 
 def sections(page):

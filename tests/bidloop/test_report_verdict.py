@@ -1,16 +1,16 @@
 import polars as pl
 import pytest
 
-from bidloop.report import measure, print_closing
+from bidloop.report import print_closing
 from bidloop.report.verdict import judge
-from tests.support.outcomes import auctions, write_outcomes
+from tests.support.outcomes import auctions, metrics_of, write_outcomes
 
 ROWS = auctions(100_000)
 
 
 def summarise(out, rows, **options):
     summary = write_outcomes(out, rows, **options)
-    return summary | {"metrics": measure(out, summary)}
+    return summary | {"metrics": metrics_of(out, summary)}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from streams.kafka.reports import LearnerReport, send_report
 from tests.experiments.test_cells import UPLIFT, experiment, user_in
 from tests.experiments.test_guardrails import arm
 from tests.support.kafka import wait_for
-from tests.support.versions import ModelTopic, broken_versions, make_version
+from tests.support.server import ThreadedServer
+from tests.support.versions import ModelTopic, altered, broken_versions, make_version
 
 pytestmark = pytest.mark.kafka
 TRIAL = Canary(version=0, share=0.5)
@@ -195,3 +196,30 @@ def test_a_publisher_that_died_before_its_checkpoint_does_not_publish_twice(brok
         status = loop.wait_until(lambda status: status["parts"][-1]["worker"].endswith(name))
         assert status["version"] == version
         assert not again.said("Published version")
+
+
+def test_the_scoring_server_follows_cells_and_canaries(topic, writer, tmp_path):
+    def ask(**keys):
+        status, answer = server.ask("/score", {"rows": [{}], **keys})
+        assert status == 200, answer
+        return answer
+
+    design = Experiment(**experiment({"version": 1}, {"holdout": True}))
+    with (
+        Model.follow(topic.broker, topic.prefix, cache=False) as model,
+        ThreadedServer(model) as server,
+    ):
+        writer.publish(make_version(2), trial=TRIAL)
+        reach(model, 1, 2)
+        answers = [ask(auction=str(n)) for n in range(30)]
+        assert [own["version"] for own in answers] == [
+            model.assign(str(n)).version for n in range(30)
+        ]
+        assert {own["version"] for own in answers} == {1, 2} and ask()["version"] == 1
+        assert server.ask("/score", {"rows": [{}], "user": "no auction"})[0] == 400
+    for number in (1, 2):
+        altered(make_version(number), experiment=design).write(tmp_path / "models" / str(number))
+    with ThreadedServer(Model.load(tmp_path)) as server:
+        old, held = (ask(auction="a", user=user_in(design, cell)) for cell in ("c0", "c1"))
+    assert (old["version"], old["cell"], old["holdout"]) == (1, "c0", False)
+    assert (held["version"], held["cell"], held["holdout"]) == (2, "c1", True)

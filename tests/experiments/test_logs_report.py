@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,7 @@ from bidloop.config import load_config
 from bidloop.experiments.pending import Pending
 from bidloop_contract.errors import InputError
 from bidloop_contract.models.uplift import Uplift
+from tests.support.live import Loop
 
 START, DAY = 1_767_225_600, 86_400
 LOGS = """
@@ -247,3 +249,20 @@ def test_what_is_lacking_is_named(world, text, arguments, message):
     (config := world.with_name("lacking.toml")).write_text(text)
     with pytest.raises(InputError, match=message):
         run(*arguments, config)
+
+
+@pytest.mark.kafka
+@pytest.mark.slow
+def test_the_live_outcomes_give_the_report_of_the_files(broker, tmp_path):
+    config = write_world(tmp_path, users=4000)
+    tables = tomllib.loads(LOGS) | {"publish": {"every": "never"}, "kafka": {"partitions": 1}}
+    with Loop(broker, tmp_path, tables) as loop:
+        loop.start()
+        loop.replay()
+        loop.wait_until()
+        config.write_text(config.read_text() + DESIGN + BIDS)
+        files, live = report(config), json.loads(run("report", config, "--live", "--json").stdout)
+    for name, cell in files["cells"].items():
+        for key in ("n", "mean"):
+            assert live["cells"][name][key] == pytest.approx(cell[key])
+    assert live["cells"]["wise"]["irpm"] == pytest.approx(files["cells"]["wise"]["irpm"], rel=0.02)

@@ -1,11 +1,11 @@
 """Conversions that have a user and no auction."""
 
-import polars as pl
 import pytest
 
 import bidloop
 from bidloop_contract.errors import InputError
 from tests.support.history import bought, clicked, frames_of, history_of, shown
+from tests.support.outcomes import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,9 +31,8 @@ def fates(result):
 
 def converted_hours(result):
     """When the impressions that converted were shown."""
-    buckets = pl.read_parquet(result.out / "outcomes" / "buckets.parquet")
-    times = buckets.drop_nulls("converted_in")["scored_at"].unique()
-    return sorted(times % 86_400_000_000 // 3_600_000_000)
+    buckets = read_table(result.out, "goal.conversion")
+    return sorted(buckets.filter("converted")["scored_at"].unique().dt.hour())
 
 
 @pytest.mark.parametrize("without", [(), ("id",)])

@@ -10,7 +10,7 @@ from agents.learner.stage import Learner
 from agents.runtime import lookout, task_manager
 from agents.runtime import task_manager as role
 from agents.runtime.fetches import Slice
-from agents.runtime.service import join_service
+from agents.runtime.founding import join_service
 from agents.runtime.task_manager import Role, TaskManager
 from streams.examples import ExampleBatch, Examples
 from streams.kafka.reports import LearnerReport
@@ -26,7 +26,7 @@ def learners(broker, tmp_path, monkeypatch):
     monkeypatch.setattr(lookout, "_LOOK_S", 0)
     monkeypatch.setattr(task_manager, "_REPORT_S", 0)
     config = Loop(broker, tmp_path, SHORT_WINDOWS, kafka={"partitions": 1}).config
-    service = join_service(config.plan(), config, config.kafka, config.state, accept_loss=False)
+    service = join_service(config)
     topics = {config.kafka.topic(name): 1 for name in ("examples", "control")}
     role = Role("learner", topics, learning.LearnerTask, LearnerReport)
     with (

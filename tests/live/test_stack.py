@@ -111,7 +111,7 @@ def test_the_services_own_commands_and_config_teach_the_bidder_from_its_wins(
             assert process.poll() is None, (tmp_path / f"{name}.log").read_text()
         return re.search(r"^version [1-9]\d* won", (tmp_path / "bidder.log").read_text(), re.M)
 
-    checked = ("joiner", "learner", "publisher", "shader", "bidder")
+    checked = ("joiner", "learner", "publisher", "recorder", "shader", "bidder")
     try:
         for name in (*checked, "simulator"):
             start(name)

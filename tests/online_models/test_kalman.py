@@ -38,7 +38,8 @@ def twin(weights, priors, loss, rows, values, steps):
         fx = mine[:, 2 : 2 + k] * x[:, None]
         pairs = sum(fx[a] @ fx[b] for a in range(len(x)) for b in range(a))
         by_bucket = np.append(0, shared[1:, 0]) + offsets[segment, :, 0]
-        shown = np.append(0, shared[1:, 2]) if np.isnan(label) else 0
+        shown = np.append(0, shared[1:, 2])
+        shown[bucket] = shown[bucket] if np.isnan(label) else 0
         scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket + shown + shift)
         if np.isnan(label):
             continue

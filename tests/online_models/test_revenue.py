@@ -21,9 +21,9 @@ every = "1d"
 """
 
 
-def learned(folder, days=8, change=lambda purchases: purchases):
+def learned(folder, days=8, change=lambda purchases: purchases, seed=0):
     """Every click installs. In 3 days a rich user buys 3 times for 2, and a poor one once."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     rich = random.random(USERS) < 0.5
     users = pl.DataFrame({"id": np.arange(USERS), "country": np.where(rich, "rich", "poor")})
     users = users.with_columns(time=MIDNIGHT + pl.col("id") * days * DAY // USERS)
@@ -41,7 +41,8 @@ def learned(folder, days=8, change=lambda purchases: purchases):
 
 
 def test_repeat_purchases_go_by_the_users_features(tmp_path):
-    assert learned(tmp_path) == pytest.approx([6, 2], rel=0.1)
+    values = [learned(tmp_path, seed=seed) for seed in range(3)]
+    assert np.mean(values, axis=0) == pytest.approx([6, 2], rel=0.07)
 
 
 def test_early_revenue_teaches_before_any_window_has_closed(tmp_path):

@@ -1,5 +1,6 @@
 """A real Kafka broker for tests, started with scripts/kafka."""
 
+import runpy
 import shutil
 import socket
 import subprocess
@@ -26,6 +27,17 @@ def wait_for(condition, what, seconds=120):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.1)
     return value
+
+
+def group_lags(broker, group):
+    """By topic and partition, as Kafka's own consumer-group tool shows them."""
+    script = runpy.run_path(str(SCRIPT))
+    command = [script["find_java"](), "-cp", f"{script['fetch_jars']()}/*"]
+    command += ["org.apache.kafka.tools.consumer.group.ConsumerGroupCommand", "--describe"]
+    command += ["--bootstrap-server", broker, "--group", group]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = (line.split() for line in table.splitlines() if line.startswith(f"{group} "))
+    return {(row[1], int(row[2])): int(row[5]) for row in rows if row[5] != "-"}
 
 
 def with_scram_listener(protocol):

@@ -2,14 +2,17 @@
 
 import numpy as np
 import polars as pl
-import pyarrow.parquet as pq
 
 from agents.joiner.counts import Counts
+from bidloop.report import measure
+from bidloop.report.outcomes import Selection
 from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.events.kinds import Kind
+from state.outcome_files import OutcomeFiles
 
 START = 20_000 * DAY
 EDGES = {"1h": HOUR, "1d": DAY, "3d": 3 * DAY}
+GOAL = "goal.conversion"
 SHARE_BY_EDGE = (0.5, 0.8, 1.0)
 
 
@@ -36,7 +39,7 @@ def auctions(count=40_000, days=12, campaigns=("a", "b", "c", None), seed=0):
         }
     )
     others = ["served_p_click", "served_p_conversion", "served_value"]
-    others += ["incumbent_p_click", "incumbent_p_conversion"]
+    others += ["incumbent_p_click", "incumbent_p_conversion", "price"]
     return rows.with_columns(
         delay_bucket=pl.when("converted").then("delay_bucket"),
         **{name: pl.lit(None, pl.Float32) for name in others},
@@ -52,30 +55,31 @@ def write_outcomes(out, rows, *, kinds=tuple(Kind), timed=True, **summary):
         rows = rows.filter("clicked").with_columns(p_click=pl.lit(None, pl.Float32))
     if not timed:
         rows = rows.with_columns(pl.col("delay_bucket") * 0)
+    rows = rows.with_columns(time="scored_at")
+    first_click = rows.filter("clicked")["scored_at"].min() or 0
     closed = [
         rows.filter("clicked", pl.col("scored_at") + edge <= end).with_columns(
-            closes=pl.col("scored_at") + edge,
-            bucket=pl.lit(k, pl.Int8),
-            converted_in=pl.when(pl.col("delay_bucket") <= k).then("delay_bucket"),
+            closed_at=pl.col("scored_at") + edge,
+            edge=pl.lit(edge).cast(pl.Duration("us")),
+            converted=(pl.col("delay_bucket") <= k).fill_null(False),
+            converted_now=(pl.col("delay_bucket") == k).fill_null(False),
+            settled=(pl.col("scored_at") > first_click + edge) | (not timed),
             p_by_now=pl.col("p_conversion") * (SHARE_BY_EDGE[k] if timed else 1),
             first_value=pl.when(pl.col("delay_bucket") <= k).then("paid"),
             revenue=pl.when(pl.col("converted") & (k == len(edges) - 1)).then("paid"),
         )
         for k, edge in enumerate(edges.values())
     ]
-    files = {
-        "impressions": rows if Kind.IMPRESSION in kinds else rows.clear(),
-        "buckets": pl.concat(closed).sort("closes").drop("closes", "clicked"),
+    shown = rows.drop("converted").with_columns(closed_at="scored_at")
+    tables = {
+        Kind.IMPRESSION: ("impressions", shown),
+        Kind.CONVERSION: (GOAL, pl.concat(closed).sort("closed_at").drop("clicked")),
     }
-    if Kind.CONVERSION not in kinds:
-        del files["buckets"]
-    (out / "outcomes").mkdir(parents=True, exist_ok=True)
-    for name, frame in files.items():
-        table = frame.drop("delay_bucket", "converted", "paid").to_arrow()
-        campaign = table["campaign"].dictionary_encode()
-        table = table.set_column(table.column_names.index("campaign"), "campaign", campaign)
-        path = out / "outcomes" / f"{name}.parquet"
-        pq.write_table(table, path, row_group_size=100_000, use_dictionary=["campaign"])
+    files = OutcomeFiles(str(out / "outcomes"))
+    for name, frame in (tables[kind] for kind in kinds if kind in tables):
+        times = pl.col("time", "scored_at", "closed_at").cast(pl.Datetime("us", "UTC"))
+        files.add(name, frame.drop("delay_bucket", "paid").with_columns(times))
+    files.write()
     counts = Counts()
     for kind in kinds:
         counts.add(kind, "used", len(rows))
@@ -85,10 +89,23 @@ def write_outcomes(out, rows, *, kinds=tuple(Kind), timed=True, **summary):
         "timed": timed,
         "start": rows["scored_at"].min(),
         "end": end,
+        "outcomes": GOAL,
         "edges": list(edges),
+        "goals": [],
+        "challengers": {},
         "model": {"kind": "fm", "delay": "buckets"},
         "fields": [],
         "versions": [],
         "outages": [],
         "warnings": [],
     } | summary
+
+
+def read_table(folder, table):
+    """`folder` is that of a backtest, or holds the outcomes of a service."""
+    files = sorted((folder / "outcomes" / table).glob("*/*.parquet"))
+    return pl.concat(map(pl.read_parquet, files), how="diagonal")
+
+
+def metrics_of(out, summary):
+    return measure(Selection(out / "outcomes"), summary)

@@ -10,7 +10,7 @@ import polars as pl
 
 from agents.joiner.counts import Counts
 from agents.joiner.stage import Joiner
-from agents.learner.feedback import converters_of
+from agents.learner.feedback import converters_of, is_scored
 from agents.learner.stage import Learner
 from bidloop.backtests import run_backtest
 from bidloop.config import load_config
@@ -102,6 +102,12 @@ def _look_ahead(plan, frames, last):
 def _learn(run):
     for step in run.learner.advance():
         if step.work:
-            run.predictions.append(step.work.scored.entries)
+            made = step.work.predictions
+            entries = np.empty(
+                len(made), [("scored_at", "i8"), ("predictions", "f4", made.shape[1:])]
+            )
+            entries["scored_at"] = step.work.rows.due[is_scored(step.work.rows)]
+            entries["predictions"] = made
+            run.predictions.append(entries)
         if step.snapshot:
             run.snapshots.append(step.snapshot)

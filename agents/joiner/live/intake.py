@@ -16,6 +16,7 @@ from bidloop_contract.events.kinds import Kind
 from streams.decoding.codec import Decoder
 from streams.decoding.packing import homes_of
 from streams.decoding.registry import Registry
+from streams.examples import NEVER
 from streams.frames import Reason, Rejection
 from streams.kafka.marks import MARK_KEY, BadRow, Watermark, parse_mark
 from streams.kafka.reports import now
@@ -31,6 +32,10 @@ class InputState(BaseModel):
     ticked: bool = False
     reorder: int | None = None
     """The setting in force, once it has been changed."""
+    config: int = 0
+    """The number of the config for which its events are read."""
+    frontier: int = NEVER
+    """The events that were read for earlier ones arrive by this time."""
     newest: int | None = None
     """The latest arrival among the events that came without watermarks."""
     skew: int = 0
@@ -57,7 +62,14 @@ class Intake:
         self.partition = self.topic, number
         self._service, self._joiner = service, joiner
         self._source = f"{self.topic}[{number}]"
-        self._decoder = Decoder(service.sources, kind, registry=registry)
+        self._registry = registry
+        self._configure()
+
+    def read_for(self, config: int) -> None:
+        if (watermark := self._joiner.watermarks[self.kind]) > NEVER:
+            self.state.frontier = watermark + (self.state.reorder or 0) + 1
+        self.state.config = config
+        self._configure()
 
     def take(self, records: Sequence[Any], sent: int) -> list[tuple[int, Rejection]]:
         """Push events and watermarks in their order. Returns what was rejected, with its offset.
@@ -93,6 +105,13 @@ class Intake:
                 "under [kafka] and start them again: nothing is lost."
             )
 
+    def _configure(self) -> None:
+        watermark = self._joiner.watermarks[self.kind]
+        self._plan, sources = self._service.reading(self.state.config, watermark)
+        self._decoder = Decoder(sources, self.kind, registry=self._registry)
+        after = self._service.revisions[self.state.config].after
+        self._holds_from = after if after is not None and after > watermark else None
+
     def _take_events(
         self, records: Sequence[Any], watermarks: list[tuple[int, int]], sent: int
     ) -> list[tuple[int, Rejection]]:
@@ -101,6 +120,8 @@ class Intake:
             for _, until in watermarks:
                 self._joiner.set_watermark(self.kind, until)
             return []
+        if self._holds_from is not None and self._joiner.watermarks[self.kind] >= self._holds_from:
+            self._configure()
         offsets = np.array([record.offset for record in records])
         times = np.array([record.timestamp or 0 for record in records]).clip(0) * 1000
         values = [record.value for record in records]
@@ -119,7 +140,7 @@ class Intake:
                 self.state.newest = received = int(arrivals[newest])
                 written = int(times[offsets.searchsorted(positions[newest])])
                 self.state.skew = received - min(written, now())
-        self._joiner.push(self.kind, frame, among)
+        self._joiner.push(self.kind, frame, among, self._plan)
         return [(rejection.position, rejection) for rejection in (*rejections, *strays)]
 
     def _without_strays(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, list[Rejection]]:

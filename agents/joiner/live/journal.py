@@ -17,13 +17,14 @@ _log = logging.getLogger(__name__)
 
 class IdleAdvance(BaseModel):
     """Just before the record at `offset`, an idle input was taken to have reached `until`, or
-    the setting `reorder` changed."""
+    the setting `reorder` changed, or events began to be read for another `config`."""
 
     kind: Kind
     topic: str
     offset: int
     until: int = NEVER
     reorder: int | None = None
+    config: int | None = None
 
 
 class Restamp(BaseModel):

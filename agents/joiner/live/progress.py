@@ -12,6 +12,8 @@ class JoinerProgress(StoredProgress):
     offsets: dict[str, int] = {}
     inputs: dict[Kind, InputState] = {}
     sent: Sent = Sent()
+    config: int = 0
+    """The number of the config that holds at the joiner's clock."""
     journal: int = 0
     """Every move in the journal below this offset has been made."""
 

@@ -4,26 +4,31 @@ Labels from a suspicious stretch are held. They are learned if the stretch turns
 change lasts, and skipped if it was an accident.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from agents.learner.feedback import by_bucket, heads_of, is_late_click
+from agents.learner.first_chances import FirstChances
 from agents.learner.guard import screening, watches
 from agents.learner.guard.alarms import Alarm
 from agents.learner.guard.roster import Roster
 from agents.learner.guard.rulings import Rulings
 from agents.learner.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Windows
 from agents.learner.guard.watches import CLICKS, EVERYONE
-from agents.learner.prediction_log import PredictionLog, expected_by_bucket
 from agents.learner.snapshot_schedule import on_grid
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import VIEW_SAMPLE
 from bidloop_contract.durations import MINUTE, SECOND
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.models.outputs import P_CLICK
+from online_models.carry_over import Rebucketing
 from online_models.funnel import Funnel
-from streams.examples import NEVER, Examples, RowType
+from streams.examples import NEVER, Examples, RowType, head_tag, is_sampled
 from streams.hashing import mix
 
 MAX_HELD = 250_000
@@ -33,8 +38,10 @@ _LONG_SILENCE = 0.2
 
 
 class Guard:
-    def __init__(self, plan: Plan, funnel: Funnel, empty: Examples, cell: int) -> None:
-        self._plan, self._funnel, self._cell = plan, funnel, cell
+    def __init__(self, plan: Plan, funnels: Sequence[Funnel], cell: int) -> None:
+        """It goes by the first of the funnels, and tells all of what it believes."""
+        self._plan, self._funnels, self._cell = plan, funnels, cell
+        self._table, empty = funnels[0].table, plan.joining.no_examples
         self.active = plan.outage.detect and plan.timed
         self.step = cell
         """No stretch that the learner handles at once may pass a multiple of this, so that the
@@ -45,14 +52,16 @@ class Guard:
         self._windows = _windows_of(plan)
         self._roster = Roster(plan)
         self._rulings = Rulings(
-            plan.outage, lambda owner: self._roster.name_of(owner, funnel.table.names)
+            plan.outage, lambda owner: self._roster.name_of(owner, self._table.names)
         )
         self._held = [[empty], [empty]]
         """The labels of clicks, and those of goals."""
         self._accidents = np.empty(0, ACCIDENT)
-        self._first = self._closed = self._opened = NEVER
+        self._closed = self._opened = NEVER
+        self._first = np.full(self._windows.starts.shape, NEVER)
+        """When it began to watch each bucket."""
 
-    def screen(self, rows: Examples, table_rows: Array, predictions: PredictionLog) -> Array:
+    def screen(self, rows: Examples, table_rows: Array, chances: FirstChances) -> Array:
         """Which rows may be learned now. The others are held or skipped."""
         if self._opened < rows.due[0]:
             self._open_cell(on_grid(int(rows.due[0]), self._cell))
@@ -64,10 +73,9 @@ class Guard:
             labels |= rows.row_type == RowType.CONVERSION
         at = np.flatnonzero(labels)
         heard, verdicts = self._hear(rows, table_rows, at), np.empty(len(at), np.int8)
-        self._recall(heard, rows, at, predictions)
-        screening.listen(
-            roster.watches, roster.pools, self._accidents, self._windows, heard, verdicts
-        )
+        self._recall(heard, rows, at, chances)
+        screening.listen(roster.watches, self._accidents, self._windows, heard, verdicts)
+        self._screened = heard, at
         if len(held := at[verdicts == HOLD]):
             converts = rows.row_type[held] >= RowType.BUCKET
             self._hold(0, rows[held[~converts]])
@@ -75,6 +83,11 @@ class Guard:
         allowed = np.ones(len(rows), np.bool_)
         allowed[at] = verdicts == LEARN
         return allowed
+
+    def expect(self, chances: Array) -> None:
+        """For the buckets among the rows just screened, the conversions expected in the next."""
+        heard, at = self._screened
+        screening.fill(self._roster.pools, heard, chances[at])
 
     def close_cell(self, clock: int) -> tuple[Examples, bool]:
         """Returns the labels that are held no longer, and whether a change was believed."""
@@ -88,25 +101,44 @@ class Guard:
             self._list_accidents(clock)
         watches.close_cell(roster.watches, suspects, clock, max(clock - self._closed, self._cell))
         self._closed = clock
-        for owner, feed, change in beliefs:
-            row = None if owner == EVERYONE else roster.row_of(owner)
+        for (owner, feed, change), funnel in product(beliefs, self._funnels):
+            (row,) = funnel.table.rows_like(self._table, roster.rows[[owner]]).tolist()
             name = self._plan.goals.head_names[feed]
             if change is not None:
-                self._funnel.expect_change(name, row, change)
+                funnel.expect_change(name, None if owner == EVERYONE else row, change)
             elif owner == EVERYONE:  # a campaign's own delays move freely as it is
-                self._funnel.models[name].expect_other_delays()
+                funnel.models[name].expect_other_delays()
         for head, usual in zip(self._heads, roster.watches["usual"][EVERYONE, 1:], strict=True):
-            if usual[0] > _LONG_SILENCE:
-                self._funnel.forget_weekdays(head.name)
+            for funnel in self._funnels if usual[0] > _LONG_SILENCE else ():
+                funnel.forget_weekdays(head.name)
         return self._release(), any(belief.change for belief in beliefs)
 
     def forget(self, table_rows: Array, clock: int) -> None:
-        numbers = self._roster.forget(table_rows)
-        for alarm in self._rulings.alarms:
-            alarm.owner = int(numbers[alarm.owner]) if alarm.owner >= 0 else -1
-            if alarm.owner < 0 and alarm.end is None:
-                alarm.end = clock
-        self._list_accidents(clock)
+        self._renumber(self._roster.forget(table_rows), clock)
+
+    def take_over(self, old: "Guard", clock: int) -> None:
+        """Go on from the guard of another plan, for the heads and buckets that are still there."""
+        kept, (clicks, goals) = [], map(_sampled, old._held)
+        self._held[0] = [clicks.like(self._plan.joining.no_examples)]
+        for was, head in self._plan.goals.kept_from(old._plan.goals):
+            numbers, buckets = (
+                (old._heads.index(was), self._heads.index(head)),
+                Rebucketing.of(was, head),
+            )
+            kept.append((*numbers, buckets))
+            same = buckets.nearest[buckets.same]
+            self._first[numbers[1], np.flatnonzero(buckets.same)] = old._first[numbers[0], same]
+            if buckets.same[: len(was.edges)].all():  # or its labels are of other buckets
+                own = goals[(goals.head == head_tag(was)) & (goals.bucket < len(same))]
+                own = replace(own, head=np.full(len(own), head_tag(head), np.uint32))
+                self._held[1].append(own.like(self._plan.joining.no_examples))
+        self._held[1] = [Examples.merged(self._held[1])]
+        feeds = {CLICKS: CLICKS} | {was + 1: now + 1 for was, now, _ in kept}
+        alarms = [alarm for alarm in old._rulings.alarms if alarm.feed in feeds]
+        self._rulings.alarms = [replace(alarm, feed=feeds[alarm.feed]) for alarm in alarms]
+        self._closed = old._closed
+        rows = self._table.rows_like(old._table, old._roster.rows)
+        self._renumber(self._roster.take_over(old._roster, rows, kept), clock)
 
     def alarms(self) -> list[dict[str, Any]]:
         return [alarm.describe(self._heads) for alarm in self._rulings.alarms]
@@ -135,9 +167,16 @@ class Guard:
         self._list_accidents(self._closed)
         self._trust_buckets()
 
+    def _renumber(self, numbers: Array, clock: int) -> None:
+        """An alarm ends with its watch."""
+        for alarm in self._rulings.alarms:
+            alarm.owner = int(numbers[alarm.owner]) if alarm.owner >= 0 else -1
+            if alarm.owner < 0 and alarm.end is None:
+                alarm.end = clock
+        self._list_accidents(clock)
+
     def _open_cell(self, ends: int) -> None:
-        if self._first == NEVER:
-            self._first = ends
+        self._first[self._first == NEVER] = ends
         self._closed = ends - self._cell if self._closed == NEVER else self._closed
         self._opened, roster = ends, self._roster
         self._trust_buckets()
@@ -163,27 +202,25 @@ class Guard:
         due, row_type = rows.due[at], rows.row_type[at]
         happened, arrivals = due.copy(), np.flatnonzero(row_type == RowType.CONVERSION)
         happened[arrivals] -= (rows.lag[at[arrivals]].clip(0, 1e9) * SECOND).astype(np.int64)
-        chances = np.full((2, len(at)), np.nan)
+        chance, sound = np.full(len(at), np.nan), np.zeros(len(at), np.bool_)
         owners = self._roster.owners(table_rows, rows.due).take(at, axis=0)
         known = rows.opened[at], rows.bucket[at], rows.clicked[at], rows.converted_in[at], happened
         of_goals = (row_type >= RowType.BUCKET) | (row_type == RowType.CONVERSION)
         feed = (heads_of(rows, self._plan.goals)[at] + 1) * of_goals
-        return Heard(due, row_type, feed, *known, chances[0], chances[1], owners)
+        return Heard(due, row_type, feed, *known, chance, sound, owners)
 
-    def _recall(self, heard: Heard, rows: Examples, at: Array, predictions: PredictionLog) -> None:
+    def _recall(self, heard: Heard, rows: Examples, at: Array, chances: FirstChances) -> None:
         """Fill in the predictions that were made in an earlier step."""
         earlier = -(-heard.opened // self.step) * self.step < heard.due
         shown = np.flatnonzero(earlier & (heard.row_type == RowType.CLICK_LABEL))
-        heard.chance[shown] = predictions.of_impressions(rows, at[shown])["predictions"][:, 0]
-        closes = earlier & (heard.row_type == RowType.BUCKET)
+        heard.chance[shown] = chances.recall(P_CLICK, rows, at[shown])
+        closes = earlier & (heard.row_type == RowType.BUCKET) & (heard.bucket == 0)
         for feed, head in enumerate(self._heads, 1):
-            if not len(closing := np.flatnonzero(closes & (heard.feed == feed))):
-                continue
-            entries = predictions.of_parents(head, rows, at[closing])
-            chances = expected_by_bucket(head, entries, rows.key[at[closing]])
-            bucket, chances = heard.bucket[closing], np.pad(chances, ((0, 0), (0, 1)))
-            heard.chance[closing] = np.where(bucket == 0, chances[:, 0], np.nan)
-            heard.chance_next[closing] = chances[np.arange(len(closing)), bucket + 1]
+            if len(closing := np.flatnonzero(closes & (heard.feed == feed))):
+                found = chances.recall(head.name, rows, at[closing])
+                if head.of_views:
+                    found = np.where(is_sampled(rows.key[at[closing]]), VIEW_SAMPLE * found, 0)
+                heard.chance[closing] = found
 
     def _hold(self, feed: int, rows: Examples) -> None:
         self._held[feed].append(rows)
@@ -199,7 +236,7 @@ class Guard:
         if not len(held):
             return held
         unsighted = np.zeros(len(held), np.bool_)
-        table_rows = self._funnel.table.look_up(held.features, held.time, unsighted, held.texts)
+        table_rows = self._table.look_up(held.features, held.time, unsighted, held.texts)
         heard = self._hear(held, table_rows, np.arange(len(held)))
         verdicts = np.empty(len(held), np.int8)
         screening.judge(self._roster.watches, self._accidents, self._windows, heard, verdicts)

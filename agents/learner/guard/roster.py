@@ -1,20 +1,24 @@
 """Who is watched: everyone, and each advertiser and publisher from its first click."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from agents.learner.guard.rulings import ADVERTISER, PUBLISHER
-from agents.learner.guard.watches import EVERYONE, OPEN, WATCH
+from agents.learner.guard.watches import CLICKS, EVERYONE, OPEN, WATCH
 from agents.plan import Plan
 from bidloop_contract.arrays import Array, Float64s, Int32s, Records
+from online_models.carry_over import Rebucketing
 from streams.examples import Examples, RowType
 
 _ENTRY = np.dtype([("row", "i4"), ("kind", "i1"), ("since", "i8")])
 _INHERITED = "limits", "heard", "first_heard"
 _PRIOR_EVENTS = 4.0
 _MISSING = "(none)"
+
+KeptHead = tuple[int, int, Rebucketing]
+"""A goal head's number before and after a change, and how its buckets have moved."""
 
 
 class Roster:
@@ -40,9 +44,10 @@ class Roster:
     def kinds(self) -> Array:
         return self._entries["kind"]
 
-    def row_of(self, owner: int) -> int:
-        """Its value's row in the slot table."""
-        return int(self._entries["row"][owner])
+    @property
+    def rows(self) -> Array:
+        """Each one's value, as its row in the slot table."""
+        return self._entries["row"]
 
     def name_of(
         self, owner: int, names: Mapping[str, Mapping[int, str]]
@@ -51,7 +56,7 @@ class Roster:
         if owner == EVERYONE:
             return None, None
         field = self._fields[int(self.kinds[owner])]
-        return field, names[field].get(self.row_of(owner), _MISSING)
+        return field, names[field].get(int(self.rows[owner]), _MISSING)
 
     def enrol(self, rows: Examples, table_rows: Array) -> None:
         """Give a watch to each value that is clicked for the first time."""
@@ -80,6 +85,27 @@ class Roster:
         """Drop these values' watches. Returns each old watch's new number, or −1."""
         kept = ~np.isin(self._entries["row"], table_rows)
         self._take(self._entries[kept], self.watches[kept], self.pools[kept])
+        return np.where(kept, kept.cumsum() - 1, -1)
+
+    def take_over(self, old: "Roster", rows: Array, heads: Sequence[KeptHead]) -> Array:
+        """Keep the watches whose field is still watched. `rows` are their values' new rows.
+
+        Returns each old watch's new number, or −1.
+        """
+        kinds = [kind for kind, name in old._fields.items() if self._fields.get(kind) == name]
+        kept = np.isin(old.kinds, kinds) & (rows > 0)
+        kept[EVERYONE] = True
+        entries, count = old._entries[kept], int(kept.sum())
+        entries["row"] = rows[kept]
+        watches = _new_watches(count, self.watches.shape[1])
+        pools = np.zeros((count, *self.pools.shape[1:]))
+        watches[:, CLICKS] = old.watches[kept, CLICKS]
+        for was, now, buckets in heads:
+            watches[:, now + 1] = old.watches[kept, was + 1]
+            pools[:, now, np.flatnonzero(buckets.same)] = old.pools[kept, was][
+                :, buckets.nearest[buckets.same]
+            ]
+        self._take(entries, watches, pools)
         return np.where(kept, kept.cumsum() - 1, -1)
 
     def state(self) -> dict[str, Any]:

@@ -31,8 +31,8 @@ class Heard(NamedTuple):
     """When a conversion did."""
     chance: Float64s
     """What was predicted for a click label or a first bucket. NaN if that is not known."""
-    chance_next: Float64s
-    """For a bucket, what was predicted for the next."""
+    sound: Bools
+    """No accident has touched its parent event. `listen` fills this in."""
     owners: Int32s
     """[n, 3]: its watches: EVERYONE, the advertiser's and the publisher's."""
 
@@ -52,12 +52,12 @@ class Windows(NamedTuple):
 
 @kernel
 def listen(
-    watches: Array, pools: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array
+    watches: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array
 ) -> None:
     """Judge rows in order, and feed each to its watches.
 
     Clicks and first buckets are compared with their predictions as they close. That would be too
-    slow for later buckets, so their predictions enter `pools`, which drain as conversions fall due.
+    slow for later buckets, so their predictions enter pools, which drain as conversions fall due.
     """
     for i in range(len(rows.due)):
         row_type, bucket, due = rows.row_type[i], rows.bucket[i], rows.due[i]
@@ -66,6 +66,7 @@ def listen(
             verdicts[i] = _verdict(watches, accidents, windows, rows, i)
             continue
         sound = feed == CLICKS or _of_parents(watches, accidents, windows, rows, i) == LEARN
+        rows.sound[i] = sound
         # What an alarm already explains is kept from the other watches.
         alarmed = -1
         for column in range(3):
@@ -77,14 +78,6 @@ def listen(
             if column and owner == EVERYONE:
                 continue
             watch = watches[owner, feed]
-            if (
-                row_type == RowType.BUCKET
-                and rows.converted_in[i] > bucket
-                and rows.chance_next[i] > 0
-            ):
-                for speed in range(len(_SPANS)):
-                    pools[owner, feed - 1, bucket + 1, _SURE, speed] += rows.chance_next[i] * sound
-                    pools[owner, feed - 1, bucket + 1, _ALL, speed] += rows.chance_next[i]
             if alarmed >= 0 and owner != alarmed:
                 continue
             flow_until(watch, due)
@@ -101,6 +94,20 @@ def listen(
                 came = rows.clicked[i] if feed == CLICKS else rows.converted_in[i] == 0
                 observe(watch, 1.0 * came, rows.chance[i], rows.chance[i], rows.opened[i], False)
         verdicts[i] = _verdict(watches, accidents, windows, rows, i)
+
+
+@kernel
+def fill(pools: Array, rows: Heard, chances: Array) -> None:
+    """Expect the conversions of each bucket that opens, as the one before it closes."""
+    for i in range(len(rows.due)):
+        if rows.converted_in[i] > rows.bucket[i] and chances[i] > 0:
+            for column in range(3):
+                owner, head, bucket = rows.owners[i, column], rows.feed[i] - 1, rows.bucket[i] + 1
+                if column and owner == EVERYONE:
+                    continue
+                for speed in range(len(_SPANS)):
+                    pools[owner, head, bucket, _SURE, speed] += chances[i] * rows.sound[i]
+                    pools[owner, head, bucket, _ALL, speed] += chances[i]
 
 
 @kernel

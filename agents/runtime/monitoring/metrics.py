@@ -1,6 +1,7 @@
 """The roles' latest reports as Prometheus metrics. docs/operations.md lists them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
@@ -25,6 +26,11 @@ METRICS = {
     "events_waiting": "Events held for a missing parent.",
     "feed_problem": "1 while a feed's recent events have this problem.",
     "calibration_ratio": "Predicted over observed on recent labels. 1 is right.",
+    "log_loss": "On recent labels, each predicted before it was learned.",
+    "campaign_predicted": "Recent predicted positives of one of the largest campaigns.",
+    "campaign_observed": "Its recent positives.",
+    "campaign_log_loss": "Its log loss on recent labels.",
+    "challenger_loss_difference": "The share by which a challenger loses more. Below 0 is better.",
     "outages": "The guard's alarms that are open now.",
     "generation": "The number of rewinds.",
     "model_version": "The version in service.",
@@ -103,6 +109,15 @@ def _of_learner(report: LearnerReport) -> Iterator[_Sample]:
         yield "outages", {"kind": kind}, feeds.count(f"{kind}s")
     for head, ratio in report.calibration.items():
         yield "calibration_ratio", {"head": head}, ratio
+    for head, own in report.summary.get("calibration", {}).items():
+        yield "log_loss", {"head": head}, own.get("log_loss")
+    for campaign, heads in report.summary.get("campaigns", {}).items():
+        for (head, own), figure in product(heads.items(), ("predicted", "observed", "log_loss")):
+            yield f"campaign_{figure}", {"campaign": campaign, "head": head}, own[figure]
+    for name, own in report.summary.get("challengers", {}).items():
+        for measure in ("click", "conversion", "value"):
+            labels = {"challenger": name, "measure": measure}
+            yield "challenger_loss_difference", labels, own[measure] and own[measure]["difference"]
 
 
 def _seconds(micros: int | None) -> float | None:

@@ -45,11 +45,14 @@ def command() -> None:
 )
 @click.option("--html", type=_PATH, help="Also write a page, with any Qini curve.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option("--live", is_flag=True, help="Read the service's outcomes, as without files.")
 @click.option("--encoding", help='Of the table, such as "cp1251".')
 @click.option("--separator", help="By default, whichever usual one fits the header.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Where the numbers leave it open.")
 @click.option("--sheet", help="Of a workbook.")
-def report(file: Path, confidence: float, html: Path | None, as_json: bool, **options: Any) -> None:
+def report(
+    file: Path, confidence: float, html: Path | None, as_json: bool, live: bool, **options: Any
+) -> None:
     """Each cell's lift, with intervals that hold however often you look.
 
     FILE is a config with an [experiment], or a table with a row per user, which needs --cell,
@@ -68,7 +71,8 @@ def report(file: Path, confidence: float, html: Path | None, as_json: bool, **op
 
         if others := sorted(given.keys() - {"control"}):
             raise InputError(f"--{others[0].rstrip('s')} is for a plain table, not for a config.")
-        found = report_logs(read_population(load_config(file)), given.get("control"), alpha)
+        people = read_population(load_config(file), live=live)
+        found = report_logs(people, given.get("control"), alpha)
         keys = {"control": found.control, "outcome": found.outcome, "cells": found.cells}
         keys |= {**found.more, "warnings": found.warnings}
     else:

@@ -12,30 +12,38 @@ import click
 @click.command("findings")
 @click.argument("config_path", metavar="CONFIG", type=click.Path(path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print everything, for a program.")
-def command(config_path: Path, as_json: bool) -> None:
+@click.option("--live", is_flag=True, help="Read the service's outcomes, as without files.")
+def command(config_path: Path, as_json: bool, live: bool) -> None:
     """Say what is wrong with each campaign, and what to change.
 
-    It reads the config's logs, and takes goals and budgets from its [[campaigns]].
+    It reads the config's logs, and takes targets and budgets from its [[campaigns]].
     """
     from bidloop.config import load_config
 
     config = load_config(config_path)
 
-    from agents.joiner.stage import scratch_joiner
     from bidloop.backtests.user_logs import UserLogs
     from bidloop.cli.console import progress_bar, warn
+    from bidloop.findings.from_logs import watch_logs
     from bidloop.findings.watcher import Watcher
     from streams.files import open_logs
 
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
-        logs = open_logs(config, Path(scratch))
-        plan = config.plan(timed=logs.timed)
-        watcher = Watcher(plan, config.campaigns, config.findings)
-        with scratch_joiner(plan.joining) as joiner, progress_bar("Joining") as progress:
-            for piece in UserLogs(config, logs):
-                watcher.add(piece, joiner.take(piece).examples)
-                progress(piece.progress)
-    for warning in logs.warnings:
+        if live or not config.has_files():
+            from bidloop.report.live import LiveService
+            from bidloop.report.outcomes import Selection
+            from bidloop.report.summary import watched
+
+            service = LiveService.read(config, Path(scratch))
+            watcher = watched(config, service.plan, Selection(service.folder), service.clock)
+            warnings = service.warnings
+        else:
+            logs = open_logs(config, Path(scratch))
+            plan, warnings = config.plan(timed=logs.timed), logs.warnings
+            watcher = Watcher(plan, config.campaigns, config.findings)
+            with progress_bar("Joining") as progress:
+                watch_logs(watcher, plan, UserLogs(config, logs), progress)
+    for warning in warnings:
         warn(warning)
     summary = watcher.summary()
     click.echo(json.dumps(summary, indent=2, allow_nan=False) if as_json else _as_text(summary))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bidloop.cli.commands import apply
 from bidloop_contract.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _WAIT = click.option(
 
 @click.group()
 def command() -> None:
-    """List, fetch, roll back and verify model versions."""
+    """List, fetch, roll back, promote and verify models."""
 
 
 @command.command("list")
@@ -109,6 +110,31 @@ def unpin(config: Path, wait: float) -> None:
         _pin(kafka, reader, None, wait)
     current = reader.catalog.current
     click.echo("No version is pinned." + (f" Version {current} is in service." if current else ""))
+
+
+@command.command()
+@_CONFIG
+@click.argument("name")
+@apply.DRY_RUN
+@apply.WAIT
+def promote(config: Path, name: str, dry_run: bool, wait: float) -> None:
+    """Make a challenger the model in service.
+
+    Bidders get it with the next candidate that passes the gate.
+    """
+    from bidloop.changes import promoting, running_changes
+
+    apply.apply(
+        config,
+        lambda _, cluster: promoting(running_changes(cluster)[-1].tables, name),
+        dry_run,
+        wait,
+    )
+    if not dry_run:
+        click.echo(
+            f"Move the keys of [challengers.{name}] to [model] and [features] in your config, or "
+            "the next `bidloop apply` takes them back."
+        )
 
 
 @command.command()

@@ -10,7 +10,7 @@ import click
 
 from bidloop_contract.errors import InputError
 
-_ROLES = ("joiner", "learner", "publisher", "profiler", "rekeyer", "shader")
+_ROLES = ("joiner", "learner", "publisher", "recorder", "profiler", "rekeyer", "shader")
 
 _log = logging.getLogger(__name__)
 
@@ -53,14 +53,14 @@ def command(
     It creates the topics that are missing. Start it several times to share the joining: a second
     learner, publisher or rekeyer stands by.
     """
+    from agents.runtime.founding import join_service
     from agents.runtime.monitoring.log_lines import log_to_stderr
-    from agents.runtime.service import join_service
     from agents.worker import run_worker
     from bidloop.config import load_config
     from bidloop_contract.kafka.cluster import explained
 
     config = load_config(config_path)
-    if config.model.delay == "oracle":
+    if config.plan().looks_ahead:
         raise InputError('[model] delay = "oracle" looks ahead, so only a backtest can use it.')
     if "rekeyer" in roles and not config.kafka.rekey:
         raise InputError("--role rekeyer has nothing to do: rekey under [kafka] lists no input.")
@@ -68,7 +68,10 @@ def command(
         raise InputError("--role profiler has nothing to do: the config has no [history].")
     if "shader" in roles and not config.kafka.shading:
         raise InputError("--role shader has nothing to do: set shading = true under [kafka].")
+    if "recorder" in roles and not config.outcomes.record:
+        raise InputError("--role recorder has nothing to do: record under [outcomes] is false.")
     optional = {
+        "recorder": config.outcomes.record,
         "rekeyer": config.kafka.rekey,
         "profiler": config.history,
         "shader": config.kafka.shading,
@@ -76,9 +79,7 @@ def command(
     roles = roles or tuple(role for role in _ROLES if optional.get(role, True))
     log_to_stderr(as_json=log_format == "json" if log_format else not sys.stderr.isatty())
     with explained(config.kafka):
-        service = join_service(
-            config.plan(), config, config.kafka, config.state, accept_loss=accept_loss
-        )
+        service = join_service(config, accept_loss=accept_loss)
     try:
         with explained(config.kafka):
             run_worker(service, dict.fromkeys(roles), host, port)

@@ -48,6 +48,10 @@ def _print_summary(status: dict[str, Any]) -> None:
         )
     if ratios:
         click.echo(f"Calibration  {', '.join(ratios)} (predicted over observed)")
+    if verdicts := [f"{name} {own['verdict']}" for name, own in status["challengers"].items()]:
+        click.echo(f"Challengers  {', '.join(verdicts)}")
+    if status["config"]:
+        click.echo(f"Config       {status['config']}")
     if status["generation"]:
         click.echo(f"Rewinds      {status['generation']}")
 

@@ -100,16 +100,23 @@ class Routes:
     def _read_plain(self, request: web.BaseRequest, body: bytes) -> Job:
         scorer, content = self._model.scorer, read_object(body)
         rows, shared = content.pop("rows", None), content.pop("shared", {})
-        goal = content.pop("goal", None)
+        goal, auction, user = (content.pop(key, None) for key in ("goal", "auction", "user"))
         if content or not isinstance(rows, list) or not isinstance(shared, dict):
             raise Refusal(400, 'send {"rows": [{FIELD: VALUE}]}, and if you like "shared": {...}')
         self._check_rows(len(rows))
         self._check_shared(body, shared, len(rows))
-        render = _render_plain
+        render: Callable[..., web.Response] = _render_plain
+        if auction is not None or user is not None:
+            if not isinstance(auction, str) or not isinstance(user, str | None):
+                raise Refusal(400, '"auction" takes its id as text, and "user" goes with it')
+            assigned = self._model.assign(auction, user)
+            scorer, cell = assigned.scorer, assigned.cell and assigned.cell.name
+            terms = {"cell": cell, "holdout": assigned.holdout, "factor": assigned.factor(shared)}
+            render = partial(render, canary=assigned.canary, **terms)
         if self._profiles:
             history = history_of_rows(self._profiles, rows, shared)
             rows = [own | row for own, row in zip(history, rows, strict=True)]
-            render = partial(_render_plain, history=history)
+            render = partial(render, history=history)
         if goal is not None:
             render = partial(_render_goal, render, _goal_in(scorer.manifest, goal))
         inputs = scorer.encoder.encode(rows, shared) if shared else rows

@@ -13,8 +13,8 @@ from agents.joiner.stage import Joiner
 from agents.learner.stage import Learner
 from agents.plan import Plan
 from agents.publisher.stage import Publisher
+from agents.recorder.serving import SERVES_AFTER
 from agents.settings.features import FeatureSettings
-from bidloop.backtests.versions import SERVES_AFTER
 from bidloop.bidder.scoring.rows import Row
 from bidloop.bidder.scoring.scorer import Scorer, Scores
 from bidloop.simulator.auctions.market import CONTEXT, FEATURES, ORDER_VALUE, OUTPUTS, Market
