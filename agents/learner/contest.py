@@ -18,7 +18,7 @@ _OURS, _DIFFERENCE = range(2)
 
 
 class Contest:
-    """Each label is predicted by both just before they learn it."""
+    """Each label is predicted by both before they learn it."""
 
     def __init__(self) -> None:
         self._since: int | None = None

@@ -79,6 +79,9 @@ class Trainer:
                 chances, bucket = -np.expm1(-own.at_risk), rows.bucket[closing]
                 each, last = np.arange(len(closing)), chances.shape[1] - 1
                 chance[closing] = chances[each, bucket]
+                # The models absorb a drift so fast that only an earlier prediction still shows it.
+                first = closing[bucket == 0]
+                chance[first] = self.first_chances.recall(name, rows, first)
                 chance_next[closing] = chances[each, np.minimum(bucket + 1, last)] * (bucket < last)
         chance[chance == 0] = np.nan  # that bucket had never closed
         self.first_chances.expire(int(rows.due[-1]))

@@ -50,10 +50,7 @@ class LivePages:
     def overview(self, period: str, search: str, page: int) -> str:
         if (service := self._fresh()) is None:
             return render("live.html", **self._frame(period), summary=None)
-        if period not in self._watchers:
-            selection = Selection(self._folder, self._since(period))
-            self._watchers[period] = watched(self._config, service.plan, selection, service.clock)
-        watcher = self._watchers[period]
+        watcher = self._watcher(service, period)
         names = [name for name in watcher.ranked if search.casefold() in name.casefold()]
         pages = max(-(-len(names) // LISTED), 1)
         page = min(max(page, 1), pages)
@@ -66,7 +63,17 @@ class LivePages:
         if (service := self._fresh()) is None:
             return self.overview(period, "", 1)
         summary = service.summary(self._since(period), campaign)
+        if campaign is not None and summary["campaigns"]["listed"]:
+            # What is pending is judged with the other campaigns' help, as in the overview.
+            watcher = self._watcher(service, period)
+            summary["campaigns"]["listed"] = campaign_rows(watcher, service.plan, [campaign])
         return render("report.html", **self._frame(period), summary=summary)
+
+    def _watcher(self, service: LiveService, period: str) -> Watcher:
+        if period not in self._watchers:
+            selection = Selection(self._folder, self._since(period))
+            self._watchers[period] = watched(self._config, service.plan, selection, service.clock)
+        return self._watchers[period]
 
     def _frame(self, period: str) -> dict[str, Any]:
         return {

@@ -20,16 +20,17 @@ def same_spend(
     """Each model buys the auctions with the most predicted conversions for their price.
 
     `factors` has the columns whose product is each model's prediction. Rows also have `price`, and
-    a conversion its `earned`.
+    a conversion its `earned`. A third model is left out unless it predicted all that both did.
     """
     count, covered = 0, dict.fromkeys(factors, 0)
     for rows in auctions():
         count += len(rows["price"])
+        both = _scores(rows, factors[ONLINE]) + _scores(rows, factors[INCUMBENT])
         for model, own in factors.items():
-            covered[model] += int((~np.isnan(_scores(rows, own))).sum())
-    models = {model: own for model, own in factors.items() if 2 * covered[model] >= max(count, 1)}
-    if not {ONLINE, INCUMBENT} <= models.keys():
+            covered[model] += int((~np.isnan(both + _scores(rows, own))).sum())
+    if 2 * covered[ONLINE] < max(count, 1):
         return None
+    models = {model: own for model, own in factors.items() if covered[model] == covered[ONLINE]}
 
     def shared(rows: Rows) -> Rows:
         scores = {model: _scores(rows, own) for model, own in models.items()}

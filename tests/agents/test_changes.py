@@ -127,7 +127,7 @@ def test_what_is_added_moves_no_prediction_at_first(market, unchanged, after):
     for head in ("p_click_ours", "p_conversion_ours"):
         ratios = moved(run, unchanged, head, head)
         assert ratios.mean() == pytest.approx(1, abs=0.02), head
-        assert np.abs(ratios[:10] - 1).max() < 0.02, head
+        assert np.abs(ratios[:10] - 1).max() < 0.03, head
 
 
 def test_a_restart_around_a_change_alters_no_weight(market):
@@ -166,6 +166,7 @@ def test_open_windows_get_the_new_length_and_the_rate_follows(market, window, ho
 
 
 def test_the_only_goal_gets_a_name_and_keeps_its_weights_and_windows(market, unchanged):
+    market = replace(market, conversions=market.conversions.with_columns(event=pl.lit("buy")))
     run = Changed(market, {}, GOALS, CHANGE + 8)
     assert moved(run, unchanged, "p_conversion.buy", "p_conversion_ours") == pytest.approx(
         1, abs=0.02

@@ -93,7 +93,7 @@ def test_a_net_that_was_fed_false_labels_is_held_and_then_recovers():
     assert publisher.consider(replace(snapshot, seen=seen)).version is None
     later = [publisher.consider(toy.snapshot()) for _ in range(publishing.HOLDS_BEFORE_RESTART)]
     actual = toy.snapshot(20_000).seen["p_click"].label.mean()
-    ratio = later[-1].score(toy.slots, ["p_click"]).mean() / actual
+    ratio = later[-1].model.score(toy.slots, ["p_click"]).mean() / actual
     assert ratio == pytest.approx(1, abs=0.15)
 
 

@@ -104,7 +104,7 @@ def test_the_page_shows_the_figures_that_were_measured(show):
     online = page.locator("#clicks tr", has_text="Online").last.inner_text().split("\t")
     assert online[1:3] == [f"{len(ROWS):,}", f"{ROWS['clicked'].sum():,}"]
     assert "bidloop predicts clicks better than your present model" in page.inner_text("#verdict")
-    assert page.locator("#clicks figure").first.locator("circle").count() == 10
+    assert page.locator("#clicks figure").first.locator("circle").count() == 2 * 10
     assert "6h" in page.inner_text("#outages")
     assert "crowded 40%" in page.inner_text("#fields")
     assert "29 versions published and 1 held back" in page.inner_text("#versions")

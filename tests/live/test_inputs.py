@@ -127,7 +127,9 @@ def test_impressions_from_the_future_cost_no_click_and_are_read_again_alike(loop
     worker.kill()
     shutil.rmtree(loop.config.state.dir)
     pid = f":{loop.start(*roles).process.pid}"
-    after = loop.wait_until(lambda s: all(p["worker"].endswith(pid) for p in s["parts"][:-1]))
+    after = loop.wait_until(
+        lambda s: all(p["worker"].endswith(pid) for p in s["parts"] if p["worker"])
+    )
     assert outcome(after) == outcome(before) and after["events"]["click"]["used"] == 11
 
 

@@ -132,7 +132,9 @@ def test_the_page_with_ten_thousand_campaigns(service, page):
         page.fill("[name=search]", "<IMG")
         page.click("button")
         assert page.locator("#campaigns td a").count() == 1
+        listed = page.locator("#campaigns tr").last.inner_text()
         page.click("#campaigns td a")
+        assert page.locator("#campaigns tr").last.inner_text() == listed
         assert MARKUP[0] in page.text_content("header") and page.locator("#clicks svg").count()
         assert page.locator("img, script").count() == 0
         assert_readable(page)

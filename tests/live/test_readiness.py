@@ -13,6 +13,7 @@ from agents.runtime.fetches import Slice
 from agents.runtime.founding import join_service
 from agents.runtime.task_manager import Role, TaskManager
 from streams.examples import ExampleBatch, Examples
+from streams.kafka import reports
 from streams.kafka.reports import LearnerReport
 from tests.support.kafka import wait_for
 from tests.support.live import SHORT_WINDOWS, Loop
@@ -51,7 +52,7 @@ def test_a_standby_is_ready_only_while_another_worker_does_the_work(learners, mo
     assert worker.trouble is None
     wait_for(lambda: standbys_trouble() is None, "the worker's report")
 
-    for module in (role, lookout):
+    for module in (role, reports):
         monkeypatch.setattr(module, "STILL_S", 2)
     wait_for(lambda: "no other worker" in (standbys_trouble() or ""), "the standby to notice")
     wait_for(lambda: worker.trouble, "the worker to notice")
