@@ -220,11 +220,14 @@ def _on_spend(found: Json | None) -> Iterator[Finding]:
     own = models.get("served", models["online"])["conversions"]
     if own["gain"] is not None:
         side = "more" if own["gain"] > 0 else "fewer"
+        bought = f"{figures.percent(abs(own['gain']))} {side} conversions than"
+        if abs(own["gain"]) <= own["margin"]:
+            bought = "about as many conversions as"
         yield Finding(
             "note",
-            f"For half of the spend, bidloop would have bought {figures.percent(abs(own['gain']))} "
-            f"{side} conversions than your present model.",
-            f"That is ± {figures.percent(own['margin'])}, and only among the auctions you won.",
+            f"For half of the spend, bidloop would have bought {bought} your present model.",
+            f"The difference is {figures.percent(own['gain'], True)} ± "
+            f"{figures.percent(own['margin'])}, and only among the auctions that you won.",
         )
 
 
