@@ -108,7 +108,12 @@ class Plan:
 
     def _rival(self, names: FeatureNames, name: str, keys: Mapping[str, Any]) -> "Plan":
         own = overridden(name, keys, model=self.model, features=self.features)
-        layout = own["features"].layout(names, timed=self.timed, also_exact=[self.watched])
+        try:
+            layout = own["features"].layout(names, timed=self.timed, also_exact=[self.watched])
+        except ValueError as error:
+            raise ValueError(
+                f"[challengers.{name}]{str(error).removeprefix('[features]')}"
+            ) from None
         rival = replace(self, layout=layout, **own)
         if rival.model.delay != "buckets" and not self.goals.is_plain:
             raise ValueError(

@@ -44,6 +44,8 @@ def propose(cluster: Cluster, config: Config, tables: Mapping[str, Any]) -> Prop
     change = next_change(cluster, changes, dict(tables), fingerprint)
     *_, old = in_force = [config.revised(own.tables)[0] for own in changes[change.oldest :]]
     if tables == changes[-1].tables:
+        if changes[-1].after is None:
+            raise InputError("This change is recorded, and still pending. See `bidloop status`.")
         return Proposal(change, [])
     if refusal := next((own for was in in_force for own in _refusals(was, plan)), None):
         raise InputError(refusal)
@@ -168,7 +170,8 @@ def _of_goals(old: Plan, new: Plan) -> Iterator[str]:
             yield f"The value of {name} is learned in another way, so it starts afresh."
     for head in old.converting:
         if head not in kept.values():
-            yield f"It forgets {called(old, head)}. Campaigns that name it get no more bids."
+            bids = "" if head.of_views else " Campaigns that name it get no more bids."
+            yield f"It forgets {called(old, head)}.{bids}"
     moved = {*old.goals.campaigns.items()} ^ {*new.goals.campaigns.items()}
     for campaign in sorted({name for name, _ in moved}):
         goal, window = new.goals.of_campaign(campaign)
@@ -197,6 +200,7 @@ def _of_other_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[s
         "multi_valued",
         "conversion_window",
         "buckets",
+        "goal",
         "crosses",
         "ignore",
     }

@@ -13,8 +13,10 @@ import numpy as np
 import polars as pl
 
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.goals import VIEW_SAMPLE
 
 _PRIOR_CONVERSIONS = 30  # a campaign's delays and orders are the common ones until it has so many
+_PRIOR_VIEWS = 10 * VIEW_SAMPLE  # a small sample of views cannot tell how many are pending
 _CURVE_DOUBT = 0.15  # of what is pending, for delays that have changed
 
 
@@ -117,10 +119,8 @@ class Result:
             own = leg.rows(closed)
             weighed = float(own["closed"].to_numpy() @ leg.habits.shares[own["bucket"].to_numpy()])
             starts = sums["impressions"] - sums["clicks"] if leg.of_views else parents
-            came, ripe = (
-                float(own["conversions"].sum()),
-                min(weighed / starts, 1) if starts > 0 else 1,
-            )
+            prior, came = _PRIOR_VIEWS * leg.of_views, float(own["conversions"].sum())
+            ripe = min((weighed + prior) / (starts + prior), 1) if starts > 0 else 1
             brings = came / ripe if ripe else 0
             if leg.of_views:
                 parents, arrived = parents + brings, arrived + came

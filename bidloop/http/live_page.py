@@ -17,7 +17,6 @@ from bidloop.http.listening import serve_until, stop_signal
 from bidloop.http.tokens import bearer_token, is_loopback, is_same
 from bidloop.report.campaigns import LISTED, campaign_rows
 from bidloop.report.live import LiveService
-from bidloop.report.outcomes import Selection
 from bidloop.report.page import render
 from bidloop.report.summary import watched
 from bidloop_contract.durations import parse_duration
@@ -56,6 +55,7 @@ class LivePages:
         page = min(max(page, 1), pages)
         listed = campaign_rows(watcher, service.plan, names[(page - 1) * LISTED :][:LISTED])
         summary = service.facts() | {"campaigns": {"count": len(names), "listed": listed}}
+        summary["notes"] = service.notes(self._since(period))
         paging = {"search": search, "page": page, "pages": pages}
         return render("live.html", **self._frame(period), summary=summary, **paging)
 
@@ -71,7 +71,7 @@ class LivePages:
 
     def _watcher(self, service: LiveService, period: str) -> Watcher:
         if period not in self._watchers:
-            selection = Selection(self._folder, self._since(period))
+            selection = service.selection(self._since(period))
             self._watchers[period] = watched(self._config, service.plan, selection, service.clock)
         return self._watchers[period]
 

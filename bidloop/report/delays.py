@@ -78,5 +78,5 @@ def _converted_by(at_risk: Array, arrived: Array) -> list[Any]:
 
     Every closed bucket counts, also those of clicks whose window is still open.
     """
-    reached = int(np.count_nonzero(at_risk))
+    reached = int(np.cumprod(at_risk > 0).sum())
     return list(map(float, 1 - np.cumprod(1 - arrived[:reached] / at_risk[:reached])))

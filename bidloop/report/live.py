@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,11 +13,13 @@ from bidloop.report.outcomes import Selection
 from bidloop.report.scorecard import Json
 from bidloop.report.summary import described, from_outcomes
 from bidloop.status import read_status
+from bidloop_contract.durations import format_time
 from bidloop_contract.errors import InputError
 from bidloop_contract.kafka.cluster import TIMEOUT_MS, Cluster, client_options, explained
 from bidloop_contract.kafka.model_topic import ModelReader
 from state.outcome_files import mirror
-from streams.kafka.reports import LearnerReport, Reports, read_reports
+from streams.examples import NEVER
+from streams.kafka.reports import LearnerReport, Reports, known_time, read_reports
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class LiveService:
     reports: Reports
     versions: list[Json]
     warnings: list[str]
+    begins: int | None
+    """When a goal last changed its meaning. Labels from before cannot be added to later ones."""
 
     @classmethod
     def read(cls, config: Config, folder: Path, patience_s: float = 90.0) -> Self:
@@ -43,7 +48,10 @@ class LiveService:
             reports = read_reports(cluster, recorders=True)
             with ModelReader(kafka.topic("models"), client_options(kafka), TIMEOUT_MS / 1000) as r:
                 r.catch_up()
-        plan = config.revised(changes[(reports.learner or LearnerReport()).config].tables)[0]
+        made = changes[: (reports.learner or LearnerReport()).config + 1]
+        *_, plan = plans = [config.revised(change.tables)[0] for change in made]
+        steps = zip(made[1:], pairwise(plans), strict=True)
+        begins = max((c.after or NEVER for c, pair in steps if _redefines(*pair)), default=NEVER)
         places = {own.place for own in reports.recorders if own and own.place}
         if place := config.outcomes.path or min(places, default=None):
             mirror(place, folder)
@@ -59,11 +67,24 @@ class LiveService:
             for own in r.catalog.manifests.values()
         ]
         versions = sorted([*published, *r.catalog.held], key=lambda record: record["time"])
-        return cls(config, plan, folder, status, reports, versions, warnings)
+        return cls(config, plan, folder, status, reports, versions, warnings, known_time(begins))
 
     @property
     def clock(self) -> int | None:
         return (self.reports.learner or LearnerReport()).clock
+
+    def selection(self, since: int | None = None, campaign: str | None = None) -> Selection:
+        return Selection(
+            self.folder, max(filter(None, [since, self.begins]), default=None), campaign
+        )
+
+    def notes(self, since: int | None = None) -> list[str]:
+        if self.begins is None or (since or NEVER) >= self.begins:
+            return []
+        return [
+            f"A goal or its window changed at {format_time(self.begins)}, so the figures begin "
+            "then. The tables of outcomes still hold the earlier auctions."
+        ]
 
     def facts(self) -> Json:
         """The parts of the summary that no outcome bears on."""
@@ -81,10 +102,16 @@ class LiveService:
         }
 
     def summary(self, since: int | None = None, campaign: str | None = None) -> dict[str, Any]:
-        facts = self.facts() | {"campaign": campaign}
-        return facts | from_outcomes(
-            self.config, self.plan, Selection(self.folder, since, campaign), facts
-        )
+        facts: Json = self.facts() | {"campaign": campaign}
+        facts["warnings"] += self.notes(since)
+        return facts | from_outcomes(self.config, self.plan, self.selection(since, campaign), facts)
+
+
+def _redefines(old: Plan, new: Plan) -> bool:
+    """A goal that comes or goes leaves the others as they were."""
+    shared = old.goals.steps.keys() & new.goals.steps.keys()
+    was, now = ([h for h in plan.goals.heads if h.goal in shared] for plan in (old, new))
+    return not shared or {*was} != {*now}
 
 
 def _recorded(cluster: Cluster, patience_s: float) -> bool:

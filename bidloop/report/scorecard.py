@@ -181,7 +181,8 @@ def _calibration(sums: Any) -> Calibration:
 
 def _is_off(tally: Calibration) -> bool:
     low, high = tally.interval(z=3)
-    return low > OFF_BY or high < 1 / OFF_BY
+    is_enough = max(tally.actual, tally.predicted) >= 5  # or the interval is too narrow
+    return is_enough and (low > OFF_BY or high < 1 / OFF_BY)
 
 
 def _period_length(positives: Positives, count: int, timed: bool) -> int:

@@ -16,6 +16,7 @@ from agents.learner.steps import prediction_columns
 from agents.recorder.stage import Recorder
 from bidloop.config import parse_config
 from bidloop_contract.durations import HOUR
+from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind, feature_column
 from bidloop_contract.store import Store
 from tests.support.timeline import ORIGIN
@@ -213,3 +214,11 @@ def test_a_useful_feature_is_called_better_and_brings_its_weights_when_promoted(
     useful = listed | {"features": {"ignore": ["noise"]}}
     promoted = Changed(market, trial, useful, promoted="useful")
     assert moved(promoted, Changed(market, useful, useful)) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"ignore": ["ctiy"]}, {"crosses": [["site", "ctiy"]]}, {"knd": 1}]
+)
+def test_a_mistake_in_a_challenger_names_it(keys):
+    with pytest.raises(InputError, match=r"\[challengers.typo\]"):
+        parse_config(BASE | {"challengers": {"typo": keys}}, folder=Path())

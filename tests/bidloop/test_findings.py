@@ -19,6 +19,7 @@ from bidloop.backtests import run_backtest
 from bidloop.cli.commands.findings import command
 from bidloop.config import load_config
 from bidloop.findings import tally
+from bidloop.findings.results import Habits, Leg, Result
 from bidloop_contract.errors import InputError
 from streams.files import open_logs
 
@@ -197,3 +198,11 @@ def test_the_faults_of_a_simulated_market_are_named_and_a_healthy_one_has_none()
     market, _, hours = traded(replace(settings, faults=faults_for(hours)), seed=0)
     found = named(findings_of(market, campaigns, hours))
     assert found >= planted(market) and "campaign-4-0" not in {name for _, name, _ in found}
+
+
+def test_one_view_through_of_a_small_campaign_is_not_scaled_up_by_the_luck_of_the_sample():
+    shown = pl.DataFrame({"impressions": 130.0, "clicks": 2.0, "bought": 130.0, "priced": 0.0})
+    closed = pl.DataFrame({"head": [0, 1], "bucket": 0, "closed": [2.0, 16.0], "conversions": 1.0})
+    habits = Habits(np.ones(1), None, 1, 1)
+    result = Result.of(shown, closed, [Leg(0, False, habits), Leg(1, True, habits)])
+    assert 2 <= result.conversions < 3

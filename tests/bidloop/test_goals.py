@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import onnx
 import polars as pl
@@ -328,3 +329,11 @@ def test_check_names_a_misspelt_event_campaign_or_user(tmp_path):
     checked = run("check", config)
     for words in ('lists "add", which no', 'spell it "rpg"', "none of their users"):
         assert words in checked
+
+
+def test_the_manuals_query_reads_the_outcomes(out):
+    page = (Path(__file__).parents[2] / "docs" / "outcomes.md").read_text()
+    query = page.partition("```sql")[2].partition("```")[0].replace("7 DAY", "1 DAY")
+    found = duckdb.sql(query.replace("outcomes/goal.conversion", f"{out}/outcomes/goal.install"))
+    closed = read_table(out, "goal.install").filter(pl.col("edge").dt.total_days() == 1)
+    assert sum(actual for *_, actual in found.fetchall()) == closed["converted"].sum() > 500

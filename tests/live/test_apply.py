@@ -77,6 +77,8 @@ def test_a_change_under_traffic_and_kills_loses_nothing_and_is_repeatable(broker
             assert plain == browser != placement
         loop.command("report", "--out", tmp_path / "report")
         after = changes(loop)[1].after
+    summary = json.loads((tmp_path / "report" / "summary.json").read_text())
+    assert summary["start"] >= after and "so the figures begin then" in summary["warnings"][-1]
     for words in ('"placement" is added', '"browser" is removed', "from 1d to 2d"):
         assert words in said
     assert START + DAY < after < START + 2 * DAY

@@ -65,7 +65,7 @@ def test_a_rollback_outlives_its_publisher_and_new_versions_until_it_is_unpinned
         family.name: family for family in text_string_to_metric_families(first.get("/metrics")[1])
     }
     named = {f"bidloop_{name.removesuffix('_total')}" for name in METRICS}
-    assert named - metrics.keys() == {"bidloop_feed_problem"}
+    assert named - metrics.keys() == {"bidloop_feed_problem", "bidloop_challenger_loss_difference"}
     assert metrics["bidloop_model_version"].samples[0].value == bad
     assert first.get("/healthz") == (200, "ok\n")
 
@@ -146,7 +146,7 @@ def test_safe_changes_apply_and_others_are_refused_with_the_way_forward(loop, br
 
     loop.configure(join={"conversion_window": "3d"})
     refusal = loop.command("run", status=2).stderr
-    assert 'join.conversion_window was "7d", and is now "3d"' in refusal and "start_from" in refusal
+    assert 'join.conversion_window was "7d", and is now "3d"' in refusal and "apply" in refusal
 
     stranger = Loop(broker, loop.folder / "other", funnel, state={"dir": loop.config.state.dir})
     assert "belongs to another service" in stranger.command("run", status=2).stderr

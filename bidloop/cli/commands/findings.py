@@ -31,12 +31,11 @@ def command(config_path: Path, as_json: bool, live: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="bidloop-") as scratch:
         if live or not config.has_files():
             from bidloop.report.live import LiveService
-            from bidloop.report.outcomes import Selection
             from bidloop.report.summary import watched
 
             service = LiveService.read(config, Path(scratch))
-            watcher = watched(config, service.plan, Selection(service.folder), service.clock)
-            warnings = service.warnings
+            watcher = watched(config, service.plan, service.selection(), service.clock)
+            warnings = [*service.warnings, *service.notes()]
         else:
             logs = open_logs(config, Path(scratch))
             plan, warnings = config.plan(timed=logs.timed), logs.warnings
