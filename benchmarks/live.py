@@ -2,7 +2,7 @@
 
 python -m benchmarks.live [--impressions N] [--partitions P] [--packed] [--peers]
 
-The joiners and the learner each have a process. Its CPU time counts all its threads, from when it
+Each of three roles has a process. Its CPU time counts all its threads, from when it
 has handled the log's first minutes (and so has loaded its code) until it has caught up. The
 broker's own time counts for nobody.
 """
@@ -22,7 +22,7 @@ from bidloop_contract.durations import MINUTE
 from tests.support.live import Loop, events_read, simulated
 
 PEERS = Path(__file__).parent / "peers"
-ROLES = "joiner", "learner"
+ROLES = "joiner", "learner", "recorder"
 FAUST_EVENTS = 30_000
 STREAMS_CPU_SECONDS = 30
 
@@ -41,6 +41,7 @@ def agents(loop, packed):
     for worker in workers.values():
         worker.thaw()
     events = events_read(loop.wait_until(seconds=1800)) - warm
+    loop.wait_until(lambda s: not any(p["lag"] for p in s["parts"] if "recorder" in p["name"]))
     used = {role: (w.cpu_seconds() - before[role], w.memory()) for role, w in workers.items()}
     for worker in workers.values():
         worker.kill()
