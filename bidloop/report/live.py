@@ -44,7 +44,9 @@ class LiveService:
             raise InputError("The service keeps no outcomes: record under [outcomes] is false.")
         with explained(kafka), Cluster(kafka) as cluster:
             changes, status = running_changes(cluster), read_status(config, cluster)
-            warnings = [] if _recorded(cluster, patience_s) else ["The recorders are behind."]
+            # Under steady traffic they always trail a little, so only a wait can tell.
+            is_behind = patience_s > 0 and not _recorded(cluster, patience_s)
+            warnings = ["The recorders are behind."] if is_behind else []
             reports = read_reports(cluster, recorders=True)
             with ModelReader(kafka.topic("models"), client_options(kafka), TIMEOUT_MS / 1000) as r:
                 r.catch_up()
