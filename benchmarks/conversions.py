@@ -5,6 +5,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from benchmarks.worlds import Joined, Logs, clicked_logs, conversions_ratio, log_loss, revenue_ratio
@@ -15,12 +16,12 @@ DAYS, WINDOW_DAYS, CONVERSIONS = 28, 7.05, 20_000
 METHODS = ("buckets", "es-dfm", "fnw", "naive")
 PARENTS = ("advertiser", "vertical")
 
-settled = pl.col("day") > WINDOW_DAYS
+settled, young = pl.col("day") > WINDOW_DAYS, pl.col("age") < 3
+# The last window is left out: the oracle's labels there are cut short by the log's end.
+judged = settled & (pl.col("day") < DAYS - WINDOW_DAYS)
 
 
 def gaps_closed(joined: Joined, buckets: pl.DataFrame) -> list[str]:
-    """The last window is left out: the oracle's labels there are cut short by the log's end."""
-    judged = settled & (pl.col("day") < DAYS - WINDOW_DAYS)
     loss = {"buckets": log_loss(buckets.filter(judged))}
     for method in ("oracle", "mature", *METHODS[1:]):
         loss[method] = log_loss(joined.predict(delay=method).filter(judged))
@@ -31,9 +32,13 @@ def gaps_closed(joined: Joined, buckets: pl.DataFrame) -> list[str]:
 
 def calibration(predicted: pl.DataFrame) -> list[str]:
     rows = predicted.filter(settled)
-    young = rows.filter(pl.col("age") < 3)
     return [
-        f"{r:.3f}" for r in (conversions_ratio(rows), conversions_ratio(young), revenue_ratio(rows))
+        f"{r:.3f}"
+        for r in (
+            conversions_ratio(rows),
+            conversions_ratio(rows.filter(young)),
+            revenue_ratio(rows),
+        )
     ]
 
 
@@ -51,11 +56,37 @@ def cold_start(logs: Logs, buckets: pl.DataFrame) -> list[str]:
     return [f"{without:.5f}", f"{with_parents:.5f}", f"{with_parents / without - 1:+.0%}"]
 
 
+def over_seeds(name: str, seeds: list[int]) -> str:
+    """Only the default method and the two that bound it."""
+    figures = []
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            joined = Joined(clicked_logs(WORLDS[name], Path(folder), CONVERSIONS, DAYS, seed))
+            ours, oracle, mature = (
+                joined.predict(delay=d) for d in ("buckets", "oracle", "mature")
+            )
+        own, least, most = (log_loss(rows.filter(judged)) for rows in (ours, oracle, mature))
+        ratios = map(conversions_ratio, [ours.filter(settled, young), oracle.filter(judged, young)])
+        figures.append(
+            [(most - own) / (most - least), conversions_ratio(ours.filter(settled)), *ratios]
+        )
+    cells = (
+        f"{own.mean():.3f} ({own.min():.2f} to {own.max():.2f})" for own in np.array(figures).T
+    )
+    return f"| {name} | {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("worlds", nargs="*", default=[*TUNING, *HELD_OUT])
-    gaps, ratios, starts = [], [], []
-    for name in parser.parse_args().worlds:
+    parser.add_argument("--seeds", type=int, nargs="+", help="the main figures, over these seeds")
+    options, gaps, ratios, starts = parser.parse_args(), [], [], []
+    if options.seeds:
+        print("| Simulated | Gap closed | Conversions | Young campaigns | The oracle's young |")
+        for name in options.worlds:
+            print(over_seeds(name, options.seeds), flush=True)
+        return
+    for name in options.worlds:
         with tempfile.TemporaryDirectory() as folder:
             seed = 100 + list(WORLDS).index(name)
             logs = clicked_logs(WORLDS[name], Path(folder), CONVERSIONS, DAYS, seed)

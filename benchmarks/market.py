@@ -2,6 +2,7 @@
 
 The targets are so loose that every policy spends its budgets. Intervals are 95%, over seeds, and
 paired, since all policies meet the same visits. The first conversion window is not judged.
+`--part slow` has delays of days and rates that drift, as the real logs do.
 `--part learning` and `--part buying` switch parts off in a smaller market, the latter under the
 oracle's predictions so that no luck in learning blurs them. `--part goal` tightens the targets,
 and `--part start` halves them again.
@@ -19,9 +20,16 @@ from bidloop.simulator.auctions import POLICIES, Market, MarketSettings, Policy,
 
 MARKET = MarketSettings(target_cpa=8)
 SMALLER = replace(MARKET, days=5, visits_a_day=900, lot=400, users=1400, slots=4, conversion_days=2)
+SLOW = replace(SMALLER, days=10, conversion_days=5, delay="slow", tide=0.2)
 OURS, ORACLE = POLICIES["bidloop"], POLICIES["oracle"]
 PARTS = {
     "policies": POLICIES | {"daily LR with crosses": Policy("daily LR", crosses=True)},
+    "slow": {
+        "daily LR with crosses": Policy("daily LR", crosses=True),
+        "the same, corrected for delays": Policy("corrected LR", crosses=True),
+        "bidloop": OURS,
+        "oracle": ORACLE,
+    },
     "learning": {
         "bidloop": OURS,
         "no crosses": replace(OURS, crosses=False),
@@ -124,7 +132,7 @@ def main() -> None:
     elif options.part == "start":
         start_without_logs(options.seeds)
     else:
-        settings = MARKET if options.part == "policies" else SMALLER
+        settings = {"policies": MARKET, "slow": SLOW}.get(options.part, SMALLER)
         compare(settings, PARTS[options.part], options.seeds, options.keep)
 
 

@@ -1,6 +1,6 @@
 """What the online models keep when their settings change: all that still means the same."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from bidloop_contract.config.goals import GoalHead
 from online_models.funnel import Funnel
 from online_models.heads import KalmanHead
 from online_models.kalman import FACTORS, SHOWN, VARIANCE, WEIGHT
+from online_models.layout import Field
 from online_models.teacher import Link
 from online_models.value.revenue import RevenueModel
 from streams.columns import pack_tree, unpack_tree
@@ -54,9 +55,13 @@ class Rebucketing:
         return found
 
 
-def carry_over(old: Funnel, new: Funnel, traffic: Array) -> None:
-    """Start a new funnel from an old one. `traffic` has recent rows, as the old one's slots."""
+def carry_over(old: Funnel, new: Funnel, traffic: Array, found: Sequence[Field]) -> None:
+    """Start a new funnel from an old one. `traffic` has recent rows, as the old one's slots.
+
+    It gets the `found` crosses.
+    """
     state = unpack_tree(pack_tree(old.state()))
+    new.lay_out(found)
     saved: dict[object, Any] = dict(zip(old.heads, state["heads"], strict=True))
     heads, models, values = {new.click: (old.click, saved.get(old.click))}, {}, {}
     for was, now in new.goals.kept_from(old.goals) if old.models else ():
@@ -83,7 +88,7 @@ def carry_over(old: Funnel, new: Funnel, traffic: Array) -> None:
         after: _with_factors(own, after) for after, (_, own) in kept.items()
     }
     changed = {"heads": [*map(states.get, new.heads)], "models": models, "values": values}
-    new.restore(state | changed | {"outputs": None})
+    new.restore(state | changed | {"outputs": None, "found": [*map(vars, found)]})
     was_rows = old.table.rows_at(traffic)
     rows = new.table.rows_at(new.table.layout.translated(traffic, old.table.layout))
     for after, (before, _) in kept.items() if len(traffic) else ():
@@ -164,7 +169,7 @@ def _make_up_for_loss(head: KalmanHead, rows: Array, wanted: Array) -> None:
 
     So the weights are fitted to the old scores, column by column, and the mean rate is kept.
     """
-    table, shared, _ = head.model.weights
+    table, shared = head.model.weights.table, head.model.weights.shared
     if np.isnan(shared[0, WEIGHT]):
         return
     gaps = wanted - _effects(head, rows)

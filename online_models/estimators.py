@@ -41,9 +41,10 @@ class KalmanModel:
     link = Link.LOGISTIC
     start_score = -3.0
     """About 5%, midway between the rates that ads see."""
-    total_variance = 1.5
+    total_variance = 1.0
     """The prior variance of a score, shared among its fields."""
     factor_variance = 0.007
+    lateness_variance = 0.001
     factors = 0
     seed = 0
 
@@ -51,31 +52,35 @@ class KalmanModel:
         self.size, self.drift = size, drift
         self.lay_out()
 
-    def lay_out(self, buckets: int = 1, segments: int = 1) -> None:
+    def lay_out(self, buckets: int = 1, segments: int = 1, cohorts: Array | None = None) -> None:
         """Start afresh, with offsets for so many delay buckets and campaigns."""
         shared = np.zeros((buckets, 3))
         shared[0], shared[1:, SHOWN] = (self.start_score, 4.0, 0.0), -np.inf
         table = np.zeros((0, FACTORS + 2 * self.factors), np.float32)
-        self.weights = Weights(table, shared, np.zeros((segments, buckets, 2)))
+        offsets, notes = np.zeros((segments, buckets, 2)), np.zeros((0, 4), np.float32)
+        cohorts = np.zeros((1, 3)) if cohorts is None else cohorts
+        self.weights = Weights(table, shared, offsets, notes, cohorts)
 
     def reserve(self, rows: int) -> None:
         """The table of weights grows as it is needed."""
-        table = self.weights.table
-        if rows > len(table):
-            grown = np.zeros((rows, table.shape[1]), np.float32)
-            grown[: len(table)] = table
-            self.weights = self.weights._replace(table=grown)
+        weights = self.weights
+        if (added := rows - len(weights.table)) > 0:
+            table, notes = (
+                np.pad(own, [(0, added), (0, 0)]) for own in (weights.table, weights.notes)
+            )
+            self.weights = weights._replace(table=table, notes=notes)
 
     def priors(self, columns: int, fields: int) -> Priors:
         """Priors that suit base rates from 0.1% to 25%, for rows of so many fields."""
-        variances = min(0.5, self.total_variance / max(fields, 1)), self.factor_variance
+        own = min(0.5, self.total_variance / max(fields, 1))
+        variances = own, self.factor_variance, self.lateness_variance
         return Priors(
-            variance=np.full((columns, 2), variances, np.float32),
-            evidence=np.zeros((columns, 2, 2)),
+            variance=np.full((columns, 3), variances, np.float32),
+            evidence=np.zeros((columns, 3, 2)),
             drift=np.full(columns, self.drift, np.float32),
             factor_drift=float(self.drift),
             bucket_variance=2.0,
-            offset_variance=0.3,
+            offset_variance=0.07,
             shared_drift=10.0 * self.drift,
             offset_drift=float(self.drift),
             seed=self.seed,
@@ -98,12 +103,13 @@ class KalmanModel:
         return scores
 
     def state(self) -> dict[str, Array]:
-        table, shared, offsets = self.weights
+        table, shared, offsets, notes, _ = self.weights
         rows = np.flatnonzero(table[:, VARIANCE])
         segments = np.flatnonzero(offsets[:, :, VARIANCE].any(axis=1))
         return {
             "rows": rows,
             "table": table[rows],
+            "notes": notes[rows],
             "shared": shared,
             "segments": segments,
             "offsets": offsets[segments],
@@ -111,9 +117,9 @@ class KalmanModel:
 
     def restore(self, state: Mapping[str, Array]) -> None:
         """Take up a `state`, after `lay_out`."""
-        table, shared, offsets = self.weights
+        table, shared, offsets, notes, _ = self.weights
         table[state["rows"]], shared[:] = state["table"], state["shared"]
-        offsets[state["segments"]] = state["offsets"]
+        offsets[state["segments"]], notes[state["rows"]] = state["offsets"], state["notes"]
 
     @property
     def bias(self) -> float:
@@ -130,7 +136,7 @@ class KalmanModel:
         if not ((importance >= 0) & (importance <= LARGEST_FEATURE)).all():
             raise ValueError(f"w is a weight from 0 to {LARGEST_FEATURE:g}")
         self.reserve(self.size + 1)
-        table, shared, _ = self.weights
+        table, shared = self.weights.table, self.weights.shared
         touched = x.rows if x.rows.size < len(table) else np.arange(len(table))
         before = table[touched], shared.copy()
         self._run(x, labels, importance)
@@ -254,7 +260,7 @@ class GammaRegressor(KalmanModel, base.MiniBatchRegressor):
     20
     """
 
-    link = Link.LOG
+    link, total_variance = Link.LOG, 1.5
     start_score = np.nan
     """There is no prediction until an order has shown the scale."""
 

@@ -1,8 +1,9 @@
-"""Each field's prior variance, tuned on the loss of predictions made before learning.
+"""Each field's prior, tuned on the loss of predictions made before learning.
 
 One prior cannot suit a field that decides everything and one that is noise. The kernel adds up
-the loss's slope and curvature in the log of each field's prior, for weights and for factors. Here
-they give a Newton step, and the field's weights become what they would be under the new prior.
+the loss's slope and curvature in the log of each field's prior variance: for weights, factors and
+lateness. Here they give a Newton step, and the field's weights become what they would be under the
+new prior. A number's buckets also have a prior mean, which rises or falls along them.
 """
 
 from collections.abc import Mapping
@@ -11,49 +12,50 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array
-from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Priors
-from online_models.layout import Layout
+from online_models.kalman import FACTORS, LATENESS, SWEPT, VARIANCE, WEIGHT, Priors, Weights
+from online_models.layout import Field, IndexSource, Layout
 from streams.kernels import kernel
 
-_FIRST_PRECISION, _MOST_PRECISION = 1.0, 30.0
+_FIRST_PRECISION, _MOST_PRECISION = 0.25, 30.0
 """Of the log of a prior. The limit lets it go on moving."""
 _LEAST_STEP, _MOST_STEP = 0.15, 0.7
-_LOWEST, _HIGHEST = 0.02, np.array([20.0, 6.0])
-"""How far the priors of weights and of factors may move from their start."""
+_LOWEST, _HIGHEST = 0.02, np.array([20.0, 6.0, 50.0])
+"""How far the three priors may move from their start."""
+_STRONG_FIELD = 2.0
+"""A variance that a field may reach however many others there are."""
+_SLOPE_VARIANCE = 0.003
+"""Of a number's change in the score from one bucket to the next."""
 
 
 class FieldPriors:
-    def __init__(self, layout: Layout, priors: Priors) -> None:
+    def __init__(self, layout: Layout, priors: Priors, cautious: bool) -> None:
+        """`cautious` is for amounts, where one large one can look like much evidence."""
         self._priors, self._layout = priors, layout
         self._first = np.array([layout.column_of(field.name) for field in layout.fields])
-        self._start = priors.variance[self._first].astype(np.float64)
-        self._lowest = self._start * _LOWEST
+        start = priors.variance[self._first].astype(np.float64)
+        self._lowest, self._highest = start * _LOWEST, start * _HIGHEST
         # Drift keeps a variance near √drift. Under a prior that low, a weight would look unlearned.
-        settled = np.minimum(3 * np.sqrt(priors.drift[self._first]), self._start[:, 0])
+        settled = np.minimum(3 * np.sqrt(priors.drift[self._first]), start[:, 0])
         self._lowest[:, 0] = np.maximum(self._lowest[:, 0], settled)
-        self._precision = np.full_like(self._start, _FIRST_PRECISION)
+        self._highest[:, 0] = np.maximum(self._highest[:, 0], _STRONG_FIELD)
+        self._precision = np.full_like(start, 1 if cautious else _FIRST_PRECISION)
+        self._numbers = layout.having(IndexSource.NUMBER)
+        self._means = {field.name: np.zeros(field.size) for field in self._numbers}
 
-    def adapt(self, table: Array, slot_of: Array) -> None:
-        variance, evidence = self._priors.variance, self._priors.evidence
-        now = variance[self._first].astype(np.float64)
-        slope, curvature = np.add.reduceat(evidence, self._first).transpose(2, 0, 1)
-        slope, curvature = slope / now, curvature / now**2
-        step = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
-        moved = np.abs(step) > _LEAST_STEP
-        new = np.clip(now * np.exp(step), self._lowest, self._start * _HIGHEST)
-        for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
-            field = self._layout.fields[f]
-            columns = self._layout.columns_of(field)
-            precision = self._precision[f, part] + curvature[f, part]
-            self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
-            if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
-                variance[columns, part] = new[f, part]
-                slots = field.offset, field.rare_slot
-                _replace_prior(table, slot_of, *slots, part, now[f, part], new[f, part])
+    def adapt(self, weights: Weights, slot_of: Array) -> None:
+        table = weights.table
+        buckets = _learned(self._numbers, table, slot_of)
+        for field, rows, places in buckets:
+            table[rows, WEIGHT] -= self._means[field.name][places]
+        self._adapt_variances(weights, slot_of)
+        for field, rows, places in buckets:
+            table[rows, WEIGHT] += self._means[field.name][places]
+            self._adapt_means(table, field, rows, places)
 
     def state(self) -> dict[str, Any]:
         variance, evidence = self._priors.variance, self._priors.evidence
-        return {"priors": variance, "evidence": evidence, "precision": self._precision}
+        tuning = {"precision": self._precision, "means": self._means}
+        return {"priors": variance, "evidence": evidence, **tuning}
 
     def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
         for old, field in self._layout.kept_from(earlier):
@@ -63,19 +65,68 @@ class FieldPriors:
             self._priors.evidence[now][:width] = state["evidence"][was][:width]
             precision = state["precision"][earlier.fields.index(old)]
             self._precision[self._layout.fields.index(field)] = precision
+            if field.name in state["means"]:
+                self._means[field.name][:] = state["means"][field.name]
+
+    def _adapt_variances(self, weights: Weights, slot_of: Array) -> None:
+        variance, evidence = self._priors.variance, self._priors.evidence
+        now = variance[self._first].astype(np.float64)
+        slope, curvature = np.add.reduceat(evidence, self._first).transpose(2, 0, 1)
+        slope, curvature = slope / now, curvature / now**2
+        step = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
+        moved = np.abs(step) > _LEAST_STEP
+        new = np.clip(now * np.exp(step), self._lowest, self._highest)
+        table, notes = weights.table, weights.notes
+        factors = (table.shape[1] - FACTORS) // 2
+        places = (table, WEIGHT, 1), (table, FACTORS, factors), (notes, LATENESS, 1)
+        for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
+            field = self._layout.fields[f]
+            columns = self._layout.columns_of(field)
+            precision = self._precision[f, part] + curvature[f, part]
+            self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
+            if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
+                variance[columns, part] = new[f, part]
+                rows = np.flatnonzero((field.offset <= slot_of) & (slot_of <= field.rare_slot))
+                before = table[rows, WEIGHT]
+                array, first, count = places[part]
+                _replace_prior(array, first, count, rows, now[f, part], new[f, part])
+                notes[rows, SWEPT] += table[rows, WEIGHT] - before  # that was no sign of drift
+
+    def _adapt_means(self, table: Array, field: Field, rows: Array, places: Array) -> None:
+        """A straight line through what the labels alone say of each bucket."""
+        prior = float(self._priors.variance[self._layout.column_of(field.name), 0])
+        unsure, means = np.minimum(table[rows, VARIANCE] / prior, 1), self._means[field.name]
+        precisions = (1 - unsure) / prior + 1e-9
+        pulls = (table[rows, WEIGHT] - means[places] * unsure) / prior
+        ranks = np.arange(len(rows)) - np.average(np.arange(len(rows)), weights=precisions)
+        slope = (ranks * pulls).sum() / ((ranks**2 * precisions).sum() + 1 / _SLOPE_VARIANCE)
+        table[rows, WEIGHT] += (slope * ranks - means[places]) * unsure
+        means[places] = slope * ranks
+
+
+def _learned(fields: list[Field], table: Array, slot_of: Array) -> list[tuple[Field, Array, Array]]:
+    """For each number, the buckets' rows that have weights, and their rising indexes."""
+    if not fields:
+        return []
+    rows = np.flatnonzero((fields[0].offset <= slot_of) & (slot_of <= fields[-1].rare_slot))
+    rows = rows[np.argsort(slot_of[rows])]
+    rows = rows[table[rows, VARIANCE] > 0]
+    by_field = ((field, rows[field.holds(slot_of[rows])]) for field in fields)
+    return [(field, own, slot_of[own] - field.offset) for field, own in by_field if len(own)]
 
 
 @kernel
 def _replace_prior(
-    table: Array, slot_of: Array, first: int, last: int, of_factors: int, old: float, new: float
+    table: Array, first: int, count: int, rows: Array, old: float, new: float
 ) -> None:
-    """Precision is the prior's plus the data's, and mean × precision is the data's alone."""
-    count = (table.shape[1] - FACTORS) // 2 if of_factors else 1
-    start, added = FACTORS if of_factors else WEIGHT, 1 / new - 1 / old
-    for row in range(len(slot_of)):
-        if np.uint32(slot_of[row] - first) <= last - first and table[row, VARIANCE] > 0:
-            for mean in range(start, start + count):
-                before = min(np.float64(table[row, mean + count]), old)
-                shrink = 1 / (1 + before * added)
-                table[row, mean] *= shrink
-                table[row, mean + count] = before * shrink
+    """For `count` means from the `first` column on, which their variances follow.
+
+    Precision is the prior's plus the data's, and mean × precision is the data's alone.
+    """
+    added = 1 / new - 1 / old
+    for row in rows:
+        for mean in range(first, first + count):
+            before = min(np.float64(table[row, mean + count]), old)
+            shrink = 1 / (1 + before * added)
+            table[row, mean] *= shrink
+            table[row, mean + count] = before * shrink

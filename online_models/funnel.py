@@ -1,7 +1,7 @@
 """The online models together: the click, each goal's heads and its value, over shared features."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +25,8 @@ from online_models.value.revenue import RevenueModel
 from streams.features import CAMPAIGN
 
 _EVENTS_PER_UPKEEP = 4096
+_UNPROVEN = 10
+_WEIGHTS = "rows", "table", "notes", "shared", "segments", "offsets", "priors", "evidence"
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,24 @@ class Funnel:
         conversions: bool,
     ) -> None:
         """Without `clicks` there is no click model, and without `conversions` no other."""
-        self.table = SlotTable(layout, min_count)
-        self._layout, self._settings, self.goals = layout, settings, goals
+        self._configured, self._settings, self.goals = layout, settings, goals
+        self._min_count, self._clicks, self._conversions = min_count, clicks, conversions
+        self.lay_out(())
+
+    def lay_out(self, found: Sequence[Field]) -> None:
+        """Start afresh, with these crosses after the config's fields."""
+        settings, goals, count = self._settings, self.goals, len(self._configured.fields)
+        self._layout = Layout.of([*self._configured.fields, *found])
+        self.table, self.found = (
+            SlotTable(self._layout, self._min_count),
+            self._layout.fields[count:],
+        )
         self.heads: list[Head] = []
-        self.click = self._add_head(settings, Link.LOGISTIC) if clicks else None
+        self.click = self._add_head(settings, Link.LOGISTIC) if self._clicks else None
         self.models: dict[str, GoalModel] = {}
         self.values: dict[str, ValueModel | RevenueModel] = {}
         """By the name of the goal's head, and by the goal."""
-        for head in goals.heads if conversions else ():
+        for head in goals.heads if self._conversions else ():
             self._add_goal(head)
         self._events = self._kept_up = 0
         self._links = dict.fromkeys(goals.head_names, Link.LOG) | {P_CLICK: Link.LOGISTIC}
@@ -63,13 +75,39 @@ class Funnel:
         self._outputs = self._goal_outputs()
 
     def look_up(
-        self, features: Array, times: Array, sighted: Array, texts: Array, draws: Array
+        self,
+        features: Array,
+        times: Array,
+        opened: Array,
+        sighted: Array,
+        texts: Array,
+        draws: Array,
     ) -> Batch:
         """Find events' rows. Those `sighted` are new traffic, and bring their `texts`."""
         table = self.table
         rows = table.look_up(features, times, sighted, texts)
         self._reserve()
-        return Batch(rows, table.slot_of.take(rows[:, 0]) + 1, features, table.key_of, draws)
+        return Batch(
+            rows, table.slot_of.take(rows[:, 0]) + 1, opened, features, table.key_of, draws
+        )
+
+    def slots_of(self, batch: Batch, events: Array) -> Array:
+        """In the config's fields. The slots of found crosses follow from those."""
+        return self.table.slots_of(batch.rows[:, : len(self._configured.columns)], events)
+
+    def own_chances(self) -> dict[str, KalmanHead]:
+        """The heads that predict a chance, unless they are stock models or learn false labels."""
+        models = {} if self._settings.delay in ("fnw", "es-dfm") else self.models
+        heads = {P_CLICK: self.click} | {name: own.kalman for name, own in models.items()}
+        return {name: head for name, head in heads.items() if isinstance(head, KalmanHead)}
+
+    def start_cross(self, name: str, slots: Array, weights: Array, variance: float) -> None:
+        """One head has weights for the latest cross already. For the others it must earn some."""
+        rows = self.table.admit_slots(self.found[-1], slots)
+        self._reserve()
+        for head in self._own_heads():
+            head.priors.variance[-1, 0] /= _UNPROVEN
+        self.own_chances()[name].start_last_field(rows, weights, variance)
 
     def run(self, batch: Batch, said: Feedback) -> Outcome:
         self._events += len(said.asked)
@@ -99,6 +137,10 @@ class Funnel:
             found |= self._outputs.predict(heads, columns, campaigns)
         return np.stack([found[name] for name in self.goals.predicted], axis=1)
 
+    def follow_time(self, clock: int) -> None:
+        for head in self.own_chances().values():
+            head.follow_time(clock, self.table.slot_of)
+
     def upkeep(self) -> None:
         """What is done on the clock's grid and not per event. On thin traffic it sits out."""
         if self._events - self._kept_up < min(self._events // 16, _EVENTS_PER_UPKEEP):
@@ -126,10 +168,11 @@ class Funnel:
         if isinstance(head, KalmanHead):
             head.unsettle(row, change)
 
-    def forget_weekdays(self, name: str) -> None:
+    def expect_uploads(self, name: str, clock: int) -> None:
         """Where conversions are uploaded at night, today's clicks have had none all day long.
-        The head would blame that on the weekday."""
+        The head would blame that on the weekday, or take it for a fall."""
         if head := self.models[name].kalman:
+            head.level.start_afresh(clock)
             for field in self._layout.having(IndexSource.WEEKDAY):
                 head.clear(self.table.rows_of(field))
 
@@ -154,8 +197,8 @@ class Funnel:
                 continue
             state = head.state()
             state["rows"] = self.table.slot_of[state["rows"]]
-            for array in state.values():
-                digest.update(array.tobytes())
+            for name in _WEIGHTS:
+                digest.update(state[name].tobytes())
         for value in self.values.values():
             digest.update(np.float64(value.common_shift).tobytes())
             digest.update(value.shifts.tobytes())
@@ -165,6 +208,7 @@ class Funnel:
         segments = self._all_segments()
         return {
             "fields": [vars(field) for field in self._layout.fields],
+            "found": [vars(field) for field in self.found],
             "table": self.table.state(),
             "heads": [head.state() for head in self.heads],
             "models": {name: model.state() for name, model in self.models.items()},
@@ -176,6 +220,9 @@ class Funnel:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Fields and goals go by name. One that the state lacks starts afresh."""
         earlier = Layout(tuple(map(Field.from_json, state["fields"])))
+        found = tuple(map(Field.from_json, state["found"]))
+        if [cross.parts for cross in found] != [cross.parts for cross in self.found]:
+            self.lay_out(found)
         gone = self.table.restore(state["table"], earlier)
         self._reserve()
         for head, saved in zip(self.heads, state["heads"], strict=True):
@@ -199,7 +246,7 @@ class Funnel:
         if head.of_views:
             settings = settings.model_copy(update={"keep_negatives": 1 / VIEW_SAMPLE})
         after_views = bool(head.after and goals.views_before(head.goal))
-        make_head = partial(self._add_head, settings)
+        make_head = partial(self._add_head, settings, goal=head)
         self.models[head.name] = GoalModel(head, settings.delay, make_head, after_views)
         if not head.of_views:
             kind = ValueModel if goals.is_plain else RevenueModel
@@ -247,13 +294,32 @@ class Funnel:
         self.table.release(rows)
 
     def _add_head(
-        self, settings: ModelSettings, link: Link, buckets: int = 1, fake_negatives: bool = False
+        self,
+        settings: ModelSettings,
+        link: Link,
+        buckets: int = 1,
+        fake_negatives: bool = False,
+        goal: GoalHead | None = None,
     ) -> Head:
         head: Head
         if settings.kind == "river":
             head = StockHead(settings, self.table, link, buckets)
         else:
-            head = KalmanHead(self._layout, settings, link, buckets, None, fake_negatives)
+            window = goal.window if goal else 0
+            # A version cuts a window short by the campaign's delays, so no feature may hold those.
+            cuts = (
+                goal and name == goal.goal and own < window
+                for name, own in self.goals.campaigns.values()
+            )
+            head = KalmanHead(
+                self._layout,
+                settings,
+                link,
+                buckets,
+                fake_negatives=fake_negatives,
+                window=window,
+                lateness=not any(cuts),
+            )
         self.heads.append(head)
         return head
 

@@ -86,7 +86,7 @@ class GoalModel:
         """[c, K]: each bucket's hazard for a score of zero. Where the head knows no buckets, the
         common rates stand in, which have the right proportions."""
         if self.kalman and self.link is Link.HAZARD:
-            _, shared, offsets = self.kalman.model.weights
+            shared, offsets = self.kalman.model.weights.shared, self.kalman.model.weights.offsets
             common = shared[:, WEIGHT] + shared[:, SHOWN]
             common[0] = 0
             own = offsets[segments % len(offsets), :, WEIGHT]  # one bucket has no offsets

@@ -8,9 +8,20 @@ import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s, Records, UInt64s
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
+from online_models.field_drift import FieldDrift
 from online_models.field_priors import FieldPriors
-from online_models.kalman import FACTORS, VARIANCE, WEIGHT, Loss, steps_of
+from online_models.kalman import (
+    FACTORS,
+    LATENESS,
+    LATENESS_VARIANCE,
+    SWEPT,
+    VARIANCE,
+    WEIGHT,
+    Loss,
+    steps_of,
+)
 from online_models.layout import IndexSource, Layout
+from online_models.level import Level
 from online_models.settings import ModelSettings
 from online_models.teacher import Link, TeacherHead
 
@@ -23,6 +34,8 @@ class Batch:
     """[n, W]: its rows in the weight tables."""
     segments: Int32s
     """One more than its campaign's slot, so 0 for none."""
+    opened: Int64s
+    """When the impression, or the event that its label counts from, arrived."""
     features: Records
     """As they came. See `streams.features`."""
     keys: UInt64s
@@ -39,8 +52,9 @@ class HeadScores(NamedTuple):
     before: Float32s
     """The score of each of those just before, in its own bucket."""
     labels: Float32s | None = None
+    """Each one's label. None for a stock model."""
     weights: Float32s | None = None
-    """For a head of revenue, each as it was learned, and its weight in Gamma loss."""
+    """For a head of revenue, each one's weight in Gamma loss."""
 
 
 class Head(Protocol):
@@ -87,21 +101,28 @@ class KalmanHead:
         model: KalmanModel | None = None,
         fake_negatives: bool = False,
         poisson: bool = False,
+        window: int = 0,
+        lateness: bool = False,
     ) -> None:
+        """`window` is how long its labels take at most."""
         if model is None and settings.kind == "fm":
             model = KalmanFM(drift=settings.drift, factors=settings.factors, seed=settings.seed)
         self.model, self.link = model or KalmanLR(drift=settings.drift), link
         self._by_campaign = (link is Link.HAZARD or poisson) and buckets > 1
-        self.model.lay_out(buckets, segment_count(layout) if self._by_campaign else 1)
+        self.level, self.drift = Level(window), FieldDrift(layout)
+        segments = segment_count(layout) if self._by_campaign else 1
+        self.model.lay_out(buckets, segments, self.level.cohorts)
         keep = 1.0 if link is Link.LOG else settings.keep_negatives
-        self.loss = Loss(int(link), keep, fake_negatives, poisson=poisson)
+        self.loss = Loss(
+            int(link), keep, fake_negatives, poisson=poisson, lateness=lateness and buckets > 1
+        )
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
         for field in layout.having(IndexSource.HOUR, IndexSource.WEEKDAY):
             # In the first days they cannot be told from a trend, so they must earn their weight.
             self.priors.variance[layout.column_of(field.name)] /= 20
-        self._field_priors = FieldPriors(layout, self.priors)
+        self._field_priors = FieldPriors(layout, self.priors, cautious=link is Link.LOG)
 
     def run(
         self,
@@ -122,20 +143,41 @@ class KalmanHead:
             None if buckets is None else buckets[picks],
             batch.segments[picks] if self._by_campaign else None,
             None if shifts is None else shifts[picks],
+            self.level.cohorts_of(batch.opened[picks]),
         )
         scores = self.model.test_then_train(
             batch.rows, steps, self.priors, self.loss, keys=batch.keys
         )
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
-        return HeadScores(scores.compress(asked[picks], axis=0), picks[learned], before)
+        return HeadScores(
+            scores.compress(asked[picks], axis=0),
+            picks[learned],
+            before,
+            steps.labels[learned].clip(0, 1),
+        )
 
     def adapt_priors(self, slot_of: Array) -> None:
-        self._field_priors.adapt(self.model.weights.table, slot_of)
+        self._field_priors.adapt(self.model.weights, slot_of)
+
+    def follow_time(self, clock: int, slot_of: Array) -> None:
+        self.model.weights.shared[0, WEIGHT] += self.level.fit(clock)
+        self.drift.advance(clock, self.model.weights, self.priors, slot_of)
+
+    def start_last_field(self, rows: Array, weights: Array, variance: float) -> None:
+        """Give these rows their weights [n, 2], which were learned under this prior."""
+        table, notes, priors = (
+            self.model.weights.table,
+            self.model.weights.notes,
+            self.priors.variance[-1],
+        )
+        priors[0], table[rows, :FACTORS] = variance, weights
+        table[rows, FACTORS + self.model.factors :] = priors[1]
+        notes[rows, LATENESS_VARIANCE], notes[rows, SWEPT] = priors[2], weights[:, 0]
 
     def unsettle(self, row: int | None, change: float) -> None:
         """Move one weight, or the bias, half of the way, and let the next labels decide."""
-        table, shared, _ = self.model.weights
+        table, shared = self.model.weights.table, self.model.weights.shared
         pair = shared[0] if row is None else table[row]
         if pair[VARIANCE] > 0:
             pair[WEIGHT] += change / 2
@@ -145,12 +187,13 @@ class KalmanHead:
         """Take these rows' effect away, and keep their variances."""
         table = self.model.weights.table
         table[rows, WEIGHT] = table[rows, FACTORS : FACTORS + self.model.factors] = 0
+        self.model.weights.notes[rows, LATENESS] = 0
 
     def reserve(self, rows: int) -> None:
         self.model.reserve(rows)
 
     def forget(self, rows: Array, segments: Array) -> None:
-        self.model.weights.table[rows] = 0
+        self.model.weights.table[rows] = self.model.weights.notes[rows] = 0
         if self._by_campaign:
             self.model.weights.offsets[segments] = 0
 
@@ -160,8 +203,13 @@ class KalmanHead:
         return TeacherHead(self.link, self.model.bias, table[rows, WEIGHT], factors)
 
     def state(self) -> dict[str, Any]:
-        return self.model.state() | self._field_priors.state()
+        times = {"level": self.level.state(), "drift": self.drift.state()}
+        return self.model.state() | self._field_priors.state() | times
 
     def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
         self.model.restore(state)
         self._field_priors.restore(state, earlier)
+        self.drift.restore(state["drift"], earlier)
+        self.level.restore(state["level"])
+        if not self.loss.lateness:
+            self.model.weights.notes[:, LATENESS] = 0

@@ -1,6 +1,7 @@
 """The one kernel that scores and learns: a diagonal Kalman step for LR and FM.
 
-The score is  bias + Σ w·x + ½ Σ_k ((Σ f·x)² − Σ f²·x²) + b_bucket + b_bucket,campaign.
+The score is  bias + Σ w·x + ½ Σ_k ((Σ f·x)² − Σ f²·x²) + the cohort's level. A delay bucket
+adds b_bucket + b_bucket,campaign, and Σ lateness then shares the hazard out among the buckets anew.
 
 Every weight has a variance v. With the loss's gradient g and curvature h in the score, each
 weight's ∂score/∂w = x, and a drift q:
@@ -30,6 +31,13 @@ SHOWN = 2
 """A later bucket has one more, which is added to its predictions: −∞ until it has a weight."""
 OWED = 2
 """In that place the first bucket has the gradient of the negatives that were passed over."""
+LATENESS, LATENESS_VARIANCE, SWEPT, RECENT = range(4)
+"""A row's notes: how far it tilts the hazard to later buckets, and for `field_drift`, its weight at
+the last sweep and its recent moves."""
+LEVEL, CAME, EXPECTED = range(3)
+"""A cohort's level, and for `level` its Σ (h − g) and Σ h, which count positives."""
+LATE_POSITIVE = 2.0
+"""The label of a positive that was learned as a negative before. It also takes that back."""
 MAX_STEP = 4.0
 """The furthest that one example moves its own score."""
 
@@ -40,6 +48,10 @@ _CACHE_BYTES = 1 << 20
 _LEAST_SLOPE = 1e-3
 """A smaller gradient would be lost to rounding in a float32 weight. Such negatives are passed
 over until they add up to this, and the last one stands for them all."""
+_SURE_HAZARD = 10.0
+"""Beyond it a positive teaches nothing, or a goal that all reach would raise its score for ever."""
+_SPAN = 3.0
+"""What a lateness of 1 adds to the last bucket's score, against the first one's."""
 _FACTOR_SCALE = 0.3
 """How far from zero factors start, in standard deviations of their prior."""
 _SMALL_SLOPE, _ONE_IN = 0.04, 8
@@ -56,13 +68,17 @@ class Weights(NamedTuple):
     """[K, 3] float64: the bias, then each later bucket's offset from the first bucket."""
     offsets: Float64s
     """[S, K, 2] float64: each campaign's own offsets. Segment 0, no campaign, stays zero."""
+    notes: Array
+    """[R, 4] float32."""
+    cohorts: Float64s
+    """[T, 3] float64."""
 
 
 class Priors(NamedTuple):
     variance: Float32s
-    """[W, 2] float32: by column, where the variance of a weight and of a factor starts."""
+    """[W, 3] float32: by column, where the variance of a weight, a factor and a lateness starts."""
     evidence: Float64s
-    """[W, 2, 2] float64, for `online_models.field_priors`. The kernel adds to it."""
+    """[W, 3, 2] float64, for `online_models.field_priors`. The kernel adds to it."""
     drift: Float32s
     """[W] float32."""
     factor_drift: float
@@ -86,6 +102,7 @@ class Steps(NamedTuple):
     segments: Int32s
     shifts: Float32s
     """What is added to the score, and not learned here."""
+    cohorts: Int32s
 
 
 def steps_of(
@@ -95,6 +112,7 @@ def steps_of(
     buckets: Array | None = None,
     segments: Array | None = None,
     shifts: Array | None = None,
+    cohorts: Array | None = None,
 ) -> Steps:
     """Steps in the types that the kernel is compiled for."""
     count = len(picks)
@@ -105,6 +123,7 @@ def steps_of(
         np.zeros(count, np.int32) if buckets is None else buckets.astype(np.int32),
         np.zeros(count, np.int32) if segments is None else segments.astype(np.int32),
         np.zeros(count, np.float32) if shifts is None else shifts.astype(np.float32),
+        np.zeros(count, np.int32) if cohorts is None else cohorts.astype(np.int32),
     )
 
 
@@ -118,6 +137,8 @@ class Loss(NamedTuple):
     """An amount counts as at most this many times what was predicted."""
     poisson: bool = False
     """For amounts that are mostly 0. It balances their sum, where Gamma loss balances ratios."""
+    lateness: bool = False
+    """Whether any value can move conversions to earlier or later buckets."""
 
 
 @compiled(cache=True, fastmath=_FAST)
@@ -137,12 +158,13 @@ def run(
     `lanes` has one item per factor. `values` are the x, or None where all are 1. `keys` seed each
     row's factors, and are None where a row's number is its feature's hash.
     """
-    table, shared, offsets = weights
+    table, shared, offsets, notes, cohorts = weights
     width, variances = rows.shape[1], FACTORS + len(lanes)
     evidence, drift, far = priors.evidence, priors.drift, 4 * table.size > _CACHE_BYTES
     for step in range(len(steps.picks)):
         i, label = _index(steps.picks[step]), steps.labels[step]
         bucket, segment = _index(steps.buckets[step]), _index(steps.segments[step])
+        cohort = cohorts[_index(steps.cohorts[step])]
         later = min(step + _LOOK_AHEAD, len(steps.picks) - 1)
         upcoming = _index(steps.picks[later])
         last = variances - 1 + (0 if np.isnan(steps.labels[later]) else len(lanes))
@@ -159,7 +181,7 @@ def run(
                 variance = item(table, _index(rows[i, j]), VARIANCE)
                 least = least if least < variance else variance
             if least == 0:
-                _start_rows(table, priors, rows[i], keys)
+                _start_rows(table, notes, priors, rows[i], keys)
             _start_bucket(shared, offsets, priors, bucket, segment)
             if loss.link == Link.LOG and np.isnan(shared[0, WEIGHT]) and label > 0:
                 shared[0, WEIGHT] = math.log(label)  # the first order sets the currency's scale
@@ -170,13 +192,19 @@ def run(
             linear += item(table, row, WEIGHT) * x
             factors = load(table, row, FACTORS, lanes) * x
             sums, squares = sums + factors, squares + factors * factors
-        base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2
+        base = shared[0, WEIGHT] + linear + total(sums * sums - squares) / 2 + cohort[LEVEL]
         if steps.shifts[step]:
             base += steps.shifts[step]
         scores[step, 0] = base + offsets[segment, 0, WEIGHT]
         for b in range(1, len(shared)):
             shown = 0.0 if learning and b == bucket else shared[b, SHOWN]
             scores[step, b] = base + shared[b, WEIGHT] + offsets[segment, b, WEIGHT] + shown
+        tilt = 0.0
+        if loss.lateness:
+            lateness = _f32(0)
+            for j in range(width):
+                lateness += item(notes, _index(rows[i, j]), LATENESS)
+            tilt = _tilt(scores[step], lateness, bucket)
         if not learning or np.isnan(base):
             continue
 
@@ -187,6 +215,8 @@ def run(
                 continue
             shared[0, OWED] -= _LEAST_SLOPE
             g, h, c = _LEAST_SLOPE, h * _LEAST_SLOPE / g, c * _LEAST_SLOPE / g
+        cohort[CAME] += h - g
+        cohort[EXPECTED] += h
         # A score's last bits are as good as a coin, and the same in any batch.
         share = 1 if abs(g) > _SMALL_SLOPE else _ONE_IN
         if values is None and _f32(base).view(np.int32) & (share - 1) == 0:
@@ -195,11 +225,11 @@ def run(
                 # Each lever is ∂score / ∂log(prior), times the prior.
                 row = _index(rows[i, j])
                 lever = item(table, row, WEIGHT) * table[row, VARIANCE]
-                add_moments(evidence, 4 * j, lever, slope, curvature)
+                add_moments(evidence, 6 * j, lever, slope, curvature)
                 if len(lanes):
                     factors = load(table, row, FACTORS, lanes)
                     lever = total(load(table, row, variances, lanes) * (sums - factors) * factors)
-                    add_moments(evidence, 4 * j + 2, lever, slope, curvature)
+                    add_moments(evidence, 6 * j + 2, lever, slope, curvature)
 
         linear, squares = _f32(0), zeros(lanes)
         for j in range(width):
@@ -209,6 +239,11 @@ def run(
             squares = squares + load(table, row, variances, lanes) * slopes * slopes
         spread = linear + total(squares) + shared[0, VARIANCE] + offsets[segment, bucket, VARIANCE]
         spread += shared[bucket, VARIANCE] if bucket else 0.0
+        if loss.lateness:
+            for j in range(width):
+                pull = notes[rows[i, j], LATENESS_VARIANCE] * tilt
+                add_moments(evidence, 6 * j + 4, notes[rows[i, j], LATENESS] * pull, g, h)
+                spread += pull * tilt
         move = _f32(min(max(g / (1 + h * spread), -limit / spread), limit / spread))
         shrink, factor_gain = _f32(c / (1 + c * spread)), _f32(h * priors.factor_drift)
 
@@ -225,22 +260,48 @@ def run(
         table[0, WEIGHT] = table[0, VARIANCE] = 0  # cheaper than a test for it in each turn
         store(table, 0, FACTORS, zeros(lanes))
         store(table, 0, variances, zeros(lanes))
+        if loss.lateness:
+            for j in range(width):
+                if rows[i, j]:
+                    _update(notes[rows[i, j]], move, shrink, h * priors.factor_drift, tilt)
         _update(shared[0], move, shrink, h * priors.shared_drift)
         if bucket:
             _update(shared[bucket], move, shrink, h * priors.shared_drift)
             shared[bucket, SHOWN] = 0.0
-        if offsets[segment, bucket, VARIANCE] > 0:
-            _update(offsets[segment, bucket], move, shrink, h * priors.offset_drift)
+        own = offsets[segment, bucket]
+        if own[VARIANCE] > 0:
+            before = own[VARIANCE]
+            _update(own, move, shrink, h * priors.offset_drift)
+            if loss.link == Link.HAZARD:
+                # It is the log of the mean, or a campaign would look worse the less is known of it.
+                own[WEIGHT] += (own[VARIANCE] - before) / 2
 
 
 @compiled()
-def _update(pair: Array, move: np.float32, shrink: np.float32, gain: float) -> None:
-    pair[WEIGHT] -= pair[VARIANCE] * move
-    pair[VARIANCE] += gain - shrink * pair[VARIANCE] ** 2
+def _tilt(scores: Array, lateness: np.float32, bucket: Any) -> float:
+    """Move hazard to later buckets, and keep its sum. Returns ∂ the bucket's score / ∂ lateness."""
+    gap = _SPAN / (len(scores) - 1)
+    growth, lift, before, after, moment = math.exp(lateness * gap), 1.0, 0.0, 0.0, 0.0
+    for b in range(len(scores)):
+        hazard = math.exp(scores[b] - scores[0])
+        before, after, moment = before + hazard, after + hazard * lift, moment + hazard * lift * b
+        lift *= growth
+    excess = math.log(after / before)
+    for b in range(len(scores)):
+        scores[b] += lateness * gap * b - excess
+    return float(gap * (bucket - moment / after))
 
 
 @compiled()
-def _start_rows(table: Array, priors: Priors, rows: Array, keys: Array | None) -> None:
+def _update(pair: Array, move: np.float32, shrink: np.float32, gain: float, x: float = 1.0) -> None:
+    pair[WEIGHT] -= pair[VARIANCE] * x * move
+    pair[VARIANCE] += gain - shrink * (pair[VARIANCE] * x) ** 2
+
+
+@compiled()
+def _start_rows(
+    table: Array, notes: Array, priors: Priors, rows: Array, keys: Array | None
+) -> None:
     """Give what is learned for the first time its variances, and factors that break symmetry."""
     k, features = (table.shape[1] - FACTORS) // 2, 0
     for row in rows:
@@ -249,6 +310,7 @@ def _start_rows(table: Array, priors: Priors, rows: Array, keys: Array | None) -
         row = _index(rows[j])
         if table[row, VARIANCE] == 0 and row:
             table[row, VARIANCE] = min(priors.variance[j, 0], priors.total_variance / features)
+            notes[row, LATENESS_VARIANCE] = priors.variance[j, 2]
             key = np.uint64(row) if keys is None else keys[row]
             scale = _FACTOR_SCALE * math.sqrt(priors.variance[j, 1])
             for f in range(k):
@@ -287,8 +349,11 @@ def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[
         limit = math.log(ratio) if ratio > 1 else MAX_STEP
         return importance * (1 - ratio), 1.0 * importance, importance * min(4 * ratio, 1.0), limit
     odds, stretch = math.exp(min(max(float(score), -30.0), 30.0)), 1.0
+    if label == LATE_POSITIVE:
+        importance, label = importance * min(1 + odds, 10.0), 1.0
     if loss.link == Link.HAZARD:
-        hazard = min(odds, 10.0)
+        importance *= odds < _SURE_HAZARD or label == 0
+        hazard = min(odds, _SURE_HAZARD)
         odds = math.expm1(hazard)
         stretch = hazard * (1 + odds) / odds  # ∂ log(odds) / ∂ score
     if loss.fake_negatives:

@@ -144,16 +144,29 @@ class Layout:
         return [(old, field) for old, field in pairs if old]
 
     def translated(self, slots: Array, earlier: "Layout") -> Array:
-        """Rows of the `earlier` layout's slots, in this one. A field that they lack is missing."""
+        """Rows of the `earlier` layout's slots, in this one. A field that they lack is missing,
+        and a cross follows from its parts."""
         if earlier.fields == self.fields:
             return slots
         missing = np.array([field.missing_slot for field in self.columns], np.int32)
         found = np.tile(missing, (len(slots), 1))
-        for old, field in self.kept_from(earlier):
+        kept = self.kept_from(earlier)
+        for old, field in kept:
             own = slots[:, earlier.columns_of(old)][:, : field.width]
             moved = np.where(own == NO_SLOT, NO_SLOT, own + (field.offset - old.offset))
             found[:, self.columns_of(field)][:, : old.width] = moved
+        for field in {*self.having(IndexSource.CROSS)} - {field for _, field in kept}:
+            found[:, self.column_of(field.name)] = self.crossed(field, found)
         return found
+
+    def crossed(self, cross: Field, slots: Array) -> Array:
+        """The slot of each row in a cross of these fields."""
+        mixed = np.zeros(len(slots), np.int64)
+        for column in map(self.column_of, cross.parts):
+            own, part = slots[:, column], self.columns[column]
+            indexes = np.where(own == NO_SLOT, part.size, own - part.offset)
+            mixed = (mixed * CROSS_MULTIPLIER + indexes) % CROSS_MODULUS
+        return cross.offset + mixed % cross.size
 
     @property
     def slot_count(self) -> int:

@@ -25,6 +25,9 @@ from streams.kernels import compiled, kernel, prefetch, step
 MAX_PROBES = 64
 """How far from its hashed index an exact value may land. Beyond that the field is full."""
 
+NO_OWNER = -1
+"""Of a cross's cell that was admitted with no event. The next value in it becomes its owner."""
+
 CELL = np.dtype(
     [
         ("key", "<u8"),
@@ -152,6 +155,8 @@ def admit(
                 has_room = indexes[j] < column.size
                 if cell.row == 0 and has_room:
                     cell.key, cell.owner, room = column.key ^ value, owner, room - 1
+                if column.source == IndexSource.CROSS and cell.owner == NO_OWNER:
+                    cell.owner = owner
                 column.seen += 1
                 column.collided += cell.owner != owner or not has_room
                 if cell.row <= 0 and has_room:

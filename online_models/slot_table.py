@@ -71,6 +71,18 @@ class SlotTable:
             features, np.zeros(count, np.int64), sighted, texts.view([(name, texts.dtype)])
         )
 
+    def admit_slots(self, field: Field, slots: Array) -> Array:
+        """Give rows to these slots of a cross that has none yet. Returns the rows."""
+        while len(self._free) < len(slots):
+            self._grow()
+        self._free, rows = np.split(self._free, [len(self._free) - len(slots)])
+        entries = np.zeros(len(slots), CELL)
+        entries["key"] = np.uint64(field_key(field.name)) ^ (slots - field.offset).astype(np.uint64)
+        entries["row"], entries["owner"] = rows, slot_lookup.NO_OWNER
+        self.slot_of[rows], self.key_of[rows], self._ages[rows] = slots, entries["key"], 0
+        self._rebuild(np.concatenate([self._entries(), entries]))
+        return rows
+
     def slots_of(self, rows: Array, events: Array) -> Array:
         """[m, W]: the slots of some of the events that `look_up` gave these rows."""
         return self.slot_of.take(rows.take(events, axis=0))

@@ -13,6 +13,7 @@ from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK, P_STEP, P_VIEW_CONVERSION, kind_of
 from online_models.delay import Feedback, labels_where
 from online_models.heads import HeadScores
+from online_models.kalman import LATE_POSITIVE
 from online_models.metrics import log_losses
 from streams.examples import ExampleBatch, Examples, RowType, head_tag, is_sampled
 from streams.hashing import mix
@@ -64,7 +65,7 @@ def feedback_of(
     rows: Examples, plan: Plan, allowed: Array, asked: Array, converters: Array | None
 ) -> Feedback:
     """Rows that are not `allowed` teach nothing. `converters` is for the oracle alone."""
-    row_type = rows.row_type
+    row_type, late = rows.row_type, is_late_click(rows, plan)
     opens = (row_type == RowType.CLICK) | (row_type == RowType.LONE_CLICK)
     will_convert = None
     if converters is not None:
@@ -76,7 +77,8 @@ def feedback_of(
     return Feedback(
         asked=asked,
         clicked=labels_where(
-            ((row_type == RowType.CLICK_LABEL) | is_late_click(rows, plan)) & allowed, rows.clicked
+            ((row_type == RowType.CLICK_LABEL) | late) & allowed,
+            np.where(late, np.float32(LATE_POSITIVE), rows.clicked),
         ),
         opens=opens & rows.observable & allowed,
         converts=(row_type == RowType.CONVERSION) & allowed,

@@ -1,8 +1,8 @@
 """What the learner hands the publisher: its models at one moment, and examples around it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 from bidloop_contract.arrays import Float32s, Int8s, Int32s, Int64s
 from online_models.goal_outputs import GoalOutputs
@@ -40,6 +40,9 @@ class Labelled(Columns):
     bucket: Int8s
 
 
+_Rows = TypeVar("_Rows", Traffic, Labelled)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     time: int
@@ -55,6 +58,17 @@ class Snapshot:
     they overlap with the last snapshot's."""
     unseen: Mapping[str, Labelled]
     """For the gate: the labels that fell due after `time`, within a quarter of `publish.every`."""
+
+    def crossed(self, configured: Layout) -> Self:
+        """Its rows have the `configured` fields. This adds the teacher's found crosses."""
+
+        def widened(rows: _Rows) -> _Rows:
+            return replace(rows, slots=self.teacher.layout.translated(rows.slots, configured))
+
+        seen, unseen = (
+            {head: widened(rows) for head, rows in own.items()} for own in (self.seen, self.unseen)
+        )
+        return replace(self, traffic=widened(self.traffic), seen=seen, unseen=unseen)
 
     def to_bytes(self) -> bytes:
         teacher = self.teacher

@@ -129,6 +129,7 @@ class Learner:
             "calibration": self._drift.summary(),
             "campaigns": self._drift.largest(self.funnel.table.names[CAMPAIGN]),
             "outages": self._guard.alarms(),
+            "crosses": self._trainer.crosses.found(),
             "canary": self._canary.summary(),
             "problems": self._currencies.problems(),
             "challengers": {name: contest.result() for name, contest in self._contests.items()},

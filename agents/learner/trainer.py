@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from agents.learner.cross_search import CrossSearch
 from agents.learner.feedback import Labels, draws_of, is_scored, sample_of
 from agents.learner.first_chances import FirstChances
 from agents.learner.horizon import Horizon
@@ -50,10 +51,13 @@ class Trainer:
         )
         self.horizons = {head.name: Horizon(head) for head in plan.goals.heads}
         self.samples, self.first_chances = Samples(plan), FirstChances(plan)
+        self.crosses = CrossSearch(plan, self.funnel)
 
     def look_up(self, rows: Examples) -> Batch:
         draws = draws_of(rows, self.plan)
-        return self.funnel.look_up(rows.features, rows.time, is_scored(rows), rows.texts, draws)
+        return self.funnel.look_up(
+            rows.features, rows.time, rows.opened, is_scored(rows), rows.texts, draws
+        )
 
     def handle(self, rows: Examples, batch: Batch, said: Feedback, labels: Labels) -> Forecasts:
         """Score and learn."""
@@ -62,7 +66,7 @@ class Trainer:
         outcome, asked = self.learn(rows, batch, said), np.flatnonzero(said.asked)
         new = np.flatnonzero(is_scored(rows)[asked])
         scored, scores = asked[new], outcome.scores.take(new, axis=0)
-        slots = self.funnel.table.slots_of(batch.rows, scored)
+        slots = self.funnel.slots_of(batch, scored)
         self.samples.traffic.add(Traffic(rows.due[scored], slots, scores))
         predictions = self.funnel.predictions(scores, batch.segments[scored] - 1)
 
@@ -86,7 +90,7 @@ class Trainer:
         chance[chance == 0] = np.nan  # that bucket had never closed
         self.first_chances.expire(int(rows.due[-1]))
         hazards = {name: own.hazards.take(new, axis=0) for name, own in outcome.goals.items()}
-        values = {name: own for name, own in outcome.heads.items() if own.labels is not None}
+        values = {name: own for name, own in outcome.heads.items() if own.weights is not None}
         return Forecasts(predictions, hazards, slots, chance, chance_next, values)
 
     def learn(self, rows: Examples, batch: Batch, said: Feedback) -> Outcome:
@@ -94,10 +98,12 @@ class Trainer:
         for number, horizon in enumerate(self.horizons.values()):
             if horizon.guesses:
                 horizon.add(rows, said.of_head(number))
+        for head, scores in outcome.heads.items():
+            self.crosses.add(head, batch, scores)
         is_biased = self.plan.model.delay != "buckets"
         for head, scores in outcome.heads.items() if self.plan.publish.every else ():
             if len(scores.learned) and not (is_biased and head == P_CONVERSION):
-                slots = self.funnel.table.slots_of(batch.rows, scores.learned)
+                slots = self.funnel.slots_of(batch, scores.learned)
                 self.samples.add(head, sample_of(head, rows, slots, scores, self.plan))
         return outcome
 
@@ -105,7 +111,10 @@ class Trainer:
         for name, horizon in self.horizons.items():
             if guess := horizon.guess(clock):
                 self.funnel.models[name].guess_buckets(*guess)
+        if self.plan.timed:
+            self.funnel.follow_time(clock)
         self.funnel.upkeep()
+        self.crosses.upkeep(clock)
 
     def snapshot(self, clock: int, cause: str) -> Snapshot:
         samples = self.samples
@@ -122,7 +131,10 @@ class Trainer:
             or plan.model.delay != earlier.model.delay
         ):
             return
-        carry_over(old.funnel, self.funnel, old.samples.traffic.rows().slots[-_FITTED_ROWS:])
+        traffic = old.samples.traffic.rows().slots[-_FITTED_ROWS:]
+        traffic = old.funnel.table.layout.translated(traffic, earlier.layout)
+        carry_over(old.funnel, self.funnel, traffic, self.crosses.allowed(old.funnel))
+        self.crosses.take_over(old.crosses)
         self.samples.take_over(old.samples)
         chances = old.first_chances.state()
         kept = {P_CLICK: chances[P_CLICK]}
@@ -134,4 +146,5 @@ class Trainer:
     def parts(self) -> dict[str, Any]:
         """Each has `state` and `restore`."""
         parts = {"funnel": self.funnel, "samples": self.samples, "chances": self.first_chances}
+        parts["crosses"] = self.crosses
         return parts | {f"horizon.{name}": horizon for name, horizon in self.horizons.items()}

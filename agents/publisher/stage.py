@@ -23,6 +23,7 @@ from online_models.distillation.slimming import slim
 from online_models.distillation.student import Student
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
+from online_models.layout import Layout
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
 
 __all__ = ["PublishDecision", "Publisher"]
@@ -93,7 +94,7 @@ class Publisher:
         names = {P_CLICK: P_CLICK}
         for was, head in plan.goals.kept_from(earlier.goals):
             names |= {head.name: was.name, head.value: was.value}
-        self._distiller.follow(plan.layout, plan.goals.head_names, names)
+        self._distiller.follow(plan.goals.head_names, names)
         self._traffic = plan.layout.translated(self._traffic, earlier.layout)
 
     def contributions(self) -> list[dict[str, Any]]:
@@ -135,20 +136,22 @@ class Publisher:
         publisher = cls(plan)
         publisher.next_version, publisher._holds = facts["next_version"], facts["holds"]
         publisher._traffic = arrays["traffic"]
-        publisher._distiller.restore(plan.layout, arrays, facts["distiller"])
+        fields = {"fields": [*map(vars, plan.layout.fields)]}  # format 1 had no others
+        publisher._distiller.restore(arrays, fields | facts["distiller"])
         if model := arrays["in_service"].tobytes():
             publisher._in_service = ModelFile.from_bytes(model)
         return publisher
 
     def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
-        snapshot = _without_untaught_heads(snapshot, self.plan.goals)
+        snapshot = _without_untaught_heads(snapshot, self.plan.goals).crossed(self.plan.layout)
+        latest = snapshot.traffic.slots[-_EXPLAINED_ROWS:]
         student = self._candidate(snapshot, record)
-        model = ModelFile.of(student, AverageRow.of(student, self._traffic), self.plan.missing)
-        examples = model.check(student, self._traffic)
+        model = ModelFile.of(student, AverageRow.of(student, latest), self.plan.missing)
+        examples = model.check(student, latest)
         heads = snapshot.teacher.order
         verdict = judge(
             partial(model.score, names=heads),
-            self._score_in_service if self._in_service else None,
+            partial(self._score_in_service, student.layout) if self._in_service else None,
             snapshot.teacher,
             snapshot.traffic,
             snapshot.seen,
@@ -170,10 +173,10 @@ class Publisher:
         self.next_version += 1
         return PublishDecision(Version(manifest, onnx), record, model)
 
-    def _score_in_service(self, slots: Array) -> Array:
+    def _score_in_service(self, layout: Layout, slots: Array) -> Array:
         """It may be from before a change of the features. One that is gone is missing."""
         assert self._in_service
-        own = self._in_service.layout.translated(slots, self.plan.layout)
+        own = self._in_service.layout.translated(slots, layout)
         return self._in_service.score(own, self.plan.goals.head_names)
 
     def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:

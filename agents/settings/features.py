@@ -44,6 +44,8 @@ class FeatureSettings(Section):
     fields are exact, and the guard watches the campaign's parent."""
     crosses: tuple[_Names, ...] = ()
     """Fields to combine, such as [["campaign", "site"], ["country", "time.hour"]]."""
+    found_crosses: int = Setting(default=4, ge=0, le=16)
+    """How many more pairs the learner may cross on its own, where that lowers the loss."""
     min_count: int = Setting(default=1, ge=1, le=10_000)
     """How often a hashed value must be seen to get weights of its own."""
     forget_after: DurationOrNever = Setting(default="30d", ge=HOUR)  # type: ignore[assignment]
@@ -79,7 +81,7 @@ class FeatureSettings(Section):
         fields += _CALENDAR if timed and self.calendar else ()
         for parts in self.crosses:
             _check_known("crosses", parts, [f.name for f in fields if f.width == 1 and not f.parts])
-            fields.append(self._sized("*".join(parts), IndexSource.CROSS, parts=parts))
+            fields.append(self.cross(parts))
         sized = (IndexSource.HASHED, IndexSource.EXACT, IndexSource.CROSS)
         _check_known("sizes", self.sizes, [f.name for f in fields if f.source in sized])
         if repeated := [
@@ -95,6 +97,9 @@ class FeatureSettings(Section):
                 "max_values under [features], or list fewer features"
             )
         return layout
+
+    def cross(self, parts: tuple[str, ...]) -> Field:
+        return self._sized("*".join(parts), IndexSource.CROSS, parts=parts)
 
     def _sized(
         self, name: str, source: IndexSource, width: int = 1, parts: tuple[str, ...] = ()

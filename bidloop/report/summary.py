@@ -27,6 +27,7 @@ def described(plan: Plan, learned: Mapping[str, Any]) -> Json:
         "horizon": learned.get("horizon"),
         "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
         "outages": learned.get("outages", []),
+        "crosses": learned.get("crosses", []),
         "challengers": learned.get("challengers", {}),
     }
 

@@ -39,7 +39,7 @@ class DelayDistribution:
         self._log_times = np.log(np.array(list(_SHARES[shape])) * stretch)
         self._shares = np.array(list(_SHARES[shape].values()))
 
-    def share_by(self, seconds: float, haste: Array) -> Array:
+    def share_by(self, seconds: float | Array, haste: Array) -> Array:
         typical = np.interp(np.log(seconds), self._log_times, self._shares)
         return _tilt(np.asarray(typical), haste)
 

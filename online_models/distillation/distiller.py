@@ -21,15 +21,16 @@ from online_models.distillation.residual import BATCH, ResidualNet
 from online_models.distillation.settings import NetSettings
 from online_models.distillation.student import Student
 from online_models.distillation.training_batches import TrainingBatch
-from online_models.layout import Layout
+from online_models.layout import Field, Layout
 from online_models.teacher import Link, Teacher
 
 _EARLIEST, _LATEST = -(2**62), 2**62
 _LEAST_COUNT = 100
 _LEAST_COUNT_UNCOPIED = 3
-_PASSES_UNCOPIED = 8
+_PASSES_UNCOPIED = 4
 _FIRST_STEPS_UNCOPIED = 300
-_FRESH_SHARE = 0.85
+_FRESH_SHARE, _FRESH_SHARE_UNCOPIED = 0.3, 0.85
+"""The rest is replayed from older labels. A net that imitates its teacher must keep up with it."""
 _TRUST_MEMORY = 2000.0
 """In units of curvature, which for a rare event is about the number of positives."""
 _SHARES = np.linspace(0, 1, 6)
@@ -52,14 +53,14 @@ class Distiller:
         self._calibrators = [Calibrator() for _ in self._heads]
         self._names: dict[int, str] = {}
 
-    def follow(self, layout: Layout, heads: Sequence[str], names: Mapping[str, str]) -> None:
-        """Go on with other fields and heads. `names` has the old name of each head that is kept."""
+    def follow(self, heads: Sequence[str], names: Mapping[str, str]) -> None:
+        """Go on with other heads. `names` has the old name of each head that is kept."""
         places = [self._heads.index(names[head]) if head in names else -1 for head in heads]
         self._gains = np.pad(self._gains, [(0, 1), (0, 0)])[places]
         self._calibrators = [self._calibrators[at] if at >= 0 else Calibrator() for at in places]
-        self._heads, self._names = heads, {}
+        self._heads = heads
         if self._net:
-            self._net.rearrange(layout, heads, places)
+            self._net.rearrange(self._net.layout, heads, places)
 
     def distil(self, teacher: Teacher, batches: Sequence[TrainingBatch]) -> Student:
         self._snapshots += 1
@@ -69,6 +70,9 @@ class Distiller:
             self.restart()
             self._net = ResidualNet.new(teacher, self._settings, rng)
         net = self._net
+        if net.layout != teacher.layout:
+            net.rearrange(teacher.layout, self._heads, range(len(self._heads)))
+            self._names = {}
         if batches and not net.optimizer.steps:
             _start_at_base_rates(net, batches)
             # A new net is tested on the last quarter, so that even a first version can use it.
@@ -95,10 +99,10 @@ class Distiller:
             arrays |= {"slots": net.slots, "factors": net.factors}
             for table, parameters in net.optimizer.tables().items():
                 arrays |= {f"{table}.{name}": array for name, array in parameters.items()}
-            facts["steps"] = net.optimizer.steps
+            facts |= {"steps": net.optimizer.steps, "fields": [*map(vars, net.layout.fields)]}
         return arrays, facts
 
-    def restore(self, layout: Layout, arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
+    def restore(self, arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
         self._snapshots, self._until, self._names = (
             facts["cuts"],
             facts["until"],
@@ -113,6 +117,7 @@ class Distiller:
                 if name:
                     tables.setdefault(table, {})[name] = array
             optimizer = AdamW(**tables, steps=facts["steps"])
+            layout = Layout(tuple(map(Field.from_json, facts["fields"])))
             self._net = ResidualNet(
                 layout, self._heads, arrays["slots"], arrays["factors"], optimizer
             )
@@ -260,8 +265,9 @@ def _draw(
     The last `fresh` examples get more than their share. Surprising ones are drawn more often and
     weigh less, so that a batch holds positives even at a base rate of 0.1%.
     """
-    importance = np.full(len(batch), (1 - _FRESH_SHARE) / len(batch))
-    importance[-fresh:] += _FRESH_SHARE / fresh
+    share = _FRESH_SHARE if teacher.heads[batch.head].copied else _FRESH_SHARE_UNCOPIED
+    importance = np.full(len(batch), (1 - share) / len(batch))
+    importance[-fresh:] += share / fresh
     importance *= batch.weight
     surprise = np.ones(len(batch))
     if teacher.heads[batch.head].copied:

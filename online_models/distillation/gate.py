@@ -192,7 +192,8 @@ def _disagreements(
     ratio = figures["ratio_to_online"] = float(ours.sum() / theirs.sum())
     # A candidate may correct its teacher as far as labels have shown that to be wrong.
     excused = float(np.clip(ratio, min(known_error, 1), max(known_error, 1)))
-    theirs, scores = theirs * excused, scores + np.log(excused)
+    theirs = theirs * excused
+    scores = score_of(online.link, theirs)
     gap = figures["divergence"] = divergence(online.link, scores, score_of(online.link, ours))
     if max(ratio / excused, excused / ratio) > AGREEMENT_RATIO**latitude:
         yield f"predicts {ratio:.2f} times what the online model does"

@@ -20,7 +20,7 @@ class NetSettings(Section):
     """The width of a value's embedding. Changing it starts the net afresh."""
     max_embeddings: int = Field(default=4096, ge=1, le=1_000_000)
     """How many values get an embedding: the most frequent. Others have only online weights."""
-    passes: float = Field(default=0.5, gt=0, le=100)
+    passes: float = Field(default=1.0, gt=0, le=100)
     """How many examples are drawn for training, per example that is new since the last snapshot."""
     rate: float = Field(default=0.003, gt=0, le=1)
     """AdamW's step size."""

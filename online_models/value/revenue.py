@@ -115,7 +115,7 @@ class RevenueModel:
 
     def by_edge(self, segments: Array, shares: Array) -> Array:
         """[c, K]: the value within each edge, given a conversion by then, for a score of zero."""
-        _, shared, offsets = self.head.model.weights
+        shared, offsets = self.head.model.weights.shared, self.head.model.weights.offsets
         own = np.append(0, shared[1:, WEIGHT]) + offsets[segments % len(offsets), :, WEIGHT]
         first, later = np.hsplit(np.exp(own) * np.nan_to_num(self._levels), [self._buckets])
         # A bucket that has never closed takes the others' mean.

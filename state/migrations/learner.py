@@ -29,10 +29,17 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
         if "model" in head:  # a stock model knows the values so far by their rows' numbers
             in_use = np.flatnonzero(funnel["table"]["slot_of"] >= 0).tolist()
             head["one_hot"] = [(row, row) for row in (*range(-len(head["closed"]), 0), *in_use)]
+        else:
+            _upgrade_head(head, len(fields))
     if (value := funnel["value"]) and (totals := value["totals"][0])[0]:
         totals[:2] *= totals[2] / totals[0]  # from money to units of a usual order
     models = {"delays": funnel["delays"], "by_origin": np.zeros((2, 2)), "lift": 1.0}
-    funnel |= {"models": {"p_conversion": models}, "values": {"": value}, "outputs": None}
+    funnel |= {
+        "models": {"p_conversion": models},
+        "values": {"": value},
+        "outputs": None,
+        "found": [],
+    }
     state["horizon.p_conversion"] = {"first_closed": [NEVER] * state["marks"].pop(), "curve": None}
     samples = state["schedule"]["samples"]
     state["samples"] = {"traffic": samples["traffic"], "samples": by_head(samples)}
@@ -42,6 +49,17 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
         "held": [{name: column[:0] for name, column in held.items()}, held],
         "roster": None,
     }
+
+
+def _upgrade_head(head: dict[str, Any], fields: int) -> None:
+    """It had no lateness, no means for numbers, and no drift by time."""
+    lateness, weights = 0.001, head["table"][:, 0]
+    head["notes"] = np.zeros((len(weights), 4), np.float32)
+    head["notes"][:, 1], head["notes"][:, 2] = lateness, weights
+    for name, start in (("priors", lateness), ("evidence", 0), ("precision", 0.25)):
+        head[name] = np.insert(head[name], 2, start, axis=1)
+    head |= {"means": {}, "level": {"width": None}}
+    head["drift"] = {"period": 0, "fields": np.zeros((fields, 3))}
 
 
 def _table(old: Mapping[str, Array], fields: Sequence[Json]) -> dict[str, Any]:

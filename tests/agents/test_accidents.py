@@ -57,7 +57,7 @@ def test_a_calm_market_raises_no_alarm(calm):
 @pytest.mark.parametrize(
     ("accident", "arguments", "alarm"),
     [
-        ("delayed", ("clicks", START, 8, 0.4), ("clicks", None, "came late")),
+        ("delayed", ("clicks", START, 8, 1.2), ("clicks", None, "came late")),
         ("stalled", ("clicks", START, 4), ("clicks", None, "came late")),
         ("lost", ("clicks", START, 4, 0.6), ("clicks", None, "went missing")),
         ("lost", ("conversions", START, 12, 0.85), ("conversions", None, "went missing")),
@@ -122,7 +122,7 @@ def test_clicks_that_stay_late_are_learned_in_the_end(market, calm):
     run = market.delayed("clicks", 30, 50, 0.5).backtest(f'{NEVER}[outage]\nlongest = "10h"')
     assert told(run) == [("clicks", None, "came late", True)]
     late, in_time = (each.means(RATES[0], 60, 76, 16) for each in (run, calm))
-    assert late == pytest.approx(in_time, rel=0.12)
+    assert late == pytest.approx(in_time, rel=0.08)
 
 
 def test_the_end_of_a_loss_that_was_believed_is_believed_at_once(market, calm):

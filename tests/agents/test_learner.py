@@ -125,6 +125,7 @@ def test_a_snapshot_scores_as_the_online_models_do(logs):
     plan = replace(plan, features=plan.features.model_copy(update={"forget_after": None}))
     run = drive(plan, frames | {Kind.IMPRESSION: pl.concat([frames[Kind.IMPRESSION], fresh])})
     snapshot = Snapshot.from_bytes(run.learner.final_snapshot().to_bytes())
+    snapshot = snapshot.crossed(plan.layout)
     traffic = snapshot.traffic[snapshot.traffic.due == end + DAY]
     assert len(traffic) == len(fresh)
     for column, head in enumerate(HEADS):

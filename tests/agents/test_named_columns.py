@@ -113,14 +113,15 @@ def test_a_values_factors_start_alike_whatever_else_there_is():
     np.testing.assert_allclose(*starts, atol=3e-4)
 
 
-def test_the_loops_click_model_is_the_estimator_that_users_import():
+def test_the_loops_click_model_is_the_estimator_that_users_import(monkeypatch):
+    monkeypatch.setattr(KalmanLR, "total_variance", 1.5)  # the loop also counts the empty campaign
     frames = traffic(400)
     shown = frames[Kind.IMPRESSION].drop("campaign")
     later = shown[:20].with_columns(pl.col("time", "received") + DAY, id=pl.col("id") + "-later")
     frames[Kind.IMPRESSION] = pl.concat([shown, later])
 
-    def without_upkeep(learner):  # where the loop tunes each field's prior
-        learner.funnel.upkeep = lambda: None
+    def without_upkeep(learner):  # where the loop tunes each field's prior and drift
+        learner.funnel.upkeep = learner.funnel.follow_time = lambda *_: None
 
     run = drive(plan_of(FeatureNames(("os", "site")), kind="lr"), frames, prepare=without_upkeep)
     rows = pd.DataFrame({name: shown[f"features.{name}"].to_list() for name in ("os", "site")})

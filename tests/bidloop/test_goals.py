@@ -110,12 +110,18 @@ def test_the_labels_are_those_of_an_independent_join(logs, out):
 
 
 def test_each_head_is_near_the_truth(logs, out):
-    totals = against_truth(logs.parent / TRUTH_FILE, out / "predictions.parquet", START + 2 * DAY)
-    ratios = {total["name"]: total["served"] / total["true"] for total in totals}
+    def ratios(model, days):
+        files = logs.parent / TRUTH_FILE, out / "predictions.parquet"
+        totals = against_truth(*files, START + int(days * DAY))
+        return {total["name"]: total[model] / total["true"] for total in totals}
+
+    online, served = ratios("online", 2), ratios("served", 4.3)
     for name in ("install", "install by view"):  # a version is up to a day old
-        assert ratios[name] == pytest.approx(1, abs=0.15), name
+        assert online[name] == pytest.approx(1, abs=0.05), name
+        assert served[name] == pytest.approx(1, abs=0.15), name
     for name in ("revenue", "revenue by view"):  # the end of its first window is still a guess
-        assert ratios[name] == pytest.approx(1, abs=0.25), name
+        assert online[name] == pytest.approx(1, abs=0.1), name
+        assert served[name] == pytest.approx(1, abs=0.25), name
 
 
 def test_the_weights_do_not_depend_on_batches_partitions_or_restarts(logs, out):

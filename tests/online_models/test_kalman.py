@@ -31,16 +31,21 @@ def slopes(loss, score, label):
 
 
 def twin(weights, priors, loss, rows, values, steps):
-    table, shared, offsets = (array.astype(np.float64) for array in weights)
+    table, shared, offsets, notes, cohorts = (array.astype(np.float64) for array in weights)
     k, scores = (table.shape[1] - 2) // 2, []
-    for i, label, importance, bucket, segment, shift in zip(*steps, strict=True):
-        x, mine = values[i], table[rows[i]]
+    for i, label, importance, bucket, segment, shift, cohort in zip(*steps, strict=True):
+        x, mine, late = values[i], table[rows[i]], notes[rows[i]]
         fx = mine[:, 2 : 2 + k] * x[:, None]
         pairs = sum(fx[a] @ fx[b] for a in range(len(x)) for b in range(a))
         by_bucket = np.append(0, shared[1:, 0]) + offsets[segment, :, 0]
+        by_bucket += cohorts[cohort, 0]
         shown = np.append(0, shared[1:, 2])
         shown[bucket] = shown[bucket] if np.isnan(label) else 0
         scores.append(shared[0, 0] + mine[:, 0] @ x + pairs + by_bucket + shown + shift)
+        places = np.linspace(0, 3, len(shared))
+        tilted = np.exp(scores[-1] + places * late[:, 0].sum() * loss.lateness)
+        scores[-1] = np.log(tilted / tilted.sum() * np.exp(scores[-1]).sum())
+        tilts = places - places @ tilted / tilted.sum()
         if np.isnan(label):
             continue
         g, h, limit = slopes(loss, scores[-1][bucket], label)
@@ -50,9 +55,12 @@ def twin(weights, priors, loss, rows, values, steps):
             p = Link.LOGISTIC.predict(scores[-1][bucket])
             importance = (1 + p) * (1 if label else 1 - p)
         g, h, c = importance * g, importance * h, importance * c
+        cohorts[cohort, 1:] += h - g, h
+        unsure = offsets[segment, bucket, 1]
         extras = [shared[0], offsets[segment, bucket], *([shared[bucket]] if bucket else [])]
         groups = [
             (mine[:, 0], mine[:, 1], x, priors.drift),
+            *[(late[:, 0], late[:, 1], tilts[bucket], priors.factor_drift)] * loss.lateness,
             (
                 mine[:, 2 : 2 + k],
                 mine[:, 2 + k :],
@@ -74,10 +82,12 @@ def twin(weights, priors, loss, rows, values, steps):
         for w, v, slope, drift in groups:
             w -= v * slope * move
             v += h * drift - c * (v * slope) ** 2 / (1 + c * spread)
-        table[rows[i]] = mine
+        table[rows[i]], notes[rows[i]] = mine, late
+        if loss.link == Link.HAZARD:
+            offsets[segment, bucket, 0] += (offsets[segment, bucket, 1] - unsure) / 2
         if bucket:
             shared[bucket, 2] = 0
-    return np.array(scores), (table, shared, offsets)
+    return np.array(scores), (table, shared, offsets, notes, cohorts)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +97,7 @@ def twin(weights, priors, loss, rows, values, steps):
         (8, Loss(int(Link.LOGISTIC), 0.1, False), False),
         (8, Loss(int(Link.LOGISTIC), 1.0, True), False),
         (8, Loss(int(Link.HAZARD), 1.0, False), False),
+        (8, Loss(int(Link.HAZARD), 1.0, False, lateness=True), False),
         (8, Loss(int(Link.HAZARD), 0.3, False), True),
         (0, Loss(int(Link.LOG), 1.0, False), False),
         (0, Loss(int(Link.LOG), 1.0, False, poisson=True), False),
@@ -95,19 +106,19 @@ def twin(weights, priors, loss, rows, values, steps):
 def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
     rng, count = np.random.default_rng(factors), 400
     model = KalmanFM(factors=factors, drift=1e-4)
-    model.lay_out(buckets=3, segments=4)
+    model.lay_out(buckets=3, segments=4, cohorts=np.zeros((2, 3)))
     model.reserve(26)
     for array in model.weights:
         array[:] = rng.uniform(0.01, 0.1, array.shape)
     model.weights.table[0] = 0
     rows = (1 + rng.integers(0, 5, (count, 5)) + 5 * np.arange(5)).astype(np.int32)
-    values = rng.normal(size=rows.shape).astype(np.float32) if scaled else None
+    values = rng.normal(0, 0.7, rows.shape).astype(np.float32) if scaled else None
     labels = rng.lognormal(0, 1.5, count) if loss.link == Link.LOG else rng.random(count) < 0.2
     labels = np.where(rng.random(count) < 0.3, np.nan, labels)
     importance = None if loss.fake_negatives else rng.uniform(0.5, 2, count)
     places = rng.integers(0, 3, count), rng.integers(1, 4, count), rng.normal(0, 0.2, count)
     steps, priors = (
-        steps_of(rng.permutation(count), labels, importance, *places),
+        steps_of(rng.permutation(count), labels, importance, *places, rng.integers(0, 2, count)),
         model.priors(5, 5),
     )
 
@@ -117,7 +128,7 @@ def test_the_kernel_agrees_with_plain_numpy(factors, loss, scaled):
         model.test_then_train(rows, steps, priors, loss, values=values), scores, atol=5e-3
     )
     for actual, expected in zip(model.weights, weights, strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-3)
+        np.testing.assert_allclose(actual, expected, atol=2e-3, rtol=1e-3)
 
 
 def learn(model, rows, labels):

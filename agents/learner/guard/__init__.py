@@ -28,6 +28,7 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.models.outputs import P_CLICK
 from online_models.carry_over import Rebucketing
 from online_models.funnel import Funnel
+from online_models.slot_table import SlotTable
 from streams.examples import NEVER, Examples, RowType, head_tag, is_sampled
 from streams.hashing import mix
 
@@ -41,7 +42,7 @@ class Guard:
     def __init__(self, plan: Plan, funnels: Sequence[Funnel], cell: int) -> None:
         """It goes by the first of the funnels, and tells all of what it believes."""
         self._plan, self._funnels, self._cell = plan, funnels, cell
-        self._table, empty = funnels[0].table, plan.joining.no_examples
+        empty = plan.joining.no_examples
         self.active = plan.outage.detect and plan.timed
         self.step = cell
         """No stretch that the learner handles at once may pass a multiple of this, so that the
@@ -110,8 +111,12 @@ class Guard:
                 funnel.models[name].expect_other_delays()
         for head, usual in zip(self._heads, roster.watches["usual"][EVERYONE, 1:], strict=True):
             for funnel in self._funnels if usual[0] > _LONG_SILENCE else ():
-                funnel.forget_weekdays(head.name)
+                funnel.expect_uploads(head.name, clock)
         return self._release(), any(belief.change for belief in beliefs)
+
+    @property
+    def _table(self) -> SlotTable:
+        return self._funnels[0].table
 
     def forget(self, table_rows: Array, clock: int) -> None:
         self._renumber(self._roster.forget(table_rows), clock)

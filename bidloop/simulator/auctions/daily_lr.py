@@ -6,7 +6,9 @@ from scipy import sparse
 
 from bidloop.simulator.auctions.forecasts import Forecast
 from bidloop.simulator.auctions.market import CONTEXT, Market
+from bidloop.simulator.delays import DelayDistribution
 from bidloop_contract.arrays import Array
+from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.events.kinds import Kind, feature_column
 from streams.frames import LogSlice
 
@@ -19,10 +21,12 @@ class DailyLr(Forecast):
     """It has the same fields as bidloop, and a Gamma regression for the order's value.
 
     Its labels are naive: a click counts as converted if its order had arrived by the fitting.
+    If `corrected`, a recent click counts by the share of the market's orders that come so soon.
     """
 
-    def __init__(self, market: Market, crosses: bool = False) -> None:
+    def __init__(self, market: Market, crosses: bool = False, corrected: bool = False) -> None:
         super().__init__(market)
+        self._delays = DelayDistribution(market.settings.delay) if corrected else None
         self._hours: list[LogSlice] = []
         context, ad = np.divmod(np.arange(self.rates[0].size), len(market.ads))
         advertisers = np.unique([own["advertiser"] for own in market.ads], return_inverse=True)[1]
@@ -43,9 +47,20 @@ class DailyLr(Forecast):
         size = self.rates[0].size
         counts = [np.bincount(rows["cell"], minlength=size) for rows in (shown, clicks, orders)]
         counts.append(np.bincount(orders["cell"], orders["value"], size))
+        trials = [counts[0], np.bincount(clicks["cell"], self._maturity(clicks), size), counts[2]]
         if counts[2].any():
-            heads = [self._fit(counts[at], counts[at + 1], at) for at in range(3)]
+            heads = [self._fit(trials[at], counts[at + 1], at) for at in range(3)]
             self.believe(np.reshape(heads, self.rates.shape))
+
+    def _maturity(self, clicks: pl.DataFrame) -> Array:
+        if self._delays is None:
+            return np.ones(len(clicks))
+        ages = (self._hours[-1].until or 0) - clicks["time"].to_numpy()
+        window = self.market.settings.conversion_days * DAY
+        shares = self._delays.share_by(
+            np.append(ages.clip(1, window), window) / SECOND, np.zeros(1)
+        )
+        return np.asarray(shares[:-1] / shares[-1] + 1e-6)
 
     def _cell(self) -> pl.Expr:
         cell, creatives = pl.lit(0, pl.Int64), [ad["creative"] for ad in self.market.ads]

@@ -38,7 +38,7 @@ class AuctionEvents:
         self._market, self._settings, self._delays = (
             market,
             market.settings,
-            DelayDistribution("retail"),
+            DelayDistribution(market.settings.delay),
         )
         self._random = np.random.default_rng([market.seed, 2])
         self._organic_random = np.random.default_rng([market.seed, 3])

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from bidloop.simulator.world import START
+from bidloop.simulator.world import START, DelayShape
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.campaigns import Campaign
 from bidloop_contract.config.goals import Goal
@@ -68,8 +68,11 @@ class MarketSettings:
         The averages.
     conversion_days
         The conversion window.
-    two_way, drift
-        The strength of effects between two fields, and of the change in a campaign's rates.
+    delay
+        The shape of the delays within it, as in a `World`.
+    two_way, drift, tide
+        The strength of effects between two fields, of the change in a campaign's rates, and of
+        that in the whole market's and each publisher's.
     turnover
         Whether campaigns end and new ones take their slots.
     anyway
@@ -104,6 +107,8 @@ class MarketSettings:
     faults: tuple[Fault, ...] = ()
     payers: float = 0
     view_through: float = 0
+    delay: DelayShape = "retail"
+    tide: float = 0
 
     def __post_init__(self) -> None:
         counts = self.days, self.visits_a_day, self.lot, self.users, self.slots
@@ -154,14 +159,17 @@ class Market:
         self._scores = base[:, None, None] + effects
         self._scores[1] += _SEGMENT_ORDERS[self.codes["segment"], None]
         self._scores[:2] += _BAIT[:, None, None] * self._bait()
-        self._wander = self._wandering()
+        self._wander = self._wandering(len(self.campaigns), settings.drift)
         self.app = self._app() if settings.payers else None
         """[2, contexts, ads]: the chance that a view installs, and that an install purchases."""
+        tides = self._wandering(1 + len(CONTEXT["publisher"]), settings.tide)
+        self._tides = tides[:, :, :1] + tides[:, :, 1:]
 
     def rates(self, hour: int, *, healthy: bool = False) -> Array:
         """[3, contexts, ads]: the true p_click, p_conversion and value in this hour."""
         scores = self._scores.copy()
         scores[:2] += self._wander[hour][:, None, self.owners]
+        scores[:2] += self._tides[hour][:, self.codes["publisher"], None]
         odds = np.exp(scores)
         for fault in () if healthy else self.settings.faults:
             if (days := hour / 24 - fault.day) >= 0:
@@ -261,13 +269,13 @@ class Market:
         bait: Array = np.isin(self.codes["publisher"], [4, 11])[:, None] | ads
         return bait
 
-    def _wandering(self) -> Array:
-        """[hours, 2, campaigns]: a drift that forgets its past, and jumps that last."""
-        shape = 24 * self.settings.days, 2, len(self.campaigns)
-        kept, steps = np.exp(-1 / _MEMORY_HOURS), self._random.normal(0, self.settings.drift, shape)
+    def _wandering(self, count: int, strength: float) -> Array:
+        """[hours, 2, count]: a drift that forgets its past, and jumps that last."""
+        shape = 24 * self.settings.days, 2, count
+        kept, steps = np.exp(-1 / _MEMORY_HOURS), self._random.normal(0, strength, shape)
         for hour in range(1, len(steps)):
             steps[hour] = kept * steps[hour - 1] + np.sqrt(1 - kept**2) * steps[hour]
-        jumps = self._random.normal(0, 3 * self.settings.drift, shape)
+        jumps = self._random.normal(0, 3 * strength, shape)
         jumps *= self._random.random(shape) < _SHOCKS_A_DAY / 24
         wander: Array = steps + jumps.cumsum(axis=0)
         return wander

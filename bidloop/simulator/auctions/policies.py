@@ -43,7 +43,7 @@ class Policy:
     True
     """
 
-    forecast: Literal["bidloop", "click rate", "daily LR", "oracle"] = "bidloop"
+    forecast: Literal["bidloop", "click rate", "daily LR", "corrected LR", "oracle"] = "bidloop"
     kind: Literal["fm", "lr"] = "fm"
     delay: Literal["buckets", "naive"] = "buckets"
     crosses: bool = False
@@ -83,8 +83,10 @@ def run_policy(
 def _forecast(market: Market, policy: Policy, store: Store) -> Forecast:
     if market.app is not None and policy.forecast not in ("bidloop", "oracle"):
         raise ValueError(f'the policy "{policy.forecast}" knows only one goal')
-    if policy.forecast in ("oracle", "daily LR"):
-        return Oracle(market) if policy.forecast == "oracle" else DailyLr(market, policy.crosses)
+    if policy.forecast == "oracle":
+        return Oracle(market)
+    if policy.forecast in ("daily LR", "corrected LR"):
+        return DailyLr(market, policy.crosses, corrected=policy.forecast == "corrected LR")
     return (Loop if policy.forecast == "bidloop" else ClickRate)(
         market,
         store,
