@@ -40,7 +40,7 @@ class CrossSearch:
         self._pairs = [p for p in pairs if set(p) not in named and "*".join(p) not in taken]
         room = (MAX_SLOTS - plan.layout.slot_count) // (plan.features.size + 2)
         self._most = min(plan.features.found_crosses, room)
-        heads = funnel.own_chances() if self._most and self._pairs else {}
+        heads = funnel.own_chances() if self._pairs else {}
         self._full = min(_MOST_ROWS, _MOST_CELLS // width)
         none = Residuals(np.empty((0, width), np.int32), numbers, numbers)
         self._samples = {name: Latest(none, self._full) for name in heads}
@@ -50,7 +50,12 @@ class CrossSearch:
 
     def add(self, name: str, batch: Batch, scores: HeadScores) -> None:
         """What a head has just learned."""
-        if name in self._samples and scores.labels is not None and len(scores.learned):
+        if (
+            self._most
+            and name in self._samples
+            and scores.labels is not None
+            and len(scores.learned)
+        ):
             head = self._funnel.own_chances()[name]
             kept, odds = thinned(head.link, scores.before, scores.labels, head.loss.keep_negatives)
             slots = self._funnel.slots_of(batch, scores.learned[kept])
@@ -59,6 +64,9 @@ class CrossSearch:
 
     def upkeep(self, clock: int) -> None:
         """Searches grow rarer while they change nothing."""
+        if len(self._funnel.found) > self._most:  # a worker was started with a lower limit
+            rows = max((own.rows() for own in self._samples.values()), key=len)
+            self._change([*self._funnel.found[: self._most]], rows)
         for name, counts in self._counts.items():
             if (seen := counts[_SEEN]) >= counts[_NEXT_SEARCH]:
                 counts[_NEXT_SEARCH] = seen + min(max(seen // 2, _FEWEST_ROWS), 3 * self._full)
@@ -114,7 +122,6 @@ class CrossSearch:
         earned = {cross: self._earned(cross) for cross in found if self._is_ripe(cross, name)}
         weakest = min(earned, key=earned.__getitem__, default=None)
         if weakest and earned[weakest] < max(_TO_STAY * _LEAST_SHARE, share / 2):
-            del self._found[weakest.name]
             self._change([cross for cross in found if cross != weakest], rows)
 
     def _candidates(self, rows: Residuals) -> list[tuple[str, str]]:
@@ -153,6 +160,7 @@ class CrossSearch:
         carry_over(
             old, self._funnel, old.table.layout.translated(rows.slots, self._layout), crosses
         )
+        self._found = {cross.name: self._found[cross.name] for cross in crosses}
         for name, sample in self._samples.items():
             sample.reset()
             self._counts[name] = [0, _FEWEST_ROWS]

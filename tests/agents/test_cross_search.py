@@ -122,6 +122,15 @@ def test_a_change_of_the_config_keeps_what_still_holds(found, features, still_fo
     assert (in_use.get("viewer*item", 0) > 3000) == has_weights
 
 
+def test_a_restart_with_no_room_for_it_drops_it(found):
+    plan, frames = read_logs(found[0] / "variant.toml")
+    stored = drive(plan, frames).learner.to_bytes()
+    learner = Learner.from_bytes(plan.tuned({"features": {"found_crosses": 0}}), stored)
+    assert learner.summary()["crosses"]
+    learner._trainer.upkeep(learner.clock)
+    assert learner.summary()["crosses"] == [] and learner.funnel.table.layout == plan.layout
+
+
 def test_a_cross_is_found_for_late_conversions(rows, tmp_path):
     delays = np.random.default_rng(0).exponential(DAY / 12, len(rows)).astype(np.int64)
     bought = pl.when("clicked").then(pl.col("time") + pl.duration(microseconds=pl.Series(delays)))
