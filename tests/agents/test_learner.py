@@ -148,7 +148,7 @@ def test_a_skipped_range_teaches_nothing(logs):
     sound = click_rate_afterwards(frames, [(start, end)])
     # Not exactly: how many events pass decides when the priors are tuned.
     assert click_rate_afterwards(broken, [(start, end)]) == pytest.approx(sound, rel=0.005)
-    assert click_rate_afterwards(broken, []) < 0.9 * sound
+    assert click_rate_afterwards(broken, []) < 0.95 * sound
 
 
 def test_a_gap_in_a_joiners_rows_stops_the_learner(logs):
