@@ -26,7 +26,6 @@ from streams.features import CAMPAIGN
 
 _EVENTS_PER_UPKEEP = 4096
 _UNPROVEN = 10
-_WEIGHTS = "rows", "table", "notes", "shared", "segments", "offsets", "priors", "evidence"
 
 
 @dataclass(frozen=True)
@@ -197,8 +196,10 @@ class Funnel:
                 continue
             state = head.state()
             state["rows"] = self.table.slot_of[state["rows"]]
-            for name in _WEIGHTS:
+            for name in ("rows", "table", "shared", "segments", "offsets"):
                 digest.update(state[name].tobytes())
+            for name in ("priors", "evidence", "precision"):  # lateness shows in the weights
+                digest.update(state[name][:, :2].tobytes())
         for value in self.values.values():
             digest.update(np.float64(value.common_shift).tobytes())
             digest.update(value.shifts.tobytes())
