@@ -92,7 +92,8 @@ class Funnel:
 
     def slots_of(self, batch: Batch, events: Array) -> Array:
         """In the config's fields. The slots of found crosses follow from those."""
-        return self.table.slots_of(batch.rows[:, : len(self._configured.columns)], events)
+        slots = self.table.slots_of(batch.rows, events)
+        return np.ascontiguousarray(slots[:, : len(self._configured.columns)])
 
     def own_chances(self) -> dict[str, KalmanHead]:
         """The heads that predict a chance, unless they are stock models or learn false labels."""
