@@ -42,6 +42,12 @@ class FieldPriors:
         self._numbers = layout.having(IndexSource.NUMBER)
         self._means = {field.name: np.zeros(field.size) for field in self._numbers}
 
+    def cap(self, share: float) -> None:
+        """Keep every prior but the campaign's at or below this share of its start."""
+        self._priors.variance[1:] *= share
+        self._highest[1:] = self._priors.variance[self._first[1:]]
+        self._lowest = np.minimum(self._lowest, self._highest)
+
     def adapt(self, weights: Weights, slot_of: Array) -> None:
         table = weights.table
         buckets = _learned(self._numbers, table, slot_of)

@@ -123,6 +123,8 @@ class KalmanHead:
             # In the first days they cannot be told from a trend, so they must earn their weight.
             self.priors.variance[layout.column_of(field.name)] /= 20
         self._field_priors = FieldPriors(layout, self.priors, cautious=link is Link.LOG)
+        if poisson:  # one payer's buckets foretell each other, which a rare value would claim
+            self._field_priors.cap(1 / 4)
 
     def run(
         self,

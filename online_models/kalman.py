@@ -12,7 +12,8 @@ weight's ∂score/∂w = x, and a drift q:
 The drift keeps v from reaching zero, so the model never freezes as AdaGrad does. On average c is
 h. But where predictions start far too high, h alone would claim more certainty than the labels
 give, and they would come down slowly. Orders have heavy tails, so for them c is h, and less for
-one that is far below its prediction.
+one that is far below its prediction. Under Poisson loss the score moves by the log of 1 plus that
+step, which keeps the mean prediction unbiased.
 """
 
 import math
@@ -244,7 +245,10 @@ def run(
                 pull = notes[rows[i, j], LATENESS_VARIANCE] * tilt
                 add_moments(evidence, 6 * j + 4, notes[rows[i, j], LATENESS] * pull, g, h)
                 spread += pull * tilt
-        move = _f32(min(max(g / (1 + h * spread), -limit / spread), limit / spread))
+        wanted = g / (1 + h * spread)
+        if loss.poisson:
+            wanted = -math.log1p(-wanted * spread) / spread
+        move = _f32(min(max(wanted, -limit / spread), limit / spread))
         shrink, factor_gain = _f32(c / (1 + c * spread)), _f32(h * priors.factor_drift)
 
         for j in range(width):
@@ -341,8 +345,7 @@ def _slopes(loss: Loss, score: float, label: float, importance: float) -> tuple[
     """g, h, c and the longest step."""
     if loss.poisson:
         mean = math.exp(min(float(score), 80.0))
-        limit = min(math.log(label / mean), MAX_STEP) if label > mean else MAX_STEP
-        return importance * (mean - label), importance * mean, importance * mean, limit
+        return importance * (mean - label), importance * mean, importance * mean, MAX_STEP
     if loss.link == Link.LOG:
         ratio = min(label * math.exp(-float(score)), loss.largest_ratio)
         # A step past the label would let one large order throw a new campaign far off.

@@ -17,7 +17,7 @@ def slopes(loss, score, label):
     """g, h and the longest step, from the likelihood itself by finite differences."""
     if loss.poisson:
         mean = np.exp(score)
-        return mean - label, mean, min(np.log(label / mean), MAX_STEP) if label > mean else MAX_STEP
+        return mean - label, mean, MAX_STEP
     if loss.link == Link.LOG:
         ratio = min(label / np.exp(score), loss.largest_ratio)
         return 1 - ratio, 1.0, np.log(ratio) if ratio > 1 else MAX_STEP
@@ -78,7 +78,10 @@ def twin(weights, priors, loss, rows, values, steps):
             ),
         ]
         spread = sum((v * slope**2).sum() for _, v, slope, _ in groups)
-        move = np.clip(g / (1 + h * spread), -limit / spread, limit / spread)
+        move = g / (1 + h * spread)
+        if loss.poisson:  # the mean of a Gamma prior's posterior
+            move = -np.log((1 + spread * importance * label) / (1 + spread * h)) / spread
+        move = np.clip(move, -limit / spread, limit / spread)
         for w, v, slope, drift in groups:
             w -= v * slope * move
             v += h * drift - c * (v * slope) ** 2 / (1 + c * spread)
