@@ -28,7 +28,7 @@ from streams.features import CAMPAIGN
 TUNABLE = {
     "join": {"reorder"},
     "model": {"drift", "campaign_drift"},
-    "features": {"min_count", "forget_after", "found_crosses"},
+    "features": {"min_count", "forget_after", "found_crosses", "working_set", "capacity"},
     "outage": {"detect", "missing", "longest"},
 }
 _NAME_BYTES = 48  # enough for an alarm to name a publisher

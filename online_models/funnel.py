@@ -17,11 +17,14 @@ from online_models.goal_outputs import GoalOutputs
 from online_models.heads import Batch, Head, HeadScores, KalmanHead
 from online_models.layout import Field, IndexSource, Layout
 from online_models.settings import ModelSettings
+from online_models.shards.evicted import Bounds, EvictedRows
+from online_models.shards.server import ParameterServer, Servers
 from online_models.slot_table import SlotTable
 from online_models.stock import StockHead
 from online_models.teacher import Link, Teacher
 from online_models.value import ValueModel
 from online_models.value.revenue import RevenueModel
+from online_models.worth import least_needed, worth_in_a_version
 from streams.features import CAMPAIGN
 
 _EVENTS_PER_UPKEEP = 4096
@@ -46,10 +49,12 @@ class Funnel:
         *,
         clicks: bool,
         conversions: bool,
+        servers: Servers | None = None,
     ) -> None:
         """Without `clicks` there is no click model, and without `conversions` no other."""
         self._configured, self._settings, self.goals = layout, settings, goals
         self._min_count, self._clicks, self._conversions = min_count, clicks, conversions
+        self._servers = servers or ParameterServer()
         self.lay_out(())
 
     def lay_out(self, found: Sequence[Field]) -> None:
@@ -68,6 +73,8 @@ class Funnel:
         for head in goals.heads if self._conversions else ():
             self._add_goal(head)
         self._events = self._kept_up = 0
+        self._tag_heads()
+        self.evicted = EvictedRows(self._servers, self.table, self._own_heads())
         self._links = dict.fromkeys(goals.head_names, Link.LOG) | {P_CLICK: Link.LOGISTIC}
         self._links |= {name: model.link for name, model in self.models.items()}
         self._admit_campaigns()
@@ -84,8 +91,9 @@ class Funnel:
     ) -> Batch:
         """Find events' rows. Those `sighted` are new traffic, and bring their `texts`."""
         table = self.table
-        rows = table.look_up(features, times, sighted, texts)
+        rows = table.look_up(features, times, sighted, texts, self.evicted.asking())
         self._reserve()
+        self.evicted.bring_back()
         return Batch(
             rows, table.slot_of.take(rows[:, 0]) + 1, opened, features, table.key_of, draws
         )
@@ -160,6 +168,19 @@ class Funnel:
             return np.empty(0, np.int32)
         self._admit_campaigns()
         self._forget(rows := self.table.sweep())
+        self.evicted.sweep()
+        return rows
+
+    def make_room(self, bounds: Bounds) -> Array:
+        """Beyond the working set's bound, evict all but half of that. Returns the rows freed."""
+        self.table.bound_counts(bounds.working_set)
+        if self._settings.kind == "river" or len(self.table) <= bounds.working_set:
+            return np.empty(0, np.int32)
+        rows, worth = least_needed(self.table, self._own_heads(), bounds.working_set)
+        if len(rows):
+            self.evicted.add(rows, worth, bounds)
+            self.table.evict(rows)
+            self._forget(rows)
         return rows
 
     def expect_change(self, name: str, row: int | None, change: float) -> None:
@@ -176,7 +197,8 @@ class Funnel:
             for field in self._layout.having(IndexSource.WEEKDAY):
                 head.clear(self.table.rows_of(field))
 
-    def teacher(self) -> Teacher:
+    def teacher(self, embedded: int = 0) -> Teacher:
+        """Of the working set. So many of the most frequent values are kept for the net."""
         rows = self.table.rows_in_use()
         slots = self.table.slot_of[rows]
         segments = slots[slots <= self._layout.fields[0].rare_slot] + 1
@@ -187,10 +209,13 @@ class Funnel:
             if not np.isnan(scorer.bias):
                 heads[self.goals.steps[goal].value] = scorer
         order, outputs = self.goals.head_names, self._goal_outputs()
-        return Teacher(self._layout, slots, self.table.vocabulary(), heads, order, outputs)
+        copied = None if self._settings.kind == "river" else self._own_heads()
+        uses, worth = worth_in_a_version(self.table, copied, rows, embedded)
+        vocabulary = self.table.vocabulary()
+        return Teacher(self._layout, slots, vocabulary, heads, order, outputs, uses, worth)
 
     def weights_sha256(self) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self.evicted.digest)
         for head in self.heads:
             if isinstance(head, StockHead):
                 digest.update(head.digest)
@@ -203,7 +228,7 @@ class Funnel:
                 digest.update(state[name][:, :2].tobytes())
         for value in self.values.values():
             digest.update(np.float64(value.common_shift).tobytes())
-            digest.update(value.shifts.tobytes())
+            digest.update(value.shifts.data)
         return digest.hexdigest()
 
     def state(self) -> dict[str, Any]:
@@ -216,6 +241,7 @@ class Funnel:
             "models": {name: model.state() for name, model in self.models.items()},
             "values": {goal: value.state(segments) for goal, value in self.values.items()},
             "outputs": self._outputs and vars(self._outputs),
+            "evicted": self.evicted.state(),
             "events": [self._events, self._kept_up],
         }
 
@@ -227,6 +253,10 @@ class Funnel:
             self.lay_out(found)
         gone = self.table.restore(state["table"], earlier)
         self._reserve()
+        self._events, self._kept_up = state["events"]
+        self._tag_heads()
+        if state["evicted"]:
+            self.evicted.restore(state["evicted"])
         for head, saved in zip(self.heads, state["heads"], strict=True):
             if saved is not None:
                 head.restore(saved, earlier)
@@ -234,7 +264,6 @@ class Funnel:
             self.models[name].restore(state["models"][name])
         for goal in self.values.keys() & state["values"].keys():
             self.values[goal].restore(state["values"][goal], self._all_segments())
-        self._events, self._kept_up = state["events"]
         if self._settings.kind != "river":
             self._forget(gone)
         if self.goals.campaigns.keys() - self.table.names[CAMPAIGN].values():
@@ -324,6 +353,10 @@ class Funnel:
             )
         self.heads.append(head)
         return head
+
+    def _tag_heads(self) -> None:
+        for number, head in enumerate(self._own_heads()):
+            head.tag = f"{number}@{self._events}"
 
     def _reserve(self) -> None:
         for head in self.heads:

@@ -108,6 +108,8 @@ class KalmanHead:
         if model is None and settings.kind == "fm":
             model = KalmanFM(drift=settings.drift, factors=settings.factors, seed=settings.seed)
         self.model, self.link = model or KalmanLR(drift=settings.drift), link
+        self.tag = ""
+        """Tells its evicted rows from those of any other head, also an earlier one."""
         self._by_campaign = (link is Link.HAZARD or poisson) and buckets > 1
         self.level, self.drift = Level(window), FieldDrift(layout)
         segments = segment_count(layout) if self._by_campaign else 1
@@ -199,6 +201,17 @@ class KalmanHead:
         if self._by_campaign:
             self.model.weights.offsets[segments] = 0
 
+    def parts(self) -> dict[str, tuple[Array, int]]:
+        """By a name that lasts: views [R, 2n] of n means and their variances, and which of a
+        column's priors they have."""
+        table, notes, count = self.model.weights.table, self.model.weights.notes, self.model.factors
+        parts = {f"{self.tag}.weight": (table[:, :FACTORS], 0)}
+        if count:
+            parts[f"{self.tag}.{count} factors"] = table[:, FACTORS:], 1
+        if self.loss.lateness:
+            parts[f"{self.tag}.lateness"] = notes[:, LATENESS : LATENESS_VARIANCE + 1], 2
+        return parts
+
     def scorer(self, rows: Array) -> TeacherHead:
         table = self.model.weights.table
         factors = table[rows, FACTORS : FACTORS + self.model.factors]
@@ -206,9 +219,10 @@ class KalmanHead:
 
     def state(self) -> dict[str, Any]:
         times = {"level": self.level.state(), "drift": self.drift.state()}
-        return self.model.state() | self._field_priors.state() | times
+        return {"tag": self.tag} | self.model.state() | self._field_priors.state() | times
 
     def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
+        self.tag = state["tag"] or self.tag
         self.model.restore(state)
         self._field_priors.restore(state, earlier)
         self.drift.restore(state["drift"], earlier)

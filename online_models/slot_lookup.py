@@ -1,7 +1,8 @@
 """The kernels that find each value's row of weights by its key, admitting new values as they go.
 
 Nearly every value has its row already. `find_known` gives those, a column at a time. `admit` then
-settles the rest, in the order of the events.
+settles the rest, in the order of the events. Where rows have been evicted, `name_unknown` first
+gives the keys to ask the parameter servers for.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from bidloop_contract.arrays import (
     Array,
     Bools,
     Float32s,
+    Float64s,
     Int32s,
     Int64s,
     Records,
@@ -71,6 +73,17 @@ class WeightRows(NamedTuple):
     keys: UInt64s
     ages: UInt8s
     """The sweeps since it was last seen."""
+    sightings: Float32s
+    since: Float32s
+    """How many events had been sighted before those sightings began."""
+
+
+class Asked(NamedTuple):
+    """[n, W]: the keys that had no row, and the sightings of those that were evicted, or else NaN.
+    Both are empty if none ever was."""
+
+    keys: UInt64s
+    sightings: Float32s
 
 
 class LookupBatch(NamedTuple):
@@ -79,12 +92,13 @@ class LookupBatch(NamedTuple):
     times: Int64s
     sighted: Bools
     """Which count towards admitting a value."""
+    sighted_so_far: Float64s
     rows: Int32s
     """[n, W] int32, to be filled."""
 
 
 @compiled(cache=True, allocates=True)
-def find_known(index: Index, ages: Array, events: LookupBatch) -> None:
+def find_known(index: Index, table: WeightRows, events: LookupBatch) -> None:
     """Fill `events.rows`, with −1 where `admit` has to decide.
 
     A tile's cells are all asked for before the first is read, so that the waits overlap.
@@ -107,27 +121,45 @@ def find_known(index: Index, ages: Array, events: LookupBatch) -> None:
                 )
                 seen += known & sighted[i]
                 collided += known & sighted[i] & (cell.owner != owners[at])
-                if known and ages[_index(row)]:
-                    ages[_index(row)] = 0
+                if known:
+                    table.ages[_index(row)] = 0
+                    table.sightings[_index(row)] += np.float32(sighted[i])
             column.seen += seen
             column.collided += collided
 
 
 @compiled(cache=True, allocates=True)
+def name_unknown(
+    index: Index, known: WeightRows, events: LookupBatch, start: int, keys: Array
+) -> None:
+    """Fill `keys` from `start` on, for the hashed values and crosses that have no row."""
+    indexes, values, owners = _scratch(index)
+    for i in range(start, len(keys)):
+        for j in range(len(indexes)):
+            key = _settle(index, known, events, i, j, indexes, values, owners)
+            unknown = events.rows[i, j] == _UNKNOWN and _can_leave(index.columns[j])
+            if unknown and index.cells[_place(index.cells, key)].row <= 0:
+                keys[i, j] = key
+
+
+@compiled(cache=True, allocates=True)
 def admit(
-    index: Index, known: WeightRows, free: Array, room: int, events: LookupBatch, start: int
+    index: Index,
+    known: WeightRows,
+    free: Array,
+    room: int,
+    events: LookupBatch,
+    asked: Asked,
+    start: int,
 ) -> tuple[int, int, int]:
     """Complete `events.rows` from `start` on.
 
     New rows come from the end of `free`, and `room` is how many more cells may be filled. Returns
-    where it stopped, which is early if either ran short, and what is left of both.
+    where it stopped, and what is left of both. It stops early if either runs short, or at a cross
+    that was not asked for since a new exact value got another index than was foreseen.
     """
     rows, width, spare = events.rows, len(index.columns), len(free)
-    indexes, values, owners = (
-        np.empty(width, np.int64),
-        np.empty(1, np.uint64),
-        np.empty(1, np.int32),
-    )
+    indexes, values, owners = _scratch(index)
     for i in range(start, len(rows)):
         if min(spare, room) < width:
             return i, spare, room
@@ -137,39 +169,90 @@ def admit(
         if least != _UNKNOWN:
             continue
         for j in range(width):
-            column = index.columns[j]
+            key = _settle(index, known, events, i, j, indexes, values, owners)
             if rows[i, j] != _UNKNOWN:
-                missing = rows[i, j] == column.missing_row
-                indexes[j] = column.size if missing else known.slots[rows[i, j]] - column.offset
                 continue
-            _read_values(column, index.edges, events, i, values, owners)
-            value, owner = values[0], owners[0]
-            if column.source == IndexSource.CROSS:
-                value, owner = _crossed(column, index.parts, indexes)
-            cell, indexes[j] = index.cells[_place(index.cells, column.key ^ value)], value
-            if column.source == IndexSource.EXACT and cell.row > 0:
-                indexes[j] = known.slots[cell.row] - column.offset
-            elif column.source == IndexSource.EXACT:
-                indexes[j] = _free_index(index.taken, column, value, events.sighted[i])
-            if events.sighted[i]:
-                has_room = indexes[j] < column.size
-                if cell.row == 0 and has_room:
-                    cell.key, cell.owner, room = column.key ^ value, owner, room - 1
-                if column.source == IndexSource.CROSS and cell.owner == NO_OWNER:
-                    cell.owner = owner
-                column.seen += 1
-                column.collided += cell.owner != owner or not has_room
-                if cell.row <= 0 and has_room:
-                    cell.row -= 1
-                    if -cell.row >= column.min_count:
-                        spare -= 1
-                        cell.row, slot = free[spare], column.offset + indexes[j]
-                        known.slots[cell.row], known.keys[cell.row] = slot, cell.key
-                        if column.source == IndexSource.EXACT:
-                            index.taken[slot] = True
+            column, cell, stored = index.columns[j], index.cells[_place(index.cells, key)], False
+            if len(asked.keys) and cell.row <= 0 and _can_leave(column):
+                if asked.keys[i, j] != key:
+                    return i, spare, room
+                stored = not np.isnan(asked.sightings[i, j])
+            sighted, has_room = events.sighted[i], indexes[j] < column.size
+            if cell.row <= 0 and has_room and (sighted or stored):
+                if cell.row == 0:
+                    cell.key, cell.owner, room = key, owners[0], room - 1
+                cell.row -= 1
+                if stored or -cell.row >= column.min_count:
+                    spare -= 1
+                    known.sightings[free[spare]] = (
+                        asked.sightings[i, j] if stored else -cell.row - 1
+                    )
+                    known.since[free[spare]] = 0 if stored else events.sighted_so_far[i]
+                    cell.row, slot = free[spare], column.offset + indexes[j]
+                    known.slots[cell.row], known.keys[cell.row] = slot, key
+                    if column.source == IndexSource.EXACT:
+                        index.taken[slot] = True
             rows[i, j] = cell.row if cell.row > 0 else column.rare_row
             known.ages[rows[i, j]] = 0
+            if sighted:
+                if column.source == IndexSource.CROSS and cell.owner == NO_OWNER:
+                    cell.owner = owners[0]
+                column.seen += 1
+                column.collided += cell.owner != owners[0] or not has_room
+                known.sightings[rows[i, j]] += np.float32(1)
     return len(rows), spare, room
+
+
+@compiled(allocates=True)
+def _scratch(index: Index) -> tuple[Array, Array, Array]:
+    return np.empty(len(index.columns), np.int64), np.empty(1, np.uint64), np.empty(1, np.int32)
+
+
+@step
+def _settle(
+    index: Index,
+    known: WeightRows,
+    events: LookupBatch,
+    i: int,
+    j: int,
+    indexes: Array,
+    values: Array,
+    owners: Array,
+) -> np.uint64:
+    """Put a column's index into `indexes`, which has those of the columns before it.
+
+    If its row is unknown, this returns its key and leaves its owner in `owners`.
+    """
+    column, row = index.columns[j], events.rows[i, j]
+    if row != _UNKNOWN and row != column.rare_row:
+        indexes[j] = column.size if row == column.missing_row else known.slots[row] - column.offset
+        return np.uint64(0)
+    _read_values(column, index.edges, events, i, values, owners)
+    if column.source == IndexSource.CROSS:
+        values[0], owners[0] = _crossed(column, index.parts, indexes)
+    key: np.uint64 = column.key ^ values[0]
+    indexes[j] = values[0]
+    if column.source == IndexSource.EXACT:
+        row = index.cells[_place(index.cells, key)].row
+        if row > 0:
+            indexes[j] = known.slots[row] - column.offset
+        else:
+            indexes[j] = _free_index(index.taken, column, values[0], events.sighted[i])
+    return key
+
+
+@step
+def _can_leave(column: Any) -> bool:
+    return bool((column.source == IndexSource.HASHED) | (column.source == IndexSource.CROSS))
+
+
+@compiled(cache=True, allocates=True)
+def rows_of_keys(cells: Array, keys: Array) -> Array:
+    """0 for a key that has no row."""
+    rows = np.empty(len(keys), np.int32)
+    for at in range(len(keys)):
+        rows[at] = max(cells[_place(cells, keys[at])].row, 0)
+    return rows
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Which values have weights, and in which row of the weight tables each one lives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,16 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models import slot_lookup
 from online_models.layout import NO_SLOT, Field, IndexSource, Layout
-from online_models.slot_lookup import CELL, COLUMN, Index, LookupBatch, WeightRows
+from online_models.slot_lookup import CELL, COLUMN, Asked, Index, LookupBatch, WeightRows
 from streams.features import CHECK_SEED, field_key
 from streams.hashing import murmur3
 from streams.named_columns import blank, conform
 
 SWEEPS_TO_FORGET = 4
 _FREE = -2
+_NOTHING_ASKED = Asked(np.empty((0, 0), np.uint64), np.empty((0, 0), np.float32))
+_UNCOUNTED = 3.0
+"""The sightings of a value that comes with weights and no count."""
 
 
 class SlotTable:
@@ -29,34 +32,49 @@ class SlotTable:
         self.slot_of, self.key_of = np.array([NO_SLOT], np.int32), np.zeros(1, np.uint64)
         self.names: dict[str, dict[int, str]] = {field.name: {} for field in layout.fields}
         """By field, the value in each row, where events bring that field's text."""
-        self._ages, self._named = np.zeros(1, np.uint8), np.ones(1, np.bool_)
+        self.ages = np.zeros(1, np.uint8)
+        self.sightings, self.since = np.zeros(1, np.float32), np.zeros(1, np.float32)
+        self.events = 0.0
+        """All that were sighted. Each sweep halves this, and the two counts of each row."""
+        self._named = np.ones(1, np.bool_)
         self._free, self._room = np.empty(0, np.int32), 0
         self._index = _empty_index(layout, min_count)
         self._find_lasting_rows()
         self._rebuild(np.empty(0, CELL))
 
-    def look_up(self, features: Array, times: Array, sighted: Array, texts: Array) -> Array:
+    def look_up(
+        self,
+        features: Array,
+        times: Array,
+        sighted: Array,
+        texts: Array,
+        recall: Callable[[Array, Array], Array] | None = None,
+    ) -> Array:
         """The rows [n, W] of these events. A feature that they lack is missing.
 
-        Those `sighted` count towards admitting a value, and their `texts` name it.
+        Those `sighted` count towards admitting a value, and their `texts` name it. An evicted value
+        gets a row again at once: `recall` gives `Asked.sightings` for keys and their fields.
         """
         record, width = self.layout.record, len(self.layout.columns)
         words = conform(features, record).view(np.uint32).reshape(-1, record.itemsize // 4)
-        events = LookupBatch(words, times, sighted, np.empty((len(features), width), np.int32))
-        slot_lookup.find_known(self._index, self._ages, events)
-        done = 0
+        rows, so_far = np.empty((len(features), width), np.int32), self.events + sighted.cumsum()
+        events = LookupBatch(words, times, sighted, so_far, rows)
+        slot_lookup.find_known(self._index, self._known(), events)
+        self.events += int(np.count_nonzero(sighted))
+        done, asked, ran_short = 0, _NOTHING_ASKED, False
         while done < len(features):
             if len(self._free) < width:
                 self._grow()
             if self._room < width:
                 self._rebuild(self._entries())
-            known = WeightRows(self.slot_of, self.key_of, self._ages)
+            if recall and not ran_short:
+                asked = self._ask(recall, events, done)
             done, spare, self._room = slot_lookup.admit(
-                self._index, known, self._free, self._room, events, done
+                self._index, self._known(), self._free, self._room, events, asked, done
             )
-            self._free = self._free[:spare]
-        self._name(events.rows, sighted, texts)
-        return events.rows
+            self._free, ran_short = self._free[:spare], min(spare, self._room) < width
+        self._name(rows, sighted, texts)
+        return rows
 
     def admit(self, name: str, values: Sequence[str]) -> None:
         """Give slots to these values of an exact field, as if each had just been seen."""
@@ -79,7 +97,8 @@ class SlotTable:
         entries = np.zeros(len(slots), CELL)
         entries["key"] = np.uint64(field_key(field.name)) ^ (slots - field.offset).astype(np.uint64)
         entries["row"], entries["owner"] = rows, slot_lookup.NO_OWNER
-        self.slot_of[rows], self.key_of[rows], self._ages[rows] = slots, entries["key"], 0
+        self.slot_of[rows], self.key_of[rows], self.ages[rows] = slots, entries["key"], 0
+        self.sightings[rows], self.since[rows] = _UNCOUNTED, self.events
         self._rebuild(np.concatenate([self._entries(), entries]))
         return rows
 
@@ -100,18 +119,57 @@ class SlotTable:
         found = own[self.key_of[own].searchsorted(keys).clip(max=len(own) - 1)]
         return np.where(self.key_of[found] == keys, found, 0)
 
+    def rows_with(self, keys: Array) -> Array:
+        """Those of these values' keys, or 0."""
+        return slot_lookup.rows_of_keys(self._index.cells, keys)
+
+    def fields_of(self, rows: Array) -> Array:
+        """Each row's field, by its place in the layout."""
+        offsets = [field.offset for field in self.layout.fields]
+        return np.searchsorted(offsets, self.slot_of[rows], "right") - 1
+
+    def value_rows(self, fields: Sequence[Field]) -> Array:
+        """Those of these fields' values, without the missing and rare ones."""
+        ends = np.array([f.offset + f.size if f in fields else 0 for f in self.layout.fields])
+        rows = np.flatnonzero(self.slot_of > NO_SLOT)
+        found: Array = rows[self.slot_of[rows] < ends[self.fields_of(rows)]]
+        return found
+
+    def __len__(self) -> int:
+        return len(self.slot_of) - len(self._free)
+
+    def bound_counts(self, most: int) -> None:
+        """Of the values that are still below `min_count`, remember at most so many.
+
+        It is the sketch of Misra and Gries: all counts fall together, and those at 0 are dropped.
+        """
+        if len(self._index.cells) // 2 - self._room - len(self) > most:
+            entries = self._entries()
+            counted = entries["row"] < 0
+            entries["row"][counted] -= np.sort(entries["row"][counted])[most // 2]
+            self._rebuild(entries[~counted | (entries["row"] < 0)])
+
+    def evict(self, rows: Array) -> None:
+        """Their keys are found no longer. They must be released."""
+        entries, leaves = self._entries(), np.zeros(len(self.slot_of), np.bool_)
+        leaves[rows] = True
+        self._rebuild(entries[~leaves[entries["row"].clip(0)]])
+
     def sweep(self) -> Array:
         """Forget values unseen through SWEEPS_TO_FORGET whole sweeps. Returns their rows."""
         entries = self._entries()
         entries = entries[entries["row"] > 0]
-        self._ages[entries["row"]] += 1
-        is_stale = self._ages[entries["row"]] > SWEEPS_TO_FORGET
+        self.ages[entries["row"]] += 1
+        is_stale = self.ages[entries["row"]] > SWEEPS_TO_FORGET
         self._rebuild(entries[~is_stale])
+        self.sightings /= 2
+        self.since /= 2
+        self.events /= 2
         stale: Array = entries["row"][is_stale]
         return stale
 
     def release(self, rows: Array) -> None:
-        """Let other values have the rows that `sweep` returned."""
+        """Let other values have the rows that were swept or evicted."""
         for names in filter(None, self.names.values()):
             for row in rows[self._named[rows]].tolist():
                 names.pop(row, None)
@@ -154,7 +212,8 @@ class SlotTable:
         return {
             "entries": self._entries(),
             "slot_of": self.slot_of,
-            "ages": self._ages,
+            "ages": self.ages,
+            "counts": [self.sightings, self.since, self.events],
             "free": self._free,
             "tallies": np.stack([columns["seen"], columns["collided"]], axis=1),
             "names": {field: sorted(names.items()) for field, names in self.names.items()},
@@ -166,7 +225,8 @@ class SlotTable:
         Returns the rows of the fields that are gone, to be cleared and released.
         """
         stored, entries = state["slot_of"], state["entries"]
-        self.slot_of, self._ages, self._free = stored.copy(), state["ages"], state["free"]
+        self.slot_of, self.ages, self._free = stored.copy(), state["ages"], state["free"]
+        self.sightings, self.since, self.events = state["counts"]
         self.key_of, self._named = np.zeros(len(stored), np.uint64), stored == NO_SLOT
         admitted = entries[entries["row"] > 0]
         self.key_of[admitted["row"]] = admitted["key"]
@@ -183,6 +243,20 @@ class SlotTable:
         self._find_lasting_rows()
         self._rebuild(entries[~np.isin(entries["row"], gone)])
         return gone
+
+    def _ask(
+        self, recall: Callable[[Array, Array], Array], events: LookupBatch, start: int
+    ) -> Asked:
+        shape, fields = events.rows.shape, self.layout.fields
+        asked = Asked(np.zeros(shape, np.uint64), np.full(shape, np.nan, np.float32))
+        slot_lookup.name_unknown(self._index, self._known(), events, start, asked.keys)
+        if len(cells := np.flatnonzero(asked.keys)):
+            owners = np.repeat(np.arange(len(fields)), [field.width for field in fields])
+            asked.sightings.put(cells, recall(asked.keys.take(cells), owners[cells % shape[1]]))
+        return asked
+
+    def _known(self) -> WeightRows:
+        return WeightRows(self.slot_of, self.key_of, self.ages, self.sightings, self.since)
 
     def _entries(self) -> Array:
         """The cells in use, in an order that does not depend on the table's length."""
@@ -234,8 +308,8 @@ class SlotTable:
 
     def _lengthen(self, added: int) -> None:
         self.slot_of = np.pad(self.slot_of, (0, added), constant_values=_FREE)
-        self.key_of, self._ages = np.pad(self.key_of, (0, added)), np.pad(self._ages, (0, added))
-        self._named = np.pad(self._named, (0, added))
+        for name in ("key_of", "ages", "sightings", "since", "_named"):
+            setattr(self, name, np.pad(getattr(self, name), (0, added)))
 
 
 def _empty_index(layout: Layout, min_count: int) -> Index:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Self
 
 import numpy as np
 
@@ -75,6 +76,39 @@ class Teacher:
     """All heads, as the columns of scores have them."""
     outputs: GoalOutputs | None = None
     """None where the heads are the outputs."""
+    uses: Float32s | None = None
+    """[R]: the share of coming events that are expected to have each row."""
+    worth: Float32s | None = None
+    """[R]: the share of the log loss that it would cost to prune each. Infinite if it must stay."""
+    pruned: int = 0
+    pruning_cost: float = 0.0
+
+    def without_least(self, count: int, kept: Array | None = None) -> Self:
+        """Prune up to so many rows, but not those of the `kept` slots.
+
+        Their values will take their field's rare row, so that gets their mean weight.
+        """
+        if self.uses is None or self.worth is None:
+            return self
+        worth = np.where(np.isin(self.slots, [] if kept is None else kept), np.inf, self.worth)
+        gone = np.argsort(worth, kind="stable")[: min(count, np.isfinite(worth).sum())]
+        rare = np.searchsorted(self.slots, [field.rare_slot for field in self.layout.fields])
+        heirs, stays = rare[rare.searchsorted(gone)], np.delete(np.arange(len(worth)), gone)
+        uses, heads = self.uses + np.bincount(heirs, self.uses[gone], len(worth)), {}
+        for name, head in self.heads.items():
+            gaps = (head.weights[gone] - head.weights[heirs]) * self.uses[gone]
+            weights = head.weights + np.bincount(heirs, gaps, len(worth)) / np.maximum(uses, 1e-30)
+            weights = weights[stays].astype(np.float32)
+            heads[name] = replace(head, weights=weights, factors=head.factors[stays])
+        return replace(
+            self,
+            slots=self.slots[stays],
+            heads=heads,
+            uses=uses[stays].astype(np.float32),
+            worth=self.worth[stays],
+            pruned=self.pruned + len(gone),
+            pruning_cost=self.pruning_cost + float(worth[gone].sum()),
+        )
 
     def rows_of(self, slots: Array) -> Array:
         """The row of each slot, or of its field's rare slot where it is not in use."""

@@ -49,7 +49,7 @@ class Checkpoints:
         self.used = used
         """Something has been saved here, so an empty place is one that is out of reach."""
         self._remote = place.startswith("s3://")
-        self.place = place
+        self.place, self.path = place, path
         self._files, root = open_place(place, "[state] checkpoints")
         self._root, self._reaching = (
             f"{root}/{path}",
@@ -69,11 +69,16 @@ class Checkpoints:
         return sorted(found.values(), key=lambda c: (c.rank, c.saved_at), reverse=True)
 
     def save(
-        self, files: Mapping[str, Path | bytes], rank: tuple[int, ...], facts: dict[str, Any]
+        self,
+        files: Mapping[str, Path | bytes],
+        rank: tuple[int, ...],
+        facts: dict[str, Any],
+        also: Iterable[str] = (),
     ) -> Checkpoint:
+        """`also` are files from `put_file` that belong to it."""
         digests = {name: self._digest(name, content) for name, content in files.items()}
         self._table_digests = {n: d for n, d in digests.items() if n.endswith(".sst")}
-        checkpoint = Checkpoint(rank=rank, facts=facts, files=digests)
+        checkpoint = Checkpoint(rank=rank, facts=facts, files=digests | {d: d for d in also})
         with self._reaching():
             self._check_presence()
             present = self._sizes("files")
@@ -91,6 +96,20 @@ class Checkpoints:
             content: bytes = self._files.cat_file(path)
         self._verify(checkpoint, name, content)
         return content
+
+    def put_file(self, content: bytes) -> str:
+        """One that a later checkpoint may name. Returns its digest."""
+        with self._reaching():
+            self._put(f"files/{(digest := _sha256(content))}", content)
+        return digest
+
+    def get_file(self, digest: str) -> bytes:
+        return self.read(Checkpoint(name=digest, rank=(), facts={}, files={digest: digest}), digest)
+
+    def keep_files(self, digests: set[str]) -> None:
+        """Where there are no checkpoints: delete all files but these."""
+        for name in self._sizes("files").keys() - digests:
+            self._delete(f"files/{name}")
 
     def restore(self, checkpoint: Checkpoint, folder: Path) -> None:
         """Replace the folder by the checkpoint's files, once all have arrived whole."""

@@ -61,8 +61,8 @@ class JoinerTask(StoredTask[JoinerProgress]):
         plan, *upcoming = (revision.plan.joining for revision in revisions[progress.config :])
         self._joiner = Joiner(plan, self.store, self.number, self.service.outcomes.record, upcoming)
         if self.is_new and (backtest := self.service.backtest()):
-            with self.copy_of(backtest / "state" / "joiner") as other:
-                self._joiner.adopt(other, self.kafka.partitions)
+            with self.copies_of(backtest / "state" / "joiner") as others:
+                self._joiner.adopt(others, self.kafka.partitions)
         self._journal = self.kafka.topic("journal"), self.number
         ahead, self._journal_end = read_journal(
             self.cluster, self._journal, progress.journal, progress.sent

@@ -68,12 +68,15 @@ class Events(Columns):
     currency: UInt32s
 
 
+def auction_keys(frame: pl.DataFrame) -> Array:
+    key = keys_of(frame["id"])
+    return frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True) if "key" in frame else key
+
+
 def encode(plan: JoinPlan, kind: Kind, frame: pl.DataFrame, *, keep_ids: bool) -> Events:
     """The frame's events, each arriving when it was received."""
     count, frame = frame.height, depersonalised(plan, frame)
-    key = keys_of(frame["id"])
-    if "key" in frame:
-        key = frame["key"].fill_null(pl.Series(key)).to_numpy(writable=True)
+    key = auction_keys(frame)
     time = frame["time"].to_numpy(writable=True)
     carried = JoinPlan(plan.kinds, plan.join, plan.goals) if kind == Kind.CONVERSION else plan
     order, is_goal = np.zeros(count, np.uint64), np.ones(count, np.bool_)

@@ -187,17 +187,21 @@ class Joiner:
         self._windows.since = since
         self._save_progress()
 
-    def adopt(self, other_store: Store, partitions: int) -> None:
-        """Start from this partition's share of a joiner that had all ids, such as a backtest's."""
-        other = Joiner(self._plan, other_store)
-        self.clock = other.clock
-        self._windows.adopt(other._windows, self.clock, self._partition, partitions)
+    def adopt(self, stores: Sequence[Store], partitions: int) -> None:
+        """Start from this partition's share of a backtest's joiners, which ended at one time."""
+        others = [Joiner(self._plan, store) for store in stores]
+        self.clock = others[0].clock
+        self._windows.adopt(
+            [other._windows for other in others], self.clock, self._partition, partitions
+        )
         self._conversions.redo_notes(self.clock)
         if self._partition == 0:
-            self.counts = other.counts
+            self.counts = sum((other.counts for other in others), Counts())
         for kind, buffer in self._buffers.items():
-            held, waiting = other._buffers[kind].held(), other._waiting[kind]
-            buffer.watermark = other.watermarks[kind]
+            held = Events.concat([other._buffers[kind].held() for other in others])
+            waiting = Events.concat([other._waiting[kind] for other in others])
+            waiting = waiting[order_of(waiting.arrival, waiting.key)]
+            buffer.watermark = others[0].watermarks[kind]
             buffer.hold(held[partition_of_hashes(held.key, partitions) == self._partition])
             self.counts.add(kind, WAITING, -len(waiting) if self._partition == 0 else 0)
             self._hold(

@@ -1,6 +1,6 @@
 """The joiner's windows of impressions and clicks, and what each remembers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.store import Store
 from state.archive import Archive
 from state.window import Window
+from streams.interleaving import by_opening
 from streams.kafka.partitioning import partition_of_hashes
 
 _KEYED = [("key", "<u8"), ("opened", "<i8")]
@@ -89,18 +90,20 @@ class JoinWindows:
         if self.archive:
             self.archive.expire(clock)
 
-    def adopt(self, other: "JoinWindows", clock: int, partition: int, partitions: int) -> None:
+    def adopt(
+        self, others: Sequence["JoinWindows"], clock: int, partition: int, partitions: int
+    ) -> None:
         """Copy the records of one partition's ids."""
 
         def own(records: Array, auction: str) -> Array:
             found: Array = records[partition_of_hashes(records[auction], partitions) == partition]
             return found
 
-        for (window, auction), (theirs, _) in zip(self._windows, other._windows, strict=True):
-            for records in theirs.stored(clock):
+        for at, (window, auction) in enumerate(self._windows):
+            for records in by_opening(other._windows[at][0].stored(clock) for other in others):
                 window.open(own(records, auction))
-        if self.archive and other.archive:
-            for records in other.archive.stored():
+        if self.archive:
+            for records in by_opening(other.archive.stored() for other in others if other.archive):
                 self.archive.append(own(records, "key"))
         self._redo_notes(clock)
 

@@ -15,7 +15,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from agents.cluster import DaskCluster
 from agents.learner.sending import WorkSender
+from agents.learner.servers import ParameterServers
 from agents.learner.snapshot_schedule import on_grid
 from agents.learner.snapshots import Snapshot
 from agents.learner.stage import Learner
@@ -98,6 +100,9 @@ class LearnerTask(Task):
         self._control, self._commands = read_control(self.cluster), control_partition(self.kafka)
         self._examples = [(self.kafka.topic("examples"), n) for n in range(self.kafka.partitions)]
         self._config, self._sender = 0, WorkSender(self._outbox, self.kafka)
+        scheduler = self.service.scheduler
+        cluster = context.cleanup.enter_context(DaskCluster(scheduler)) if scheduler else None
+        self._servers = ParameterServers(self.checkpoints, cluster)
         self._learner, self._positions = self._restore() or self._begin()
         self._learner.skips = self._control.skips()
         self._record_changed_settings()
@@ -174,9 +179,10 @@ class LearnerTask(Task):
     def prepare_checkpoint(self) -> Callable[[], None]:
         self._sender.send()
         data, rank, facts = self._learner.to_bytes(), self.rank(), self._checkpoint_facts()
+        runs = self._learner.runs()
 
         def save() -> None:
-            self.checkpoints.save({_FILE: data}, rank, facts)
+            self.checkpoints.save({_FILE: data}, rank, facts, runs)
             found = self.checkpoints.newest_first()
             # An order that we have not heard of yet is not ours to judge.
             ours = [c for c in found if all(c.facts.get(n, 0) <= facts[n] for n in _COMMANDS)]
@@ -218,7 +224,7 @@ class LearnerTask(Task):
 
     def _opened(self, data: bytes, clock: int, *, own: bool) -> Learner:
         upcoming = self.service.plans_after(self._config)
-        return Learner.from_bytes(self._plan_after(clock), data, upcoming, own=own)
+        return Learner.from_bytes(self._plan_after(clock), data, upcoming, self._servers, own=own)
 
     def _plan_after(self, clock: int) -> Plan:
         plan = self.service.revisions[self._config].plan
@@ -305,29 +311,28 @@ class LearnerTask(Task):
         places = [(c, self._on_disk) for c in own]
         places += [(c, self.checkpoints) for c in shared if self._holds(c)]
         for checkpoint, store in sorted(places, key=lambda place: place[0].rank, reverse=True):
+            facts = CheckpointFacts.model_validate(checkpoint.facts)
+            self._config, own_folder = facts.config, self.service.state.checkpoints is None
             try:
-                data = store.read(checkpoint, _FILE)
+                learner = self._opened(store.read(checkpoint, _FILE), facts.clock, own=own_folder)
             except DamagedCheckpointError as error:
                 _log.warning("The learner tries an older state: %s", error)
                 store.remove([checkpoint])
                 continue
             _log.info("The learner restored checkpoint %s from %s", checkpoint.name, store.place)
-            facts, own_folder = (
-                CheckpointFacts.model_validate(checkpoint.facts),
-                self.service.state.checkpoints is None,
-            )
-            self._config = facts.config
-            return self._opened(data, facts.clock, own=own_folder), facts.positions
+            return learner, facts.positions
+        self._config = 0
         return None
 
     def _begin(self) -> tuple[Learner, list[Position]]:
         if backtest := self.service.backtest():
+            for run in backtest.glob("state/weights/files/*"):
+                self.checkpoints.put_file(run.read_bytes())
             learner = self._opened((backtest / "state" / _FILE).read_bytes(), NEVER, own=False)
             learner.repartition(self.kafka.partitions)
         else:
-            learner = Learner(
-                self._plan_after(NEVER), self.kafka.partitions, self.service.plans_after(0)
-            )
+            plan, upcoming = self._plan_after(NEVER), self.service.plans_after(0)
+            learner = Learner(plan, self.kafka.partitions, upcoming, self._servers)
         return learner, [Position() for _ in self._examples]
 
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from streams.examples import NEVER, ExampleBatch, Examples
 
-_ROWS_AT_ONCE = 1 << 15
-
 
 class GapError(Exception):
     """Rows of a joiner are missing, so the learner would no longer repeat the backtest."""
@@ -18,6 +16,7 @@ class Merge:
         self._clocks = [clock] * partitions
         self._ahead: list[list[Examples]] = [[] for _ in range(partitions)]
         self._ready, self._empty = empty, empty
+        self.popped = 0
 
     @property
     def clock(self) -> int:
@@ -43,25 +42,28 @@ class Merge:
             self._gather()
         return int(self._ready.due[0]) if len(self._ready) else None
 
-    def pop(self, until: int) -> tuple[Examples, int]:
+    def pop(self, until: int, every: int) -> tuple[Examples, int]:
         """After `next_due`: the rows due by `until`, or by an earlier time that is returned too.
 
-        The rows of one instant stay together.
+        It stops whenever `popped` reaches a multiple of `every`, at the end of that instant.
         """
-        due = self._ready.due
+        due, most = self._ready.due, every - self.popped % every
         if len(due):
-            until = min(until, int(due[min(len(due), _ROWS_AT_ONCE) - 1]))
+            until = min(until, int(due[min(len(due), most) - 1]))
         count = int(due.searchsorted(until, side="right"))
         rows, self._ready = self._ready[:count], self._ready[count:]
+        self.popped += count
         return rows, until
 
     def state(self) -> dict[str, Any]:
         ahead = [Examples.concat([self._empty, *parts]).arrays() for parts in self._ahead]
         ready = self._ready.arrays()
-        return {"expected": self._expected, "clocks": self._clocks, "ahead": ahead, "ready": ready}
+        marks = {"expected": self._expected, "clocks": self._clocks, "popped": self.popped}
+        return marks | {"ahead": ahead, "ready": ready}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._expected, self._clocks = state["expected"], state["clocks"]
+        self.popped = state["popped"]
         ready, *ahead = (Examples(**r).like(self._empty) for r in (state["ready"], *state["ahead"]))
         self._ready, self._ahead = ready, [[rows] if len(rows) else [] for rows in ahead]
 

@@ -93,16 +93,19 @@ class Snapshot:
     def from_bytes(cls, data: bytes) -> Self:
         stored = read_snapshot(data)
         parts = stored["teacher"]
-        teacher = Teacher(
-            Layout(tuple(map(Field.from_json, parts["layout"]))),
-            parts["slots"],
-            parts["vocabulary"],
-            {n: TeacherHead(**h | {"link": Link(h["link"])}) for n, h in parts["heads"].items()},
-            tuple(parts["order"]),
-            parts["outputs"] and GoalOutputs(**parts["outputs"]),
-        )
+        parts |= {
+            "layout": Layout(tuple(map(Field.from_json, parts["layout"]))),
+            "heads": {
+                name: TeacherHead(**head | {"link": Link(head["link"])})
+                for name, head in parts["heads"].items()
+            },
+            "order": tuple(parts["order"]),
+            "outputs": parts["outputs"] and GoalOutputs(**parts["outputs"]),
+        }
         seen, unseen = (
             {head: Labelled(**rows) for head, rows in own.items()} for own in stored["samples"]
         )
         time, cause, horizons = stored["marks"]
-        return cls(time, cause, horizons, teacher, Traffic(**stored["traffic"]), seen, unseen)
+        return cls(
+            time, cause, horizons, Teacher(**parts), Traffic(**stored["traffic"]), seen, unseen
+        )

@@ -22,6 +22,8 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.durations import MINUTE, format_duration
 from bidloop_contract.errors import InputError
 from online_models.heads import Batch
+from online_models.shards.evicted import Bounds, runs_in_use
+from online_models.shards.server import Hold, ParameterServer, Servers
 from online_models.slot_table import SWEEPS_TO_FORGET
 from state.migrations import STATE_FORMAT
 from state.migrations.learner import upgrade_learner
@@ -29,6 +31,7 @@ from streams.columns import pack_tree, unpack_tree
 from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples
 from streams.features import CAMPAIGN
 
+_ROWS_AT_ONCE = 1 << 15
 _UNTIMED_CELLS = 256, 8192
 """The fewest and most rows between two upkeeps, in a log without time."""
 
@@ -36,9 +39,15 @@ _UNTIMED_CELLS = 256, 8192
 class Learner:
     """Its weights are a pure function of the joiners' rows, however these were cut or merged."""
 
-    def __init__(self, plan: Plan, partitions: int, upcoming: Sequence[Plan] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        partitions: int,
+        upcoming: Sequence[Plan] = (),
+        servers: Servers | None = None,
+    ) -> None:
         """Rows that are ahead of the clock keep what the `upcoming` plans need of them."""
-        self._plan = plan
+        self._plan, self._servers = plan, servers or ParameterServer()
         self.clock = NEVER
         self.skips: list[tuple[int, int]] = []
         """Ranges of time that teach nothing."""
@@ -46,8 +55,8 @@ class Learner:
         """For the oracle: from `converters_of`."""
         self._empty = plan.joining.including(later.joining for later in upcoming).no_examples
         self._merge = Merge(self._empty, partitions)
-        self._trainer = Trainer(plan)
-        self._challengers = {name: Trainer(own) for name, own in plan.challengers.items()}
+        self._trainer = Trainer(plan, self._servers)
+        self._challengers = {n: Trainer(own, self._servers) for n, own in plan.challengers.items()}
         self._trainers = [self._trainer, *self._challengers.values()]
         self._contests = {name: Contest() for name in plan.challengers}
         self.funnel = self._trainer.funnel
@@ -58,6 +67,11 @@ class Learner:
         watches_drift = bool(plan.publish.every and plan.publish.on_drift and plan.timed)
         self._drift = DriftMonitor(plan.goals, watches_drift)
         self._canary, self._currencies = CanaryTally(plan), Currencies()
+        # No stretch of rows can bring more new values than a working set holds.
+        most = min(
+            t.plan.features.working_set // len(t.plan.layout.columns) for t in self._trainers
+        )
+        self._stretch = min(max(most, 1), _ROWS_AT_ONCE)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER
 
@@ -75,8 +89,11 @@ class Learner:
             stops += [] if self._cell_ends is None else [self._cell_ends]
             if self._guard.active and next_due is not None:
                 stops.append(on_grid(next_due, self._guard.step))
-            rows, self.clock = self._merge.pop(min(stops))
+            stretches = self._merge.popped // self._stretch
+            rows, self.clock = self._merge.pop(min(stops), self._stretch)
             work = self._handle(rows.like(self._plan.joining.no_examples)) if len(rows) else None
+            if self._merge.popped // self._stretch > stretches:
+                self._make_room()
             drifted = self.clock == self._cell_ends and self._upkeep()
             snapshot, fell = self._schedule.reach(self.clock, drifted=drifted)
             if fell:
@@ -92,14 +109,15 @@ class Learner:
 
     def repartition(self, partitions: int) -> None:
         """Go on with new joiners, which number their rows from 0. Call it after `advance`."""
-        self._merge = Merge(self._empty, partitions, self.clock)
+        popped, self._merge = self._merge.popped, Merge(self._empty, partitions, self.clock)
+        self._merge.popped = popped
 
     def changed(self, plan: Plan, upcoming: Sequence[Plan], promoted: str | None = None) -> Self:
         """A learner that goes on from here with another plan, and soon has a snapshot to show.
 
         With `promoted`, that challenger's models become those in service.
         """
-        new = type(self)(plan, 1, upcoming)
+        new = type(self)(plan, 1, upcoming, self._servers)
         new.clock, new.skips, new._last_upkeep = self.clock, self.skips, self._last_upkeep
         for name in ("merge", "canary", "currencies"):
             new._parts()[name].restore(self._parts()[name].state())
@@ -116,10 +134,23 @@ class Learner:
         if self.clock > NEVER:
             new._cell_ends = on_grid(self.clock + 1, new._cell)
             new._schedule.take(self.clock, "change")
+        new._hold_runs()
         return new
 
     def weights_sha256(self) -> str:
         return self.funnel.weights_sha256()
+
+    def runs(self) -> set[str]:
+        """The files of evicted weights that `to_bytes` names."""
+        return {name for held in self._runs_in_use().values() for name in held.runs}
+
+    def shedding(self) -> Iterator[str]:
+        evicted, capacity = self.funnel.evicted, self._plan.features.capacity
+        if evicted.shed and len(evicted) > capacity // 2:
+            yield (
+                f"The parameter servers are full, so the {evicted.shed:,} least useful values have "
+                "lost their weights. To keep more, raise capacity under [features]."
+            )
 
     def summary(self) -> dict[str, Any]:
         """`calibration` and `campaigns` are of closed labels, with a half-life of a day."""
@@ -130,8 +161,13 @@ class Learner:
             "campaigns": self._drift.largest(self.funnel.table.names[CAMPAIGN]),
             "outages": self._guard.alarms(),
             "crosses": self._trainer.crosses.found(),
+            "values": {
+                "in_memory": len(self.funnel.table),
+                "evicted": len(self.funnel.evicted),
+                "shed": self.funnel.evicted.shed,
+            },
             "canary": self._canary.summary(),
-            "problems": self._currencies.problems(),
+            "problems": [*self._currencies.problems(), *self.shedding()],
             "challengers": {name: contest.result() for name, contest in self._contests.items()},
         }
 
@@ -142,7 +178,13 @@ class Learner:
 
     @classmethod
     def from_bytes(
-        cls, plan: Plan, data: bytes, upcoming: Sequence[Plan] = (), *, own: bool = False
+        cls,
+        plan: Plan,
+        data: bytes,
+        upcoming: Sequence[Plan] = (),
+        servers: Servers | None = None,
+        *,
+        own: bool = False,
     ) -> Self:
         """`own` says that the bytes come from this process's own directory."""
         if plan.has_stock_model and not own:
@@ -150,13 +192,14 @@ class Learner:
                 "a stock River model's state is a pickle, which is read only from the worker's "
                 'own directory. Leave [state] checkpoints unset, or use kind = "fm" or "lr".'
             )
-        learner, state = cls(plan, 1, upcoming), unpack_tree(data)
+        learner, state = cls(plan, 1, upcoming, servers), unpack_tree(data)
         upgrade_learner(state, plan.layout.record, [vars(field) for field in plan.layout.fields])
         learner.clock, learner._cell_ends, learner._last_upkeep = state["marks"]
         learner.skips = [(start, end) for start, end in state["skips"]]
         for name, part in learner._parts().items():
             if name in state:
                 part.restore(state[name])
+        learner._hold_runs()
         return learner
 
     def _cell_at(self, time: int) -> int:
@@ -210,14 +253,29 @@ class Learner:
         for trainer in self._trainers:
             sweep = (trainer.plan.features.forget_after or 0) // SWEEPS_TO_FORGET
             if sweep and NEVER < self._last_upkeep < self.clock // sweep * sweep:
-                forgotten = trainer.funnel.forget_stale()
-                if trainer is self._trainer:
-                    self._guard.forget(forgotten, self.clock)
-                    self._drift.forget(forgotten)
+                self._let_go(trainer, trainer.funnel.forget_stale())
             trainer.upkeep(self.clock)
         elapsed = self.clock - self._last_upkeep
         self._cell_ends, self._last_upkeep = None, self.clock
         return self._drift.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
+
+    def _make_room(self) -> None:
+        for trainer in self._trainers:
+            bounds = Bounds(trainer.plan.features.working_set, trainer.plan.features.capacity)
+            if len(rows := trainer.funnel.make_room(bounds)):
+                self._let_go(trainer, rows)
+
+    def _let_go(self, trainer: Trainer, table_rows: Array) -> None:
+        if trainer is self._trainer:
+            self._guard.forget(table_rows, self.clock)
+            self._drift.forget(table_rows)
+        self._hold_runs()
+
+    def _hold_runs(self) -> None:
+        self._servers.ask(self._runs_in_use())
+
+    def _runs_in_use(self) -> dict[int, Hold]:
+        return runs_in_use(trainer.funnel.evicted for trainer in self._trainers)
 
     def _learn_held(self) -> bool:
         """Learn the labels that the guard lets go. Returns whether it believed a change."""

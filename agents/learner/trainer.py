@@ -18,8 +18,10 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.models.outputs import P_CLICK, P_CONVERSION
 from online_models.carry_over import carry_over
 from online_models.delay import Feedback
+from online_models.distillation.slimming import pruned
 from online_models.funnel import Funnel, Outcome
 from online_models.heads import Batch, HeadScores
+from online_models.shards.server import Servers
 from streams.examples import Examples, RowType
 
 _FITTED_ROWS = 16_384
@@ -42,12 +44,13 @@ class Forecasts:
 
 
 class Trainer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, servers: Servers) -> None:
         self.plan = plan
         self.funnel = Funnel(
             *(plan.layout, plan.model, plan.features.min_count, plan.goals),
             clicks=Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds,
             conversions=Kind.CONVERSION in plan.kinds,
+            servers=servers,
         )
         self.horizons = {head.name: Horizon(head) for head in plan.goals.heads}
         self.samples, self.first_chances = Samples(plan), FirstChances(plan)
@@ -121,7 +124,9 @@ class Trainer:
         samples.open_gate()
         edges = {name: own.edge for name, own in self.horizons.items() if self.plan.timed}
         rows = samples.traffic.rows(), samples.seen(), samples.unseen()
-        return Snapshot(clock, cause, edges, self.funnel.teacher(), *rows)
+        net, most = self.plan.net, self.plan.publish.max_size
+        teacher = pruned(self.funnel.teacher(net.max_embeddings), net.slimming, most)
+        return Snapshot(clock, cause, edges, teacher, *rows)
 
     def take_over(self, old: "Trainer") -> None:
         """Go on from other settings. Models of another sort have nothing to hand over."""

@@ -207,7 +207,7 @@ class ProfilerTask(StoredTask[ProfilerProgress]):
     def _adopt(self, folder: Path) -> None:
         """This partition's share of a backtest's profiles and touches."""
         forgotten = set(self._control.forgotten)
-        with self.copy_of(folder) as other:
+        with self.copies_of(folder) as (other,):
             own = (
                 (key, value)
                 for key, value in other.scan(b"")

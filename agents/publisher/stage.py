@@ -19,7 +19,7 @@ from bidloop_contract.models.outputs import P_CLICK
 from online_models.distillation.contributions import AverageRow, contributions
 from online_models.distillation.distiller import Distiller
 from online_models.distillation.gate import judge
-from online_models.distillation.slimming import slim
+from online_models.distillation.slimming import halved, row_bytes
 from online_models.distillation.student import Student
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
@@ -28,8 +28,6 @@ from state.migrations import READABLE_FORMATS, STATE_FORMAT
 
 __all__ = ["PublishDecision", "Publisher"]
 
-MAX_MODEL_BYTES = 2**30
-"""Protocol buffers, which ONNX is written in, end at 2 GiB."""
 HOLDS_BEFORE_RESTART = 3
 FEWEST_LABELS = 50
 """Before so many, a head predicts little but its prior of about one half."""
@@ -145,8 +143,7 @@ class Publisher:
     def _publish(self, snapshot: Snapshot, record: dict[str, Any]) -> PublishDecision:
         snapshot = _without_untaught_heads(snapshot, self.plan.goals).crossed(self.plan.layout)
         latest = snapshot.traffic.slots[-_EXPLAINED_ROWS:]
-        student = self._candidate(snapshot, record)
-        model = ModelFile.of(student, AverageRow.of(student, latest), self.plan.missing)
+        student, model = self._candidate(snapshot, latest, record)
         examples = model.check(student, latest)
         heads = snapshot.teacher.order
         verdict = judge(
@@ -179,19 +176,34 @@ class Publisher:
         own = self._in_service.layout.translated(slots, layout)
         return self._in_service.score(own, self.plan.goals.head_names)
 
-    def _candidate(self, snapshot: Snapshot, record: dict[str, Any]) -> Student:
-        batches = training_batches_of(snapshot.teacher, snapshot.traffic, snapshot.seen)
-        student = self._distiller.distil(snapshot.teacher, batches)
+    def _candidate(
+        self, snapshot: Snapshot, latest: Array, record: dict[str, Any]
+    ) -> tuple[Student, ModelFile]:
+        """One that is too large gets half precision at any cost, and then loses more rows."""
+        teacher, most = snapshot.teacher, self.plan.publish.max_size
+        batches = training_batches_of(teacher, snapshot.traffic, snapshot.seen)
+        student = self._distiller.distil(teacher, batches)
         if not student.is_finite():
             raise GraphError("some weights are not finite")
-        student, record["size"] = slim(student, snapshot.traffic.slots, self.plan.net.slimming)
-        size = student.weights.nbytes + student.factors.nbytes + student.embeddings.nbytes
-        if size > MAX_MODEL_BYTES:
-            raise _HeldError(
-                f"its tables take {size:,} bytes and the limit is {MAX_MODEL_BYTES:,}. Raise "
-                "min_count or lower size under [features]"
-            )
-        return student
+        for attempt, budget in enumerate((self.plan.net.slimming / 2, np.inf, np.inf)):
+            student, cost = halved(student, snapshot.traffic.slots, budget)
+            model = ModelFile.of(student, AverageRow.of(student, latest), self.plan.missing)
+            record["size"] = {
+                "slots": len(student.slots),
+                "pruned": teacher.pruned,
+                "half_precision": student.factors.dtype == np.float16,
+                "cost": teacher.pruning_cost + cost,
+            }
+            if (excess := model.size - most) <= 0:
+                return student, model
+            if attempt:
+                embedded = student.slots[: len(student.embeddings) - 1]
+                teacher = teacher.without_least(excess // row_bytes(teacher) + 64, embedded)
+                student = self._distiller.student(teacher, batches)
+        raise _HeldError(
+            f"its net and its exact fields' values alone take {model.size:,} bytes, and max_size "
+            f"under [publish] is {most:,}. Raise that, or make fewer fields exact"
+        )
 
 
 def _without_untaught_heads(snapshot: Snapshot, goals: Goals) -> Snapshot:

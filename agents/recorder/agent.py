@@ -73,8 +73,8 @@ class RecorderTask(StoredTask[RecorderProgress]):
         self._recorder = Recorder(plan, self.store, self._serving)
         backtest = self.is_new and self.service.metadata.backtest and self.service.state.start_from
         if backtest and (folder := backtest / "state" / "recorder").exists():
-            with self.copy_of(folder) as other:
-                self._recorder.adopt(other, self.number, self.kafka.partitions)
+            with self.copies_of(folder) as others:
+                self._recorder.adopt(others, self.number, self.kafka.partitions)
         self._files = OutcomeFiles(self.service.outcome_place, self.number, progress.files)
         models = ModelReader(self.kafka.topic("models"), client_options(self.kafka))
         self._models = context.cleanup.enter_context(models)

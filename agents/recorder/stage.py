@@ -1,6 +1,6 @@
 """The recorder: the learner's rows in, closed labels beside their predictions out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from bidloop_contract.store import Store
 from state.prediction_log import PredictionLog
 from streams.examples import Examples, RowType, head_tag
 from streams.features import CAMPAIGN
+from streams.interleaving import by_opening
 from streams.kafka.partitioning import partition_of_hashes
 from streams.named_columns import concatenate
 
@@ -91,12 +92,13 @@ class Recorder:
             self._logs[name].save()
         return new
 
-    def adopt(self, other_store: Store, partition: int, partitions: int) -> None:
-        """Start from this partition's share of a backtest's log."""
-        for name, theirs in Recorder(self._plan, other_store)._logs.items():
-            for entries in theirs.stored():
+    def adopt(self, stores: Sequence[Store], partition: int, partitions: int) -> None:
+        """Start from this partition's share of a backtest's logs."""
+        others = [Recorder(self._plan, store) for store in stores]
+        for name, log in self._logs.items():
+            for entries in by_opening(other._logs[name].stored() for other in others):
                 own = partition_of_hashes(entries["key"], partitions) == partition
-                self._logs[name].append(_taken(entries, own))
+                log.append(_taken(entries, own))
 
     def _parents(self, head: GoalHead) -> str:
         return IMPRESSIONS if head.of_views else f"after.{head.after}" if head.after else CLICKS

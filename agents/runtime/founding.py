@@ -13,6 +13,7 @@ from kafka.errors import AuthorizationError
 
 from agents.plan import TUNABLE, Plan
 from agents.runtime.service import Revision, Service, read_backtest
+from agents.settings.cluster import ClusterSettings
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.config.sources import Sources
 from bidloop_contract.errors import InputError
@@ -38,6 +39,8 @@ class WorkerConfig(Protocol):
     def state(self) -> StateSettings: ...
     @property
     def outcomes(self) -> OutcomeSettings: ...
+    @property
+    def cluster(self) -> ClusterSettings: ...
     def plan(self) -> Plan: ...
     def applied_tables(self) -> dict[str, Any]: ...
     def revised(self, tables: Mapping[str, Any]) -> tuple[Plan, Sources]: ...
@@ -81,7 +84,7 @@ def join_service(config: WorkerConfig, *, accept_loss: bool = False) -> Service:
     service = Service(
         (Revision(first, *config.revised(tables)),),
         *(config.revised, kafka, find_state(state, metadata.service), config.outcomes),
-        *(metadata, accept_loss),
+        *(metadata, accept_loss, config.cluster.scheduler),
     ).following(changes)
     *earlier, latest = service.revisions
     if _untuned(latest.change.tables) != _untuned(tables):

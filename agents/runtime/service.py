@@ -49,6 +49,7 @@ class Service:
     metadata: ServiceMetadata
     accept_loss: bool = False
     """The operator has agreed to go on past records that are gone or cannot be joined."""
+    scheduler: str | None = None
 
     @property
     def plan(self) -> Plan:

@@ -18,7 +18,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -101,13 +101,13 @@ class StoredTask(Task, Generic[_Progress]):
         return save
 
     @contextmanager
-    def copy_of(self, folder: Path) -> Iterator[Store]:
-        """RocksDB writes where it opens, and other workers want a backtest's files too."""
+    def copies_of(self, folder: Path) -> Iterator[list[Store]]:
+        """Of a backtest's store, or of its workers' ones. RocksDB writes where it opens."""
         copy = self._folder.with_suffix(".backtest")
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(folder, copy, copy_function=shutil.copyfile)
-        with Store(copy) as store:
-            yield store
+        with ExitStack() as stack:
+            yield [stack.enter_context(Store(own)) for own in sorted(copy.glob("part-*")) or [copy]]
         shutil.rmtree(copy)
 
     def _bring_newest_state(self, progress_type: type[_Progress]) -> _Progress | None:

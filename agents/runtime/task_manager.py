@@ -10,6 +10,7 @@ from typing import Any
 
 from kafka.errors import AuthorizationError, KafkaError
 
+from agents.cluster import ClusterAwayError
 from agents.runtime.fetches import Slices
 from agents.runtime.lookout import Lookout
 from agents.runtime.service import Service
@@ -236,6 +237,12 @@ class TaskManager:
                 ) from None
         except StaleTaskError:
             self._close(number)
+        except ClusterAwayError as error:
+            _log.warning("The %s waits for its parameter servers: %s", self.role.name, error)
+            with suppress(KafkaError):
+                self._tell_why_stopped(number, ClusterAwayError(f"{error}. It keeps trying."))
+            self._close(number)
+            self._units[number].retry_at = monotonic() + _RETRY_S
         except KafkaError as error:
             _log.warning(
                 "The %s lost Kafka, or another worker took over, so it starts again from its "

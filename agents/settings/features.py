@@ -50,6 +50,11 @@ class FeatureSettings(Section):
     """How often a hashed value must be seen to get weights of its own."""
     forget_after: DurationOrNever = Setting(default="30d", ge=HOUR)  # type: ignore[assignment]
     """A value that is not seen for this long loses its weights. Or "never"."""
+    working_set: int = Setting(default=1_000_000, ge=1000, le=2**27)
+    """How many values' weights the learner keeps to itself. Beyond that it evicts the least useful
+    to the parameter servers, until they are needed again."""
+    capacity: int = Setting(default=20_000_000, ge=1000)
+    """How many evicted values the parameter servers hold. Beyond that the least useful are shed."""
     max_values: int = Setting(default=16, ge=2, le=256)
     """How many values of a multi-valued field count: the first ones."""
     edges: dict[str, tuple[float, ...]] = {}

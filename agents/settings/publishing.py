@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, ByteSize, Field, PlainSerializer
 
 from bidloop_contract.config.section import Section
 from bidloop_contract.durations import (
@@ -25,5 +25,7 @@ class PublishSettings(Section):
     """The time between versions, or "never". A backtest also publishes at its end."""
     on_drift: bool = True
     """Publish early when a large campaign's rates move away from the version in service."""
+    max_size: ByteSize = Field(default="32MB", ge=250_000, le=2**30)  # type: ignore[assignment]
+    """The most that a version's model file may take. The values that matter least are left out."""
     keep: int = Field(default=20, ge=2)
     """How many of the latest versions are kept."""

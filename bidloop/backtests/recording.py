@@ -1,7 +1,9 @@
 """A backtest's Parquet files: predictions as they were made, and the table of outcomes."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+import polars as pl
 import pyarrow.parquet as pq
 
 from agents.learner.steps import Work
@@ -16,47 +18,80 @@ from streams.columns import order_of
 _ROWS_AT_ONCE = 1 << 16
 
 
-class Recording:
-    def __init__(self, plan: Plan, out: Path, store: Store, serving: Serving) -> None:
-        self._plan, self._store = plan, store
-        self._recorder, self._files = (
-            Recorder(plan, store, serving),
-            OutcomeFiles(str(out / "outcomes")),
-        )
-        schema = tables.predictions(plan, self._recorder.scored).to_arrow().schema
-        self._predictions = pq.ParquetWriter(
-            out / "predictions.parquet",
-            schema,
-            use_dictionary=False,
-            compression="none",
-            write_statistics=schema.names[1:],
-        )
+class Gathering:
+    """The learner's steps are small, and each call of a recorder has a fixed cost."""
+
+    def __init__(self, record: Callable[[Work], None]) -> None:
+        self._record, self._rows = record, 0
         self._waiting: list[Work] = []
-        self._rows = 0
 
     def add(self, work: Work) -> None:
-        """The learner's steps are small, and each call of the recorder has a fixed cost."""
         self._waiting.append(work)
         self._rows += len(work.rows) + 64
         if self._rows >= _ROWS_AT_ONCE:
-            self._record()
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            self._record(Work.concat(self._waiting))
+        self._waiting, self._rows = [], 0
+
+
+class Recording:
+    def __init__(
+        self,
+        plan: Plan,
+        out: Path,
+        store: Store,
+        serving: Serving,
+        write: Callable[[pl.DataFrame], None],
+        partition: int = 0,
+    ) -> None:
+        """`write` gets the predictions with their `scored_at`, at least once."""
+        self._plan, self._store, self._write = plan, store, write
+        self._recorder = Recorder(plan, store, serving)
+        self._files = OutcomeFiles(str(out / "outcomes"), partition)
+        self._write_scored()
+
+    def record(self, work: Work) -> None:
+        for table, rows in self._recorder.take(work).items():
+            self._files.add(table, rows)
+        self._files.write(open_too=False)
+        self._store.commit()
+        self._write_scored()
 
     def close(self) -> None:
-        with self._predictions:
-            self._record()
         self._files.write()
         self._recorder.save()
         self._store.commit()
 
-    def _record(self) -> None:
-        if not self._waiting:
-            return
-        waiting, self._waiting, self._rows = self._waiting, [], 0
-        for table, rows in self._recorder.take(Work.concat(waiting)).items():
-            self._files.add(table, rows)
-        self._files.write(open_too=False)
-        self._store.commit()
-        if len(scored := self._recorder.scored):
-            # The stages order an instant's rows by a hash, which means nothing to a reader.
-            order = order_of(scored["scored_at"], scored["id"])
-            self._predictions.write_table(tables.predictions(self._plan, scored)[order].to_arrow())
+    def _write_scored(self) -> None:
+        scored = self._recorder.scored
+        # The stages order an instant's rows by a hash, which means nothing to a reader.
+        order = order_of(scored["scored_at"], scored["id"])
+        frame = tables.predictions(self._plan, scored)
+        self._write(frame.with_columns(scored_at=pl.Series(scored["scored_at"]))[order])
+
+
+class PredictionsFile:
+    """The first frame gives it its columns, and may be empty."""
+
+    def __init__(self, out: Path) -> None:
+        self._path = out / "predictions.parquet"
+        self._file: pq.ParquetWriter | None = None
+
+    def write(self, frame: pl.DataFrame) -> None:
+        table = frame.drop("scored_at").to_arrow()
+        self._file = self._file or pq.ParquetWriter(
+            self._path,
+            table.schema,
+            use_dictionary=False,
+            compression="none",
+            write_statistics=table.schema.names[1:],
+        )
+        if len(table):
+            self._file.write_table(table)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -2,32 +2,33 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from agents.cluster import DaskCluster
 from agents.joiner.counts import Counts
 from agents.joiner.goals import unmet_goals
-from agents.joiner.stage import Joiner, scratch_joiner
+from agents.joiner.stage import scratch_joiner
 from agents.learner.feedback import converters_of
+from agents.learner.servers import ParameterServers
 from agents.learner.stage import Learner
 from agents.plan import Plan
-from agents.recorder.serving import Serving
 from bidloop.backtests.folder import RejectedRows, prepare
-from bidloop.backtests.recording import Recording
+from bidloop.backtests.recording import Gathering
+from bidloop.backtests.sharding.stages import ShardedStages
+from bidloop.backtests.stages import LocalStages
 from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
 from bidloop.report import write_report
 from bidloop.report.outcomes import Selection
 from bidloop.report.summary import described, from_outcomes
+from bidloop_contract.arrays import Array
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
-from bidloop_contract.store import Store
+from state.checkpoints import Checkpoints
 from state.migrations import STATE_FORMAT
-from streams.ahead import ahead
-from streams.examples import ExampleBatch
 from streams.files import Timeline
-from streams.frames import Logs, LogSlice
 
 if TYPE_CHECKING:
     from bidloop.backtests.versions import Versions
@@ -39,48 +40,53 @@ def run_backtest(
     out: Path,
     progress: Callable[[float], None] | None = None,
     report: bool = True,
+    cluster: DaskCluster | None = None,
 ) -> dict[str, Any]:
     """Run the loop, write its results into `out` and return the summary."""
     plan = config.plan(timed=logs.timed)
     prepared = UserLogs(config, logs, out / "state" / "profiles")
     prepare(out)
-    learner, versions = Learner(plan, partitions=1), _versions(plan, out, serving := Serving())
-    if plan.looks_ahead:
-        with scratch_joiner(plan.joining) as ahead_of_time:
-            learner.converters = converters_of(map(ahead_of_time.take, UserLogs(config, logs)))
-
-    start = None
+    weights = Checkpoints(str(out.absolute() / "state"), "weights")
+    servers, start = ParameterServers(weights, cluster), None
     with (
-        Store(out / "state" / "joiner", journaled=False) as store,
-        Store(out / "state" / "recorder", journaled=False) as log,
-        closing(Recording(plan, out, log, serving)) as recording,
+        ExitStack() as stack,
         (out / "rejected.csv").open("w", encoding="utf-8", newline="") as file,
-        ahead(_joined(prepared, joiner := Joiner(plan.joining, store, keep_ids=True))) as joined,
     ):
-        rejected = RejectedRows(file)
-        for piece, batch in joined:
+        stack.callback(servers.release)
+        converters = _converters(plan, config, logs) if plan.looks_ahead else None
+        stages = (
+            ShardedStages(plan, prepared, out, stack, cluster)
+            if cluster
+            else LocalStages(plan, prepared, out, stack)
+        )
+        learner = Learner(plan, stages.partitions, servers=servers)
+        learner.converters, versions = converters, _versions(plan, out, stages.serve)
+        rejected, recording = RejectedRows(file), Gathering(stages.record)
+        for piece, batch in stages.batches():
             rejected.note(piece.rejections)
-            if start is None and len(batch.examples):
-                start = int(batch.examples.due[0])
             learner.push(batch)
             for step in learner.advance():
                 if step.work:
+                    start = int(step.work.rows.due[0]) if start is None else start
                     recording.add(step.work)
                 if step.snapshot and versions:
                     versions.consider(step.snapshot, learner.clock)
+            weights.keep_files(learner.runs())
             if progress:
                 progress(piece.progress)
+        recording.flush()
+        if versions and start is not None:
+            versions.consider(learner.final_snapshot(), learner.clock)
+        counts, event_names = stages.finish()
 
-    unmet, is_fatal = unmet_goals(joiner.event_names, plan.goals)
+    unmet, is_fatal = unmet_goals(event_names, plan.goals)
     if is_fatal:
         prepare(out)
         raise InputError(" ".join(unmet))
-    if versions and start is not None:
-        versions.consider(learner.final_snapshot(), learner.clock)
     _save_state(plan, learner, versions, out / "state")
     summary = {
-        "events": joiner.counts.to_json(),
-        "view_through": joiner.counts.view_through,
+        "events": counts.to_json(),
+        "view_through": counts.view_through,
         "weights_sha256": learner.weights_sha256(),
         "start": start,
         "end": None if start is None else learner.clock,
@@ -88,7 +94,7 @@ def run_backtest(
         "fields": learner.funnel.table.usage(),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],
-        "warnings": [*logs.warnings, *unmet, *_poorly_joined(joiner.counts)],
+        "warnings": [*logs.warnings, *unmet, *_poorly_joined(counts), *learner.shedding()],
     }
     summary |= from_outcomes(config, plan, Selection(out / "outcomes"), summary)
     (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
@@ -97,8 +103,9 @@ def run_backtest(
     return summary
 
 
-def _joined(logs: Logs, joiner: Joiner) -> Iterator[tuple[LogSlice, ExampleBatch]]:
-    return ((piece, joiner.take(piece)) for piece in logs)
+def _converters(plan: Plan, config: Config, logs: Timeline) -> Array:
+    with scratch_joiner(plan.joining) as ahead_of_time:
+        return converters_of(map(ahead_of_time.take, UserLogs(config, logs)))
 
 
 def _poorly_joined(counts: Counts) -> Iterator[str]:
@@ -114,12 +121,12 @@ def _poorly_joined(counts: Counts) -> Iterator[str]:
             )
 
 
-def _versions(plan: Plan, out: Path, serving: Serving) -> "Versions | None":
+def _versions(plan: Plan, out: Path, serve: Callable[..., None]) -> "Versions | None":
     if plan.publish.every is None:
         return None
     from bidloop.backtests.versions import Versions  # ONNX is slow to import
 
-    return Versions(plan, out / "models", serving)
+    return Versions(plan, out / "models", serve)
 
 
 def _save_state(plan: Plan, learner: Learner, versions: "Versions | None", folder: Path) -> None:

@@ -37,7 +37,7 @@ class UserLogs:
 
     def __init__(self, config: Config, logs: Timeline, keep_in: Path | None = None) -> None:
         """`keep_in` is a folder for the profiles, as they stand at the end of the logs."""
-        self._config, self._logs, self._keep_in = config, logs, keep_in
+        self._config, self.timeline, self._keep_in = config, logs, keep_in
         self._goals = config.goal_heads()
         self._attributes = config.attributes_by_user() and logs.has_conversions_without_id()
         self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or config.history else None
@@ -49,16 +49,23 @@ class UserLogs:
                 "[impressions] or [clicks]."
             )
 
+    @property
+    def is_divisible(self) -> bool:
+        """Whether some of the files can be read without the others. Users are followed through all
+        of them, and rows that lack an id or a time are numbered through all of them."""
+        numbered = not all(table.has_ids and table.timed for table in self.timeline.tables)
+        return self._pseudonyms is None and not numbered
+
     def __iter__(self) -> Iterator[LogSlice]:
         if self._pseudonyms is None:
-            yield from self._logs
+            yield from self.timeline
             return
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bidloop-")))
             kept = self._keep_in if self._config.history else None
             store = stack.enter_context(Store(kept or folder / "profiles", random_reads=True))
             pieces, kinds = (
-                self._without_forgotten(self._logs, self._pseudonyms),
+                self._without_forgotten(self.timeline, self._pseudonyms),
                 self._config.kinds(),
             )
             if self._attributes:
@@ -143,5 +150,5 @@ class UserLogs:
         history = self._config.history
         if not (history and self._pseudonyms):
             return Activity.none()
-        undated = self._logs.start() - 2 * history.lag
-        return read_labels(self._config, self._pseudonyms, undated, self._logs.warn)
+        undated = self.timeline.start() - 2 * history.lag
+        return read_labels(self._config, self._pseudonyms, undated, self.timeline.warn)

@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from agents.plan import Plan
 from agents.settings.challengers import MAX_CHALLENGERS
+from agents.settings.cluster import ClusterSettings
 from agents.settings.experiments import CanarySettings, ExperimentSettings
 from agents.settings.features import FeatureSettings
 from agents.settings.findings import FindingsSettings
@@ -43,6 +44,7 @@ class Config(InputConfig):
     findings: FindingsSettings | None = None
     challengers: dict[str, dict[str, Any]] = Field(default={}, max_length=MAX_CHALLENGERS)
     """Each `[challengers.NAME]` overrides keys of `[model]` and `[features]`."""
+    cluster: ClusterSettings = ClusterSettings()
     outcomes: OutcomeSettings = OutcomeSettings()
     # An empty table is validated, and so its paths are put beside the config.
     state: StateSettings = Field(default={})  # type: ignore[assignment]

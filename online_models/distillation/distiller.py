@@ -79,7 +79,7 @@ class Distiller:
             due = max(batches, key=len).due
             self._learn(net, teacher, batches, int(due[len(due) * 3 // 4]), rng)
         self._learn(net, teacher, batches, _LATEST, rng)
-        return self._student(net, teacher, batches)
+        return self.student(teacher, batches)
 
     def trust(self, teacher: Teacher) -> dict[str, float]:
         """The share of each head's residual that is served: what would have done best so far."""
@@ -189,10 +189,10 @@ class Distiller:
         names = _names_of(teacher, net.slots)
         net.forget(np.array([s for s, name in self._names.items() if names.get(s) != name], int))
 
-    def _student(
-        self, net: ResidualNet, teacher: Teacher, batches: Sequence[TrainingBatch]
-    ) -> Student:
-        trust = self.trust(teacher)
+    def student(self, teacher: Teacher, batches: Sequence[TrainingBatch]) -> Student:
+        """After `distil`, with the net as it is. The teacher must have the net's slots."""
+        assert self._net
+        net, trust = self._net, self.trust(teacher)
         heads = {name: teacher.heads[name] for name in trust}
         rare = np.array([field.rare_slot for field in teacher.layout.fields], np.int32)
         first = np.concatenate([rare, net.slots[1:]])

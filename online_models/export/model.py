@@ -79,6 +79,10 @@ class ModelFile:
     def to_bytes(self) -> bytes:
         return bytes(self._model.SerializeToString())
 
+    @property
+    def size(self) -> int:
+        return int(self._model.ByteSize())
+
     def graph(self) -> Graph:
         return Graph.of(self._model)
 

@@ -23,6 +23,7 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
     state["schedule"] = state.pop("cutter")
     merge, guard, funnel = state["merge"], state["guard"], state["funnel"]
     merge["ahead"] = [upgrade_examples(rows, record) for rows in merge["ahead"]]
+    merge["popped"] = 0
     merge["ready"] = upgrade_examples(merge["ready"], record)
     funnel["fields"], funnel["table"] = fields, _table(funnel["table"], fields)
     for head in funnel["heads"]:
@@ -39,6 +40,7 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
         "values": {"": value},
         "outputs": None,
         "found": [],
+        "evicted": None,
     }
     state["horizon.p_conversion"] = {"first_closed": [NEVER] * state["marks"].pop(), "curve": None}
     samples = state["schedule"]["samples"]
@@ -58,7 +60,7 @@ def _upgrade_head(head: dict[str, Any], fields: int) -> None:
     head["notes"][:, 1], head["notes"][:, 2] = lateness, weights
     for name, start in (("priors", lateness), ("evidence", 0), ("precision", 0.25)):
         head[name] = np.insert(head[name], 2, start, axis=1)
-    head |= {"means": {}, "level": {"width": None}}
+    head |= {"tag": None, "means": {}, "level": {"width": None}}
     head["drift"] = {"period": 0, "fields": np.zeros((fields, 3))}
 
 
@@ -84,7 +86,9 @@ def _table(old: Mapping[str, Array], fields: Sequence[Json]) -> dict[str, Any]:
             values, entries["owner"][own] = high.astype(np.uint64) << np.uint64(32) | low, 0
         entries["key"][own] = field_key(field["name"]) ^ values
     kept = {name: old[name] for name in ("slot_of", "free", "tallies")}
-    return {**kept, "ages": old["age"], "entries": entries, "names": names}
+    none = np.zeros(len(old["slot_of"]), np.float32)
+    counts = [none + 3, none, 3.0]  # until they are counted, all values pass for frequent
+    return {**kept, "counts": counts, "ages": old["age"], "entries": entries, "names": names}
 
 
 def _alarm(record: Json, clock: int) -> dict[str, Any]:

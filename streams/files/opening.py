@@ -15,7 +15,7 @@ from streams.decoding.layout import ColumnMapping
 from streams.files.files import open_file
 from streams.files.listing import find_files
 from streams.files.log_file import LogFile
-from streams.files.table import LogTable
+from streams.files.table import ForEach, LogTable
 from streams.files.timeline import Timeline
 from streams.files.typed import TypedFile
 
@@ -28,6 +28,7 @@ def open_logs(
     *,
     frames: Mapping[Kind, pl.DataFrame] | None = None,
     now: int | None = None,
+    for_each: ForEach = map,
 ) -> Timeline:
     """The logs that a config names. Those that are far from sorted are sorted in `scratch`.
 
@@ -50,7 +51,7 @@ def open_logs(
             files: list[LogFile] = [TypedFile(frames[kind], f"the {kind}s frame", layout)]
         else:
             files = _open_files(layout, sources.folder, warn)
-        tables.append(LogTable(layout, files, now, warn))
+        tables.append(LogTable(layout, files, now, warn, for_each))
     if not any(table.files for table in tables):
         raise InputError(f"{tables[0].name} files: the logs are empty.")
     tables = [table for table in tables if table.files]

@@ -1,9 +1,10 @@
 """One table's files: opened and checked together, then read as frames of events."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -25,6 +26,9 @@ _SAMPLED_FILES = 12
 _ENOUGH_TO_JUDGE = 20
 _FILE_SHIFT = 40
 
+ForEach = Callable[[Callable[[int], Any], range], Iterable[Any]]
+"""`map`, or the same on other machines."""
+
 
 @dataclass
 class ReadCounts:
@@ -36,6 +40,7 @@ class ReadCounts:
     problems: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     """Where each problem first occurred."""
+    currencies: set[str] = field(default_factory=set)
 
     def refuse_if_mostly_bad(self, name: str, at_least: int = 1, share: float = 0.5) -> None:
         bad = self.problems.total()
@@ -55,11 +60,18 @@ class LogPass:
     batches: int = 0
     tallies: dict[tuple[str, str], ReadCounts] = field(default_factory=dict)
     """By table and file."""
+    warnings: Sequence[str] = ()
+    """Those of another process."""
 
 
 class LogTable:
     def __init__(
-        self, layout: ColumnMapping, files: Sequence[LogFile], now: int, warn: Callable[[str], None]
+        self,
+        layout: ColumnMapping,
+        files: Sequence[LogFile],
+        now: int,
+        warn: Callable[[str], None],
+        for_each: ForEach = map,
     ) -> None:
         self.name, self.files = layout.source.table, files
         self.shares_files: set[str] = set()
@@ -79,7 +91,7 @@ class LogTable:
             self.layout = replace(self.layout, times=replace(style, midnight_is_date=dates))
         for name, rows in samples:
             self._try_out(name, rows)
-        self.spans = [self._spans(file) for file in files]
+        self.spans = list(for_each(self._spans, range(len(files))))
 
     def runs(self, reading: LogPass) -> list[Run]:
         return [
@@ -136,6 +148,14 @@ class LogTable:
             f"under {self.name}. The file has: {listed(file.header)}."
         )
 
+    def refuse_mixed(self, currencies: set[str], name: str) -> None:
+        if len(currencies) > 1:
+            raise InputError(
+                f'{name}, column "{self.layout.columns["currency"]}": the amounts are in several '
+                f"currencies ({listed(sorted(currencies))}). Add a [currencies] table with what "
+                "each is worth, such as USD = 1.0 and EUR = 1.08."
+            )
+
     def _layout_of(self, file: LogFile, first_rows: Rows | None = None) -> ColumnMapping:
         """With the file's own time zone, and the style of its numbers."""
         layout = self.layout
@@ -162,8 +182,9 @@ class LogTable:
                     f"are in that zone, set timezone under {self.name}."
                 )
 
-    def _spans(self, file: LogFile) -> list[Span]:
+    def _spans(self, number: int) -> list[Span]:
         """A first pass over the times alone, which tells how far from sorted the file is."""
+        file = self.files[number]
         if not self.timed:
             return [
                 Span(len(rows.positions), ())
@@ -191,6 +212,7 @@ class LogTable:
             mapped = self._map(rows, layout or self.layout, file.name)
             reading.rejections += self._count(mapped, file.name, tally)
             reading.batches += 1
+            tally.currencies = set(self._currencies)
             frame = mapped.frame
             if self.timed and len(frame) and frame["received"].to_numpy().min() < span.marks[0]:
                 raise _changed(file)
@@ -211,12 +233,7 @@ class LogTable:
             codes = read_currency(rows.columns[column]).values
             codes = codes.filter(pl.Series(rows.positions).is_in(paid.implode())).drop_nulls()
             self._currencies |= set(codes.unique())
-            if len(self._currencies) > 1:
-                raise InputError(
-                    f'{name}, column "{column}": the amounts are in several currencies '
-                    f"({listed(sorted(self._currencies))}). Add a [currencies] table with what "
-                    "each is worth, such as USD = 1.0 and EUR = 1.08."
-                )
+            self.refuse_mixed(self._currencies, name)
         return mapped
 
     def _count(self, mapped: Mapped, name: str, tally: ReadCounts) -> list[Rejection]:

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import OUTCOMES
 from streams.decoding.times import NO_TIME
-from streams.files.ordering import END, ReorderQueue, Step, in_order
+from streams.files.ordering import END, ReorderQueue, Run, Step, in_order
 from streams.files.table import LogPass, LogTable, ReadCounts
 from streams.frames import LogSlice
 
@@ -55,10 +56,18 @@ class Timeline:
         return any(frame["id"].has_nulls() for run in runs for frame in run.read())
 
     def __iter__(self) -> Iterator[LogSlice]:
-        reading = LogPass()
-        batches = sum(len(spans) for table in self.tables for spans in table.spans)
-        rows = sum(span.rows for table in self.tables for spans in table.spans for span in spans)
-        steps = [self._steps(table, reading) for table in self.tables]
+        for piece in self.slices(LogPass()):
+            yield replace(piece, frames={k: f.drop("position") for k, f in piece.frames.items()})
+
+    def slices(self, reading: LogPass, share: slice | None = None) -> Iterator[LogSlice]:
+        """Events have their `position` in the logs too.
+
+        With a `share` of each table's files, it is left to the caller to `account` for them all.
+        """
+        runs = [table.runs(reading)[share or slice(None)] for table in self.tables]
+        spans = [span for own in runs for run in own for span in run.spans]
+        batches, rows = len(spans), sum(span.rows for span in spans)
+        steps = list(map(self._steps, self.tables, runs))
         floors = [-1] * len(steps)
         waiting = {kind: ReorderQueue() for kind in Kind}
         greatest, ordered = -1, 0
@@ -72,24 +81,26 @@ class Timeline:
                     greatest = max(greatest, waiting[kind].greatest())
             finished = min(floors) == END
             if finished:
-                self._account(reading, steps, greatest)
+                for _ in itertools.chain(*steps):
+                    pass  # the last batches may hold only bad rows, and a sort has files to remove
+                if share is None:
+                    self.account([reading])
             # Never past the greatest time so far, which may turn out to be the end.
             known = min(min(floors) - 1, greatest)
             progress = (reading.batches / max(batches, 1) + ordered / max(rows, 1)) / 2
             while True:
                 until = min(known, *(held.time_of_row(SLICE_ROWS) for held in waiting.values()))
                 due = {kind: held.take(until) for kind, held in waiting.items()}
-                frames = {kind: f.drop("position") for kind, f in due.items() if f is not None}
+                frames = {kind: f for kind, f in due.items() if f is not None}
                 last = finished and until == known
                 if frames or reading.rejections or last or frame is None:
-                    share = 1.0 if last else min(progress, 1.0)
+                    done = 1.0 if last else min(progress, 1.0)
                     rejections, reading.rejections = reading.rejections, []
-                    yield LogSlice(frames, until if until >= 0 else None, rejections, share)
+                    yield LogSlice(frames, until if until >= 0 else None, rejections, done)
                 if until == known:
                     break
 
-    def _steps(self, table: LogTable, reading: LogPass) -> Iterator[Step]:
-        runs = table.runs(reading)
+    def _steps(self, table: LogTable, runs: Sequence[Run]) -> Iterator[Step]:
         if table.timed:
             yield from in_order(runs, self._scratch)
             return
@@ -99,15 +110,19 @@ class Timeline:
             count += len(frame)
             yield frame.with_columns(time=number, received=number) if len(frame) else None, count
 
-    def _account(self, reading: LogPass, steps: list[Iterator[Step]], greatest: int) -> None:
-        for _ in itertools.chain(*steps):
-            pass  # the last batches may hold only bad rows, and a sort has its files to remove
+    def account(self, readings: Sequence[LogPass]) -> None:
+        """Warn of, or refuse, what only all files together show."""
+        tallies = {key: tally for reading in readings for key, tally in reading.tallies.items()}
+        for reading in readings:
+            self._warnings |= dict.fromkeys(reading.warnings)
         rows: dict[str, int] = {}
         claimed: Counter[str] = Counter()
         for table in self.tables:
             whole = ReadCounts()
-            for (name, file), tally in reading.tallies.items():
+            for (name, file), tally in tallies.items():
                 if name == table.name:
+                    table.refuse_mixed(whole.currencies | tally.currencies, file)
+                    whole.currencies |= tally.currencies
                     whole.good += tally.good
                     whole.problems += tally.problems
                     whole.first = tally.first | whole.first
@@ -122,7 +137,7 @@ class Timeline:
             where = next(iter(left_out)) + (" and other files" if len(left_out) > 1 else "")
             count = sum(left_out.values())
             self._warnings[f"only and skip leave out {count:,} rows of {where}."] = None
-        if greatest < 0:
+        if not any(tally.good for tally in tallies.values()):
             why = " Check only and skip, which leave out every row." if left_out else ""
             raise InputError(f"{self.tables[0].files[0].name}: the logs hold no events.{why}")
 

@@ -142,7 +142,7 @@ def test_partitions_that_adopt_one_joiners_state_go_on_as_it_would_have(seed, tm
     parts, counts = [first], []
     for partition in range(3):
         with Store(tmp_path / "first") as source, Store(tmp_path / str(partition)) as store:
-            Joiner(plan.joining, store, partition).adopt(source, 3)
+            Joiner(plan.joining, store, partition).adopt([source], 3)
             store.commit()
             joiner = Joiner(plan.joining, store, partition)
             push(joiner, [e for e in events if e["received"] > 70 and home[e["id"]] == partition])

@@ -5,7 +5,7 @@ import pytest
 
 from online_models.distillation.distiller import Distiller
 from online_models.distillation.losses import divergence
-from online_models.distillation.slimming import slim
+from online_models.distillation.slimming import halved
 from online_models.teacher import HEADS
 from tests.support.snapshots import Toy, busy_student, distil
 
@@ -100,22 +100,21 @@ def test_an_embedding_goes_when_its_slot_is_forgotten_or_given_to_another_value(
     assert {0, 1, 2} & set(embedded(distiller.distil(teacher, []))) == {2}
 
 
-def test_slimming_stays_within_its_budget_on_traffic_that_it_has_not_seen():
+def test_half_precision_stays_within_its_budget_on_traffic_that_it_has_not_seen():
     toy = Toy(values=3000, heads=HEADS[:2])
     student = busy_student(toy)
     counts = np.bincount(student.rows_of(toy.slots).ravel(), minlength=len(student.slots))
     learned = (counts / (counts + 50)).astype(np.float32)[:, None]  # as online weights are shrunk
     student = replace(student, weights=student.weights * learned, factors=student.factors * learned)
-    slimmed, figures = slim(student, toy.slots[:3000], budget=0.0002)
-    assert figures["half_precision"]
-    assert figures["pruned"] > 300
+    slimmed, _ = halved(student, toy.slots[:3000], budget=0.0002)
+    assert slimmed.factors.dtype == np.float16
     before, after = (model.scores(toy.slots[3000:]).T for model in (student, slimmed))
     assert max(map(divergence, student.links.values(), before, after)) < 0.0003
-    assert slim(student, toy.slots, budget=0)[0] is student
+    assert halved(student, toy.slots, budget=0)[0] is student
 
 
 def test_half_precision_is_refused_where_it_overflows():
     toy = Toy()
     student = busy_student(toy)
     student.factors[-1, 0] = 70_000
-    assert not slim(student, toy.slots, budget=0.001)[1]["half_precision"]
+    assert halved(student, toy.slots, budget=np.inf)[0] is student

@@ -15,6 +15,7 @@ from agents.learner.stage import Learner
 from bidloop.backtests import run_backtest
 from bidloop.config import load_config
 from bidloop_contract.store import Store
+from online_models.shards.server import ParameterServer
 from streams.files import open_logs
 from streams.kafka.partitioning import partition_of
 
@@ -58,7 +59,7 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
     rng = np.random.default_rng(seed)
     first = min(frame["received"].min() for frame in frames.values())
     last = max(frame["received"].max() for frame in frames.values())
-    run = Run(Learner(plan, partitions))
+    run = Run(Learner(plan, partitions, servers=(servers := ParameterServer())))
     if plan.model.delay == "oracle":
         run.learner.converters = _look_ahead(plan, frames, last)
     if prepare:
@@ -84,7 +85,9 @@ def drive(plan, frames, *, partitions=1, batches=1, restarts=0.0, seed=0, prepar
                     run.learner.push(piece)
             _learn(run)
             if rng.random() < restarts:
-                run.learner = Learner.from_bytes(plan, run.learner.to_bytes(), own=True)
+                run.learner = Learner.from_bytes(
+                    plan, run.learner.to_bytes(), (), servers, own=True
+                )
         run.counts = sum((joiner.counts for joiner in joiners), Counts())
     run.predictions = np.concatenate(run.predictions)
     return run

@@ -1,0 +1,1 @@
+"""A backtest whose reading, joining and recording run on the workers of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""The weights beyond the working set, in shards that parameter servers hold."""
