@@ -61,6 +61,8 @@ class Plan:
     described: Mapping[str, str | None] = field(default_factory=dict)
     """The features that outcomes give as their `creative` and `publisher`."""
     challengers: Mapping[str, "Plan"] = field(default_factory=dict)
+    trainers: int = 1
+    """More only in a backtest."""
 
     @classmethod
     def of(

@@ -50,11 +50,12 @@ class Funnel:
         clicks: bool,
         conversions: bool,
         servers: Servers | None = None,
+        trainers: int = 1,
     ) -> None:
         """Without `clicks` there is no click model, and without `conversions` no other."""
         self._configured, self._settings, self.goals = layout, settings, goals
         self._min_count, self._clicks, self._conversions = min_count, clicks, conversions
-        self._servers = servers or ParameterServer()
+        self._servers, self._trainers = servers or ParameterServer(), trainers
         self.lay_out(())
 
     def lay_out(self, found: Sequence[Field]) -> None:
@@ -67,6 +68,8 @@ class Funnel:
         )
         self.heads: list[Head] = []
         self.click = self._add_head(settings, Link.LOGISTIC) if self._clicks else None
+        if isinstance(self.click, KalmanHead):  # nearly all labels are its
+            self.click.trainers = self._trainers
         self.models: dict[str, GoalModel] = {}
         self.values: dict[str, ValueModel | RevenueModel] = {}
         """By the name of the goal's head, and by the goal."""
@@ -94,9 +97,8 @@ class Funnel:
         rows = table.look_up(features, times, sighted, texts, self.evicted.asking())
         self._reserve()
         self.evicted.bring_back()
-        return Batch(
-            rows, table.slot_of.take(rows[:, 0]) + 1, opened, features, table.key_of, draws
-        )
+        segments = table.slot_of.take(rows[:, 0]) + 1
+        return Batch(rows, segments, opened, features, table.key_of, draws, self._events)
 
     def slots_of(self, batch: Batch, events: Array) -> Array:
         """In the config's fields. The slots of found crosses follow from those."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s, Records, UInt64s
+from online_models import trainers
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
 from online_models.field_drift import FieldDrift
 from online_models.field_priors import FieldPriors
@@ -42,6 +43,7 @@ class Batch:
     """The key of each row of the weight tables, and so the one array that is not by event."""
     draws: Float64s
     """From 0 to 1, fixed by the event. A negative is kept if this is below `keep_negatives`."""
+    events_before: int = 0
 
 
 class HeadScores(NamedTuple):
@@ -110,6 +112,7 @@ class KalmanHead:
         self.model, self.link = model or KalmanLR(drift=settings.drift), link
         self.tag = ""
         """Tells its evicted rows from those of any other head, also an earlier one."""
+        self.trainers = 1
         self._by_campaign = (link is Link.HAZARD or poisson) and buckets > 1
         self.level, self.drift = Level(window), FieldDrift(layout)
         segments = segment_count(layout) if self._by_campaign else 1
@@ -149,9 +152,15 @@ class KalmanHead:
             None if shifts is None else shifts[picks],
             self.level.cohorts_of(batch.opened[picks]),
         )
-        scores = self.model.test_then_train(
-            batch.rows, steps, self.priors, self.loss, keys=batch.keys
-        )
+        if self.trainers > 1:
+            model = self.model.weights, self.priors, self.loss
+            scores = trainers.test_then_train(
+                *model, batch.rows, batch.keys, steps, self.trainers, batch.events_before
+            )
+        else:
+            scores = self.model.test_then_train(
+                batch.rows, steps, self.priors, self.loss, keys=batch.keys
+            )
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
         return HeadScores(

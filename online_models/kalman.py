@@ -281,6 +281,14 @@ def run(
                 own[WEIGHT] += (own[VARIANCE] - before) / 2
 
 
+@compiled(cache=True, fastmath=_FAST)
+def start_rows(weights: Weights, priors: Priors, rows: Array, keys: Array, steps: Steps) -> None:
+    """Those that these steps would start."""
+    for step, i in enumerate(steps.picks):
+        if not np.isnan(steps.labels[step]):
+            _start_rows(weights.table, weights.notes, priors, rows[i], keys)
+
+
 @compiled()
 def _tilt(scores: Array, lateness: np.float32, bucket: Any) -> float:
     """Move hazard to later buckets, and keep its sum. Returns ∂ the bucket's score / ∂ lateness."""

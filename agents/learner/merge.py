@@ -16,12 +16,17 @@ class Merge:
         self._clocks = [clock] * partitions
         self._ahead: list[list[Examples]] = [[] for _ in range(partitions)]
         self._ready, self._empty = empty, empty
-        self.popped = 0
+        self.popped, self._gathered = 0, NEVER
 
     @property
     def clock(self) -> int:
         """The slowest joiner's."""
         return min(self._clocks)
+
+    @property
+    def ready(self) -> int:
+        """After `next_due`: how many rows `pop` can give."""
+        return len(self._ready)
 
     def push(self, batch: ExampleBatch) -> None:
         partition, expected = batch.partition, self._expected[batch.partition]
@@ -38,16 +43,16 @@ class Merge:
 
     def next_due(self) -> int | None:
         """When the first row is due, of those that every joiner's clock has passed."""
-        if not len(self._ready):
+        if not len(self._ready) or self._gathered < self.clock:
             self._gather()
         return int(self._ready.due[0]) if len(self._ready) else None
 
-    def pop(self, until: int, every: int) -> tuple[Examples, int]:
+    def pop(self, until: int, most: int) -> tuple[Examples, int]:
         """After `next_due`: the rows due by `until`, or by an earlier time that is returned too.
 
-        It stops whenever `popped` reaches a multiple of `every`, at the end of that instant.
+        It stops after `most` rows, at the end of that instant.
         """
-        due, most = self._ready.due, every - self.popped % every
+        due = self._ready.due
         if len(due):
             until = min(until, int(due[min(len(due), most) - 1]))
         count = int(due.searchsorted(until, side="right"))
@@ -76,4 +81,5 @@ class Merge:
                 ahead[0] = ahead[0][count:]
                 if not len(ahead[0]):
                     del ahead[0]
-        self._ready = Examples.merged(parts) if len(self._ahead) > 1 else Examples.concat(parts)
+        new = Examples.merged(parts) if len(self._ahead) > 1 else Examples.concat(parts)
+        self._ready, self._gathered = Examples.concat([self._ready, new]), clock

@@ -55,9 +55,10 @@ class Learner:
         """For the oracle: from `converters_of`."""
         self._empty = plan.joining.including(later.joining for later in upcoming).no_examples
         self._merge = Merge(self._empty, partitions)
-        self._trainer = Trainer(plan, self._servers)
-        self._challengers = {n: Trainer(own, self._servers) for n, own in plan.challengers.items()}
-        self._trainers = [self._trainer, *self._challengers.values()]
+        plans = plan, *plan.challengers.values()
+        self._trainers = [Trainer(own, self._servers, plan.trainers) for own in plans]
+        self._trainer = self._trainers[0]
+        self._challengers = dict(zip(plan.challengers, self._trainers[1:], strict=True))
         self._contests = {name: Contest() for name in plan.challengers}
         self.funnel = self._trainer.funnel
         finest = min(head.edges[0] for head in plan.goals.heads)
@@ -68,9 +69,7 @@ class Learner:
         self._drift = DriftMonitor(plan.goals, watches_drift)
         self._canary, self._currencies = CanaryTally(plan), Currencies()
         # No stretch of rows can bring more new values than a working set holds.
-        most = min(
-            t.plan.features.working_set // len(t.plan.layout.columns) for t in self._trainers
-        )
+        most = min(own.features.working_set // len(own.layout.columns) for own in plans)
         self._stretch = min(max(most, 1), _ROWS_AT_ONCE)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER
@@ -78,19 +77,26 @@ class Learner:
     def push(self, batch: ExampleBatch) -> None:
         self._merge.push(batch)
 
-    def advance(self, until: int | None = None) -> Iterator[Step]:
-        """Work up to the slowest joiner's clock. The state is whole between any two steps."""
+    def advance(self, until: int | None = None, *, patient: bool = False) -> Iterator[Step]:
+        """Work up to the slowest joiner's clock. The state is whole between any two steps.
+
+        If `patient`, it leaves a step for later that only that clock would end. The steps then do
+        not depend on how the rows came.
+        """
         end = self._merge.clock if until is None else min(until, self._merge.clock)
         while self.clock < end:
             next_due = self._merge.next_due()
             if self._cell_ends is None and next_due is not None:
                 self._cell_ends = on_grid(next_due, self._cell_at(next_due))
-            stops = [end, *self._schedule.stops(next_due)]
+            stops = self._schedule.stops(next_due)
             stops += [] if self._cell_ends is None else [self._cell_ends]
             if self._guard.active and next_due is not None:
                 stops.append(on_grid(next_due, self._guard.step))
-            stretches = self._merge.popped // self._stretch
-            rows, self.clock = self._merge.pop(min(stops), self._stretch)
+            stretches, begun = divmod(self._merge.popped, self._stretch)
+            most = self._stretch - begun
+            if patient and self._merge.ready < most and all(stop > end for stop in stops):
+                return
+            rows, self.clock = self._merge.pop(min([end, *stops]), most)
             work = self._handle(rows.like(self._plan.joining.no_examples)) if len(rows) else None
             if self._merge.popped // self._stretch > stretches:
                 self._make_room()

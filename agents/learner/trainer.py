@@ -44,13 +44,14 @@ class Forecasts:
 
 
 class Trainer:
-    def __init__(self, plan: Plan, servers: Servers) -> None:
+    def __init__(self, plan: Plan, servers: Servers, trainers: int) -> None:
         self.plan = plan
         self.funnel = Funnel(
             *(plan.layout, plan.model, plan.features.min_count, plan.goals),
             clicks=Kind.IMPRESSION in plan.kinds and Kind.CLICK in plan.kinds,
             conversions=Kind.CONVERSION in plan.kinds,
             servers=servers,
+            trainers=trainers,
         )
         self.horizons = {head.name: Horizon(head) for head in plan.goals.heads}
         self.samples, self.first_chances = Samples(plan), FirstChances(plan)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from agents.joiner.stage import scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.servers import ParameterServers
 from agents.learner.stage import Learner
+from agents.learner.steps import Step
 from agents.plan import Plan
 from bidloop.backtests.folder import RejectedRows, prepare
 from bidloop.backtests.recording import Gathering
@@ -43,7 +45,7 @@ def run_backtest(
     cluster: DaskCluster | None = None,
 ) -> dict[str, Any]:
     """Run the loop, write its results into `out` and return the summary."""
-    plan = config.plan(timed=logs.timed)
+    plan = replace(config.plan(timed=logs.timed), trainers=config.cluster.trainers)
     prepared = UserLogs(config, logs, out / "state" / "profiles")
     prepare(out)
     weights = Checkpoints(str(out.absolute() / "state"), "weights")
@@ -62,18 +64,24 @@ def run_backtest(
         learner = Learner(plan, stages.partitions, servers=servers)
         learner.converters, versions = converters, _versions(plan, out, stages.serve)
         rejected, recording = RejectedRows(file), Gathering(stages.record)
-        for piece, batch in stages.batches():
-            rejected.note(piece.rejections)
-            learner.push(batch)
-            for step in learner.advance():
-                if step.work:
-                    start = int(step.work.rows.due[0]) if start is None else start
-                    recording.add(step.work)
-                if step.snapshot and versions:
-                    versions.consider(step.snapshot, learner.clock)
+
+        def steps() -> Iterator[Step]:
+            for piece, batch in stages.batches():
+                rejected.note(piece.rejections)
+                learner.push(batch)
+                yield from learner.advance(patient=True)
+                weights.keep_files(learner.runs())
+                if progress:
+                    progress(piece.progress)
+            yield from learner.advance()
             weights.keep_files(learner.runs())
-            if progress:
-                progress(piece.progress)
+
+        for step in steps():
+            if step.work:
+                start = int(step.work.rows.due[0]) if start is None else start
+                recording.add(step.work)
+            if step.snapshot and versions:
+                versions.consider(step.snapshot, learner.clock)
         recording.flush()
         if versions and start is not None:
             versions.consider(learner.final_snapshot(), learner.clock)

@@ -20,6 +20,8 @@ from bidloop_contract.models.experiment import Canary, Experiment
 from bidloop_contract.models.manifest import Manifest, Version, VersionError
 
 CHUNK_BYTES = 512 * 1024
+FOLLOWING_HEADER = "following"
+"""On a version's first chunk: how many more there are, at the very next offsets."""
 CURRENT_KEY = "current"
 SERVICE_KEY = "service"
 HELD_KEY = "held"
@@ -29,6 +31,7 @@ EXPERIMENT_KEY = "experiment"
 
 # A seek waits for the fetch in flight, so this bounds the delay of a rollback.
 _FETCH_WAIT_MS = 500
+_FETCH_BYTES = 64 * 1024  # a chunk still comes whole, but only when it is the next record
 _VERSION_KEY = re.compile(r"manifest/([0-9]{1,18})|chunk/([0-9]{1,18})/([0-9]{1,9})")
 _RECORDS = TypeAdapter(list[dict[str, Any]])
 
@@ -183,6 +186,7 @@ class ModelReader:
             auto_offset_reset="none",  # a topic that was made anew must not pass unnoticed
             isolation_level="read_committed",
             fetch_max_wait_ms=_FETCH_WAIT_MS,
+            max_partition_fetch_bytes=_FETCH_BYTES,
             metrics_enabled=False,
         )
         try:
@@ -198,10 +202,11 @@ class ModelReader:
             raise
 
     def catch_up(self) -> None:
-        """Take in every record that the topic holds now."""
+        """Take in every record that the topic holds now, but pass over chunks where it can."""
         end = self._consumer.end_offsets([self._partition], self._timeout_ms)[self._partition]
         for record in self._records_before(end):
             self._apply(record)
+            self._pass_over_chunks(record)
 
     def poll(self, timeout_s: float) -> bool:
         """Wait for records and take them in. True if there were any."""
@@ -245,6 +250,15 @@ class ModelReader:
             if int(match[2]) != self._arriving_number or int(match[3]) == 0:
                 self._arriving_number, self._arriving = int(match[2]), {}
             self._arriving[record.offset] = record.value
+
+    def _pass_over_chunks(self, first: Any) -> None:
+        following = dict(first.headers).get(FOLLOWING_HEADER) or b""
+        if following.isdigit() and first.key == chunk_key(self._arriving_number or 0, 0).encode():
+            for index in range(1, int(following) + 1):
+                key = chunk_key(self._arriving_number or 0, index)
+                self.catalog.apply(key, b"", first.offset + index)
+            if self._position() <= (last := first.offset + int(following)):
+                self._consumer.seek(self._partition, last + 1)
 
     def _read_again(self, offsets: set[int]) -> dict[int, bytes]:
         resume_at = self._position()

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
@@ -14,6 +15,7 @@ from bidloop_contract.kafka.model_topic import (
     CHUNK_BYTES,
     CURRENT_KEY,
     EXPERIMENT_KEY,
+    FOLLOWING_HEADER,
     HELD_KEY,
     SERVICE_KEY,
     TRIALS_KEY,
@@ -29,6 +31,8 @@ _MARKER_WAIT_S = 5.0
 _RECORDS_KEPT = 20
 _SERVED_KEPT = 100
 _CHUNKS_IN_FLIGHT = 16
+_FIRST_CHUNK_BYTES = 32 * 1024
+"""Every reader downloads this one, of every version."""
 
 
 class ModelWriter:
@@ -184,9 +188,9 @@ class ModelWriter:
                 return
             time.sleep(0.01)
 
-    def _send(self, records: Mapping[str, bytes | None]) -> None:
+    def _send(self, records: Mapping[str, bytes | None], **headers: bytes) -> None:
         sent = {
-            key: self._producer.send(self._topic, value, key.encode(), partition=0)
+            key: self._producer.send(self._topic, value, key.encode(), [*headers.items()], 0)
             for key, value in records.items()
         }
         for key, future in sent.items():
@@ -196,15 +200,17 @@ class ModelWriter:
     def _write_version(self, version: Version) -> None:
         number = version.manifest.version
         self._remove(number)  # what a writer that died left under this number
-        starts = list(enumerate(range(0, len(version.onnx), CHUNK_BYTES)))
-        for first in range(0, len(starts), _CHUNKS_IN_FLIGHT):
-            self._send(
-                {
-                    chunk_key(number, index): version.onnx[start : start + CHUNK_BYTES]
-                    for index, start in starts[first : first + _CHUNKS_IN_FLIGHT]
-                }
-            )
-        manifest = version.manifest.model_copy(update={"chunks": len(starts), "experiment": None})
+        starts = [0, *range(_FIRST_CHUNK_BYTES, len(version.onnx), CHUNK_BYTES), len(version.onnx)]
+        first, *rest = (
+            (chunk_key(number, index), version.onnx[start:end])
+            for index, (start, end) in enumerate(pairwise(starts))
+        )
+        # Without a transaction, a crash could leave other records at the offsets that follow.
+        headers = {FOLLOWING_HEADER: str(len(rest)).encode()} if self._transactional else {}
+        self._send(dict([first]), **headers)
+        for at in range(0, len(rest), _CHUNKS_IN_FLIGHT):
+            self._send(dict(rest[at : at + _CHUNKS_IN_FLIGHT]))
+        manifest = version.manifest.model_copy(update={"chunks": len(rest) + 1, "experiment": None})
         self._send({manifest_key(number): manifest.model_dump_json().encode()})
 
     def _release(self, number: int, service: PublisherRecord, trial: Canary | None) -> None:

@@ -1,5 +1,7 @@
 """Versions on a real model topic: what the writer leaves, and what a reader makes of it."""
 
+import socket
+
 import pytest
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import KafkaError
@@ -52,10 +54,11 @@ def test_a_version_travels_as_chunks_then_manifest_then_current(topic, writer):
     writer.publish(version)
     records = [record for record in records_of(topic) if record.key != b"service"]
     assert [record.key.decode() for record in records] == [
-        *("chunk/1/0", "chunk/1/1", "chunk/1/2", "manifest/1", "current")
+        *("chunk/1/0", "chunk/1/1", "chunk/1/2", "chunk/1/3", "manifest/1", "current")
     ]
-    assert [len(record.value) for record in records[:2]] == [CHUNK_BYTES] * 2
-    assert b"".join(record.value for record in records[:3]) == version.onnx
+    assert [len(record.value) for record in records[1:3]] == [CHUNK_BYTES] * 2
+    assert records[0].headers == [("following", b"3")]
+    assert b"".join(record.value for record in records[:4]) == version.onnx
     assert records[-1].value == b'{"version": 1}'
 
 
@@ -71,6 +74,23 @@ def test_a_reader_fetches_any_version_and_then_goes_on_where_it_was(topic, write
         assert reader.fetch(reader.catalog.current).onnx == versions[3].onnx
         with pytest.raises(VersionError, match="not whole"):
             reader.fetch(1)
+
+
+def test_a_starting_reader_downloads_one_version(topic, monkeypatch):
+    writer = ModelWriter(topic.name, topic.client, keep=20, transactional_id=topic.prefix)
+    versions = [make_version(number, slots=200_000) for number in range(1, 7)]
+    for version in versions:
+        writer.publish(version)
+    writer.close()
+    received, recv = [], socket.socket.recv
+    monkeypatch.setattr(
+        socket.socket, "recv", lambda *given: received.append(data := recv(*given)) or data
+    )
+    with ModelReader(topic.name, topic.client) as reader:
+        reader.catch_up()
+        assert reader.fetch(reader.catalog.current).onnx == versions[-1].onnx
+        assert 1 < sum(map(len, received)) / len(versions[-1].onnx) < 1.5
+        assert reader.fetch(2).onnx == versions[1].onnx
 
 
 def test_old_versions_go_but_never_the_pinned_or_the_previous_one(topic, writer):
