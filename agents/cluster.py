@@ -12,6 +12,8 @@ from bidloop_contract.errors import InputError, needs_extra
 from state.checkpoints import DamagedCheckpointError
 
 _CONNECTING_S, _NO_WORKERS_S, _LOOK_S = 10, 30, 2
+_IGNORING_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+"""A terminal sends it to the workers too, but they end when they are told to."""
 _SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "100GB",  # evicted rows are arguments
     "distributed.worker.profile.enabled": False,
@@ -28,6 +30,7 @@ class DaskCluster:
         with needs_extra("cluster", "A cluster"):
             import dask
             from distributed import Client, LocalCluster
+            from distributed.gc import disable_gc_diagnosis
         self._name = address or "this machine"
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(_SETTINGS))
@@ -40,12 +43,14 @@ class DaskCluster:
                     dashboard_address="127.0.0.1:0",
                     security=True,  # or any user of this machine could run code as this one
                     memory_limit=0,
+                    preload=[_IGNORING_CTRL_C],
                     silence_logs=logging.CRITICAL,
                 )
             )
+            disable_gc_diagnosis(force=True)  # a Ctrl-C that came in its callback would be lost
             with self._reaching():
                 try:
-                    client = Client(target, _CONNECTING_S, set_as_default=False)  # type: ignore[no-untyped-call]
+                    client = Client(target, timeout=_CONNECTING_S, set_as_default=False)  # type: ignore[no-untyped-call]
                 except (ValueError, TypeError, RuntimeError) as error:
                     raise InputError(
                         f'"{address}" cannot be used as a scheduler\'s address: {error}. Write it '

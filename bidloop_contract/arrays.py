@@ -44,10 +44,10 @@ def pack(arrays: Mapping[str, Array], facts: Any = None) -> bytes:
     return b"".join(parts)
 
 
-def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], Any]:
+def unpack(data: bytes | bytearray | memoryview) -> tuple[dict[str, Array], Any]:
     """The arrays (views of `data`) and the JSON that `pack` was given."""
     offset = 4 + int.from_bytes(data[:4], "little")
-    header = json.loads(data[4:offset])
+    header = json.loads(bytes(data[4:offset]))
     arrays = {}
     for name, type_name, shape in header["arrays"]:
         dtype = _read_type(type_name)

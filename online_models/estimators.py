@@ -64,10 +64,11 @@ class KalmanModel:
     def reserve(self, rows: int) -> None:
         """The table of weights grows as it is needed."""
         weights = self.weights
-        if (added := rows - len(weights.table)) > 0:
+        if rows > (before := len(weights.table)):  # new zeros take no memory until they are used
             table, notes = (
-                np.pad(own, [(0, added), (0, 0)]) for own in (weights.table, weights.notes)
+                np.zeros((rows, own.shape[1]), np.float32) for own in (weights.table, weights.notes)
             )
+            table[:before], notes[:before] = weights.table, weights.notes
             self.weights = weights._replace(table=table, notes=notes)
 
     def priors(self, columns: int, fields: int) -> Priors:

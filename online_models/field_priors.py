@@ -14,7 +14,7 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models.kalman import FACTORS, LATENESS, SWEPT, VARIANCE, WEIGHT, Priors, Weights
 from online_models.layout import Field, IndexSource, Layout
-from streams.kernels import kernel
+from streams.kernels import kernel, step
 
 _FIRST_PRECISION, _MOST_PRECISION = 0.25, 30.0
 """Of the log of a prior. The limit lets it go on moving."""
@@ -79,24 +79,19 @@ class FieldPriors:
         now = variance[self._first].astype(np.float64)
         slope, curvature = np.add.reduceat(evidence, self._first).transpose(2, 0, 1)
         slope, curvature = slope / now, curvature / now**2
-        step = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
-        moved = np.abs(step) > _LEAST_STEP
-        new = np.clip(now * np.exp(step), self._lowest, self._highest)
-        table, notes = weights.table, weights.notes
-        factors = (table.shape[1] - FACTORS) // 2
-        places = (table, WEIGHT, 1), (table, FACTORS, factors), (notes, LATENESS, 1)
+        move = np.clip(-slope / (self._precision + curvature), -_MOST_STEP, _MOST_STEP)
+        moved = np.abs(move) > _LEAST_STEP
+        new = np.clip(now * np.exp(move), self._lowest, self._highest)
+        changes = np.stack([now, now])
         for f, part in np.argwhere(moved | (curvature > _MOST_PRECISION)).tolist():
-            field = self._layout.fields[f]
-            columns = self._layout.columns_of(field)
+            columns = self._layout.columns_of(self._layout.fields[f])
             precision = self._precision[f, part] + curvature[f, part]
             self._precision[f, part], evidence[columns, part] = min(precision, _MOST_PRECISION), 0
             if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
-                variance[columns, part] = new[f, part]
-                rows = np.flatnonzero((field.offset <= slot_of) & (slot_of <= field.rare_slot))
-                before = table[rows, WEIGHT]
-                array, first, count = places[part]
-                _replace_prior(array, first, count, rows, now[f, part], new[f, part])
-                notes[rows, SWEPT] += table[rows, WEIGHT] - before  # that was no sign of drift
+                variance[columns, part] = changes[1, f, part] = new[f, part]
+        if (changes[1] != now).any():
+            offsets = np.array([field.offset for field in self._layout.fields])
+            _replace_priors(weights.table, weights.notes, slot_of, offsets, *changes)
 
     def _adapt_means(self, table: Array, field: Field, rows: Array, places: Array) -> None:
         """A straight line through what the labels alone say of each bucket."""
@@ -122,17 +117,30 @@ def _learned(fields: list[Field], table: Array, slot_of: Array) -> list[tuple[Fi
 
 
 @kernel
-def _replace_prior(
-    table: Array, first: int, count: int, rows: Array, old: float, new: float
+def _replace_priors(
+    table: Array, notes: Array, slot_of: Array, offsets: Array, old: Array, new: Array
 ) -> None:
-    """For `count` means from the `first` column on, which their variances follow.
+    """`old` and `new` have each field's three priors."""
+    for row in range(len(slot_of)):
+        if table[row, VARIANCE] > 0:
+            f, before = np.searchsorted(offsets, slot_of[row], "right") - 1, table[row, WEIGHT]
+            _replace_prior(table[row, :FACTORS], old[f, 0], new[f, 0])
+            _replace_prior(table[row, FACTORS:], old[f, 1], new[f, 1])
+            _replace_prior(notes[row, LATENESS : LATENESS + 2], old[f, 2], new[f, 2])
+            notes[row, SWEPT] += table[row, WEIGHT] - before  # that was no sign of drift
+
+
+@step
+def _replace_prior(part: Array, old: float, new: float) -> None:
+    """`part` has means and then their variances.
 
     Precision is the prior's plus the data's, and mean × precision is the data's alone.
     """
-    added = 1 / new - 1 / old
-    for row in rows:
-        for mean in range(first, first + count):
-            before = min(np.float64(table[row, mean + count]), old)
-            shrink = 1 / (1 + before * added)
-            table[row, mean] *= shrink
-            table[row, mean + count] = before * shrink
+    if old == new:
+        return
+    count, added = len(part) // 2, 1 / new - 1 / old
+    for mean in range(count):
+        before = min(np.float64(part[mean + count]), old)
+        shrink = 1 / (1 + before * added)
+        part[mean] *= shrink
+        part[mean + count] = before * shrink

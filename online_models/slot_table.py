@@ -260,9 +260,12 @@ class SlotTable:
 
     def _entries(self) -> Array:
         """The cells in use, in an order that does not depend on the table's length."""
-        cells = self._index.cells
-        entries = cells.take(np.flatnonzero(cells["row"]))
-        return entries.take(np.lexsort([entries["key"], entries["row"].view(np.uint32)]))
+        cells, places = self._index.cells, np.full(len(self.slot_of), -1, np.int32)
+        used = np.flatnonzero(cells["row"])
+        rows = cells["row"][used]
+        places[rows[rows > 0]], counted = used[rows > 0], used[rows < 0]
+        counted = counted[np.argsort(cells["key"][counted])]
+        return cells.take(np.concatenate([places[places >= 0], counted]))
 
     def _rebuild(self, entries: Array) -> None:
         """The oldest values go in first, so the usual ones are found at the first try."""
@@ -302,7 +305,7 @@ class SlotTable:
 
     def _grow(self) -> None:
         before = len(self.slot_of)
-        self._lengthen(max(before // 2, 1024, len(self.layout.columns)))
+        self._lengthen(max(before // 4, 1024, len(self.layout.columns)))
         fresh = np.arange(before, len(self.slot_of), dtype=np.int32)
         self._free = np.concatenate([fresh[::-1], self._free])
 

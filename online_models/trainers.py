@@ -47,15 +47,19 @@ def test_then_train(
             max((events_before + start) // _GROWTH // trainers, _FIRST_SHARE), most
         )
         places = [slice(start + first, start + size, trainers) for first in range(trainers)]
-        own = Steps(*(column[start : start + size] for column in steps))
+        own = _some(steps, slice(start, start + size))
         kalman.start_rows(weights, priors, rows, keys, own)
-        shares = [Steps(*(np.array(column[at]) for column in steps)) for at in places]
+        shares = [_some(steps, at) for at in places]
         learned = [*_threads(trainers).map(partial(_learn, weights, priors, loss, rows), shares)]
         for at, share in zip(places, learned, strict=True):
             scores[at] = share.scores
         _merge(weights, priors, learned)
         start += size
     return scores
+
+
+def _some(steps: Steps, chosen: slice) -> Steps:
+    return Steps._make(column[chosen].copy() for column in steps)
 
 
 @cache

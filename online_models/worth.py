@@ -9,9 +9,12 @@ from online_models.heads import KalmanHead
 from online_models.kalman import FACTORS, VARIANCE, WEIGHT
 from online_models.layout import IndexSource
 from online_models.slot_table import SlotTable
+from streams.kernels import kernel
 
 _LOSS_PER_SQUARE = 0.125
 """A score that is off by d adds at most about this share of d² to the log loss."""
+_UNKNOWN_SQUARE = 1e9
+"""For a stock model, of whose values none may pass for noise."""
 _OFTEN = 32
 _LEAST_TIME = 4096
 """In events."""
@@ -27,13 +30,10 @@ def least_needed(table: SlotTable, heads: Sequence[KalmanHead], most: int) -> tu
     rows = table.value_rows(table.layout.having(IndexSource.HASHED, IndexSource.CROSS))
     if len(rows) <= most:
         return rows[:0], rows[:0]
-    squares = np.zeros(len(rows), np.float32)
-    for head in heads:
-        unsure = head.model.weights.table[rows, VARIANCE]
-        squares += np.where(unsure > 0, unsure, priors_of(table, head, rows)[:, 0])
-        squares += _squared_effects(table, head, rows)
-    worth = _coming_sightings(table, rows)[0] * squares
-    chosen = np.sort(np.argsort(worth, kind="stable")[: len(rows) - most // 2])
+    fields = table.fields_of(rows)
+    squares = _squared_effects(table, heads, rows, fields, doubt=1.0)
+    worth = _coming_sightings(table, rows, fields)[0] * squares
+    chosen = np.flatnonzero(_ranked_below(worth, len(rows) - most // 2))
     return rows[chosen], worth[chosen]
 
 
@@ -45,10 +45,13 @@ def worth_in_a_version(
     sources = IndexSource.HASHED, IndexSource.EXACT, IndexSource.CROSS
     values = table.value_rows([field for field in fields[1:] if field.source in sources])
     uses, worth = table.sightings.copy(), np.full(len(table.sightings), np.inf, np.float32)
-    uses[values], new = _coming_sightings(table, values)
+    owners = table.fields_of(values)
+    uses[values], new = _coming_sightings(table, values, owners)
     uses[table.rows_at(np.array([field.rare_slot for field in fields]))] += new
     uses /= max(table.events, 1)
-    squares = sum(_squared_effects(table, head, values) for head in heads) if heads else 1e9
+    squares = (
+        _squared_effects(table, heads, values, owners, doubt=0.0) if heads else _UNKNOWN_SQUARE
+    )
     worth[values] = _LOSS_PER_SQUARE * uses[values] * squares
     frequent = values[table.sightings[values] >= _OFTEN]
     frequent = frequent[np.argsort(-table.sightings[frequent], kind="stable")[:embedded]]
@@ -56,19 +59,27 @@ def worth_in_a_version(
     return uses[rows], worth[rows]
 
 
-def priors_of(table: SlotTable, head: KalmanHead, rows: Array) -> Array:
-    """[n, 3]: the variance with which each row's weight, factors and lateness would start."""
+def priors_by_field(table: SlotTable, head: KalmanHead) -> Array:
+    """[F, 3]: the variance with which a weight, factors and a lateness would start."""
     columns = [table.layout.column_of(field.name) for field in table.layout.fields]
-    return np.asarray(head.priors.variance[columns].take(table.fields_of(rows), axis=0))
+    return head.priors.variance[columns]
 
 
-def _coming_sightings(table: SlotTable, rows: Array) -> tuple[Array, Array]:
+def _ranked_below(worth: Array, count: int) -> Array:
+    """The least `count`, and of equal ones the first."""
+    limit = np.partition(worth, count - 1)[count - 1]
+    below: Array = worth < limit
+    below[np.flatnonzero(worth == limit)[: count - np.count_nonzero(below)]] = True
+    return below
+
+
+def _coming_sightings(table: SlotTable, rows: Array, fields: Array) -> tuple[Array, Array]:
     """In as much traffic again: those of each row, and by field those of values that are new.
 
     It is Good and Turing's estimate. If hardly any of a field's values came twice, then those that
     came once will hardly come again. A value that is new and frequent counts by its own time.
     """
-    seen, fields = table.sightings[rows], table.fields_of(rows)
+    seen = table.sightings[rows]
     places = fields * 4 + np.ceil(seen).clip(1, 4).astype(np.intp) - 1
     counts = np.bincount(places, minlength=4 * len(table.layout.fields)).reshape(-1, 4)
     shares = np.ones(counts.shape, np.float32)
@@ -77,16 +88,37 @@ def _coming_sightings(table: SlotTable, rows: Array) -> tuple[Array, Array]:
     return np.maximum(seen * shares.take(places), lately), counts[:, 0]
 
 
-def _squared_effects(table: SlotTable, head: KalmanHead, rows: Array) -> Array:
-    """Factors start at random, so they count only as far as they have been learned."""
-    weights, count = head.model.weights.table, head.model.factors
-    squares = np.zeros(len(rows), np.float32)
-    learned = np.flatnonzero(weights[rows, VARIANCE])
-    own = weights.take(rows[learned], axis=0)
-    squares[learned] = np.square(own[:, WEIGHT])
-    if count:
-        means, unsure = np.square(own[:, FACTORS : FACTORS + count]), own[:, FACTORS + count :]
-        met = (means.mean(axis=1) * table.sightings[rows[learned]]).sum() / max(table.events, 1)
-        known = (1 - unsure / priors_of(table, head, rows[learned])[:, 1:2]).clip(0)
-        squares[learned] += met * (means * known).sum(axis=1)
+def _squared_effects(
+    table: SlotTable, heads: Sequence[KalmanHead], rows: Array, fields: Array, doubt: float
+) -> Array:
+    """Over all heads. `doubt` is how much a weight's variance counts beside its square."""
+    squares, shares = np.zeros(len(rows), np.float32), table.sightings / max(table.events, 1)
+    for head in heads:
+        weights, priors = head.model.weights.table, priors_by_field(table, head)
+        _add_squares(weights, rows, fields, priors, shares, doubt, squares)
     return squares
+
+
+@kernel
+def _add_squares(
+    weights: Array,
+    rows: Array,
+    fields: Array,
+    priors: Array,
+    shares: Array,
+    doubt: float,
+    squares: Array,
+) -> None:
+    """A factor counts by the size of those that it meets, and as far as it has been learned."""
+    count, met = weights.shape[1] // 2 - 1, 0.0
+    for row in rows:
+        for k in range(FACTORS, FACTORS + count):
+            met += shares[row] * weights[row, k] ** 2 / count
+    for at, row in enumerate(rows):
+        own, prior = weights[row], priors[fields[at]]
+        if own[VARIANCE] == 0:
+            squares[at] += doubt * prior[0]
+            continue
+        squares[at] += own[WEIGHT] ** 2 + doubt * own[VARIANCE]
+        for k in range(FACTORS, FACTORS + count):
+            squares[at] += met * own[k] ** 2 * max(1 - own[k + count] / prior[1], 0)

@@ -17,6 +17,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
+import pyarrow as pa
 from pydantic import BaseModel, Field, ValidationError
 
 from state.places import open_place, reaching
@@ -103,8 +104,15 @@ class Checkpoints:
             self._put(f"files/{(digest := _sha256(content))}", content)
         return digest
 
-    def get_file(self, digest: str) -> bytes:
-        return self.read(Checkpoint(name=digest, rank=(), facts={}, files={digest: digest}), digest)
+    def get_file(self, digest: str) -> bytes | memoryview:
+        """One in a folder is mapped, so the system keeps only as much in memory as it can spare."""
+        owner = Checkpoint(name=digest, rank=(), facts={}, files={digest: digest})
+        if self._remote:
+            return self.read(owner, digest)
+        with self._fetching(owner, digest) as path:
+            self._verify(owner, digest, Path(path))
+            with pa.memory_map(path) as file:  # Python's mmap would keep each file open
+                return memoryview(file.read_buffer())
 
     def keep_files(self, digests: set[str]) -> None:
         """Where there are no checkpoints: delete all files but these."""

@@ -68,8 +68,8 @@ class Learner:
         watches_drift = bool(plan.publish.every and plan.publish.on_drift and plan.timed)
         self._drift = DriftMonitor(plan.goals, watches_drift)
         self._canary, self._currencies = CanaryTally(plan), Currencies()
-        # No stretch of rows can bring more new values than a working set holds.
-        most = min(own.features.working_set // len(own.layout.columns) for own in plans)
+        # No stretch of rows can bring more new values than half a working set.
+        most = min(own.features.working_set // 2 // len(own.layout.columns) for own in plans)
         self._stretch = min(max(most, 1), _ROWS_AT_ONCE)
         self._cell_ends: int | None = None
         self._last_upkeep = NEVER

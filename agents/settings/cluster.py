@@ -1,5 +1,7 @@
 """The [cluster] table."""
 
+from pydantic import Field
+
 from bidloop_contract.config.section import Section
 
 

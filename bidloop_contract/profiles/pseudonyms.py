@@ -4,8 +4,8 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterable
-from functools import cache
-from typing import Self
+from functools import cache, partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,9 +31,13 @@ class Pseudonyms:
                 f"{KEY_VARIABLE} needs at least {SHORTEST_KEY} characters, or ids could be guessed "
                 "from their hashes. Make one with `openssl rand -hex 32`."
             )
-        self.throwaway = throwaway
+        self.throwaway, self._key = throwaway, key
         digest = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
         self._keyed = hashlib.blake2b(key=digest, digest_size=8)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a backtest's workers."""
+        return partial(type(self), throwaway=self.throwaway), (self._key,)
 
     @classmethod
     def from_environment(cls) -> Self:

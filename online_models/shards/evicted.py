@@ -17,8 +17,9 @@ from online_models.kalman import SWEPT, VARIANCE, WEIGHT
 from online_models.shards.runs import FACTS, Part, Run, matches
 from online_models.shards.server import MOST_SHARDS, Hold, Pull, Push, RunEntry, Servers
 from online_models.slot_table import SWEEPS_TO_FORGET, SlotTable
-from online_models.worth import priors_of
+from online_models.worth import priors_by_field
 from streams.hashing import mix
+from streams.kernels import kernel
 
 _FEWEST_SHARDS, _WORKING_SET_A_SHARD = 4, 15_625
 """Each shard has a fixed cost in every request, so a small working set starts with fewer."""
@@ -61,19 +62,19 @@ class EvictedRows:
 
     def add(self, rows: Array, worth: Array, bounds: Bounds) -> None:
         table = self._table
-        keys = self._stored_keys(table.key_of[rows], table.fields_of(rows))
+        keys = self._stored_keys(table.key_of[rows], fields := table.fields_of(rows))
         order = np.argsort(keys)
-        rows, facts, parts = rows[order], np.zeros(len(rows), FACTS), {}
+        learned = [head.model.weights.table[rows, VARIANCE][order] > 0 for head in self._heads]
+        rows, fields, facts, parts = rows[order], fields[order], np.zeros(len(rows), FACTS), {}
         facts["sweep"] = self._sweeps - table.ages[rows].astype(np.int32)
         facts["sightings"] = np.ldexp(table.sightings[rows], table.ages[rows])
         facts["worth"] = worth[order]
-        for head in self._heads:
-            at = np.flatnonzero(head.model.weights.table[rows, VARIANCE]).astype(np.int32)
-            priors = priors_of(table, head, rows[at])
+        for head, own in zip(self._heads, learned, strict=True):
+            at, priors = np.flatnonzero(own).astype(np.int32), priors_by_field(table, head)
             for name, (weights, kind) in head.parts().items():
-                means, variances = np.hsplit(weights[rows[at]], 2)
-                precisions = (1 / variances - 1 / priors[:, kind, None]).clip(0)
-                parts[name] = Part(at, np.hstack([means / variances, precisions]))
+                told = np.empty((len(at), weights.shape[1]), np.float32)
+                _without_prior(weights, rows[at], priors[fields[at], kind], told)
+                parts[name] = Part(at, _shortened(told) if kind else told)
         run = Run(keys[order], facts, parts)
         self.digest = hashlib.sha256(self.digest + run.to_bytes()).digest()
         count = min(max(bounds.working_set // _WORKING_SET_A_SHARD, _FEWEST_SHARDS), MOST_SHARDS)
@@ -143,15 +144,36 @@ class EvictedRows:
         if not (linear := stored.get(next(iter(own)))):
             return
         rows = rows[linear.at]
-        priors, admitted = priors_of(self._table, head, rows), rows > 0
+        priors, admitted = priors_by_field(self._table, head)[self._table.fields_of(rows)], rows > 0
         for name, (weights, kind) in own.items():
             told = np.zeros((len(rows), weights.shape[1]), np.float32)
             if part := stored.get(name):
-                told[linear.at.searchsorted(part.at)] = part.rows
+                told[linear.at.searchsorted(part.at)] = (
+                    _lengthened(part.rows) if kind else part.rows
+                )
             pulls, precisions = np.hsplit(told, 2)
             variances = 1 / (precisions + 1 / priors[:, kind, None])
             weights[rows[admitted]] = np.hstack([pulls * variances, variances])[admitted]
         head.model.weights.notes[rows, SWEPT] = head.model.weights.table[rows, WEIGHT]
+
+
+@kernel
+def _without_prior(weights: Array, rows: Array, priors: Array, told: Array) -> None:
+    count = weights.shape[1] // 2
+    for at, row in enumerate(rows):
+        for k in range(count):
+            precision = 1 / weights[row, count + k]
+            told[at, k] = weights[row, k] * precision
+            told[at, count + k] = max(precision - 1 / priors[at], 0)
+
+
+def _shortened(numbers: Array) -> Array:
+    """As bfloat16, whose two or three digits are all that a rare value's factors deserve."""
+    return ((numbers.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+
+
+def _lengthened(numbers: Array) -> Array:
+    return (numbers.astype(np.uint32) << 16).view(np.float32)
 
 
 def runs_in_use(stores: Iterable[EvictedRows]) -> dict[int, Hold]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array, Float32s, Int32s, Records, UInt64s, pack, unpack, whole
+from bidloop_contract.arrays import Array, Int32s, Records, UInt64s, pack, unpack, whole
 
 FACTS = np.dtype([("sweep", "<i4"), ("sightings", "<f4"), ("worth", "<f4")])
 """`sweep` is how many sweeps there had been when the value was last seen."""
@@ -17,7 +17,7 @@ class Part(NamedTuple):
 
     at: Int32s
     """Rising: their places in the run."""
-    rows: Float32s
+    rows: Array
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Run:
         return pack(arrays, {"parts": list(self.parts), "note": note})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
+    def from_bytes(cls, data: bytes | memoryview) -> Self:
         arrays, stated = unpack(data)
         parts = {n: Part(arrays[f"{n}/at"], arrays[f"{n}/rows"]) for n in stated["parts"]}
         return cls(arrays["keys"], arrays["facts"], parts)

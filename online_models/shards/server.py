@@ -1,4 +1,4 @@
-"""A parameter server: it holds shards' runs in memory, finds rows in them, and merges them.
+"""A parameter server: it holds shards' runs, finds rows in them, and merges them.
 
 Each run is a file before anyone knows its name, and each request names the runs that it is about.
 So a server has no state to lose: any server can answer any request, after reading the files.
@@ -24,7 +24,7 @@ class RunFiles(Protocol):
     def put_file(self, content: bytes) -> str:
         """Returns its name."""
 
-    def get_file(self, digest: str) -> bytes: ...
+    def get_file(self, digest: str) -> bytes | memoryview: ...
 
 
 class RunEntry(NamedTuple):
@@ -93,7 +93,8 @@ class ParameterServer:
                 answers[shard] = _pulled([*runs.values()], request)
             elif isinstance(request, Push):
                 run, shed = _merged([*runs.values()], request)
-                held[name := self._write(run)] = run
+                name = self._write(run)
+                held[name] = self._read(name) if self._files else run
                 sweep = int(run.facts["sweep"].max(initial=request.stale))
                 answers[shard] = RunEntry(name, len(run), sweep, request.level), shed
             else:

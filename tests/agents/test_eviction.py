@@ -69,7 +69,7 @@ def test_at_capacity_the_least_useful_values_are_shed_and_that_is_said(logs, who
     [
         'crosses = [["campaign", "site"]]\ncapacity = 10000',
         'crosses = [["site", "device"]]\nexact = ["site"]\nsizes = { site = 4096, device = 16 }',
-        'min_count = 2\nforget_after = "2h"\nsizes = { device = 3000 }',
+        'min_count = 2\nforget_after = "6h"\nsizes = { device = 1200 }',
     ],
 )
 def test_eviction_does_not_depend_on_batches_partitions_or_restarts(logs, features):

@@ -27,10 +27,11 @@ def variant(config, extra, name="variant"):
     return path
 
 
-def backtest(config_path, out):
+def backtest(config_path, out, cluster=None, progress=None):
     config = load_config(config_path)
     with tempfile.TemporaryDirectory() as scratch:
-        return run_backtest(config, open_logs(config, Path(scratch)), out, report=False)
+        logs = open_logs(config, Path(scratch), for_each=cluster.map if cluster else map)
+        return run_backtest(config, logs, out, progress, report=False, cluster=cluster)
 
 
 def read_logs(config_path):
