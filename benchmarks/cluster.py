@@ -115,12 +115,16 @@ def noise(folder, options):
     config.write_text(config.read_text().replace("features = [", 'features = ["noise", ', 1))
     text = config.read_text().partition("[features]\n")
     config.write_text(f"{text[0]}[features]\nsizes = {{ noise = {2**26} }}\n{text[2]}")
-    backtest(config)
-    size = json.loads((folder / "out" / "summary.json").read_text())["versions"][-1]["size"]
-    online, served = click_losses(folder)
-    print(
-        f"{shown['noise'].n_unique():,} values of noise. {size}. Served: {served / online - 1:+.3%}"
-    )
+    print(f"{shown['noise'].n_unique():,} values of noise")
+    for tables in (
+        "",
+        '[net]\nslimming = 0\n[publish]\nmax_size = "1GB"',
+        '[publish]\nevery = "30m"',
+    ):
+        backtest(variant(config, tables))
+        size = json.loads((folder / "out" / "summary.json").read_text())["versions"][-1]["size"]
+        online, served = click_losses(folder)
+        print(f"{tables!r}: {size}. Served against online: {served / online - 1:+.3%}", flush=True)
 
 
 def trainers(folder, options):

@@ -10,8 +10,12 @@ import ctypes
 _EVERY_S = 2.0
 
 
+def trim() -> None:
+    if release := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        release(0)
+
+
 async def keep_trimming() -> None:
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
-    while trim:
+    while True:
         await asyncio.sleep(_EVERY_S)
-        await asyncio.to_thread(trim, 0)
+        await asyncio.to_thread(trim)

@@ -16,6 +16,7 @@ from agents.learner.servers import ParameterServers
 from agents.learner.stage import Learner
 from agents.learner.steps import Step
 from agents.plan import Plan
+from agents.runtime import heap
 from bidloop.backtests.folder import RejectedRows, prepare
 from bidloop.backtests.recording import Gathering
 from bidloop.backtests.sharding.stages import ShardedStages
@@ -70,7 +71,9 @@ def run_backtest(
                 rejected.note(piece.rejections)
                 learner.push(batch)
                 yield from learner.advance(patient=True)
-                weights.keep_files(learner.runs())
+                if runs := learner.runs():
+                    weights.keep_files(runs)
+                    heap.trim()  # evictions leave large holes
                 if progress:
                     progress(piece.progress)
             yield from learner.advance()
