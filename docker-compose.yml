@@ -3,6 +3,7 @@
 #   docker compose up --build
 #   docker compose up --scale joiner=3
 #   docker compose --profile monitoring up
+#   docker compose --profile cluster up
 #   docker compose exec learner bidloop status bidloop.toml
 name: bidloop
 
@@ -28,6 +29,13 @@ x-worker: &worker
     interval: 10s
     timeout: 5s
     start_period: 2m
+
+x-dask: &dask
+  <<: *bidloop
+  entrypoint: [dask]
+  profiles: [cluster]
+  restart: unless-stopped
+  networks: [cluster]
 
 services:
   kafka:
@@ -63,6 +71,17 @@ services:
   learner:
     <<: *worker
     command: [run, bidloop.toml, --role, learner, --host, 0.0.0.0, --port, "9464"]
+    networks: [default, cluster]
+
+  scheduler: # whoever reaches it can run code, so it has a network of its own
+    <<: *dask
+    command: [scheduler, --host, scheduler, --port, "8786", --no-dashboard, --dashboard-address, "127.0.0.1:0"]
+
+  parameter-server:
+    <<: *dask
+    command:
+      [worker, "tcp://scheduler:8786", --nthreads, "1", --memory-limit, "0", --no-dashboard, --dashboard-address, "127.0.0.1:0"]
+    deploy: { replicas: 2 }
 
   publisher:
     <<: *worker
@@ -139,6 +158,9 @@ services:
       - ./deploy/grafana/dashboard.json:/etc/bidloop/dashboard.json:ro
     healthcheck:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+
+networks:
+  cluster: { internal: true }
 
 volumes:
   data:

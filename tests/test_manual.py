@@ -43,6 +43,8 @@ NOT_RUN_HERE = {
     "bidloop experiment report bidloop.toml [": "a synopsis. tests/experiments/ runs it",
     "bidloop models promote": "tests/live/test_apply.py",
     "bidloop report bidloop.toml --serve": "tests/live/test_live_report.py",
+    "bidloop backtest bidloop.toml --out sharded": "tests/cluster/test_sharded_backtest.py",
+    "bidloop backtest bidloop.toml --out /shared": "tests/cluster/test_sharded_backtest.py",
     "bidloop compare": "tests/bidloop/test_compare.py",
 }
 SMALLER = {

@@ -20,6 +20,7 @@ spec:
           args: [run, /etc/bidloop/bidloop.toml, --role=learner, --role=publisher, --host=0.0.0.0, --port=9464]
           envFrom: # BIDLOOP_KAFKA_USERNAME, BIDLOOP_KAFKA_PASSWORD and AWS_*
             - secretRef: { name: bidloop, optional: true }
+            - configMapRef: { name: bidloop-dask, optional: true }
           ports: [{ name: http, containerPort: 9464 }]
           startupProbe: { httpGet: { path: /healthz, port: http }, periodSeconds: 2, failureThreshold: 150 }
           livenessProbe: { httpGet: { path: /healthz, port: http }, timeoutSeconds: 5 }
@@ -33,9 +34,11 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: config, mountPath: /etc/bidloop }
+            - { name: tls, mountPath: /etc/dask-tls }
             - { name: data, mountPath: /data }
             - { name: tmp, mountPath: /tmp }
       volumes:
         - { name: config, configMap: { name: bidloop } }
+        - { name: tls, secret: { secretName: bidloop-dask, optional: true } }
         - { name: data, emptyDir: {} }
         - { name: tmp, emptyDir: {} }

@@ -9,9 +9,10 @@ import yaml
 
 from bidloop.cli import cli
 from bidloop.config import load_config
+from tests.support.dask_cluster import dask_options
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "kubernetes"
-FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
+FILES = [*yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"], "cluster.yaml"]
 RESOURCES = {
     f"{resource['kind']}/{resource['metadata']['name']}": resource
     for file in FILES
@@ -37,8 +38,12 @@ def test_each_resource_fits_its_schema_and_a_misspelt_key_would_not():
 def test_each_container_runs_a_real_command_on_the_port_that_is_probed(name):
     (container,) = RESOURCES[name]["spec"]["template"]["spec"]["containers"]
     command, *arguments = container["args"]
-    options = cli.get_command(None, command).make_context(command, arguments).params
-    assert options["port"] == container["ports"][0]["containerPort"]
+    if container.get("command") == ["dask"]:
+        options = dask_options(container["args"])
+        assert str(options.get("port") or options["scheduler"]).endswith("8786")
+    else:
+        options = cli.get_command(None, command).make_context(command, arguments).params
+        assert options["port"] == container["ports"][0]["containerPort"]
 
 
 def test_joiners_scale_up_to_the_number_of_partitions():

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from agents.runtime.monitoring.metrics import METRICS
+from tests.support.dask_cluster import dask_options
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import BIDLOOP
 from tests.support.needs import need
@@ -33,13 +34,17 @@ def run_tool(name, *arguments, cwd=ROOT):
 
 
 def test_the_file_is_valid_mounts_what_exists_and_publishes_on_loopback_only():
-    resolved = run_tool("docker-compose", "--profile", "monitoring", "config", "--format", "json")
+    resolved = run_tool("docker-compose", "--profile", "*", "config", "--format", "json")
     services = json.loads(resolved)["services"]
     for service in services.values():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
         mounts = [mount for mount in service["volumes"] if mount["type"] == "bind"]
         assert all(Path(mount["source"]).exists() for mount in mounts)
     assert not services["joiner"].keys() & {"ports", "container_name"}, "it could not be scaled"
+    assert dask_options(services["scheduler"]["command"])["port"] == "8786"
+    assert dask_options(services["parameter-server"]["command"])["scheduler"].endswith(":8786")
+    near = [name for name, service in services.items() if "cluster" in service["networks"]]
+    assert sorted(near) == ["learner", "parameter-server", "scheduler"]
 
 
 def test_the_image_copies_what_exists_and_does_not_run_as_root():

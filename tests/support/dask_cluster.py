@@ -1,5 +1,6 @@
 """A Dask scheduler and its workers as processes on loopback, which a test may kill."""
 
+import importlib
 import subprocess
 import sys
 
@@ -7,6 +8,12 @@ from agents.cluster import DaskCluster
 from tests.support.kafka import free_port, wait_for
 
 _QUIET = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+
+
+def dask_options(words):
+    """As Dask's own command line reads them."""
+    command = importlib.import_module(f"distributed.cli.dask_{words[0]}").main
+    return command.make_context(words[0], list(words[1:])).params
 
 
 class RunningCluster:
