@@ -114,6 +114,11 @@ class Checkpoints:
             with pa.memory_map(path) as file:  # Python's mmap would keep each file open
                 return memoryview(file.read_buffer())
 
+    def has_files(self, digests: Iterable[str]) -> bool:
+        with self._reaching():
+            self._check_presence()
+            return self._sizes("files").keys() >= set(digests)
+
     def keep_files(self, digests: set[str]) -> None:
         """Where there are no checkpoints: delete all files but these."""
         for name in self._sizes("files").keys() - digests:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from agents.cluster import ClusterAwayError, DaskCluster
-from online_models.shards.server import MOST_SHARDS, Hold, ParameterServer, Request
-from state.checkpoints import Checkpoints
+from online_models.shards.server import MOST_SHARDS, Hold, ParameterServer, Push, Request
+from state.checkpoints import Checkpoints, DamagedCheckpointError
 
 _ON_THIS_WORKER: dict[tuple[str, str], ParameterServer] = {}
 
@@ -15,14 +15,12 @@ _ON_THIS_WORKER: dict[tuple[str, str], ParameterServer] = {}
 class ParameterServers:
     def __init__(self, files: Checkpoints, cluster: DaskCluster | None = None) -> None:
         """The runs are kept among these checkpoints' `files`."""
-        self._place, self._cluster = (files.place, files.path), cluster
+        self._files, self._place, self._cluster = files, (files.place, files.path), cluster
         self._own = ParameterServer(Checkpoints(*self._place))
 
     def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
         try:
-            if self._cluster:
-                return self._ask_workers(self._cluster, requests)
-            return self._own.ask(requests)
+            return self._ask(requests)
         except OSError as error:
             raise ClusterAwayError(str(error)) from None
 
@@ -30,6 +28,23 @@ class ParameterServers:
         """A running cluster outlives a backtest."""
         with suppress(ClusterAwayError):
             self.ask(dict.fromkeys(range(MOST_SHARDS), Hold(())))
+
+    def _ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """A server that has another folder at that path must not pass for a damaged checkpoint."""
+        cluster = self._cluster
+        try:
+            answers = self._ask_workers(cluster, requests) if cluster else self._own.ask(requests)
+        except DamagedCheckpointError:
+            if not self._files.has_files(name for own in requests.values() for name in own.runs):
+                raise
+        else:
+            new = [answers[s][0].name for s, own in requests.items() if isinstance(own, Push)]
+            if not new or self._files.has_files(new):
+                return answers
+        raise OSError(
+            f"a parameter server does not see the learner's files in {self._files.place}. Mount "
+            "that folder on every worker, or use a bucket"
+        )
 
     def _ask_workers(self, cluster: DaskCluster, requests: Mapping[int, Request]) -> dict[int, Any]:
         """Shards are dealt out anew among those who are there now."""

@@ -10,7 +10,7 @@ from bidloop_contract.errors import InputError
 from streams.frames import Rejection
 
 _FILES = ("summary.json", "predictions.parquet", "rejected.csv", "report.html")
-_FOLDERS = ("models", "outcomes", "state", "scratch", "scratch.leaving")
+_FOLDERS = ("models", "outcomes", "state", ".spools", ".spools.leaving")
 _MARK = ".bidloop-backtest"
 
 

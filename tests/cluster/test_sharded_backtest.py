@@ -6,6 +6,7 @@ import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 import psutil
 import pytest
@@ -13,11 +14,15 @@ from polars.testing import assert_frame_equal
 
 from agents.cluster import DaskCluster
 from agents.joiner.stage import Joiner
+from agents.learner.servers import ParameterServers
 from bidloop import InputError
 from bidloop.config import load_config
 from bidloop.simulator import WORLDS, simulate
 from bidloop_contract.durations import DAY
 from bidloop_contract.store import Store
+from online_models.shards.runs import FACTS, Run
+from online_models.shards.server import Hold, Push
+from state.checkpoints import Checkpoints, DamagedCheckpointError
 from tests.support.dask_cluster import RunningCluster
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import BIDLOOP, outcome
@@ -54,7 +59,7 @@ def assert_same_files(out, expected):
         assert_frame_equal(*(own.sort("closed_at", "id") for own in tables))
     rejected = ((own / "rejected.csv").read_text().splitlines() for own in (out, expected))
     assert sorted(next(rejected)) == sorted(next(rejected))
-    assert not list(out.glob("scratch*"))
+    assert not list(out.glob(".spools*"))
 
 
 def closing_labels(config, folder, scratch):
@@ -128,11 +133,25 @@ def test_currencies_that_only_two_workers_see_together_are_refused(running, tmp_
         sharded(running, config, tmp_path / "out")
 
 
+def test_a_server_that_lacks_the_folder_is_no_damaged_checkpoint(running, tmp_path, monkeypatch):
+    """A relative path means another folder to the workers."""
+    monkeypatch.chdir(tmp_path)
+    files, rows = Checkpoints("weights", "learner"), Run(np.ones(1, "u8"), np.zeros(1, FACTS), {})
+    name = files.put_file(rows.to_bytes())
+    with DaskCluster(running.address) as cluster:
+        servers = ParameterServers(files, cluster)
+        for request in (Hold([name]), Push([], rows, 0, -1, [], 9)):
+            with pytest.raises(OSError, match="does not see the learner's files"):
+                servers.ask({0: request})
+        with pytest.raises(DamagedCheckpointError):
+            servers.ask({0: Hold(["00"])})
+
+
 def test_a_scheduler_that_goes_away_is_a_clear_error(running, alone, tmp_path, monkeypatch):
     monkeypatch.setattr("agents.cluster._CONNECTING_S", 2)
     with pytest.raises(OSError, match=f"cluster on {running.address} cannot be used"):
         sharded(running, alone[0], tmp_path / "out", lambda _: running.scheduler.kill())
-    assert not list(tmp_path.glob("out/scratch*"))
+    assert not list(tmp_path.glob("out/.spools*"))
     with pytest.raises(OSError, match="cannot be used"):
         DaskCluster(f"tcp://127.0.0.1:{free_port()}")
     with pytest.raises(InputError, match="scheduler's address"):
@@ -142,12 +161,12 @@ def test_a_scheduler_that_goes_away_is_a_clear_error(running, alone, tmp_path, m
 def test_a_local_cluster_keeps_to_loopback_and_ends_on_ctrl_c(alone, tmp_path):
     command = [*BIDLOOP, "backtest", alone[0], "--out", tmp_path, "--workers", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
-        wait_for(lambda: any(tmp_path.glob("scratch/examples*")), "the first examples")
+        wait_for(lambda: any(tmp_path.glob(".spools/examples*")), "the first examples")
         family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
         places = {
             c.laddr.ip for own in family for c in own.net_connections() if c.status == "LISTEN"
         }
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=60)[1].decode().strip() == "Aborted!"
-    assert places == {"127.0.0.1"} and not list(tmp_path.glob("scratch*"))
+    assert places == {"127.0.0.1"} and not list(tmp_path.glob(".spools*"))
     assert not psutil.wait_procs(family, timeout=10)[1]

@@ -42,7 +42,7 @@ class ShardedStages:
         self._results: dict[tuple[str, int], Any] = {}
         self._next_look = 0.0
         thread = stack.enter_context(ThreadPoolExecutor(1, "reading"))
-        (scratch := out.absolute() / "scratch").mkdir(0o700)
+        (scratch := out.absolute() / ".spools").mkdir(0o700)
         stack.callback(_remove, scratch)
         events, self._examples, self._predictions = (
             [Spool(scratch, f"{name}-{number}") for number in range(count)]
