@@ -123,6 +123,7 @@ def test_a_snapshot_scores_as_the_online_models_do(logs):
     # Long after the log, nothing is learned between the last cut and these rows.
     fresh = last.with_columns(id=pl.col("id") + "'", received=end + DAY)
     plan = replace(plan, features=plan.features.model_copy(update={"forget_after": None}))
+    plan = replace(plan, net=plan.net.model_copy(update={"slimming": 0}))
     run = drive(plan, frames | {Kind.IMPRESSION: pl.concat([frames[Kind.IMPRESSION], fresh])})
     snapshot = Snapshot.from_bytes(run.learner.final_snapshot().to_bytes())
     snapshot = snapshot.crossed(plan.layout)

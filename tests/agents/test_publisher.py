@@ -125,10 +125,10 @@ def test_the_end_of_a_tiny_log_still_gives_a_version():
     assert Publisher(toy.plan).consider(toy.snapshot(1, 0, cause="end")).record["version"] == 1
 
 
-def test_a_model_too_large_for_its_format_is_held(monkeypatch):
-    monkeypatch.setattr(publishing, "MAX_MODEL_BYTES", 1000)
+def test_a_model_that_cannot_be_cut_to_its_size_is_held():
     toy = Toy()
-    assert "the limit is 1,000" in Publisher(toy.plan).consider(toy.snapshot(500)).record["reason"]
+    plan = replace(toy.plan, publish=toy.plan.publish.model_copy(update={"max_size": 1000}))
+    assert "[publish] is 1,000" in Publisher(plan).consider(toy.snapshot(500)).record["reason"]
 
 
 def test_the_field_that_matters_most_leads_the_contributions():
