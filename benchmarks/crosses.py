@@ -13,9 +13,8 @@ import polars as pl
 
 from benchmarks.backtests import backtest
 from bidloop.simulator import simulate
-from tests.support.stages import variant
 
-RUNS = {"search": "", "none": "[features]\nfound_crosses = 0"}
+RUNS = {"search": "", "none": "found_crosses = 0\n"}
 
 
 def click_loss(folder):
@@ -35,8 +34,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder, seconds, losses, found = Path(name), {run: [] for run in RUNS}, {}, {}
             logs = simulate(world, folder, impressions=options.impressions, days=2, fields=24)
-            for run, tables in [*RUNS.items()] * options.rounds:
-                seconds[run].append(backtest(variant(logs, tables)).cpu)
+            before, _, after = logs.read_text().partition("[features]\n")
+            for run, keys in [*RUNS.items()] * options.rounds:
+                logs.write_text(f"{before}[features]\n{keys}{after}")
+                seconds[run].append(backtest(logs).cpu)
                 losses[run] = click_loss(folder)
                 summary = json.loads((folder / "out" / "summary.json").read_text())
                 found[run] = [cross["name"] for cross in summary["crosses"]]
