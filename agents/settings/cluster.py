@@ -12,4 +12,4 @@ class ClusterSettings(Section):
     """A Dask scheduler, such as "tls://dask:8786". Its workers are the live learner's parameter
     servers. A backtest takes `--scheduler` instead."""
     trainers: int = Field(default=1, ge=1, le=16)
-    """On how many threads a backtest learns clicks. More than one costs a little accuracy."""
+    """On how many threads a backtest learns clicks. More than one gives slightly other weights."""

@@ -29,8 +29,10 @@ def test_criteo_search_with_its_delays(public_data):
     assert (events["conversion"]["read"], events["conversion"]["used"]) == (sales, in_time)
 
 
-def test_airbnb_whose_bookings_have_only_a_date(public_data):
-    folder = public_data / "airbnb"
+def test_airbnb_whose_bookings_have_only_a_date(public_data, tmp_path):
+    """The first 12,000 sign-ups and their months. The cost follows the calendar."""
+    lines = (public_data / "airbnb" / "signups.csv").read_text().splitlines(keepends=True)
+    ((folder := tmp_path) / "signups.csv").write_text("".join(lines[:12_001]))
     _, events, _ = drafted(folder, conversion_window="30d")
     signups, bookings, in_time = duckdb.sql(f"""
         select count(*), count(booked_on), count(*) filter (

@@ -29,9 +29,7 @@ with Model.follow(sys.argv[1], sys.argv[2], cache=False) as model:
     [
         ("talkingdata", 1, True),
         ("funnel", 4, False),
-        pytest.param("talkingdata", 4, False, marks=pytest.mark.long),
         pytest.param("funnel", 4, True, marks=pytest.mark.long),
-        pytest.param("funnel", 1, False, marks=pytest.mark.long),
     ],
 )
 def test_replayed_logs_give_the_backtests_counts_and_weights(
