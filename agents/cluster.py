@@ -35,7 +35,7 @@ class DaskCluster:
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(_SETTINGS))
             target: Any = address or stack.enter_context(
-                LocalCluster(  # type: ignore[no-untyped-call]
+                LocalCluster(
                     n_workers=workers,
                     threads_per_worker=1,
                     processes=True,
@@ -50,7 +50,7 @@ class DaskCluster:
             disable_gc_diagnosis(force=True)  # a Ctrl-C that came in its callback would be lost
             with self._reaching():
                 try:
-                    client = Client(target, timeout=_CONNECTING_S, set_as_default=False)  # type: ignore[no-untyped-call]
+                    client = Client(target, timeout=_CONNECTING_S, set_as_default=False)
                 except (ValueError, TypeError, RuntimeError) as error:
                     raise InputError(
                         f'"{address}" cannot be used as a scheduler\'s address: {error}. Write it '
@@ -132,7 +132,7 @@ def _run(job: bytes, lasting: bool) -> tuple[bool, Any]:
     from distributed import secede
 
     if lasting:
-        secede()  # type: ignore[no-untyped-call]
+        secede()
     try:
         return False, cloudpickle.loads(job)()
     except (InputError, OSError, DamagedCheckpointError) as error:
