@@ -1,22 +1,31 @@
 """A Dask cluster. Its tasks keep nothing that files do not hold, so Dask may run any again."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any, Self
 
 from bidloop_contract.errors import InputError, needs_extra
 from state.checkpoints import DamagedCheckpointError
 
 _CONNECTING_S, _NO_WORKERS_S, _LOOK_S = 10, 30, 2
-_IGNORING_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
-"""A terminal sends it to the workers too, but they end when they are told to."""
 _SETTINGS = {
     "distributed.admin.large-graph-warning-threshold": "100GB",  # evicted rows are arguments
     "distributed.worker.profile.enabled": False,
+}
+_LOCAL: dict[str, Any] = {
+    "threads_per_worker": 1,
+    "processes": True,
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "security": True,  # or any user of this machine could run code as this one
+    "memory_limit": 0,
+    "silence_logs": logging.CRITICAL,
 }
 
 
@@ -34,19 +43,10 @@ class DaskCluster:
         self._name = address or "this machine"
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(_SETTINGS))
-            target: Any = address or stack.enter_context(
-                LocalCluster(
-                    n_workers=workers,
-                    threads_per_worker=1,
-                    processes=True,
-                    host="127.0.0.1",
-                    dashboard_address="127.0.0.1:0",
-                    security=True,  # or any user of this machine could run code as this one
-                    memory_limit=0,
-                    preload=[_IGNORING_CTRL_C],
-                    silence_logs=logging.CRITICAL,
-                )
-            )
+            target: Any = address
+            if not address:
+                with _holding_ctrl_c():
+                    target = stack.enter_context(LocalCluster(n_workers=workers, **_LOCAL))
             disable_gc_diagnosis(force=True)  # a Ctrl-C that came in its callback would be lost
             with self._reaching():
                 try:
@@ -124,6 +124,22 @@ class DaskCluster:
             raise ClusterAwayError(
                 f"the Dask cluster on {self._name} cannot be used: {error}"
             ) from None
+
+
+@contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """It comes afterwards. Workers that start meanwhile never get it, and end when told to."""
+    resource_tracker.ensure_running()  # its start would unblock the signal
+    pressed: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def _run(job: bytes, lasting: bool) -> tuple[bool, Any]:
