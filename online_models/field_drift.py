@@ -29,8 +29,6 @@ class FieldDrift:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._period = layout, 0
         self._fields = np.zeros((len(layout.fields), 3))
-        self._offsets = np.array([field.offset for field in layout.fields])
-        self._columns = [layout.column_of(field.name) for field in layout.fields]
         texts = IndexSource.HASHED, IndexSource.EXACT, IndexSource.CROSS
         self._moves = np.array([field.source in texts for field in layout.fields])
 
@@ -44,8 +42,10 @@ class FieldDrift:
             return
         self._period += periods
         drift, total, squares = self._fields.T
-        gains, most = drift * (periods * _PERIOD / DAY), priors.variance[self._columns, 0]
-        _sweep(weights.table, weights.notes, slot_of, self._offsets, gains, most, self._fields)
+        gains, most = drift * (periods * _PERIOD / DAY), priors.variance[self._layout.starts, 0]
+        _sweep(
+            weights.table, weights.notes, slot_of, self._layout.offsets, gains, most, self._fields
+        )
         errors = total / np.sqrt(squares + 1e-9) * self._moves
         lags, jitters = errors > _TO_RAISE, errors < _TO_LOWER
         drift[lags] = (drift[lags] * _STEP).clip(_FIRST_DRIFT, _MOST_DRIFT)

@@ -31,7 +31,7 @@ class FieldPriors:
     def __init__(self, layout: Layout, priors: Priors, cautious: bool) -> None:
         """`cautious` is for amounts, where one large one can look like much evidence."""
         self._priors, self._layout = priors, layout
-        self._first = np.array([layout.column_of(field.name) for field in layout.fields])
+        self._first = layout.starts
         start = priors.variance[self._first].astype(np.float64)
         self._lowest, self._highest = start * _LOWEST, start * _HIGHEST
         # Drift keeps a variance near √drift. Under a prior that low, a weight would look unlearned.
@@ -90,8 +90,7 @@ class FieldPriors:
             if moved[f, part] and np.float32(new[f, part]) != now[f, part]:
                 variance[columns, part] = changes[1, f, part] = new[f, part]
         if (changes[1] != now).any():
-            offsets = np.array([field.offset for field in self._layout.fields])
-            _replace_priors(weights.table, weights.notes, slot_of, offsets, *changes)
+            _replace_priors(weights.table, weights.notes, slot_of, self._layout.offsets, *changes)
 
     def _adapt_means(self, table: Array, field: Field, rows: Array, places: Array) -> None:
         """A straight line through what the labels alone say of each bucket."""

@@ -113,6 +113,16 @@ class Layout:
         return slice(first := self.column_of(field.name), first + field.width)
 
     @cached_property
+    def offsets(self) -> Array:
+        """Each field's first slot."""
+        return np.array([field.offset for field in self.fields])
+
+    @cached_property
+    def starts(self) -> Array:
+        """Each field's first column."""
+        return np.array([self.column_of(field.name) for field in self.fields])
+
+    @cached_property
     def _first_columns(self) -> dict[str, int]:
         return {field.name: column for column, field in reversed(list(enumerate(self.columns)))}
 

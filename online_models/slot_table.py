@@ -125,8 +125,7 @@ class SlotTable:
 
     def fields_of(self, rows: Array) -> Array:
         """Each row's field, by its place in the layout."""
-        offsets = [field.offset for field in self.layout.fields]
-        return np.searchsorted(offsets, self.slot_of[rows], "right") - 1
+        return np.searchsorted(self.layout.offsets, self.slot_of[rows], "right") - 1
 
     def value_rows(self, fields: Sequence[Field]) -> Array:
         """Those of these fields' values, without the missing and rare ones."""

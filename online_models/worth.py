@@ -61,8 +61,7 @@ def worth_in_a_version(
 
 def priors_by_field(table: SlotTable, head: KalmanHead) -> Array:
     """[F, 3]: the variance with which a weight, factors and a lateness would start."""
-    columns = [table.layout.column_of(field.name) for field in table.layout.fields]
-    return head.priors.variance[columns]
+    return head.priors.variance.take(table.layout.starts, axis=0)
 
 
 def _ranked_below(worth: Array, count: int) -> Array:

@@ -196,7 +196,7 @@ class Publisher:
             }
             if (excess := model.size - most) <= 0:
                 return student, model
-            if attempt:
+            if attempt == 1:
                 embedded = student.slots[: len(student.embeddings) - 1]
                 teacher = teacher.without_least(excess // row_bytes(teacher) + 64, embedded)
                 student = self._distiller.student(teacher, batches)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bidloop_contract.arrays import Array, Int32s, Records, UInt64s, pack, unpack, whole
+from streams.named_columns import concatenate
 
 FACTS = np.dtype([("sweep", "<i4"), ("sightings", "<f4"), ("worth", "<f4")])
 """`sweep` is how many sweeps there had been when the value was last seen."""
@@ -56,8 +57,8 @@ class Run:
             at = places[np.concatenate([start + part.at for start, part in own])]
             kept = np.argsort(at, kind="stable")[np.count_nonzero(at < 0) :]
             parts[name] = Part(at[kept], np.concatenate([p.rows for _, p in own]).take(kept, 0))
-        facts = b"".join(run.facts.tobytes() for run in runs)
-        return cls(keys[order], whole(np.frombuffer(facts, FACTS))[order].view(FACTS), parts)
+        facts = concatenate([np.empty(0, FACTS), *(run.facts for run in runs)])
+        return cls(keys[order], whole(facts)[order].view(FACTS), parts)
 
     def to_bytes(self, note: Any = None) -> bytes:
         arrays: dict[str, Array] = {"keys": self.keys, "facts": self.facts}

@@ -4,7 +4,6 @@ Each run is a file before anyone knows its name, and each request names the runs
 So a server has no state to lose: any server can answer any request, after reading the files.
 """
 
-import hashlib
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -107,8 +106,8 @@ class ParameterServer:
 
     def _write(self, run: Run) -> str:
         # A replay must not write a file that a checkpoint names, and may be about to delete.
-        content = run.to_bytes(note=uuid.uuid4().hex)
-        return self._files.put_file(content) if self._files else hashlib.sha256(content).hexdigest()
+        unique = uuid.uuid4().hex
+        return self._files.put_file(run.to_bytes(note=unique)) if self._files else unique
 
 
 def _pulled(runs: Sequence[Run], request: Pull) -> Run:
