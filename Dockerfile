@@ -4,14 +4,16 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/bidloop UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /source
 # The dependencies come first, so that a change of the code does not install them again.
 COPY pyproject.toml uv.lock README.md ./
-RUN uv sync --frozen --no-dev --all-extras --no-install-project
+# PyTorch, which images need, would add several GB.
+ARG EXTRAS="--all-extras --no-extra creatives"
+RUN uv sync --frozen --no-dev $EXTRAS --no-install-project
 COPY agents agents
 COPY bidloop bidloop
 COPY bidloop_contract bidloop_contract
 COPY online_models online_models
 COPY state state
 COPY streams streams
-RUN uv sync --frozen --no-dev --all-extras --no-editable
+RUN uv sync --frozen --no-dev $EXTRAS --no-editable
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home bidloop && install -d -o bidloop -g bidloop /data

@@ -23,6 +23,7 @@ from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 from online_models.distillation.settings import NetSettings
 from online_models.layout import IndexSource, Layout
 from online_models.settings import ModelSettings
+from streams.creatives.settings import CreativeSettings
 from streams.features import CAMPAIGN
 
 TUNABLE = {
@@ -61,6 +62,7 @@ class Plan:
     described: Mapping[str, str | None] = field(default_factory=dict)
     """The features that outcomes give as their `creative` and `publisher`."""
     challengers: Mapping[str, "Plan"] = field(default_factory=dict)
+    creatives: CreativeSettings | None = None
     trainers: int = 1
     """More only in a backtest."""
 
@@ -85,14 +87,20 @@ class Plan:
         unnamed = (*features.personal, *features.ignore)
         named = tuple(name for name in names.categorical if name not in unnamed)
         history = tables.get("history") and _fitted(tables["history"], names, features.personal)
+        model, creatives = tables.get("model", ModelSettings()), tables.get("creatives")
+        described = (tables.get("findings") or FindingsSettings()).fields(named)
+        if creatives:
+            _check_creatives(creatives.feature, named, model)
+            described["creative"] = described["creative"] or creatives.feature
+        exact = [watched, creatives.feature] if creatives else [watched]
         plan = cls(
             kinds=kinds,
-            layout=features.layout(names, timed=timed, also_exact=[watched]),
+            layout=features.layout(names, timed=timed, also_exact=exact),
             timed=timed,
             join=join if timed else join.without_time(),
             goals=goals if timed else goals.without_time(),
             features=features,
-            model=tables.get("model", ModelSettings()),
+            model=model,
             net=tables.get("net", NetSettings()),
             publish=tables.get("publish", PublishSettings()),
             outage=outage,
@@ -103,15 +111,17 @@ class Plan:
             history=history,
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
             missing=tables.get("missing", ()),
-            described=(tables.get("findings") or FindingsSettings()).fields(named),
+            described=described,
+            creatives=creatives,
         )
         challengers = tables.get("challengers", {}).items()
         return replace(plan, challengers={n: plan._rival(names, n, own) for n, own in challengers})
 
     def _rival(self, names: FeatureNames, name: str, keys: Mapping[str, Any]) -> "Plan":
         own = overridden(name, keys, model=self.model, features=self.features)
+        exact = [self.watched, self.creative] if self.creative else [self.watched]
         try:
-            layout = own["features"].layout(names, timed=self.timed, also_exact=[self.watched])
+            layout = own["features"].layout(names, timed=self.timed, also_exact=exact)
         except ValueError as error:
             raise ValueError(
                 f"[challengers.{name}]{str(error).removeprefix('[features]')}"
@@ -153,6 +163,12 @@ class Plan:
     def converting(self) -> tuple[GoalHead, ...]:
         """The goal heads, unless there are no conversions."""
         return self.goals.heads if Kind.CONVERSION in self.kinds else ()
+
+    @property
+    def creative(self) -> str | None:
+        """The field whose values have content, unless a challenger goes without it."""
+        feature = self.creatives and self.creatives.feature
+        return feature if feature in self.layout.exact and self.model.kind != "river" else None
 
     @property
     def has_stock_model(self) -> bool:
@@ -215,6 +231,16 @@ class Plan:
 def _described(head: GoalHead) -> dict[str, Any]:
     edges = [format_duration(edge) for edge in head.edges]
     return {"events": sorted(head.events), "after": head.after, "buckets": edges}
+
+
+def _check_creatives(feature: str, choices: tuple[str, ...], model: ModelSettings) -> None:
+    if feature not in choices:
+        raise ValueError(
+            f'[creatives] feature is "{feature}", and takes only a categorical feature that is '
+            f"neither personal nor ignored: {', '.join(choices) or 'there is none'}"
+        )
+    if model.kind == "river":
+        raise ValueError('[creatives] needs kind = "fm" or "lr" under [model]')
 
 
 def _publisher_of(choices: tuple[str, ...], chosen: str | None) -> str | None:

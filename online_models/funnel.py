@@ -11,6 +11,7 @@ import numpy as np
 from bidloop_contract.arrays import Array, Float32s
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK
+from online_models.content.creatives import KnownCreatives
 from online_models.delay import Feedback
 from online_models.goal_model import GoalModel, GoalScores
 from online_models.goal_outputs import GoalOutputs
@@ -51,8 +52,13 @@ class Funnel:
         conversions: bool,
         servers: Servers | None = None,
         trainers: int = 1,
+        creative: str | None = None,
     ) -> None:
-        """Without `clicks` there is no click model, and without `conversions` no other."""
+        """Without `clicks` there is no click model, and without `conversions` no other.
+
+        `creative` is the field whose values have content.
+        """
+        self._creative = creative
         self._configured, self._settings, self.goals = layout, settings, goals
         self._min_count, self._clicks, self._conversions = min_count, clicks, conversions
         self._servers, self._trainers = servers or ParameterServer(), trainers
@@ -78,6 +84,9 @@ class Funnel:
         self._events = self._kept_up = 0
         self._tag_heads()
         self.evicted = EvictedRows(self._servers, self.table, self._own_heads())
+        self.creatives = None
+        if self._creative:
+            self.creatives = KnownCreatives(self._creative, self.table, self._own_heads())
         self._links = dict.fromkeys(goals.head_names, Link.LOG) | {P_CLICK: Link.LOGISTIC}
         self._links |= {name: model.link for name, model in self.models.items()}
         self._admit_campaigns()
@@ -97,6 +106,8 @@ class Funnel:
         rows = table.look_up(features, times, sighted, texts, self.evicted.asking())
         self._reserve()
         self.evicted.bring_back()
+        if self.creatives:
+            self.creatives.note(rows[sighted])
         segments = table.slot_of.take(rows[:, 0]) + 1
         return Batch(rows, segments, opened, features, table.key_of, draws, self._events)
 
@@ -151,12 +162,14 @@ class Funnel:
         for head in self.own_chances().values():
             head.follow_time(clock, self.table.slot_of)
 
-    def upkeep(self) -> None:
+    def upkeep(self, clock: int) -> None:
         """What is done on the clock's grid and not per event. On thin traffic it sits out."""
         if self._events - self._kept_up < min(self._events // 16, _EVENTS_PER_UPKEEP):
             return
         self._kept_up = self._events
         segments = self._segments()
+        if self.creatives:
+            self.creatives.upkeep(self._events, clock)
         for head in self._own_heads():
             head.adapt_priors(self.table.slot_of)
         shares = {name: model.refresh(segments) for name, model in self.models.items()}
@@ -169,6 +182,8 @@ class Funnel:
         if self._settings.kind == "river":  # its weights would stay, and pass to other values
             return np.empty(0, np.int32)
         self._admit_campaigns()
+        if self.creatives:
+            self.creatives.keep()
         self._forget(rows := self.table.sweep())
         self.evicted.sweep()
         return rows
@@ -214,7 +229,16 @@ class Funnel:
         copied = None if self._settings.kind == "river" else self._own_heads()
         uses, worth = worth_in_a_version(self.table, copied, rows, embedded)
         vocabulary = self.table.vocabulary()
-        return Teacher(self._layout, slots, vocabulary, heads, order, outputs, uses, worth)
+        content = self.creatives.published(self.named_heads()) if self.creatives else None
+        if content:
+            worth[np.isin(slots, content.slots)] = np.inf
+        return Teacher(self._layout, slots, vocabulary, heads, order, outputs, uses, worth, content)
+
+    def named_heads(self) -> dict[str, KalmanHead]:
+        """Those whose weights a version has, by its names for them."""
+        heads = {P_CLICK: self.click} | {name: own.kalman for name, own in self.models.items()}
+        heads |= {self.goals.steps[goal].value: own.head for goal, own in self.values.items()}
+        return {name: head for name, head in heads.items() if isinstance(head, KalmanHead)}
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256(self.evicted.digest)
@@ -245,6 +269,7 @@ class Funnel:
             "outputs": self._outputs and vars(self._outputs),
             "evicted": self.evicted.state(),
             "events": [self._events, self._kept_up],
+            "creatives": self.creatives and self.creatives.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -268,6 +293,8 @@ class Funnel:
             self.values[goal].restore(state["values"][goal], self._all_segments())
         if self._settings.kind != "river":
             self._forget(gone)
+        if self.creatives:
+            self.creatives.restore(state.get("creatives"))
         if self.goals.campaigns.keys() - self.table.names[CAMPAIGN].values():
             self._admit_campaigns()
         self._outputs = (

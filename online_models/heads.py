@@ -1,6 +1,7 @@
 """A head: one model that scores and learns a stretch of events in their order."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Float64s, Int32s, Int64s, Records, UInt64s
 from online_models import trainers
+from online_models.content.priors import ContentPriors
 from online_models.estimators import KalmanFM, KalmanLR, KalmanModel
 from online_models.field_drift import FieldDrift
 from online_models.field_priors import FieldPriors
@@ -113,6 +115,7 @@ class KalmanHead:
         self.tag = ""
         """Tells its evicted rows from those of any other head, also an earlier one."""
         self.trainers = 1
+        self.content: ContentPriors | None = None
         self._by_campaign = (link is Link.HAZARD or poisson) and buckets > 1
         self.level, self.drift = Level(window), FieldDrift(layout)
         segments = segment_count(layout) if self._by_campaign else 1
@@ -171,7 +174,13 @@ class KalmanHead:
         )
 
     def adapt_priors(self, slot_of: Array) -> None:
-        self._field_priors.adapt(self.model.weights, slot_of)
+        with self.content.centred(self.model.weights) if self.content else nullcontext():
+            self._field_priors.adapt(self.model.weights, slot_of)
+
+    def learn_content(self, column: int) -> ContentPriors:
+        """Give the creatives in this column prior means."""
+        self.content = ContentPriors(self.priors, column, self.model.factors)
+        return self.content
 
     def follow_time(self, clock: int, slot_of: Array) -> None:
         self.model.weights.shared[0, WEIGHT] += self.level.fit(clock)
@@ -228,7 +237,8 @@ class KalmanHead:
 
     def state(self) -> dict[str, Any]:
         times = {"level": self.level.state(), "drift": self.drift.state()}
-        return {"tag": self.tag} | self.model.state() | self._field_priors.state() | times
+        own = {"tag": self.tag} | ({"content": self.content.state()} if self.content else {})
+        return own | self.model.state() | self._field_priors.state() | times
 
     def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
         self.tag = state["tag"] or self.tag
@@ -236,5 +246,7 @@ class KalmanHead:
         self._field_priors.restore(state, earlier)
         self.drift.restore(state["drift"], earlier)
         self.level.restore(state["level"])
+        if self.content and "content" in state:
+            self.content.restore(state["content"])
         if not self.loss.lateness:
             self.model.weights.notes[:, LATENESS] = 0

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s, Int32s
+from online_models.content.published import Content
 from online_models.goal_outputs import GoalOutputs
 from online_models.layout import NO_SLOT, Layout
 
@@ -80,6 +81,7 @@ class Teacher:
     """[R]: the share of coming events that are expected to have each row."""
     worth: Float32s | None = None
     """[R]: the share of the log loss that it would cost to prune each. Infinite if it must stay."""
+    content: Content | None = None
     pruned: int = 0
     pruning_cost: float = 0.0
 

@@ -45,6 +45,7 @@ NOT_RUN_HERE = {
     "bidloop report bidloop.toml --serve": "tests/live/test_live_report.py",
     "bidloop backtest bidloop.toml --out sharded": "tests/cluster/test_sharded_backtest.py",
     "bidloop backtest bidloop.toml --out /shared": "tests/cluster/test_sharded_backtest.py",
+    "bidloop rank": "tests/creatives/test_learning.py",
     "bidloop compare": "tests/bidloop/test_compare.py",
 }
 SMALLER = {

@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agents.cluster import DaskCluster
+from agents.learner.catalogue_watch import CatalogueWatch
 from agents.learner.sending import WorkSender
 from agents.learner.servers import ParameterServers
 from agents.learner.snapshot_schedule import on_grid
@@ -117,9 +118,19 @@ class LearnerTask(Task):
         self._sha256, self._hashed_clock = self._learner.weights_sha256(), self._learner.clock
         self._next_hash = self._learned_at = self._next_look = 0.0
         self._sent_until = self._learner.clock
+        self._watch = None
+        self._told: object = None
+        if settings := self.plan.creatives:
+            watch = CatalogueWatch(settings, self.plan.missing)
+            self._watch = context.cleanup.enter_context(closing(watch))
 
     def wanted(self) -> dict[Partition, int]:
-        """A joiner that is far ahead of the slowest is held back."""
+        """A joiner that is far ahead of the slowest is held back.
+
+        So are all, until a new service's creatives are encoded: its first labels need them.
+        """
+        if self._watch and self._learner.clock == NEVER and not self._watch.has_tried.is_set():
+            return {self._commands: self.offsets[self._commands]}
         most = _WAITING_ROWS // len(self._examples)
         ahead = {
             partition
@@ -136,6 +147,8 @@ class LearnerTask(Task):
                 raise StaleTaskError
         self._time_change()
         self._sender.send_if_due()
+        if self._tell_creatives():
+            self._save_to_disk()  # or a restart would take them up at another moment
         first_record = self.service.revisions[0].plan.layout.record
         for partition, position in zip(self._examples, self._positions, strict=True):
             for record in slices[partition].records if partition in slices else ():
@@ -161,6 +174,8 @@ class LearnerTask(Task):
         self._hash_if_time_allows()
         if self._sender.is_idle:
             self._sent_until = self._learner.clock
+        summary = self._learner.summary()
+        summary["problems"] += self._watch.problems if self._watch else []
         return LearnerReport(
             clock=known_time(self._learner.clock),
             sent_until=known_time(max(self._sent_until, self._sender.sent_until)),
@@ -168,7 +183,7 @@ class LearnerTask(Task):
             generation=self._control.generation,
             weights_sha256=self._sha256,
             weights_are_older=self._hashed_clock != self._learner.clock,
-            summary=self._learner.summary(),
+            summary=summary,
             last_cut=self._last_snapshot,
             rewind_points=[
                 (facts.clock, [position.offset for position in facts.positions])
@@ -220,7 +235,14 @@ class LearnerTask(Task):
                 self._config += 1
                 plans = self._plan_after(until), self.service.plans_after(self._config)
                 self._learner = self._learner.changed(*plans, upcoming[0].change.promoted)
+                self._tell_creatives()
                 _log.info("The learner has moved to config %d", self._config)
+
+    def _tell_creatives(self) -> bool:
+        """Returns whether the learner has news of them."""
+        latest, told = self._watch and self._watch.latest, self._told
+        self._told = latest, self._config
+        return bool(latest and self._told != told and self._learner.know(latest))
 
     def _opened(self, data: bytes, clock: int, *, own: bool) -> Learner:
         upcoming = self.service.plans_after(self._config)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 from bidloop_contract.arrays import Float32s, Int8s, Int32s, Int64s
+from online_models.content.published import Content
 from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Field, Layout
 from online_models.teacher import Link, Teacher, TeacherHead
@@ -80,6 +81,7 @@ class Snapshot:
                     "layout": [vars(field) for field in teacher.layout.fields],
                     "heads": {name: vars(head) for name, head in teacher.heads.items()},
                     "outputs": teacher.outputs and vars(teacher.outputs),
+                    "content": teacher.content and teacher.content.to_tree(),
                 },
                 "traffic": self.traffic.arrays(),
                 "samples": [
@@ -101,6 +103,7 @@ class Snapshot:
             },
             "order": tuple(parts["order"]),
             "outputs": parts["outputs"] and GoalOutputs(**parts["outputs"]),
+            "content": parts.get("content") and Content.from_tree(parts["content"]),
         }
         seen, unseen = (
             {head: Labelled(**rows) for head, rows in own.items()} for own in stored["samples"]

@@ -28,6 +28,7 @@ from online_models.slot_table import SWEEPS_TO_FORGET
 from state.migrations import STATE_FORMAT
 from state.migrations.learner import upgrade_learner
 from streams.columns import pack_tree, unpack_tree
+from streams.creatives.vectors import CreativeVectors
 from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples
 from streams.features import CAMPAIGN
 
@@ -110,6 +111,11 @@ class Learner:
         """The models as they stand at the end of a log."""
         return self._trainer.snapshot(self.clock, "end")
 
+    def know(self, catalogue: CreativeVectors) -> bool:
+        """The creatives from now on. Returns whether they are others than before."""
+        known = [trainer.funnel.creatives for trainer in self._trainers]
+        return sum(own.know(catalogue) for own in known if own) > 0
+
     def skip(self, start: int, end: int) -> None:
         self.skips.append((start, end))
 
@@ -150,7 +156,9 @@ class Learner:
         """The files of evicted weights that `to_bytes` names."""
         return {name for held in self._runs_in_use().values() for name in held.runs}
 
-    def shedding(self) -> Iterator[str]:
+    def problems(self) -> Iterator[str]:
+        if self.funnel.creatives:
+            yield from self.funnel.creatives.problems()
         evicted, capacity = self.funnel.evicted, self._plan.features.capacity
         if evicted.shed and len(evicted) > capacity // 2:
             yield (
@@ -161,19 +169,21 @@ class Learner:
     def summary(self) -> dict[str, Any]:
         """`calibration` and `campaigns` are of closed labels, with a half-life of a day."""
         horizon = self._trainer.horizons[self._plan.goals.heads[0].name].edge
+        creatives = self.funnel.creatives
         return {
             "horizon": None if horizon is None else format_duration(horizon),
             "calibration": self._drift.summary(),
             "campaigns": self._drift.largest(self.funnel.table.names[CAMPAIGN]),
             "outages": self._guard.alarms(),
             "crosses": self._trainer.crosses.found(),
+            "creatives": creatives and creatives.summary(self.funnel.named_heads()),
             "values": {
                 "in_memory": len(self.funnel.table),
                 "evicted": len(self.funnel.evicted),
                 "shed": self.funnel.evicted.shed,
             },
             "canary": self._canary.summary(),
-            "problems": [*self._currencies.problems(), *self.shedding()],
+            "problems": [*self._currencies.problems(), *self.problems()],
             "challengers": {name: contest.result() for name, contest in self._contests.items()},
         }
 

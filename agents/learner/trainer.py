@@ -52,6 +52,7 @@ class Trainer:
             conversions=Kind.CONVERSION in plan.kinds,
             servers=servers,
             trainers=trainers,
+            creative=plan.creative,
         )
         self.horizons = {head.name: Horizon(head) for head in plan.goals.heads}
         self.samples, self.first_chances = Samples(plan), FirstChances(plan)
@@ -117,7 +118,7 @@ class Trainer:
                 self.funnel.models[name].guess_buckets(*guess)
         if self.plan.timed:
             self.funnel.follow_time(clock)
-        self.funnel.upkeep()
+        self.funnel.upkeep(clock)
         self.crosses.upkeep(clock)
 
     def snapshot(self, clock: int, cause: str) -> Snapshot:

@@ -187,7 +187,8 @@ class Publisher:
             raise GraphError("some weights are not finite")
         for attempt, budget in enumerate((self.plan.net.slimming / 2, np.inf, np.inf)):
             student, cost = halved(student, snapshot.traffic.slots, budget)
-            model = ModelFile.of(student, AverageRow.of(student, latest), self.plan.missing)
+            average = AverageRow.of(student, latest)
+            model = ModelFile.of(student, average, self.plan.missing, teacher.content)
             record["size"] = {
                 "slots": len(student.slots),
                 "pruned": teacher.pruned,
@@ -201,8 +202,8 @@ class Publisher:
                 teacher = teacher.without_least(excess // row_bytes(teacher) + 64, embedded)
                 student = self._distiller.student(teacher, batches)
         raise _HeldError(
-            f"its net and its exact fields' values alone take {model.size:,} bytes, and max_size "
-            f"under [publish] is {most:,}. Raise that, or make fewer fields exact"
+            f"its net, its creatives and its exact fields' values alone take {model.size:,} bytes, "
+            f"and max_size under [publish] is {most:,}. Raise that, or make fewer fields exact"
         )
 
 

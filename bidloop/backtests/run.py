@@ -31,6 +31,7 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from state.checkpoints import Checkpoints
 from state.migrations import STATE_FORMAT
+from streams.creatives.catalogue import Catalogue
 from streams.files import Timeline
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ def run_backtest(
     """Run the loop, write its results into `out` and return the summary."""
     plan = replace(config.plan(timed=logs.timed), trainers=config.cluster.trainers)
     prepared = UserLogs(config, logs, out / "state" / "profiles")
+    catalogue = plan.creatives and Catalogue(plan.creatives, plan.missing)
+    creatives = catalogue and catalogue.read(progress)
     prepare(out)
     weights = Checkpoints(str(out.absolute() / "state"), "weights")
     servers, start = ParameterServers(weights, cluster), None
@@ -63,6 +66,8 @@ def run_backtest(
             else LocalStages(plan, prepared, out, stack)
         )
         learner = Learner(plan, stages.partitions, servers=servers)
+        if creatives:
+            learner.know(creatives)
         learner.converters, versions = converters, _versions(plan, out, stages.serve)
         rejected, recording = RejectedRows(file), Gathering(stages.record)
 
@@ -105,8 +110,9 @@ def run_backtest(
         "fields": learner.funnel.table.usage(),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],
-        "warnings": [*logs.warnings, *unmet, *_poorly_joined(counts), *learner.shedding()],
+        "warnings": [*logs.warnings, *unmet, *_poorly_joined(counts), *learner.problems()],
     }
+    summary["warnings"] += catalogue.problems() if catalogue else []
     summary |= from_outcomes(config, plan, Selection(out / "outcomes"), summary)
     (out / "summary.json").write_text(json.dumps(summary, indent=2, allow_nan=False), "utf-8")
     if report:

@@ -22,7 +22,7 @@ _PURPOSES = {
     "Run on Kafka": ("run", "replay", "collect", "status", "report", "apply", "rewind", "acls"),
     "Know your users": ("audiences", "labels", "forget"),
     "Measure the effect": ("experiment",),
-    "Use the models": ("models", "serve", "explain", "export"),
+    "Use the models": ("models", "serve", "explain", "rank", "export"),
 }
 
 

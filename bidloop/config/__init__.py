@@ -22,11 +22,12 @@ from bidloop_contract.events.kinds import Kind
 from online_models.distillation.settings import NetSettings
 from online_models.settings import ModelSettings
 from state.settings import OutcomeSettings, StateSettings
+from streams.creatives.settings import CreativeSettings
 from streams.features import CAMPAIGN
 
 _APPLIED = (
     *("impressions", "clicks", "conversions", "currencies", "join", "goals", "campaigns"),
-    *("features", "model", "challengers", "outage", "findings"),
+    *("features", "model", "challengers", "outage", "findings", "creatives"),
 )
 
 
@@ -42,6 +43,7 @@ class Config(InputConfig):
     experiment: ExperimentSettings | None = None
     campaigns: Campaigns = ()
     findings: FindingsSettings | None = None
+    creatives: CreativeSettings | None = None
     challengers: dict[str, dict[str, Any]] = Field(default={}, max_length=MAX_CHALLENGERS)
     """Each `[challengers.NAME]` overrides keys of `[model]` and `[features]`."""
     cluster: ClusterSettings = ClusterSettings()
@@ -117,6 +119,7 @@ class Config(InputConfig):
             experiment=self.experiment,
             missing=self.missing_words(),
             findings=self.findings,
+            creatives=self.creatives,
             challengers=self.challengers,
         )
 

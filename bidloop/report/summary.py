@@ -28,6 +28,7 @@ def described(plan: Plan, learned: Mapping[str, Any]) -> Json:
         "model": {"kind": plan.model.river or plan.model.kind, "delay": plan.model.delay},
         "outages": learned.get("outages", []),
         "crosses": learned.get("crosses", []),
+        "creatives": learned.get("creatives"),
         "values": learned.get("values"),
         "challengers": learned.get("challengers", {}),
     }

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from bidloop.bidder.scoring.scorer import Scorer
+from bidloop.versions.drafts import by_content
 from bidloop_contract.arrays import Array
 from bidloop_contract.models.manifest import Manifest
+from online_models.content.published import Content
 from online_models.distillation.contributions import output_contributions
 from online_models.export.model import ModelFile
 from online_models.layout import NO_SLOT, Field, IndexSource
@@ -39,6 +41,8 @@ def explain(scorer: Scorer, model: ModelFile, row: Mapping[str, Any]) -> dict[st
         if field.width > 1 and field.parts:  # a graph of format 1 weighs this sequence by attention
             for name, (average, parts) in outputs.items():
                 own["adds"][name] += prediction[name] - average - float(parts.sum())
+    if (content := model.content) and (adds := _added_by_content(model, content, slots)):
+        next(own for own in fields if own["field"] == content.field)["content_adds"] = adds
     if CAMPAIGN not in scorer.manifest.categorical:
         del fields[0]
     fields.sort(key=lambda field: -abs(field["adds"]["expected_value"]))
@@ -61,6 +65,19 @@ def unused_keys(manifest: Manifest, row: Mapping[str, Any]) -> list[str]:
             hint = f' Did you mean "{close[0]}"?' if close else ""
             sentences.append(f'version {manifest.version} has no field "{key}".{hint}')
     return sentences
+
+
+def _added_by_content(model: ModelFile, content: Content, slots: Array) -> dict[str, float]:
+    """What the row's creative would add if it had no labels of its own."""
+    layout = model.layout
+    column = layout.column_of(content.field)
+    if not len(place := np.flatnonzero(content.slots == slots[0, column])):
+        return {}
+    means = {head: own[place] for head, own in content.means.items()}
+    student, unshown = by_content(model.student, column, means, slots)
+    outputs = output_contributions(student, model.average, unshown)
+    field = layout.fields.index(layout.columns[column])
+    return {name: float(parts[field]) for name, (_, parts) in outputs.items()}
 
 
 def _shown(field: Field, manifest: Manifest, tensors: Mapping[str, Array]) -> str | None:

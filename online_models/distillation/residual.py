@@ -97,14 +97,17 @@ class ResidualNet:
         rng: Generator,
     ) -> None:
         """Embed the slots in use that the latest rows hold `least` times, and copy their factors.
+        So are creatives, shown or not: their factors bring their content into the net.
 
         Past `most` embeddings, those of the least frequent slots go.
         """
         seen = [batch.slots[-_COUNTED_ROWS:].reshape(-1) for batch in batches]
-        slots, counts = np.unique(np.concatenate([self.slots, *seen]), return_counts=True)
+        creatives = teacher.content.slots if teacher.content else self.slots[:0]
+        slots = np.concatenate([self.slots, creatives, *seen])
+        slots, counts = np.unique(slots, return_counts=True)
         known = np.isin(slots, self.slots)
         special = [NO_SLOT, *(field.rare_slot for field in self.layout.fields)]
-        wanted = (known | (counts >= least)) & ~np.isin(slots, special)
+        wanted = (known | (counts >= least) | np.isin(slots, creatives)) & ~np.isin(slots, special)
         wanted[wanted] = np.isin(slots[wanted], teacher.slots)
         # What has been learned counts double, so that two slots do not keep trading places.
         ranks = np.argsort(-(counts * (1 + known))[wanted], kind="stable")
@@ -114,8 +117,7 @@ class ResidualNet:
         start = rng.normal(0, _EMBEDDING_SCALE, (len(new), width)).astype(np.float32)
         self._keep(np.flatnonzero(np.isin(self.slots, [NO_SLOT, *chosen])), new, start)
         first = teacher.heads[min(teacher.heads, key=self.heads.index)]
-        factors = first.factors[np.searchsorted(teacher.slots, self.slots), :width]
-        self.factors = np.pad(factors * _FACTOR_GAIN, [(0, 0), (0, width - factors.shape[1])])
+        self.factors = as_input(first.factors[np.searchsorted(teacher.slots, self.slots)], width)
 
     def train(
         self, drawn: Sequence[TrainingBatch], steps: int, settings: NetSettings, rng: Generator
@@ -138,6 +140,12 @@ class ResidualNet:
     def _keep(self, kept: Array, new: Array, start: Array) -> None:
         self.optimizer.keep_rows("embeddings", kept, start)
         self.slots, self.factors = np.concatenate([self.slots[kept], new]), self.factors[kept]
+
+
+def as_input(factors: Array, width: int) -> Array:
+    """What the first online model's factors add to an embedding."""
+    kept = factors[:, :width]
+    return np.pad(kept * _FACTOR_GAIN, [(0, 0), (0, width - kept.shape[1])])
 
 
 def loss_slopes(batches: Sequence[TrainingBatch], residuals: Array, heads: Sequence[str]) -> Array:

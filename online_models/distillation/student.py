@@ -61,7 +61,9 @@ class Student:
 
     def online_scores(self, rows: Array) -> Array:
         """[n, H] bias + Σ w + ½ Σ_k ((Σ f)² − Σ f²)"""
-        sums = self.table.take(rows.T, axis=0).sum(axis=0)
+        return self.scores_of_sums(self.table.take(rows.T, axis=0).sum(axis=0))
+
+    def scores_of_sums(self, sums: Array) -> Array:
         linear, factors = np.hsplit(sums, [len(self.links)])
         return np.asarray(self.bias + linear + np.square(factors) @ self.factor_heads / 2)
 

@@ -1,6 +1,7 @@
 """A student as a model file, and back. The file alone is enough to explain or re-export it."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -10,6 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from bidloop_contract.arrays import Array
+from online_models.content.published import Content
 from online_models.distillation.contributions import AverageRow
 from online_models.distillation.student import Student
 from online_models.export.graph import Graph, Session
@@ -19,6 +21,7 @@ from online_models.export.raw_rows import Signature, made_up_rows, slots_of
 from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Field, IndexSource, Layout
 from online_models.teacher import Link
+from streams.columns import pack_tree, unpack_tree
 
 GRAPH_FORMAT = 1
 _NOTES = "bidloop"
@@ -50,7 +53,13 @@ class ModelFile:
         self._sessions: dict[tuple[str, ...], Session] = {}
 
     @classmethod
-    def of(cls, student: Student, average: AverageRow, missing: tuple[str, ...] = ()) -> Self:
+    def of(
+        cls,
+        student: Student,
+        average: AverageRow,
+        missing: tuple[str, ...] = (),
+        content: Content | None = None,
+    ) -> Self:
         """`missing` are the config's words for no value."""
         graph = Graph()
         add_preprocessing_graph(graph, student.layout, student.vocabulary, missing)
@@ -65,6 +74,8 @@ class ModelFile:
             "outputs": student.outputs and vars(student.outputs),
             "average": [a.astype(np.float64).round(5).tolist() for a in vars(average).values()],
         }
+        if content:
+            notes["content"] = b64encode(pack_tree(content.to_tree())).decode()
         model.metadata_props.add(key=_NOTES, value=json.dumps(notes, separators=(",", ":")))
         return cls(model)
 
@@ -128,6 +139,11 @@ class ModelFile:
     @cached_property
     def average(self) -> AverageRow:
         return AverageRow(*map(np.array, self._notes["average"]))
+
+    @cached_property
+    def content(self) -> Content | None:
+        stored = self._notes.get("content")
+        return Content.from_tree(unpack_tree(b64decode(stored))) if stored else None
 
     @cached_property
     def student(self) -> Student:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,16 @@ def read_table(
     numbers: Sequence[str],
     warn: Callable[[str], None],
     optional: Sequence[str] = (),
+    *,
+    texts: Sequence[str] = (),
+    lists: Sequence[str] = (),
+    table: str | None = None,
     **dialect: Any,
 ) -> pl.DataFrame:
     """Empty cells are null. Any other bad cell or row stops the reading, since to leave out a
     few large outcomes can turn a result round. `optional` are labels that the file may lack.
-    `dialect` holds keys of a log's table."""
+    It may lack `texts` too, which can be long, and `lists`, which come as text with commas.
+    `dialect` holds keys of a log's table. Users give them as options, or under this `table`."""
     try:
         source = Clicks(**dialect)
     except ValidationError as error:
@@ -53,26 +59,22 @@ def read_table(
         source=source,
         id=(*labels, *optional),
         columns={},
-        names=FeatureNames(numeric=tuple(numbers)),
-        features={name: name for name in numbers},
+        names=FeatureNames(tuple(texts), tuple(numbers), tuple(lists)),
+        features={name: name for name in (*numbers, *texts, *lists)},
         required=frozenset([*labels, *numbers]),
         numbers=NumberStyle(source.decimal),
     )
     name = path.address if isinstance(path, LogPath) else str(path)
     where = path if isinstance(path, LogPath) else LogPath(fsspec.filesystem("file"), name)
+    reworded = partial(_SETTING.sub, rf"\1 \2 under [{table}]" if table else r"\1 --\2")
     try:
-        file = open_file(where, name, layout, lambda message: warn(_for_options(message)))
+        file = open_file(where, name, layout, lambda message: warn(reworded(message)))
         frames = list(_frames(file, layout)) if file else []
     except InputError as error:
-        raise InputError(_for_options(str(error))) from None
+        raise InputError(reworded(str(error))) from None
     if not frames:
         raise InputError(f"{name}: the table has no rows.")
     return pl.concat(frames)
-
-
-def _for_options(message: str) -> str:
-    """The readers speak of a config's keys, which are options here."""
-    return _SETTING.sub(r"\1 --\2", message)
 
 
 def _frames(file: LogFile, layout: ColumnMapping) -> Iterator[pl.DataFrame]:
@@ -89,19 +91,29 @@ def _frames(file: LogFile, layout: ColumnMapping) -> Iterator[pl.DataFrame]:
             style = number_style(file, rows, layout)
         if (count := count + len(rows.positions)) > MAX_ROWS:
             raise InputError(f"{file.name}: the limit is {MAX_ROWS:,} rows. Sum them by user.")
-        found = {c: _column(rows, c, style if c in layout.features else None, file) for c in wanted}
+        readers: dict[str, Callable[[pl.Series], Cells]]
+        readers = dict.fromkeys(layout.names.categorical, cells.read_text)
+        readers |= dict.fromkeys(layout.names.numeric, partial(_numbers, style=style))
+        readers |= dict.fromkeys(layout.names.multi_valued, _joined)
+        found = {c: _column(rows, c, readers.get(c, cells.read_label), file) for c in wanted}
         yield pl.DataFrame(found | {LINE: pl.Series(rows.positions, dtype=pl.Int64)})
 
 
-def _column(rows: Rows, name: str, style: NumberStyle | None, file: LogFile) -> pl.Series:
+def _column(rows: Rows, name: str, read: Callable[[pl.Series], Cells], file: LogFile) -> pl.Series:
     raw = rows.columns.get(name, pl.Series([None] * len(rows.positions), dtype=pl.String))
-    values, problems = _numbers(raw, style) if style else cells.read_label(raw)
+    values, problems = read(raw)
     if problems := problems | rows.problems.get(name, {}):
         row = min(problems)
         raise InputError(
             f'{file.name}, line {rows.positions[row]}, column "{name}": the value {problems[row]}.'
         )
-    return values if style else values + ""  # a copy, which lets go of the file's block
+    return values + "" if values.dtype == pl.String else values  # a copy lets go of the block
+
+
+def _joined(raw: pl.Series) -> Cells:
+    if not isinstance(raw.dtype, pl.List | pl.Array) or raw.dtype.inner.is_nested():
+        return cells.read_text(raw)
+    return Cells(raw.cast(pl.List(pl.String)).list.join(",", ignore_nulls=False), {})
 
 
 def _numbers(raw: pl.Series, style: NumberStyle) -> Cells:

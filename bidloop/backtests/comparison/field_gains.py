@@ -14,6 +14,7 @@ from bidloop.backtests.user_logs import UserLogs
 from bidloop.config import Config
 from bidloop_contract.errors import InputError
 from online_models.layout import IndexSource
+from streams.creatives.catalogue import Catalogue
 from streams.features import CAMPAIGN
 from streams.files import Timeline
 
@@ -87,6 +88,8 @@ def _gains(
     }
     plan, scored = config.model_copy(update=changes).plan(timed=logs.timed), 0
     learner = Learner(plan, 1)
+    if plan.creatives:
+        learner.know(Catalogue(plan.creatives, plan.missing).read())
     with scratch_joiner(plan.joining) as joiner:
         for piece in UserLogs(config, logs):
             learner.push(joiner.take(piece))

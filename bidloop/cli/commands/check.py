@@ -25,6 +25,7 @@ def command(config_path: Path, as_json: bool, strict: bool) -> None:
     from bidloop.checks.survey import survey
     from bidloop.cli.console import progress_bar
     from bidloop.config import load_config
+    from streams.creatives.catalogue import Catalogue
     from streams.files import open_logs
 
     config = load_config(config_path)
@@ -35,6 +36,11 @@ def command(config_path: Path, as_json: bool, strict: bool) -> None:
     findings = examine(found, config, logs.timed)
     unmet, is_fatal = unmet_goals(found.event_names, config.goal_heads())
     findings.mistakes += [*unmet, *logs.warnings]
+    if config.creatives:
+        catalogue = Catalogue(config.creatives, config.missing_words())
+        with progress_bar("Encoding") as progress:
+            catalogue.read(progress)
+        findings.mistakes += catalogue.problems()
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(findings), indent=2))
     else:

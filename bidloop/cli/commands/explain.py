@@ -22,7 +22,7 @@ def command(source: Path, row: tuple[str, ...], number: int | None, as_json: boo
     ROW is pairs such as campaign=spring tags=news,sport, or one JSON object, or - to read that
     from standard input. A field left out is missing, and the time is now unless given.
     """
-    given = _parse(row)
+    given = parse_row(row)
 
     from bidloop.bidder import RowError
     from bidloop.cli.console import warn
@@ -42,7 +42,7 @@ def command(source: Path, row: tuple[str, ...], number: int | None, as_json: boo
         _print(explanation)
 
 
-def _parse(words: tuple[str, ...]) -> dict[str, Any]:
+def parse_row(words: tuple[str, ...]) -> dict[str, Any]:
     if words == ("-",) or (len(words) == 1 and words[0].lstrip().startswith("{")):
         try:
             row = json.loads(sys.stdin.buffer.read() if words == ("-",) else words[0])
@@ -86,6 +86,8 @@ def _print_outputs(explanation: dict[str, Any], title: str, outputs: list[str]) 
         value = "(missing)" if field["value"] == "" else field["value"] or ""
         note = "" if field["known"] else " (new or rare)"
         rows.append([field["field"], (value + note).strip(), *figures(field["adds"], "+")])
+        if "content_adds" in field:
+            rows.append(["", "of which by its content", *figures(field["content_adds"], "+")])
     rows.append(["This row", "", *figures(explanation["prediction"])])
     print_table([title, "", *(name.partition(".")[0] for name in outputs)], rows, left=2)
 

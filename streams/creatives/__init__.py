@@ -1,0 +1,1 @@
+"""From a catalogue of creatives to a table of their vectors."""
