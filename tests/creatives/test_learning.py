@@ -8,7 +8,7 @@ import pytest
 
 import bidloop
 from agents.learner.stage import Learner
-from bidloop.bidder import AdIndex, Bidder, Campaign, MemoryLedger, Model, Request, Route
+from bidloop.bidder import AdIndex, Bidder, Campaign, FirstGuess, MemoryLedger, Model, Request, Route
 from bidloop.config import parse_config
 from online_models.content.regression import Evidence, Regression
 from streams.creatives.catalogue import Catalogue
@@ -74,7 +74,7 @@ def test_the_bidder_and_retrieval_choose_among_unshown_creatives_by_audience(inf
     index = AdIndex(model, [own | {"campaign": shoes.name} for own in NEW], requests)
     wanted = [best_class(own["audience"]) for own in requests]
     assert len(set(wanted)) > 1
-    with Bidder(model, [shoes], MemoryLedger(), explore=0) as bidder:
+    with Bidder(FirstGuess(model, 0.1, 0.1, 10), [shoes], MemoryLedger(), explore=0) as bidder:
         decisions = [
             bidder.decide(Request(str(number), own, routes=[Route("adx")]))
             for number, own in enumerate(requests)

@@ -47,8 +47,6 @@ def test_it_equals_the_backtest_and_takes_up_a_creative_that_is_added(broker, tm
         loop.wait_until(lambda status: status["version"] > before["version"])
         with Model.follow(broker, loop.kafka.prefix, cache=False) as model:
             shared = {"audience": "audience-0", "site": "site-0", "campaign": "campaign-0"}
-            twin, original = (
-                model.score([{"creative": f"{name}-{n}"} for n in range(3)], shared=shared).p_click
-                for name in ("twin", "creative")
-            )
-    assert twin.max() > 1.2 * twin.min() and twin.argmax() == original.argmax()
+            rows = [{"creative": name} for name in ("twin-0", "twin-1", "twin-2", "unknown")]
+            *twins, unknown = model.score(rows, shared=shared).p_click
+    assert max(twins) > 1.2 * min(twins) and unknown not in twins
