@@ -15,6 +15,7 @@ from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.config.history import HistorySettings
+from bidloop_contract.config.identity import IdentitySettings
 from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import format_duration
 from bidloop_contract.events.kinds import FeatureNames, Kind
@@ -55,6 +56,7 @@ class Plan:
     """The fields that stand for the advertiser and the publisher, which the guard watches."""
     history: HistorySettings | None = None
     """With its `vertical` filled in."""
+    identity: IdentitySettings | None = None
     pseudonyms: Pseudonyms | None = None
     """None where users are not followed."""
     missing: tuple[str, ...] = ()
@@ -109,6 +111,7 @@ class Plan:
             watched=watched,
             publisher=_publisher_of(named, outage.publisher),
             history=history,
+            identity=tables.get("identity"),
             pseudonyms=Pseudonyms.or_throwaway() if history else None,
             missing=tables.get("missing", ()),
             described=described,
@@ -155,6 +158,7 @@ class Plan:
             texts=texts | dict.fromkeys(layout.exact, MAX_ID_BYTES),
             personal={f.name: f.edges or f.size for f in layout.fields if f.name in personal},
             pseudonyms=self.pseudonyms,
+            has_signals=bool(self.identity and self.history),
             vertical=(self.history and self.history.vertical) or CAMPAIGN,
         )
         return own.including(rival.joining for rival in self.challengers.values())
@@ -211,11 +215,13 @@ class Plan:
         if self.history and self.pseudonyms:
             history = self.history.model_dump(mode="json", include={"horizons", "vertical"})
             history["key"] = f"{KEY_VARIABLE}: {self.pseudonyms.check}"
+        identity = self.identity.model_dump(mode="json") if self.identity else {}
         heads = () if self.goals.is_plain else self.goals.heads
         return {
             **{f"goals.{head.name}": _described(head) for head in heads},
             **{f"challengers.{name}": own.settings() for name, own in self.challengers.items()},
             **{f"history.{key}": value for key, value in history.items()},
+            **{f"identity.{key}": value for key, value in identity.items()},
             "inputs": [kind.value for kind in self.kinds],
             "features": [
                 [f.name, f.source.name.lower(), f.size, f.width, list(f.edges)]

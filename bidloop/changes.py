@@ -17,7 +17,7 @@ from online_models.layout import Field, IndexSource
 from state.header import differences
 from streams.kafka.control import Change, read_control, send_command
 
-_FIXED = ("inputs", "kafka.", "history.", "model.delay")
+_FIXED = ("inputs", "kafka.", "history.", "identity.", "model.delay")
 _ANOTHER_SERVICE = "For that, start a second service from a backtest."
 
 

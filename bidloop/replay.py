@@ -14,7 +14,7 @@ from streams.kafka.replay import Replayed, replay
 
 def replay_logs(config: Config, logs: Timeline, **options: Any) -> Replayed:
     """`options` are those of `streams.kafka.replay.replay`."""
-    if config.history:
+    if config.history or config.identity:
         Pseudonyms.from_environment()  # a throwaway's pseudonyms would be nobody's
     prepared = UserLogs(config, logs)
     optional = {"profiles": config.history is not None, "outcomes": config.outcomes.record}

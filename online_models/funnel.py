@@ -11,6 +11,7 @@ import numpy as np
 from bidloop_contract.arrays import Array, Float32s
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK
+from online_models.campaign_outputs import campaign_outputs
 from online_models.content.creatives import KnownCreatives
 from online_models.delay import Feedback
 from online_models.goal_model import GoalModel, GoalScores
@@ -320,29 +321,9 @@ class Funnel:
         self._reserve()
 
     def _goal_outputs(self) -> GoalOutputs | None:
-        goals = self.goals
-        if goals.is_plain:
+        if self.goals.is_plain:
             return None
-        names = self.table.names[CAMPAIGN].items()
-        listed = sorted((int(self.table.slot_of[r]), n) for r, n in names if n in goals.campaigns)
-        segments = np.array([0, *(slot + 1 for slot, _ in listed)])
-        choices = [goals.of_campaign(name) for name in ("", *(name for _, name in listed))]
-        tables = np.zeros((2, len(segments), len(goals.steps)))
-        for column, (goal, head) in enumerate(goals.steps.items()):
-            model, value = self.models[head.name], self.values[goal]
-            assert isinstance(value, RevenueModel)
-            own = np.flatnonzero([chosen == goal for chosen, _ in choices])
-            edges = np.searchsorted(head.edges, [choices[row][1] for row in own])
-            hazards = model.bucket_hazards(segments[own]).cumsum(axis=1)
-            values = value.by_edge(segments[own], model.order_shares(segments[own]))
-            for table, by_edge in zip(tables, (hazards, values), strict=True):
-                table[own, column] = by_edge[np.arange(len(own)), edges] / by_edge[:, -1]
-        return GoalOutputs(
-            {goal: head.after for goal, head in goals.steps.items()},
-            {goal: self.models[head.name].view_lift for goal, head in goals.steps.items()},
-            [slot for slot, _ in listed],
-            *tables.tolist(),
-        )
+        return campaign_outputs(self.goals, self.table, self.models, self.values)
 
     def _forget(self, rows: Array) -> None:
         slots: Array = self.table.slot_of[rows]

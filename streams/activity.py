@@ -52,6 +52,13 @@ class Activity(Columns):
     def none(cls) -> Self:
         return cls.of(np.empty(0, np.uint64), Act.VIEW, 0)
 
+    def split(self, forgotten: Array) -> tuple[Self, Self]:
+        """What is for profiles, and the sightings. Neither has forgotten users or logins."""
+        is_sighting = self.act >= Act.LOGIN
+        kept = ~np.isin(self.user, forgotten)
+        kept[is_sighting] &= ~np.isin(self.key[is_sighting], forgotten)
+        return self[kept & ~is_sighting], self[kept & is_sighting]
+
     def sorted(self) -> Self:
         """In an order that depends neither on the partitioning nor on the pseudonyms' key."""
         return self[np.lexsort((self.key, self.act, self.due))]

@@ -46,6 +46,7 @@ EVENT_SCHEMA: Mapping[str, pl.DataType] = {
     "incumbent_p_conversion": pl.Float64(),
     "canary": pl.Float64(),  # the version on trial at the time
     "version": pl.Float64(),  # the one that scored it
+    "signals": pl.String(),  # the pseudonyms of its login and signals, as `token` spells them
     "consent": pl.Boolean(),  # null is true
     "has_features": pl.Boolean(),  # on clicks: it can stand alone. Null is false
 }

@@ -46,6 +46,7 @@ NOT_RUN_HERE = {
     "bidloop backtest bidloop.toml --out sharded": "tests/cluster/test_sharded_backtest.py",
     "bidloop backtest bidloop.toml --out /shared": "tests/cluster/test_sharded_backtest.py",
     "bidloop rank": "tests/creatives/test_learning.py",
+    "bidloop identity": "tests/history/test_identity.py",
     "bidloop compare": "tests/bidloop/test_compare.py",
 }
 SMALLER = {

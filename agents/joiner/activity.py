@@ -6,6 +6,7 @@ import polars as pl
 from agents.joiner.plan import JoinPlan
 from agents.joiner.privacy import by_distinct
 from bidloop_contract.arrays import Array
+from bidloop_contract.config.identity import LOGIN, MAX_SIGNALS, SIGNAL
 from bidloop_contract.profiles.acts import Act, tag_of
 from bidloop_contract.profiles.pseudonyms import NOBODY, REFUSED
 from streams.activity import Activity
@@ -13,12 +14,14 @@ from streams.features import CAMPAIGN, column_of
 from streams.named_columns import Dtype
 
 _PERSON = np.dtype([("user", "<u8"), ("campaign", "<u4"), ("vertical", "<u4"), ("dwell_ms", "<u4")])
+_SIGHTED = np.dtype([*_PERSON.descr, ("device", "<u8"), ("signals", "<u8", (1 + MAX_SIGNALS,))])
+"""`device` is the event's own user, if it names one. The first of `signals` is its login."""
 _LONGEST_DWELL_MS = 3_600_000  # a tab that was left open
 
 
 def person_record(plan: JoinPlan) -> Dtype:
     """A pseudonym and the tags of the ad. It has no columns where users are not followed."""
-    return _PERSON if plan.pseudonyms else np.dtype([])
+    return (_SIGHTED if plan.has_signals else _PERSON) if plan.pseudonyms else np.dtype([])
 
 
 def persons_of(plan: JoinPlan, frame: pl.DataFrame) -> Array:
@@ -30,7 +33,23 @@ def persons_of(plan: JoinPlan, frame: pl.DataFrame) -> Array:
         person["vertical"] = tags_of(frame, column_of(plan.vertical))
         if "dwell_ms" in frame:
             person["dwell_ms"] = frame["dwell_ms"].fill_null(0).clip(0, _LONGEST_DWELL_MS)
+    if plan.has_signals and "signals" in frame:
+        person["device"] = person["user"]
+        logins, signals = (frame["signals"].str.extract_all(rf"{k}:\w+") for k in (LOGIN, SIGNAL))
+        tokens = (signals.list.get(at, null_on_oob=True) for at in range(MAX_SIGNALS))
+        for at, own in enumerate([logins.list.first(), *tokens]):
+            numbers = own.str.slice(-16).str.to_integer(base=16, dtype=pl.UInt64)
+            person["signals"][:, at] = numbers.fill_null(0).to_numpy()
     return person
+
+
+def sightings_of(person: Array, due: Array) -> Activity:
+    """Each login and signal of these events, unless they have no device or no consent."""
+    if person.dtype != _SIGHTED:
+        return Activity.none()
+    rows, places = np.nonzero(person["signals"] * (person["device"] > REFUSED)[:, None])
+    acts, keys = np.where(places, Act.SIGNAL, Act.LOGIN), person["signals"][rows, places]
+    return Activity.of(person["device"][rows], acts, due[rows], key=keys)
 
 
 def tags_of(frame: pl.DataFrame, column: str) -> Array:
@@ -46,6 +65,9 @@ def inherited(own: Array, parent: Array) -> Array:
         for name in ("user", "campaign", "vertical"):
             person[name] = np.where(parent[name] == NOBODY, own[name], parent[name])
         person["user"][own["user"] == REFUSED] = REFUSED
+    if person.dtype == _SIGHTED:
+        is_own = (own["user"] > REFUSED) & (person["user"] != REFUSED)
+        person["device"] = np.where(is_own, own["user"], person["user"])
     return person
 
 
@@ -79,3 +101,4 @@ class ActivityExtractor:
         tags = {name: person[name] for name in ("campaign", "vertical")}
         activity = Activity.of(person["user"], act, due, **tags, **known)
         self._parts.append(activity[activity.user > REFUSED])
+        self._parts.append(sightings_of(person, due))

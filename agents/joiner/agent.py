@@ -250,12 +250,15 @@ class JoinerTask(StoredTask[JoinerProgress]):
         self._last_entry = send(self._journal[0], entry, partition=self.number)
 
     def _send_activity(self, since: int) -> None:
-        """Claims wait for every joiner's clock. Expiry needs it only now and then."""
+        """Claims and links wait for every joiner's clock. Expiry needs it only now and then."""
         assert self.plan.history
         activity, clock = self._joiner.activity, self._joiner.clock
-        grid = 1 if self.service.attributes else min(self.plan.history.expire_after // 100, HOUR)
+        at_once = self.service.attributes or self.plan.identity
+        grid = 1 if at_once else min(self.plan.history.expire_after // 100, HOUR)
         told = (self.number, clock) if clock // grid > since // grid else None
-        send_activity(self.outbox, self.kafka, activity[activity.due > since], told)
+        send_activity(
+            self.outbox, self.kafka, activity[activity.due > since], self.service.profilers, told
+        )
 
     def note_progress(self) -> None:
         progress = self.progress

@@ -32,6 +32,7 @@ class JoinPlan:
     """None where users are not followed."""
     vertical: str = CAMPAIGN
     """The feature by which profiles keep their counts."""
+    has_signals: bool = False
     other_goals: tuple[Goals, ...] = ()
     """Those that held before or will hold. An event gets its roles for them too."""
 

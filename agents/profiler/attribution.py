@@ -8,6 +8,7 @@ import polars as pl
 
 from agents.joiner.activity import tags_of
 from agents.joiner.goals import converts
+from agents.profiler.identity.links import Links
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.config.join import JoinSettings
@@ -23,8 +24,10 @@ _MOST_TOUCHES = 1000
 class Attributor:
     """What it says of a claim depends only on the activity that was due by the claim's arrival."""
 
-    def __init__(self, join: JoinSettings, goals: Goals, store: ProfileStore) -> None:
-        self._join, self._goals, self._store = join, goals, store
+    def __init__(
+        self, join: JoinSettings, goals: Goals, store: ProfileStore, links: Links | None = None
+    ) -> None:
+        self._join, self._goals, self._store, self._links = join, goals, store, links
         self._has_steps = any(head.after for head in goals.heads)
         every = self._windows(goals.steps.values())
         self._acts = list(every)
@@ -59,7 +62,9 @@ class Attributor:
         )
         for row, (user, campaign, time, received) in enumerate(rows):
             touches, own = self._store.touches(user, campaign), windows[events[row]]
-            if found := self._last(touches, own, time, received):
+            others = self._links.others([user], [received]) if self._links else ()
+            met = np.concatenate([touches, *(self._store.touches(o, campaign) for _, o in others)])
+            if found := self._last(met, own, time, received):
                 keys[row], act = found
                 credits[row] = Credit.VIEW if act == Act.VIEW else Credit.CLICK
                 if self._has_steps and Act.CONVERSION not in own:

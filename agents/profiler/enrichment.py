@@ -9,6 +9,7 @@ import pyarrow as pa
 from agents.joiner.activity import tags_of
 from agents.joiner.privacy import pseudonyms_of
 from agents.plan import Plan
+from agents.profiler.identity.links import Links
 from agents.profiler.stage import Profiler
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.history import LABEL_FEATURE, PAIRS, PREFIX, SEQUENCE
@@ -36,10 +37,10 @@ class Enricher:
     arrival, which bounds how much activity must be held.
     """
 
-    def __init__(self, plan: Plan, store: ProfileStore) -> None:
+    def __init__(self, plan: Plan, store: ProfileStore, links: Links | None = None) -> None:
         assert plan.history and plan.pseudonyms
         self._plan, self._settings, self._pseudonyms = plan, plan.history, plan.pseudonyms
-        self._profiler = Profiler(plan.history, store)
+        self._profiler = Profiler(plan.history, store, links)
         self._coming = Activity.none()
 
     def add(self, activity: Activity) -> None:

@@ -23,7 +23,7 @@ from bidloop_contract.profiles.record import (
 from streams.activity import Activity
 from streams.kernels import compiled
 
-_VIEW, _CLICK, _CONVERSION, _REFUND, _LABEL, _UNLABEL = (act.value for act in Act)
+_VIEW, _CLICK, _CONVERSION, _REFUND, _LABEL = (act.value for act in [*Act][:5])
 _SPEND, _DWELL = 3, 4
 _NEGLIGIBLE = 1e-4  # a zero takes no room
 
@@ -70,6 +70,44 @@ def update(
     return copies
 
 
+def merged(settings: HistorySettings, own: Array, theirs: Array, owners: Array) -> Array:
+    """The `own` records, each with those of `theirs` whose owner it is added to it."""
+    records = np.concatenate([own, theirs, np.zeros(2, own.dtype)])
+    profiles = _Profiles(words_of(records), *(records[name] for name in _Profiles._fields[1:]))
+    order = np.argsort(theirs["updated"], kind="stable")
+    limits = np.array(settings.horizons) / SECOND, settings.expire_after / SECOND
+    _merge(profiles, owners[order], len(own) + order, *limits)
+    return records[: len(own)]
+
+
+@compiled(cache=True, allocates=True)
+def _merge(p: Any, owners: Array, others: Array, half_lives: Array, life: float) -> None:
+    for i in range(len(owners)):
+        u, other = owners[i], others[i]
+        ahead: Any = np.int64(p.updated[other]) - np.int64(p.updated[u])
+        if ahead > life or p.updated[u] == 0:
+            p.words[u] = p.words[other]
+            continue
+        if ahead < -life or p.updated[other] == 0:
+            continue
+        _decay(p, u if ahead > 0 else other, abs(ahead), half_lives)
+        p.updated[u] = max(p.updated[u], p.updated[other])
+        p.last[u] = np.maximum(p.last[u], p.last[other])
+        p.totals[u] += p.totals[other]
+        for v, vertical in enumerate(p.verticals[other].astype(np.int64)):
+            if vertical:
+                p.by_vertical[u, _vertical_place(p, u, vertical)] += p.by_vertical[other, v]
+        for c, campaign in enumerate(p.campaigns[other].astype(np.int64)):
+            if campaign:
+                views: Any = np.float64(p.frequency[other, c]), np.int64(p.today[other, c])
+                _count_views(p, u, campaign, *views)
+        for event in p.recent[other].astype(np.int64):
+            _remember(p.recent[u], event[0], event[1], event[2])
+        for tag in p.labels[other].astype(np.int64):
+            if tag:
+                _label(p.labels[u], tag, True)
+
+
 @compiled(cache=True, allocates=True)
 def _update(
     p: Any,
@@ -107,7 +145,8 @@ def _update(
             p.last[u, act] = max(p.last[u, act], time)
             _remember(p.recent[u], time, act, vertical)
         if act == _VIEW and campaign:
-            _count_view(p, u, campaign, time)
+            weight = 2.0 ** ((time - p.updated[u]) / FREQUENCY_HALF_LIFE_S)
+            _count_views(p, u, campaign, weight, time // DAY_S << 16 | 1)
 
 
 @compiled(inline="always", allocates=True)
@@ -158,7 +197,8 @@ def _vertical_place(p: Any, u: int, vertical: int) -> int:
 
 
 @compiled(allocates=True)
-def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
+def _count_views(p: Any, u: int, campaign: int, weight: float, today: int) -> None:
+    """`today` has a day and a count, as in the record."""
     place = 0
     for c in range(p.campaigns.shape[1]):
         if p.campaigns[u, c] == campaign:
@@ -168,12 +208,12 @@ def _count_view(p: Any, u: int, campaign: int, time: int) -> None:
             place = c
     if p.campaigns[u, place] != campaign:
         p.campaigns[u, place], p.frequency[u, place], p.today[u, place] = campaign, 0, 0
-    p.frequency[u, place] += 2.0 ** ((time - p.updated[u]) / FREQUENCY_HALF_LIFE_S)
-    day, counted = time // DAY_S, np.int64(p.today[u, place])
+    p.frequency[u, place] += weight
+    day, counted = today >> 16, np.int64(p.today[u, place])
     if day > counted >> 16:
-        p.today[u, place] = day << 16 | 1
-    elif day == counted >> 16 and counted & 0xFFFF < 0xFFFF:
-        p.today[u, place] += 1
+        p.today[u, place] = today
+    elif day == counted >> 16:
+        p.today[u, place] = min(counted + (today & 0xFFFF), counted | 0xFFFF)
 
 
 @compiled(allocates=True)

@@ -156,7 +156,7 @@ class RekeyerTask(Task):
             # Claims wait together, until the clock has reached the latest.
             claims = frame.filter(pl.col("id").is_null())
             claims = claims.with_columns(pl.col("received").clip(upper_bound=now()))
-            send_claims(self._outbox, self.kafka, claims)
+            send_claims(self._outbox, self.kafka, claims, self.service.profilers)
         if records:  # with the originals' time, from which an idle clock is told
             time_ms = max(records[-1].timestamp, 0)
             send_packed(self._outbox, topic, frame.drop_nulls("id"), self.kafka.partitions, time_ms)

@@ -54,6 +54,8 @@ def join_service(config: WorkerConfig, *, accept_loss: bool = False) -> Service:
             "A stock River model's state is a pickle, which a worker reads only from its own "
             'folder. Remove checkpoints and start_from under [state], or use kind = "fm" or "lr".'
         )
+    if plan.identity and not plan.history:
+        raise InputError("Live, the profilers make the links of [identity]. Add [history] too.")
     if plan.history:
         Pseudonyms.from_environment()
     fingerprint, tables = service_fingerprint(plan, kafka), config.applied_tables()

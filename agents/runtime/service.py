@@ -74,6 +74,10 @@ class Service:
         return self.sources.attributes_live()
 
     @property
+    def profilers(self) -> int:
+        return self.sources.profilers(self.kafka.partitions)
+
+    @property
     def outcome_place(self) -> str:
         usual = f"{self.state.checkpoint_place.rstrip('/')}/{self.metadata.service}/outcomes"
         return self.outcomes.path or usual

@@ -28,10 +28,13 @@ def service_time(config: Config) -> int:
 
 
 def send_labels(config: Config, labels: Activity) -> None:
+    profilers = config.profilers(config.kafka.partitions)
     with closing(Outbox(config.kafka, "labels")) as outbox:
         for start in range(0, len(labels), _ROWS_AT_ONCE):
             with outbox.transaction():
-                send_activity(outbox, config.kafka, labels[start : start + _ROWS_AT_ONCE])
+                send_activity(
+                    outbox, config.kafka, labels[start : start + _ROWS_AT_ONCE], profilers
+                )
 
 
 def changes_to(population: Population, label: str, members: Array) -> tuple[Activity, int]:

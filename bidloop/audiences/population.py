@@ -4,11 +4,14 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from agents.profiler.identity.links import Links
+from agents.profiler.stage import Profiler
 from bidloop.audiences.forgotten import read_forgotten
 from bidloop.backtests.user_logs import UserLogs
 from bidloop.bidder.profiles import Profiles
@@ -78,7 +81,9 @@ def population_of_logs(config: Config) -> Iterator[Population]:
         for warning in logs.warnings:
             warn(warning)
         with Store(folder) as store:
-            yield Population(settings, ProfileStore(store).all, end, forgotten)
+            state = ProfileStore(store)
+            profiler = Profiler(settings, state, Links(state) if config.identity else None)
+            yield Population(settings, partial(profiler.all_shared, end), end, forgotten)
 
 
 @contextmanager

@@ -107,6 +107,7 @@ def run_backtest(
         "start": start,
         "end": None if start is None else learner.clock,
         **described(plan, learner.summary()),
+        "identity": prepared.linker and prepared.linker.summary(),
         "fields": learner.funnel.table.usage(),
         "versions": versions.records if versions else [],
         "contributions": versions.publisher.contributions() if versions else [],

@@ -1,7 +1,7 @@
-"""The passes that precede a backtest and a replay: attribution by user, then history features."""
+"""The passes that precede a backtest and a replay: links and attribution, then history features."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +9,17 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from agents.joiner.activity import persons_of, sightings_of
 from agents.joiner.plan import JoinPlan
-from agents.joiner.privacy import pseudonyms_of
+from agents.joiner.privacy import depersonalised, pseudonyms_of
 from agents.joiner.stage import Joiner, scratch_joiner
 from agents.profiler.attribution import Attributor
 from agents.profiler.enrichment import Enricher
+from agents.profiler.identity.linker import Linker
 from bidloop.audiences.forgotten import read_forgotten
 from bidloop.audiences.labels import read_labels
 from bidloop.config import Config
+from bidloop_contract.arrays import Array
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from bidloop_contract.profiles.pseudonyms import Pseudonyms
@@ -35,19 +38,30 @@ class UserLogs:
     Where neither needs doing, they are the logs as they were.
     """
 
-    def __init__(self, config: Config, logs: Timeline, keep_in: Path | None = None) -> None:
-        """`keep_in` is a folder for the profiles, as they stand at the end of the logs."""
+    def __init__(
+        self, config: Config, logs: Timeline, keep_in: Path | None = None, *, profiles: bool = True
+    ) -> None:
+        """`keep_in` is a folder for the profiles and links as they stand at the end."""
+        self._profiles = profiles and bool(config.history)
+        self.linker: Linker | None = None
         self._config, self.timeline, self._keep_in = config, logs, keep_in
         self._goals = config.goal_heads()
         self._attributes = config.attributes_by_user() and logs.has_conversions_without_id()
-        self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or config.history else None
-        if config.history and not logs.timed:
-            raise InputError("[history] needs logs with times. Name the column with `time`.")
-        if config.history and not logs.has_users():
+        table = "[history]" if config.history else "[identity]" if config.identity else None
+        self._pseudonyms = Pseudonyms.or_throwaway() if self._attributes or table else None
+        self._forgotten: Array = np.empty(0, np.uint64)
+        if self._pseudonyms and (folder := config.forgotten_folder()):
+            self._forgotten = read_forgotten(folder, self._pseudonyms)
+        if table and not logs.timed:
+            raise InputError(f"{table} needs logs with times. Name the column with `time`.")
+        if table and not logs.has("user"):
             raise InputError(
-                '[history] needs to know whose each event is. Set user = "COLUMN" under '
+                f'{table} needs to know whose each event is. Set user = "COLUMN" under '
                 "[impressions] or [clicks]."
             )
+        for column in config.identity.columns if config.identity else ():
+            if not (logs.has(f"signals.{column}") or logs.has("signals")):
+                raise InputError(f'[identity] names the column "{column}", which no log has.')
 
     @property
     def is_divisible(self) -> bool:
@@ -62,18 +76,21 @@ class UserLogs:
             return
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bidloop-")))
-            kept = self._keep_in if self._config.history else None
+            kept = self._keep_in if self._config.forgotten_folder() else None
             store = stack.enter_context(Store(kept or folder / "profiles", random_reads=True))
             pieces, kinds = (
                 self._without_forgotten(self.timeline, self._pseudonyms),
                 self._config.kinds(),
             )
-            if self._attributes:
-                has_steps = any(head.after for head in self._goals.heads)
-                met = tuple(kind for kind in kinds if kind != Kind.CONVERSION or has_steps)
-                joiner = stack.enter_context(scratch_joiner(self._without_features(met)))
-                pieces = self._attributed(pieces, ProfileStore(store), joiner)
-            if self._config.history:
+            if identity := self._config.identity:
+                self.linker = Linker(identity, ProfileStore(store))
+            if self._attributes or identity:
+                orders_count = identity or any(head.after for head in self._goals.heads)
+                met = tuple(kind for kind in kinds if kind != Kind.CONVERSION or orders_count)
+                plan = replace(self._without_features(met), has_signals=bool(identity))
+                joiner = stack.enter_context(scratch_joiner(plan))
+                pieces = self._attributed(pieces, ProfileStore(store), joiner, plan)
+            if self._profiles:
                 joiner = stack.enter_context(scratch_joiner(self._without_features(kinds)))
                 pieces = self._enriched(pieces, ProfileStore(store), joiner)
             for piece in pieces:
@@ -92,33 +109,44 @@ class UserLogs:
         self, pieces: Iterable[LogSlice], pseudonyms: Pseudonyms
     ) -> Iterator[LogSlice]:
         """Their events stay, as those of nobody."""
-        history = self._config.history
-        forgotten = read_forgotten(history.audiences, pseudonyms) if history else np.empty(0)
+        forgotten = self._forgotten
 
         def unnamed(frame: pl.DataFrame) -> pl.DataFrame:
             if "user" not in frame or not len(forgotten):
                 return frame
             users = pseudonyms_of(frame.select("user"), pseudonyms)
             remembered = pl.Series(~np.isin(users, forgotten))
-            return frame.with_columns(pl.when(remembered).then(pl.col("user")))
+            return frame.with_columns(pl.when(remembered).then(pl.col("^(user|signals)$")))
 
         for piece in pieces:
             yield replace(piece, frames={kind: unnamed(f) for kind, f in piece.frames.items()})
 
     def _attributed(
-        self, pieces: Iterable[LogSlice], store: ProfileStore, joiner: Joiner
+        self, pieces: Iterable[LogSlice], store: ProfileStore, joiner: Joiner, plan: JoinPlan
     ) -> Iterator[LogSlice]:
-        attributor, settled = Attributor(self._config.join, self._goals, store), 0
+        links = self.linker.links if self.linker else None
+        attributor, settled = Attributor(self._config.join, self._goals, store, links), 0
         for piece in pieces:
             frames = dict(piece.frames)
             named = {kind: frame.drop_nulls("id") for kind, frame in frames.items()}
             joiner.take(replace(piece, frames=named))
-            attributor.add(joiner.activity, settled)
+            if self._attributes:
+                attributor.add(joiner.activity, settled)
+            if self.linker:
+                self._link(self.linker, [joiner.activity, *_claimed(plan, frames)], settled)
             if Kind.CONVERSION in frames and frames[Kind.CONVERSION]["id"].has_nulls():
                 frames[Kind.CONVERSION] = self._with_ids(frames[Kind.CONVERSION], attributor)
             settled = piece.until or settled
             attributor.expire(settled, _SWEPT_AT_ONCE)
             yield replace(piece, frames=frames)
+
+    def _link(self, linker: Linker, activity: list[Activity], settled: int) -> None:
+        """Bids still ask about the links of a little before `settled`."""
+        sightings = Activity.concat(activity).split(self._forgotten)[1]
+        lag = self._config.history.lag if self._config.history else 0
+        linker.expire(settled - 2 * lag, len(sightings) // 8 + 1)
+        linker.add(sightings)
+        linker.links.changed.clear()
 
     def _with_ids(self, conversions: pl.DataFrame, attributor: Attributor) -> pl.DataFrame:
         assert self._pseudonyms
@@ -133,7 +161,7 @@ class UserLogs:
     ) -> Iterator[LogSlice]:
         plan, end = self._config.plan(), 0
         assert plan.history
-        enricher = Enricher(plan, store)
+        enricher = Enricher(plan, store, self.linker.links if self.linker else None)
         enricher.add(self.labels())
         for piece in pieces:
             joiner.take(piece)
@@ -152,3 +180,10 @@ class UserLogs:
             return Activity.none()
         undated = self.timeline.start() - 2 * history.lag
         return read_labels(self._config, self._pseudonyms, undated, self.timeline.warn)
+
+
+def _claimed(plan: JoinPlan, frames: Mapping[Kind, pl.DataFrame]) -> Iterator[Activity]:
+    """The sightings on conversions that have no auction yet, and so have not been joined."""
+    if Kind.CONVERSION in frames:
+        claims = depersonalised(plan, frames[Kind.CONVERSION].filter(pl.col("id").is_null()))
+        yield sightings_of(persons_of(plan, claims), claims["received"].to_numpy())

@@ -20,7 +20,7 @@ _PURPOSES = {
     "Try it": ("demo", "simulate"),
     "Learn from your logs": ("init", "check", "backtest", "compare", "features", "findings"),
     "Run on Kafka": ("run", "replay", "collect", "status", "report", "apply", "rewind", "acls"),
-    "Know your users": ("audiences", "labels", "forget"),
+    "Know your users": ("audiences", "labels", "identity", "forget"),
     "Measure the effect": ("experiment",),
     "Use the models": ("models", "serve", "explain", "rank", "export"),
 }

@@ -16,6 +16,7 @@ from agents.settings.findings import FindingsSettings
 from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
 from bidloop_contract.config.campaigns import Campaigns
+from bidloop_contract.config.history import HistorySettings
 from bidloop_contract.config.inputs import InputConfig
 from bidloop_contract.config.loading import check_tables, read_tables
 from bidloop_contract.events.kinds import Kind
@@ -79,6 +80,12 @@ class Config(InputConfig):
         """Whether the ads are in log files. If not, only a live service has seen them."""
         return any(table and table.files for table in (self.impressions, self.clicks))
 
+    def forgotten_folder(self) -> Path | None:
+        """Where the list of forgotten users is, if users are followed."""
+        if self.history:
+            return self.history.audiences
+        return self.folder / HistorySettings().audiences if self.identity else None
+
     def applied_tables(self) -> dict[str, Any]:
         """Those that all workers of a service share, as JSON. `bidloop apply` changes them."""
         tables = {name: own for name, own in self._written.items() if name in _APPLIED}
@@ -111,6 +118,7 @@ class Config(InputConfig):
             goals=self.goal_heads(self.campaigns),
             features=self.features.model_copy(update={"personal": self._personal()}),
             history=self.history,
+            identity=self.identity,
             model=self.model,
             net=self.net,
             publish=self.publish,

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
+from agents.joiner.privacy import pseudonyms_of
 from agents.settings.experiments import ExperimentSettings
+from bidloop.audiences.people import linked, read_people
 from bidloop.config import Config
 from bidloop.experiments.sequential import Moments, split_warning
 from bidloop.experiments.user_logs import ExperimentLogs, UserEvents
 from bidloop_contract.errors import InputError
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
 
 MEASURES = (
     *("revenue", "conversions", "before", "impressions", "spend"),
@@ -65,9 +68,22 @@ def read_population(config: Config, *, live: bool = False) -> Population:
             "under each table."
         )
     cells = pl.Series("cell", [settings.cell_of(user).name for user in users["user"]], pl.String)
+    split = _split_people(config, users["user"], cells, live=live) if config.identity else []
     users = users.drop("user").with_columns(cells)
     doubts = _doubts(settings, activity, orders.filter(pl.col("time") >= logs.start), users)
-    return Population(settings, users, outcome, activity.arrived, [*logs.warnings, *doubts])
+    return Population(settings, users, outcome, activity.arrived, [*logs.warnings, *doubts, *split])
+
+
+def _split_people(config: Config, users: pl.Series, cells: pl.Series, *, live: bool) -> list[str]:
+    """A cell follows from a device's id alone, so that it never changes when a link is made."""
+    devices = pl.Series("device", pseudonyms_of(users.to_frame(), Pseudonyms.or_throwaway()))
+    people = read_people(config, live=live or not config.has_files())[0]
+    counts = linked(people.join(pl.DataFrame([devices, cells]), "device")).group_by("person")
+    split = counts.agg(pl.col("cell").n_unique() > 1)["cell"]
+    return [
+        f"Of the {len(split):,} people who are known to have several devices, {split.sum():,} are "
+        "split over cells. Their ads and orders mix, which makes lifts come out too small."
+    ] * split.any()
 
 
 def _users(activity: UserEvents, orders: pl.DataFrame, start: int, outcome: str) -> pl.DataFrame:

@@ -11,10 +11,18 @@ from bidloop_contract.config.inputs import InputConfig
 from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
-from bidloop_contract.events.schemas import SCHEMAS, Claim, Conversion, Event, stand_in_id
+from bidloop_contract.events.schemas import (
+    SCHEMAS,
+    Claim,
+    Conversion,
+    Event,
+    optional_id,
+    stand_in_id,
+)
 from bidloop_contract.kafka.cluster import TIMEOUT_MS, explained, open_producer
 from bidloop_contract.kafka.topics import ensure_topics
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
 
 
 class Producer:
@@ -118,6 +126,8 @@ class Producer:
                     "rekey under [kafka]"
                 )
             schema = Claim
+        if "signals" in fields:
+            fields = fields | {"signals": self._pseudonymised(fields["signals"] or {})}
         if unknown := fields.keys() - schema.model_fields.keys():
             raise ValueError(f'it has no field "{min(unknown)}"')
         event = schema.read({"time": now, **fields}, self._names)
@@ -127,10 +137,20 @@ class Producer:
         code = event.currency if isinstance(event, Conversion) else None
         if rates and code and code not in rates:
             raise ValueError(f"[currencies] has no rate for {code}")
+        if event.consent is False:
+            event = event.model_copy(update={"signals": None})
         if isinstance(event, Conversion) and not (event.event_id or "time" in fields):
             order = stand_in_id(event.event, event.value, event.currency)
             event = event.model_copy(update={"event_id": order})
         return event
+
+    def _pseudonymised(self, signals: object) -> str | None:
+        identity = self._config.identity
+        if not (identity and isinstance(signals, Mapping) and {*signals} <= {*identity.columns}):
+            raise ValueError("its signals must be a dict whose keys are the columns of [identity]")
+        pseudonyms, values = Pseudonyms.from_environment(), map(optional_id, signals.values())
+        pairs = zip(signals, values, strict=True)
+        return " ".join(identity.token(key, own, pseudonyms) for key, own in pairs if own) or None
 
     def _report_failures(self) -> None:
         if count := len(self._failures):

@@ -47,7 +47,7 @@ class LiveService:
             # Under steady traffic they always trail a little, so only a wait can tell.
             is_behind = patience_s > 0 and not _recorded(cluster, patience_s)
             warnings = ["The recorders are behind."] if is_behind else []
-            reports = read_reports(cluster, recorders=True)
+            reports = read_reports(cluster, recorders=True, profilers=bool(config.identity))
             with ModelReader(kafka.topic("models"), client_options(kafka), TIMEOUT_MS / 1000) as r:
                 r.catch_up()
         made = changes[: (reports.learner or LearnerReport()).config + 1]
@@ -98,6 +98,7 @@ class LiveService:
             "weights_sha256": learner.weights_sha256,
             "end": self.clock,
             **described(self.plan, learner.summary),
+            "identity": next((own.identity for own in self.reports.profilers[:1] if own), None),
             "version": self.status["version"],
             "versions": self.versions,
             "warnings": [*self.status["problems"], *self.warnings],

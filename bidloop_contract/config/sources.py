@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from bidloop_contract.config.identity import IdentitySettings
 from bidloop_contract.config.section import Section
 from bidloop_contract.config.source_tables import Clicks, Conversions, Factor, Impressions, Source
 from bidloop_contract.events.kinds import FeatureNames, Kind
@@ -26,6 +27,7 @@ class Sources(Section):
     conversions: Conversions | None = None
     currencies: dict[str, Factor] = Field(default_factory=dict)
     """What one unit of each currency is worth in the one that you bid in."""
+    identity: IdentitySettings | None = None
 
     _folder: Path = PrivateAttr(default=Path())
 
@@ -52,6 +54,10 @@ class Sources(Section):
         listed = Counter((*names.categorical, *names.numeric, *names.multi_valued))
         if twice := [name for name, count in listed.items() if count > 1]:
             raise ValueError(f'"{twice[0]}" has one type under [impressions], another in [clicks]')
+        for table in filter(None, (self.impressions, self.clicks)) if self.identity else ():
+            for name in (*table.features, *table.numeric, *table.multi_valued):
+                if self.identity and table.feature_columns.get(name, name) in self.identity.columns:
+                    raise ValueError(f'"{name}" is under [identity], so it cannot be a feature')
         return self
 
     @property
@@ -98,6 +104,10 @@ class Sources(Section):
     def attributes_live(self) -> bool:
         """Whether that holds on the topics too, which takes a rekeyer and profilers."""
         return False
+
+    def profilers(self, partitions: int) -> int:
+        """Over how many the users are shared out. Links need all of them in one place."""
+        return 1 if self.identity else partitions
 
     def goal_events(self) -> tuple[str, ...]:
         """The events that the config names as goals. The whole config knows which."""

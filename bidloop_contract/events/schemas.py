@@ -62,7 +62,7 @@ def _currency(value: Any) -> str | None:
     return None if code.lower() in scalars.NO_VALUE else code.upper()
 
 
-def _optional_id(value: Any) -> str | None:
+def optional_id(value: Any) -> str | None:
     text = _label(value)
     if text is None or scalars.is_placeholder(text):
         return None
@@ -151,18 +151,20 @@ class Event(BaseModel):
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
-    id: Annotated[str | None, BeforeValidator(_optional_id), AfterValidator(_present)]
+    id: Annotated[str | None, BeforeValidator(optional_id), AfterValidator(_present)]
     """The auction's id, shared by an impression, its click and their conversions."""
     time: Annotated[Time, AfterValidator(_present)]
     """When it happened."""
     received: Time = None
     """When it arrived. By default, the time of its Kafka record."""
     campaign: Annotated[str | None, BeforeValidator(_campaign)] = None
-    user: Annotated[str | None, _unknown_if_bad(_optional_id)] = None
+    user: Annotated[str | None, _unknown_if_bad(optional_id)] = None
     consent: Annotated[bool | None, BeforeValidator(_consent)] = None
     """False where the user has not consented."""
     currency: Annotated[str | None, BeforeValidator(_currency)] = None
     """Of its price or its value."""
+    signals: Annotated[str | None, _unknown_if_bad(_text)] = None
+    """The pseudonyms of its values under [identity]."""
 
     @classmethod
     def read(cls, record: Mapping[str, Any], names: FeatureNames) -> Self:
@@ -229,7 +231,7 @@ class Conversion(Event):
 
     time: Annotated[ConversionTime, AfterValidator(_present)]
     received: ConversionTime = None
-    event_id: Annotated[str | None, BeforeValidator(_optional_id)] = None
+    event_id: Annotated[str | None, BeforeValidator(optional_id)] = None
     """The order's own id, by which repeats are known."""
     event: Label = None
     value: Annotated[float | None, BeforeValidator(_number)] = None
@@ -249,7 +251,7 @@ class Claim(Conversion):
     """A conversion that has a user in place of an auction."""
 
     id: None = None
-    user: Annotated[str | None, BeforeValidator(_optional_id), AfterValidator(_present)]
+    user: Annotated[str | None, BeforeValidator(optional_id), AfterValidator(_present)]
 
 
 SCHEMAS: Mapping[Kind, type[Event]] = {

@@ -13,6 +13,9 @@ class Act(IntEnum):
     LABEL = 4
     """The user gets the label whose tag stands in `campaign`."""
     UNLABEL = 5
+    LOGIN = 6
+    SIGNAL = 7
+    """These two are sightings, which serve the links. Their pseudonym stands in `key`."""
 
 
 def tag_of(name: str | None) -> int:

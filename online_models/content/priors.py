@@ -58,11 +58,11 @@ class ContentPriors:
 
     def follow(self, weights: Weights, rows: Array) -> None:
         """These are the creatives' rows now. One that is new starts without the usual noise."""
-        notes = self._blank(rows)
-        _, now, before = np.intersect1d(rows, self.notes.rows, return_indices=True)
+        notes, is_new = self._blank(rows), weights.table[rows, VARIANCE] == 0
+        _, now, before = np.intersect1d(rows * ~is_new, self.notes.rows, return_indices=True)
         for name, array in notes.arrays().items():
             array[now] = getattr(self.notes, name)[before]
-        self.notes, new = notes, rows[weights.table[rows, VARIANCE] == 0]
+        self.notes, new = notes, rows[is_new]
         weights.table[np.ix_(new, self._variances)] = self._prior(self._column)
         weights.notes[new, LATENESS_VARIANCE] = self._variance[self._column, 2]
 

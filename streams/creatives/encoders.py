@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.errors import InputError, needs_extra
+from streams.creatives.vectors import MAX_CREATIVES
 
 MAX_BYTES = {"image": 50_000_000, "video": 500_000_000}
 MAX_TOKENS = 256
@@ -37,13 +38,9 @@ class Encoder:
         digest = hashlib.sha256(_RECIPE + _digest(self._weights).encode()).hexdigest()
         self.fingerprint = f"{kind}.{digest[:16]}"
         self._cache = cached_assets_path("bidloop", "encoders", self.fingerprint)
-        self._known: dict[object, Array] = {}
-
-    def of_text(self, text: str) -> Array:
-        if text not in self._known:
-            name = hashlib.sha256(text.encode()).hexdigest()
-            self._known[text] = self._cached(name, lambda: self._encode_text(text))
-        return self._known[text]
+        # The catalogue is read again at each change, which need not open every file.
+        self.of_text = lru_cache(MAX_CREATIVES)(self._of_text)
+        self._of_contents = lru_cache(2 * MAX_CREATIVES)(self._of_file)
 
     def of_file(self, path: Path, kind: str) -> Array:
         """Of an image or a video. Raises ValueError with what is wrong with the file."""
@@ -52,10 +49,14 @@ class Encoder:
         status = path.stat()
         if status.st_size > MAX_BYTES[kind]:
             raise ValueError(f"is larger than {MAX_BYTES[kind] // 10**6} MB")
-        if (key := (path, kind, status.st_size, status.st_mtime_ns)) not in self._known:
-            name = f"{kind}.{_digest(path)}"
-            self._known[key] = self._cached(name, lambda: self._encode_file(path, kind))
-        return self._known[key]
+        return self._of_contents(path, kind, (status.st_size, status.st_mtime_ns))
+
+    def _of_text(self, text: str) -> Array:
+        name = hashlib.sha256(text.encode()).hexdigest()
+        return self._cached(name, lambda: self._encode_text(text))
+
+    def _of_file(self, path: Path, kind: str, _stamp: object) -> Array:
+        return self._cached(f"{kind}.{_digest(path)}", lambda: self._encode_file(path, kind))
 
     def _cached(self, name: str, encode: Callable[[], Array]) -> Array:
         def write(file: Path) -> None:

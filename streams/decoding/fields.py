@@ -10,6 +10,7 @@ import polars as pl
 
 from bidloop_contract.arrays import Array, Int64s
 from bidloop_contract.config.history import PREFIX as HISTORY
+from bidloop_contract.config.identity import TOKEN
 from bidloop_contract.config.source_tables import FeatureSource
 from bidloop_contract.durations import DAY, SECOND
 from bidloop_contract.events.feature_text import missing_numbers
@@ -17,6 +18,7 @@ from bidloop_contract.events.kinds import feature_column
 from bidloop_contract.events.scalars import ROUNDED, NumberStyle
 from bidloop_contract.events.time_styles import LATEST
 from bidloop_contract.limits import LARGEST_NUMBER, MAX_ID_BYTES
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
 from streams.decoding import cells
 from streams.decoding.categories import Speller
 from streams.decoding.cells import Cells
@@ -127,6 +129,7 @@ class FieldReader:
         found = {
             "user": self._read(column("user"), cells.read_id, needed=False),
             "consent": self._consent(column("consent")),
+            "signals": self._signals(),
             "event_id": self._read(column("event_id"), cells.read_id),
             "event": self._event(column("event")),
             "observable": self._read(column("observable"), cells.read_flag),
@@ -250,6 +253,24 @@ class FieldReader:
         column = self._layout.columns.get("user") if self._layout.by_user else None
         users = self._read(column, cells.read_id, needed=False)
         return np.zeros(self._size, np.bool_) if users is None else users.is_not_null().to_numpy()
+
+    def _signals(self) -> pl.Series | None:
+        """No raw value gets further than this."""
+        if not (identity := self._layout.identity):
+            return None
+        parts, pseudonyms = [], Pseudonyms.or_throwaway()
+        if (tokens := self._read("signals", cells.read_text, needed=False)) is not None:
+            parts.append(tokens.str.extract_all(TOKEN).list.join(" "))
+        for column in identity.columns:
+            if (values := self._read(column, cells.read_id, needed=False)) is not None:
+                own = partial(identity.token, column, pseudonyms=pseudonyms)
+                parts.append(cells.one_by_one(values, own, pl.String()).values)
+        if not parts:
+            return None
+        joined = pl.concat_str(parts, separator=" ", ignore_nulls=True).str.strip_chars()
+        consent = self._consent(self._layout.columns.get("consent"))
+        allowed = pl.lit(True if consent is None else consent.fill_null(True))
+        return pl.select(pl.when(allowed & (joined != "")).then(joined)).to_series()
 
     def _consent(self, column: str | None) -> pl.Series | None:
         """What cannot be read is no consent."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from bidloop_contract.config.identity import IdentitySettings
 from bidloop_contract.config.presets import Preset, preset_of
 from bidloop_contract.config.source_tables import OUTCOME_FIELDS, FeatureSource, Source
 from bidloop_contract.config.sources import Sources
@@ -51,6 +52,7 @@ class ColumnMapping:
     """What stands for no value in a feature or a campaign."""
     by_user: bool = False
     """A row with a user needs no id."""
+    identity: IdentitySettings | None = None
     times: TimeStyle = field(default_factory=TimeStyle)
     numbers: NumberStyle = field(default_factory=NumberStyle)
 
@@ -80,6 +82,10 @@ class ColumnMapping:
                 named.setdefault("campaign", features.pop("campaign"))
                 required.add(named["campaign"])
             required |= set(features.values())
+        if sources.identity:  # each is a field under its own name, and may be absent
+            defaults |= {"signals": "signals"} | {
+                f"signals.{c}": c for c in sources.identity.columns
+            }
         return cls(
             source=source,
             id=ids,
@@ -92,6 +98,7 @@ class ColumnMapping:
             exact=sources.exact_features(),
             missing=sources.missing_words(),
             by_user=kind is Kind.CONVERSION and sources.attributes_by_user(),
+            identity=sources.identity,
             times=TimeStyle(source.time_format, source.timezone, source.repeated_hour),
             numbers=NumberStyle(source.decimal),
         )
@@ -99,7 +106,7 @@ class ColumnMapping:
     @classmethod
     def canonical(cls, sources: Sources, kind: Kind) -> Self:
         """The layout of events that use their own field names, whatever the config's table says."""
-        plain = cls.of(Sources(currencies=sources.currencies), kind)
+        plain = cls.of(Sources(currencies=sources.currencies, identity=sources.identity), kind)
         names = sources.feature_names()
         listed = (*names.categorical, *names.numeric, *names.multi_valued)
         return replace(

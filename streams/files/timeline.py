@@ -46,8 +46,8 @@ class Timeline:
         spans = (span for table in self.tables for spans in table.spans for span in spans)
         return min((span.marks[0] for span in spans if span.rows and len(span.marks)), default=0)
 
-    def has_users(self) -> bool:
-        return any(table.has("user") for table in self.tables)
+    def has(self, field: str) -> bool:
+        return any(table.has(field) for table in self.tables)
 
     def has_conversions_without_id(self) -> bool:
         """This reads the conversions, if they have users."""

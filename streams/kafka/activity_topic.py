@@ -13,10 +13,14 @@ _ROWS_TO_A_RECORD = 16_000
 
 
 def send_activity(
-    outbox: Outbox, kafka: KafkaSettings, activity: Activity, clock: tuple[int, int] | None = None
+    outbox: Outbox,
+    kafka: KafkaSettings,
+    activity: Activity,
+    profilers: int,
+    clock: tuple[int, int] | None = None,
 ) -> None:
     """With `clock`, a joiner's number and its clock, every partition is told how far it has got."""
-    topic, homes = kafka.topic("activity"), shares_of(activity.user, kafka.partitions)
+    topic, homes = kafka.topic("activity"), shares_of(activity.user, profilers)
     for home in np.unique(homes).tolist():
         own = activity[homes == home]
         for start in range(0, len(own), _ROWS_TO_A_RECORD):
@@ -27,9 +31,9 @@ def send_activity(
             outbox.send(topic, b"%d %d" % clock, CLOCK_KEY, partition=home)
 
 
-def send_claims(outbox: Outbox, kafka: KafkaSettings, claims: pl.DataFrame) -> None:
+def send_claims(outbox: Outbox, kafka: KafkaSettings, claims: pl.DataFrame, profilers: int) -> None:
     """Conversions with a `pseudonym` and no id."""
-    homes = shares_of(claims["pseudonym"].to_numpy(), kafka.partitions)
+    homes = shares_of(claims["pseudonym"].to_numpy(), profilers)
     for home in np.unique(homes).tolist():
         for record in packed(claims.filter(homes == home)):
             outbox.send(kafka.topic("activity"), record, CLAIMS_KEY, partition=home)

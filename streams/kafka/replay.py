@@ -78,7 +78,9 @@ def replay(
                     _send_events(outbox, sources, kafka, frames, depersonalise, packed)
                     if labels and reached is not None:
                         due = (labels.due <= reached) & (since is None or labels.due > since)
-                        send_activity(outbox, kafka, labels[due])
+                        send_activity(
+                            outbox, kafka, labels[due], sources.profilers(kafka.partitions)
+                        )
                     _send_bad_rows(outbox, kafka, rejections)
                     if reached is not None:
                         _send_watermarks(outbox, sources, kafka, Watermark(until=reached))

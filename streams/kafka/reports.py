@@ -70,6 +70,7 @@ class ProfilerReport(Report):
     waiting_claims: int = 0
     forgotten: int = 0
     """How many of the users that the control topic names it has dealt with."""
+    identity: dict[str, Any] | None = None
 
 
 class RecorderReport(Report):

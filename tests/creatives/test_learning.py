@@ -8,7 +8,16 @@ import pytest
 
 import bidloop
 from agents.learner.stage import Learner
-from bidloop.bidder import AdIndex, Bidder, Campaign, FirstGuess, MemoryLedger, Model, Request, Route
+from bidloop.bidder import (
+    AdIndex,
+    Bidder,
+    Campaign,
+    FirstGuess,
+    MemoryLedger,
+    Model,
+    Request,
+    Route,
+)
 from bidloop.config import parse_config
 from online_models.content.regression import Evidence, Regression
 from streams.creatives.catalogue import Catalogue

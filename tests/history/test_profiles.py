@@ -119,7 +119,7 @@ def test_an_expired_profile_leaves_the_store(tmp_path):
         store.commit()
         assert profiler.expire(32 * DAY, 10) == [(5).to_bytes(8)]
         store.commit()
-        assert [user for user, _ in ProfileStore(store).all()] == [(6).to_bytes(8)]
+        assert [*ProfileStore(store).pseudonyms(b"p")] == [6]
 
 
 def test_labels_come_from_rules_and_from_files(tmp_path):

@@ -13,13 +13,17 @@ import numpy as np
 import pytest
 
 from bidloop import Producer
-from bidloop.audiences.population import population_of_logs
 from bidloop.bidder import Profiles, WrongShardError, shard_of
 from bidloop.simulator import START, WORLDS, simulate
 from bidloop_contract.durations import DAY
 from bidloop_contract.profiles.pseudonyms import KEY_VARIABLE, Pseudonyms
 from bidloop_contract.profiles.record import decode, record_type
-from tests.support.history import KEY, files_holding
+from tests.support.history import (
+    KEY,
+    assert_profiles_are_those_of_the_logs,
+    files_holding,
+    published,
+)
 from tests.support.kafka import free_port, wait_for
 from tests.support.live import BIDLOOP, SHORT_WINDOWS, Loop, event, outcome
 
@@ -41,25 +45,6 @@ def people(tmp_path_factory):
 
 def key_of(user):
     return Pseudonyms(KEY).of(user).to_bytes(8)
-
-
-def published(loop):
-    """Every value that each user's profile has had."""
-    values = {}
-    for record in loop.read("profiles"):
-        values.setdefault(record.key, []).append(record.value)
-    del values[b"about"]
-    return values
-
-
-def assert_profiles_are_those_of_the_logs(loop):
-    with population_of_logs(loop.config) as population:
-        expected = dict(population.stored())
-    latest = {user: values[-1] for user, values in published(loop).items() if values[-1]}
-    assert latest.keys() == expected.keys() and len(latest) > 150
-    live, batch = (decode([own[u] for u in expected], record_type(3)) for own in (latest, expected))
-    assert np.allclose(live["totals"], batch["totals"], rtol=1e-4, atol=2e-3)
-    assert all(np.array_equal(live[name], batch[name]) for name in ("updated", "last", "recent"))
 
 
 def assert_no_user_is_named(loop, *more_topics):

@@ -3,13 +3,16 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from click.testing import CliRunner
 
+from bidloop.audiences.population import population_of_logs
 from bidloop.backtests.user_logs import UserLogs
 from bidloop.cli import cli
 from bidloop.config import parse_config
 from bidloop_contract.events.kinds import Kind
+from bidloop_contract.profiles.record import decode, record_type
 from streams.files import open_logs
 from tests.support.timeline import moment
 
@@ -85,3 +88,22 @@ def bidloop(*words, **options):
 
 def files_holding(folder, text):
     return [p for p in Path(folder).rglob("*") if p.is_file() and text in p.read_bytes()]
+
+
+def published(loop):
+    """Every value that each user's profile has had."""
+    values = {}
+    for record in loop.read("profiles"):
+        if len(record.key) == 8:
+            values.setdefault(record.key, []).append(record.value)
+    return values
+
+
+def assert_profiles_are_those_of_the_logs(loop):
+    with population_of_logs(loop.config) as population:
+        expected = dict(population.stored())
+    latest = {user: values[-1] for user, values in published(loop).items() if values[-1]}
+    assert latest.keys() == expected.keys() and len(latest) > 150
+    live, batch = (decode([own[u] for u in expected], record_type(3)) for own in (latest, expected))
+    assert np.allclose(live["totals"], batch["totals"], rtol=1e-4, atol=2e-3)
+    assert all(np.array_equal(live[name], batch[name]) for name in ("updated", "last", "recent"))

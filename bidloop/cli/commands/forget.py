@@ -20,8 +20,9 @@ _USERS_TO_A_RECORD = 20_000
 )
 @click.option("--offline", is_flag=True, help="There is no live service: leave Kafka alone.")
 def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> None:
-    """Erase users' profiles, and build none for them again.
+    """Erase users' profiles and links, and build none for them again.
 
+    With [identity], USER can also be a login, and the other devices of its login go too.
     With - for USER it reads ids from standard input, one to a line, which keeps them out of the
     shell's history. docs/privacy.md says what remains, and for how long.
     """
@@ -30,6 +31,7 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
     from agents.joiner.privacy import pseudonyms_of
     from bidloop.audiences.audience_files import remove_from_audiences
     from bidloop.audiences.forgotten import note_forgotten
+    from bidloop.audiences.people import read_people
     from bidloop.audiences.population import history_of
     from bidloop.config import load_config
     from bidloop_contract.kafka.cluster import Cluster, explained
@@ -40,7 +42,8 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
     if config_path is None and users[0].endswith(".toml"):
         config_path, users = Path(users[0]), users[1:]
     config = load_config(config_path or Path("bidloop.toml"))
-    folder, pseudonyms = history_of(config).audiences, Pseudonyms.from_environment()
+    folder = config.forgotten_folder() or history_of(config).audiences
+    pseudonyms = Pseudonyms.from_environment()
     if users == ("-",):
         lines = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").splitlines()
         users = tuple(filter(None, map(str.strip, lines)))
@@ -52,6 +55,11 @@ def command(users: tuple[str, ...], config_path: Path | None, offline: bool) -> 
             f"User {row + 1} {problems.get(row, 'is empty or zeroed')}. Nothing was done."
         )
     forgotten = sorted(set(pseudonyms_of(ids.to_frame("user"), pseudonyms).tolist()))
+    if config.identity and (config.has_files() or not offline):
+        people = read_people(config, live=not offline)[0].filter(pl.col("login") > 0)
+        named = pl.col("device", "login").is_in(pl.Series(forgotten, dtype=pl.UInt64).implode())
+        gone = people.filter(pl.any_horizontal(named).any().over("login"))
+        forgotten = sorted({*forgotten, *gone["device"], *gone["login"]})
 
     if not offline:
         with explained(config.kafka), Cluster(config.kafka) as cluster:

@@ -16,6 +16,7 @@ from bidloop_contract.events.kinds import Kind
 from bidloop_contract.events.scalars import NO_VALUE
 from bidloop_contract.events.schemas import stand_in_id
 from bidloop_contract.limits import MAX_RECORD_BYTES, TOO_LONG
+from bidloop_contract.profiles.pseudonyms import Pseudonyms
 from streams.decoding.codec import Decoder, encode
 from streams.decoding.layout import ColumnMapping
 from streams.decoding.names import plain
@@ -32,6 +33,8 @@ class _Value(NamedTuple):
 
 class EventIntake:
     def __init__(self, sources: Sources, kind: Kind) -> None:
+        if sources.identity:
+            Pseudonyms.from_environment()  # a throwaway's signals would match no other sender's
         self.kind, self._names = kind, sources.feature_names()
         self._decoder, self._layout = (
             Decoder(sources, kind, by_user=sources.attributes_live()),
