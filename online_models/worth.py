@@ -18,6 +18,8 @@ _UNKNOWN_SQUARE = 1e9
 _OFTEN = 32
 _LEAST_TIME = 4096
 """In events."""
+_UNSETTLED = 1000
+"""In sightings. Beyond some such number, drift holds a weight's precision down."""
 _KEPT_FOR_THE_NET = 0.001
 """More than any budget for pruning."""
 
@@ -50,7 +52,9 @@ def worth_in_a_version(
     uses[table.rows_at(np.array([field.rare_slot for field in fields]))] += new
     uses /= max(table.events, 1)
     squares = (
-        _squared_effects(table, heads, values, owners, doubt=0.0) if heads else _UNKNOWN_SQUARE
+        _squared_effects(table, heads, values, owners, doubt=0.0, by_rate=True)
+        if heads
+        else _UNKNOWN_SQUARE
     )
     worth[values] = _LOSS_PER_SQUARE * uses[values] * squares
     frequent = values[table.sightings[values] >= _OFTEN]
@@ -88,14 +92,35 @@ def _coming_sightings(table: SlotTable, rows: Array, fields: Array) -> tuple[Arr
 
 
 def _squared_effects(
-    table: SlotTable, heads: Sequence[KalmanHead], rows: Array, fields: Array, doubt: float
+    table: SlotTable,
+    heads: Sequence[KalmanHead],
+    rows: Array,
+    fields: Array,
+    doubt: float,
+    by_rate: bool = False,
 ) -> Array:
     """Over all heads. `doubt` is how much a weight's variance counts beside its square."""
     squares, shares = np.zeros(len(rows), np.float32), table.sightings / max(table.events, 1)
     for head in heads:
         weights, priors = head.model.weights.table, priors_by_field(table, head)
-        _add_squares(weights, rows, fields, priors, shares, doubt, squares)
+        own = np.zeros_like(squares) if by_rate else squares
+        _add_squares(weights, rows, fields, priors, shares, doubt, own)
+        if by_rate:
+            gained = 1 / weights[rows, VARIANCE].clip(1e-9) - 1 / priors[fields, 0]
+            gained = gained.clip(0) * (weights[rows, VARIANCE] > 0)
+            squares += own * _relative_rates(gained, table.sightings[rows])
     return squares
+
+
+def _relative_rates(precisions: Array, sightings: Array) -> Array:
+    """At least 1. Where few events are positive, a rare value that has many holds much of the loss.
+
+    A weight gains precision with each positive, and hardly with a negative.
+    """
+    young = sightings < _UNSETTLED
+    usual = (precisions[young].sum() + 1) / (sightings[young].sum() + 1)
+    rates: Array = np.maximum(precisions / np.maximum(sightings, 1) / usual, 1)
+    return rates
 
 
 @kernel

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+import bidloop
 from agents.joiner.encoding import encode
 from bidloop.bidder import Model
 from bidloop_contract.durations import HOUR
@@ -152,3 +153,18 @@ def test_a_version_leaves_out_noise_and_fits_its_limit(tmp_path):
         losses.append(expected_loss(rows["truth"], model.score(asked.to_dicts())["p_click"]))
     assert sizes[0] > 10 * sizes[1] > 10 * 250_000 >= 10 * sizes[2] > 10 * 200_000
     assert losses[1] < 1.0005 * losses[0] and losses[2] < 1.005 * losses[0]
+
+
+def test_a_version_keeps_the_rare_values_that_hold_the_clicks():
+    rng, app = np.random.default_rng(0), np.arange(100_000) % 9
+    app[::100] = rng.integers(10, 510, 1000)
+    good = (app >= 10) & (app < 40)
+    clicked = rng.random(len(app)) < np.where(good, 0.5, 0.0005)
+    rows, rates = pl.DataFrame({"app": app, "clicked": clicked}), []
+    for net in ({"slimming": 0}, {}):
+        tables = {"impressions": {"features": ["app"], "clicked": "clicked"}, "net": net}
+        result = bidloop.backtest(tables, impressions=rows)
+        rates.append(
+            Model.load(result.out).score([{"app": n} for n in app[good & clicked]]).p_click
+        )
+    assert rates[1] == pytest.approx(rates[0], rel=0.05)
