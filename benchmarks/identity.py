@@ -109,7 +109,7 @@ def households(options, folder):
     )
     print("recovered | Orders given to a wrong click | Predicted over true conversions |")
     for seed in options.seeds:
-        world = market(options.households, seed=seed)
+        world = market(options.households, logins=options.logins, seed=seed)
         true, uses = pairs_of(world.devices, "person"), ({"login": "account"}, {"signals": ["ip"]})
         for name, identity in zip(
             ("nothing", "logins", "signals", "both"), (None, *uses, IDENTITY), strict=True
@@ -183,9 +183,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, help="a folder with cross-device/")
-    parser.add_argument("--households", type=int, default=2000)
+    parser.add_argument("--households", type=int, default=1500)
+    parser.add_argument("--logins", type=float, default=0.3, help="the share with an account")
     parser.add_argument("--devices", type=int, default=1_000_000)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     os.environ.setdefault(KEY_VARIABLE, "a made-up key for a benchmark")
     with tempfile.TemporaryDirectory() as scratch:

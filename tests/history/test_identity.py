@@ -130,10 +130,10 @@ def test_a_guess_joins_a_login_and_gives_way_to_another(linker):
 def test_logins_calibrate_the_confidence(linker, couples, is_linked):
     devices = range(10, 130)
     logins = [login(d, 0, 5000 + (d if couples else d // 2)) for d in devices]
-    see(linker, *logins, *(at(d, 2000 + d // 2, range(1, 12)) for d in devices))
-    see(linker, *(at(d, HOME, range(20, 40)) for d in (PHONE, LAPTOP)))
-    assert (LAPTOP in person(linker, PHONE, 40)) == is_linked
-    assert linker.summary()["grades"][-1]["precision"] == 1 - couples
+    see(linker, *logins, *(at(d, 2000 + d // 2, range(1, 200, 4)) for d in devices))
+    see(linker, *(at(d, HOME, range(210, 230)) for d in (PHONE, LAPTOP)))
+    assert (LAPTOP in person(linker, PHONE, 230)) == is_linked
+    assert linker.summary()["grades"][-1]["precision"] == pytest.approx(1 - couples)
 
 
 def test_links_are_symmetric_and_the_same_in_any_batches_with_any_sweeps(tmp_path):

@@ -16,11 +16,13 @@ EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 """The least score of each grade. One below the first is no match."""
 _SIMULATED = (0.5, 0.5, 0.72, 0.78, 0.83, 0.9)
 """Each grade's precision among simulated households, which holds until logins say otherwise."""
-_PRIOR_CHECKS, _MOST_CHECKS = 20.0, 4000.0
+_PRIOR_CHECKS, _MOST_CHECKS = 40.0, 4000.0
+_DAYS_A_CHECK = 7
+"""A match counts on each day of its device, so a brief one weighs less than one that lasts."""
 
 
 class _Tally(Struct, array_like=True):
-    """Of matches. Each is counted from both of its ends."""
+    """Of devices' best matches."""
 
     all: float = 0.0
     with_login: float = 0.0
@@ -29,7 +31,7 @@ class _Tally(Struct, array_like=True):
     @property
     def checks(self) -> float:
         """How many would have been seen to be wrong, had all been."""
-        return self.with_login**2 / max(self.all, 1)
+        return self.with_login**2 / max(self.all, 1e-9)
 
 
 def grade_of(score: float) -> int:
@@ -49,7 +51,9 @@ class Calibration:
         counts = zip(
             (tally.all, tally.with_login, tally.wrong), (1, with_login, wrong), strict=True
         )
-        self._tallies[grade] = _Tally(*(count * kept + new for count, new in counts))
+        self._tallies[grade] = _Tally(
+            *(count * kept + new / _DAYS_A_CHECK for count, new in counts)
+        )
         self._store.write(CALIBRATION, 0, msgpack.encode(self._tallies))
 
     def confidence(self, grade: int) -> float:
@@ -63,7 +67,7 @@ class Calibration:
         def measured(tallies: list[_Tally]) -> dict[str, Any]:
             checks, wrong = sum(t.checks for t in tallies), sum(t.wrong for t in tallies)
             precision = max(1 - wrong / checks, 0.0) if checks >= _PRIOR_CHECKS else None
-            return {"checks": round(checks / 2), "precision": precision}
+            return {"checks": round(checks), "precision": precision}
 
         grades = [
             {

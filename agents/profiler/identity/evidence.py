@@ -30,8 +30,8 @@ class Device(Struct, array_like=True):
     hours: float = 0.0
     signals: dict[int, Use] = {}
     logins: dict[int, Use] = {}
-    tallied: int = 0
-    """Stands for its last part in the calibration, which is not to count twice."""
+    tallied_on: int = 0
+    """The last day on which its match counted in the calibration."""
 
     def share(self, signal: int) -> float:
         return self.signals[signal].hours / (self.hours + _DOUBT_HOURS)

@@ -9,7 +9,7 @@ from agents.profiler.identity.calibration import Calibration, grade_of
 from agents.profiler.identity.evidence import MAX_DEVICES, Device, Evidence, Match
 from agents.profiler.identity.links import CERTAIN, Links, Member, Person
 from bidloop_contract.config.identity import IdentitySettings
-from bidloop_contract.durations import HOUR
+from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.profiles.acts import Act
 from state.profiles import LOGINS, SIGNALS, ProfileStore
 from streams.activity import Activity
@@ -94,12 +94,11 @@ class Linker:
     def _confidence(self, record: Device, match: Match, now: int) -> float:
         if (grade := grade_of(match.score)) < 0:
             return 0.0
-        theirs = self._evidence.device(match.device, now).logins if record.logins else {}
-        wrong = bool(theirs) and not theirs.keys() & record.logins.keys()
-        tallied = 1 + ((match.device % 65_536 * 16 + grade) * 2 + bool(record.logins)) * 2 + wrong
-        if self._settings.login and tallied != record.tallied:
+        if self._settings.login and record.tallied_on < now // DAY:
+            theirs = self._evidence.device(match.device, now).logins if record.logins else {}
+            wrong = bool(theirs) and not theirs.keys() & record.logins.keys()
             self._calibration.add(grade, with_login=bool(record.logins), wrong=wrong)
-            record.tallied = tallied
+            record.tallied_on = now // DAY
         return self._calibration.confidence(grade)
 
     def _attach(self, device: int, to: int, has_login: bool, member: Member, now: int) -> None:
