@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import Ridge
 
 import bidloop
 from benchmarks.market import interval
@@ -25,6 +25,7 @@ from streams.creatives.settings import CreativeSettings
 from tests.support.creatives import IMPRESSIONS, losses, market_rows
 from tests.support.media import write_video
 
+EVERY = "14d"
 HAS_RIVALS = pl.len().over("test", "image_id") > 1
 
 
@@ -61,13 +62,50 @@ def lift(arms, scores, rng):
     return f"{found:+.1%} ({low:+.1%} to {high:+.1%}), in {len(picks)} choices"
 
 
-def ridge_scores(earlier, later, vectors):
-    """The peer: log click rates on the same vectors, both less their means within a test."""
-    x, new = (np.array([vectors[n] for n in own["creative"]], float) for own in (earlier, later))
-    both = pl.DataFrame(np.column_stack([x, np.log(earlier["rate"] + 0.001)]))
-    both = both.select(pl.all() - pl.all().mean().over(earlier["test"], earlier["image_id"]))
-    within = both.filter(earlier.select(HAS_RIVALS).to_series()).to_numpy()
-    return RidgeCV(np.logspace(-2, 3, 11)).fit(within[:, :-1], within[:, -1]).predict(new)
+def ridge_scores(arms, judged, vectors):
+    """The peer: log click rates on the same vectors, both less their means within a test.
+
+    It is fitted anew for each version's period. Whole tests are held out to choose its strength.
+    """
+    arms = arms.filter(HAS_RIVALS).with_columns(weight=1 / (0.05 + 1 / (pl.col("clicks") + 0.5)))
+    x, weights = np.array([vectors[n] for n in arms["creative"]], float), arms["weight"].to_numpy()
+    both = np.column_stack([x, np.log((arms["clicks"] + 0.5) / arms["impressions"])])
+    groups = arms.select(pl.struct("test", "image_id").rank("dense") - 1).to_series().to_numpy()
+    means = np.zeros((groups.max() + 1, both.shape[1]))
+    np.add.at(means, groups, both * weights[:, None])
+    both = (both - (means / np.bincount(groups, weights)[:, None])[groups]) * weights[
+        :, None
+    ] ** 0.5
+    scores = []
+    for (start,), own in judged.group_by(pl.col("monday").dt.truncate(EVERY), maintain_order=True):
+        known = (arms["monday"] < start).to_numpy()
+        x, y, held = both[known, :-1], both[known, -1], groups[known] % 4 == 0
+        errors = {
+            alpha: np.square(Ridge(alpha).fit(x[~held], y[~held]).predict(x[held]) - y[held]).sum()
+            for alpha in (10, 30, 100, 300)
+        }
+        ridge = Ridge(min(errors, key=errors.get)).fit(x, y)
+        scores += [*ridge.predict(np.array([vectors[n] for n in own["creative"]], float))]
+    return scores
+
+
+def served_scores(arms, judged, settings, folder, negatives):
+    for week, rows in headline_rows(arms, negatives, np.random.default_rng(0)):
+        rows.write_parquet(folder / f"{week}.parquet")
+    log = {"files": [str(folder / "*.parquet")], "features": ["creative", "image"]}
+    config = {"impressions": log | {"clicked": "clicked"}, "creatives": settings}
+    result = bidloop.backtest(config | {"publish": {"every": EVERY, "on_drift": False, "keep": 99}})
+    print(f"{result.summary['events']['impression']['used']:,} rows;", result.summary["creatives"])
+    versions = pl.DataFrame(
+        {"version": own["version"], "made": datetime.fromisoformat(own["time"])}
+        for own in result.summary["versions"]
+        if own["published"]
+    )
+    judged, scores = judged.join_asof(versions, left_on="monday", right_on="made"), []
+    for (number,), own in judged.group_by("version", maintain_order=True):
+        rows = own.select("creative", campaign="test", image="image_id").to_dicts()
+        scores += [*Model.load(result.out / "models" / str(number)).score(rows).p_click]
+    return scores
 
 
 def headlines(options, folder, models):
@@ -80,36 +118,22 @@ def headlines(options, folder, models):
     )
     arms.select(id="creative", text="headline").unique().write_csv(folder / "creatives.csv")
     settings, rng = {"files": [str(folder / "creatives.csv")], **models}, np.random.default_rng(0)
-    for week, rows in headline_rows(arms, options.negatives, rng):
-        rows.write_parquet(folder / f"{week}.parquet")
-    log = {"files": [str(folder / "*.parquet")], "features": ["creative", "image"]}
-    config = {"impressions": log | {"clicked": "clicked"}, "creatives": settings}
-    result = bidloop.backtest(config | {"publish": {"every": "14d", "on_drift": False, "keep": 99}})
-    print(f"{result.summary['events']['impression']['used']:,} rows;", result.summary["creatives"])
-
     table = Catalogue(CreativeSettings(**settings)).read()
     vectors = dict(zip(table.ids, np.hstack([*table.blocks.values()]), strict=True))
-    versions = pl.DataFrame(
-        {"version": own["version"], "made": datetime.fromisoformat(own["time"])}
-        for own in result.summary["versions"]
-        if own["published"]
-    )
     weeks = arms.unique("test")["week"]
     judged = arms.filter(
         pl.col("week") > weeks.quantile(0.3, "lower"),
         pl.col("week") == pl.col("week").min().over("creative"),
-    )
-    judged = judged.filter(HAS_RIVALS).join_asof(versions, left_on="monday", right_on="made")
-    ours, theirs = [], []
-    for (number, made), own in judged.group_by("version", "made", maintain_order=True):
-        rows = own.select("creative", campaign="test", image="image_id").to_dicts()
-        ours += [*Model.load(result.out / "models" / str(number)).score(rows).p_click]
-        theirs += [*ridge_scores(arms.filter(pl.col("monday") < made), own, vectors)]
-    for share in (0.3, 0.5, 0.7):
-        later = judged["week"] > weeks.quantile(share, "lower")
-        for name, scores in (("The version in service", ours), ("Ridge within tests", theirs)):
+    ).filter(HAS_RIVALS)
+
+    def show(name, scores):
+        for share in (0.3, 0.5, 0.7):
+            later = judged["week"] > weeks.quantile(share, "lower")
             found = lift(judged.filter(later), pl.Series(scores).filter(later), rng)
-            print(f"{name}, on the last {1 - share:.0%} of the tests: {found}")
+            print(f"{name}, on the last {1 - share:.0%} of the tests: {found}", flush=True)
+
+    show("A ridge regression", ridge_scores(arms, judged, vectors))
+    show("The version in service", served_scores(arms, judged, settings, folder, options.negatives))
 
 
 def photos(options, folder, models):
