@@ -16,9 +16,11 @@ EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 """The least score of each grade. One below the first is no match."""
 _SIMULATED = (0.5, 0.5, 0.72, 0.78, 0.83, 0.9)
 """Each grade's precision among simulated households, which holds until logins say otherwise."""
-_PRIOR_CHECKS, _MOST_CHECKS = 40.0, 4000.0
-_DAYS_A_CHECK = 7
-"""A match counts on each day of its device, so a brief one weighs less than one that lasts."""
+_PRIOR_CHECKS, _MOST_CHECKS = 5.0, 500.0
+_FEWEST_CHECKS = 30
+"""With fewer, chance could put a stated precision off by more than 15 points."""
+_DAYS_A_CHECK = 2 * 28
+"""A match counts on each day of both its devices, so a brief one weighs less than a lasting one."""
 
 
 class _Tally(Struct, array_like=True):
@@ -66,7 +68,7 @@ class Calibration:
 
         def measured(tallies: list[_Tally]) -> dict[str, Any]:
             checks, wrong = sum(t.checks for t in tallies), sum(t.wrong for t in tallies)
-            precision = max(1 - wrong / checks, 0.0) if checks >= _PRIOR_CHECKS else None
+            precision = max(1 - wrong / checks, 0.0) if checks >= _FEWEST_CHECKS else None
             return {"checks": round(checks), "precision": precision}
 
         grades = [
