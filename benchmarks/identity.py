@@ -126,7 +126,7 @@ def households(options, folder):
             print(f"| {seed} | {name} | {' | '.join(cells)} |", flush=True)
         print(
             f"Of those, by signals: {judged(found - certain, true)}. Logins measured",
-            checked["precision"],
+            *(checked[key] for key in ("precision", "interval")),
         )
 
 

@@ -103,6 +103,7 @@ def test_leaks_and_unique_columns_are_left_out_with_the_reason(tmp_path):
     for row in ROWS["impressions"]:
         clicked = draw.random() < 0.3
         extra = {"click": int(clicked), "win_price": draw.random(), "trace": f"t{draw.random()}"}
+        extra |= {name: f"a{draw.randrange(9)}" for name in ("AccountId", "email_sha256")}
         rows.append(row | extra | {"x7": f"s{draw.random()}" if clicked else None, "v": "1"})
     tables, draft = guessed(tmp_path, {"log.csv": as_csv(rows)})
     table = tables["impressions"]
@@ -113,6 +114,7 @@ def test_leaks_and_unique_columns_are_left_out_with_the_reason(tmp_path):
     )
     for reason in ('"trace": it is unique per row', '"x7": it predicts', '"v": it is the same'):
         assert f"# Left out {reason}" in draft.text
+    assert draft.text.count("it names a person") == 2
 
 
 def test_one_file_of_nested_json_that_mixes_the_kinds(tmp_path):

@@ -126,17 +126,16 @@ def test_a_guess_joins_a_login_and_gives_way_to_another(linker):
     assert person(linker, PHONE, 32) == {PHONE: 1, TABLET: 1}
 
 
-@pytest.mark.parametrize(
-    ("pairs", "couples", "is_linked", "stated"),
-    [(200, 0, True, 1), (200, 1, False, 0), (30, 1, False, None)],
-)
-def test_logins_calibrate_the_confidence(linker, pairs, couples, is_linked, stated):
-    devices = range(10, 10 + 2 * pairs)
+@pytest.mark.parametrize(("couples", "is_linked"), [(0, True), (1, False)])
+def test_logins_calibrate_the_confidence(linker, couples, is_linked):
+    devices = range(10, 130)
     logins = [login(d, 0, 5000 + (d if couples else d // 2)) for d in devices]
     see(linker, *logins, *(at(d, 2000 + d // 2, range(1, 200, 4)) for d in devices))
     see(linker, *(at(d, HOME, range(210, 230)) for d in (PHONE, LAPTOP)))
     assert (LAPTOP in person(linker, PHONE, 230)) == is_linked
-    assert linker.summary()["grades"][-1]["precision"] == pytest.approx(stated, abs=1e-9)
+    best = linker.summary()["grades"][-1]
+    assert best["precision"] == pytest.approx(1 - couples, abs=1e-9)
+    assert 0.1 < best["interval"][1] - best["interval"][0] < 0.3
 
 
 def test_links_are_symmetric_and_the_same_in_any_batches_with_any_sweeps(tmp_path):

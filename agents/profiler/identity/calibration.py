@@ -9,6 +9,7 @@ from bisect import bisect_right
 from typing import Any
 
 from msgspec import Struct, msgpack
+from scipy.special import betaincinv
 
 from state.profiles import CALIBRATION, ProfileStore
 
@@ -17,8 +18,6 @@ EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 _SIMULATED = (0.5, 0.5, 0.72, 0.78, 0.83, 0.9)
 """Each grade's precision among simulated households, which holds until logins say otherwise."""
 _PRIOR_CHECKS, _MOST_CHECKS = 5.0, 500.0
-_FEWEST_CHECKS = 30
-"""With fewer, chance could put a stated precision off by more than 15 points."""
 _DAYS_A_CHECK = 2 * 28
 """A match counts on each day of both its devices, so a brief one weighs less than a lasting one."""
 
@@ -64,12 +63,18 @@ class Calibration:
         return min(max(round(1 - wrong / (tally.checks + _PRIOR_CHECKS), 2), 0.0), 0.99)
 
     def summary(self, least: float) -> dict[str, Any]:
-        """`precision` is that of the grades whose confidence is enough, or None without logins."""
+        """`precision` is that of the grades whose confidence is enough, or None without logins.
+
+        Its `interval` is Jeffreys', at 95%.
+        """
 
         def measured(tallies: list[_Tally]) -> dict[str, Any]:
             checks, wrong = sum(t.checks for t in tallies), sum(t.wrong for t in tallies)
-            precision = max(1 - wrong / checks, 0.0) if checks >= _FEWEST_CHECKS else None
-            return {"checks": round(checks), "precision": precision}
+            if checks < _PRIOR_CHECKS:
+                return {"checks": round(checks), "precision": None, "interval": None}
+            right = max(checks - wrong, 0.0)
+            bounds = betaincinv(right + 0.5, checks - right + 0.5, [0.025, 0.975]).tolist()
+            return {"checks": round(checks), "precision": right / checks, "interval": bounds}
 
         grades = [
             {

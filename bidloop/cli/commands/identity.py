@@ -34,7 +34,8 @@ def command(config_path: Path, out: Path, live: bool) -> None:
     click.echo(f"\n{len(people):,} devices of {people['person'].n_unique():,} people are in {out}.")
     if (precision := checked.get("precision")) is not None:
         checks = f"By {checked['checks']:,} checks against logins"
-        click.echo(f"{checks}, {precision:.0%} of the links by signals are right.")
+        share = "{:.0%} ({:.0%} to {:.0%})".format(precision, *checked["interval"])
+        click.echo(f"{checks}, {share} of the links by signals are right.")
     elif (people["confidence"] < 1).any():
         warn(
             "Too few logins have checked the links by signals. Their confidence is a simulation's."

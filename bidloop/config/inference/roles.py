@@ -60,6 +60,7 @@ _ORDER_ID = (
     r"(?:_?(?:id|uuid|number|no|nr|num|ref|reference|key|code))?$"
 )
 _PERSON = r"^(?:user|uid|(?:user|visitor|cookie|device|customer)_?id|idfa|gaid|ifa)$"
+_LOGIN = r"^(?:(?:account|login|member)(?:_?id)?|(?:hashed_)?e_?mail(?:_hash|_sha256)?)$"
 _QUANTITY = r"count|num|n|age|days|hours|seconds|since|floor|bidfloor|score|frequency|recency|i\d+"
 _CODE = r"id|version|osv|zip|code|category\d*"
 _FEATURE_KEYS = ("features", "numeric", "multi_valued")
@@ -340,7 +341,7 @@ def _why_not(column: Column, key: str, labels: list[pl.Series]) -> str | None:
         return "it predicts the outcome almost perfectly, so it seems to leak it"
     if enough and key == "features" and column.uniqueness > 0.9:
         return "it is unique per row"
-    if column.named(f"{_PERSON}|ip"):
+    if column.named(f"{_PERSON}|ip") or (column.named(_LOGIN) and not column.is_flag):
         return "it names a person or a device"
     if enough and column.distinct == 1 and column.filled == 1:
         return "it is the same in every row"
