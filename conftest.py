@@ -9,6 +9,7 @@ from tests.support.pages import browser  # noqa: F401
 from tests.support.valkey import valkey  # noqa: F401
 
 BROKER, VALKEY = '"127.0.0.1:9092"', "valkey://127.0.0.1:6379"
+collect_ignore = ["streams/creatives/export.py"]  # it imports PyTorch, which is an extra
 
 
 def _code_of(item):
