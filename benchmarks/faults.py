@@ -166,7 +166,7 @@ def check_one_history(loop):
     return rows.total()
 
 
-def run(folder, seed, faults, impressions, *, patient=False, say=print):
+def run(folder, seed, faults, impressions, *, every="6h", patient=False, say=print):
     """Workers go 1, 3, 2 over the run, and each fault falls while new events are on their way."""
     chance = random.Random(seed)
     order = [fault for fault, count in faults.items() for _ in range(count)]
@@ -175,7 +175,7 @@ def run(folder, seed, faults, impressions, *, patient=False, say=print):
     tables = {
         "kafka": {"session_timeout": f"{SESSION_S}s"},
         "state": {"checkpoints": folder / "checkpoints", "checkpoint_every": "10s"},
-        "publish": {"every": "6h"},
+        "publish": {"every": every},
     }
     stopping = threading.Event()
     with (

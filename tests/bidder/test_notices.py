@@ -23,7 +23,10 @@ def test_the_exchange_bills_no_more_than_the_budget(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in BROKEN if "late" in name or "retried" in name])
+@pytest.mark.parametrize(
+    "name",
+    ["Each an hour late", "An hour late from noon", "Lost for 4 hours, the last one retried"],
+)
 def test_the_same_where_higher_bids_win_far_more_often(name):
     check(name, run_day(replace(BROKEN[name], **DEAR)))
 

@@ -52,10 +52,10 @@ def test_files(form, from_csv, tmp_path):
         assert backtest(form, tmp_path, s3) == from_csv
 
 
-def produce(loop, registry, form):
+def produce(loop, registry, *forms):
     ensure_topics(loop.kafka, loop.config.kinds())
     producer = Producer({"bootstrap.servers": loop.kafka.brokers[0], "partitioner": "murmur2"})
-    for name, frame in FRAMES.items():
+    for form, (name, frame) in zip(forms, FRAMES.items(), strict=True):
         topic = loop.kafka.topic(name)
         for key, value in zip(frame["id"], registry.encoded(form, frame, topic), strict=True):
             producer.produce(topic, value, key)
@@ -63,12 +63,11 @@ def produce(loop, registry, form):
 
 
 @pytest.mark.kafka
-@pytest.mark.parametrize("form", ["avro", "protobuf"])
-def test_topics_and_a_registry_that_is_away_at_first(form, from_csv, broker, tmp_path):
+def test_topics_and_a_registry_that_is_away_at_first(from_csv, broker, tmp_path):
     with FakeRegistry() as registry:
         kafka = {"registry": registry.url, "partitions": 2, "idle": "1s", "compression": "zstd"}
         with Loop(broker, tmp_path, TABLES, kafka=kafka) as loop:
-            produce(loop, registry, form)
+            produce(loop, registry, "protobuf", "avro", "json")
             loop.set_watermark(max(micros(frame["time"].max()) for frame in FRAMES.values()))
             registry.failure = 503
             worker = loop.start()
@@ -90,7 +89,7 @@ def test_the_rekeyer_waits_for_the_registry_too(broker, tmp_path):
     with FakeRegistry() as registry:
         kafka = {"registry": registry.url, "partitions": 1, "rekey": list(FRAMES), "idle": "1s"}
         with Loop(broker, tmp_path, TABLES, kafka=kafka) as loop:
-            produce(loop, registry, "json")
+            produce(loop, registry, "avro", "json", "protobuf")
             registry.failure = 401
             loop.start()
             loop.wait_until(lambda s: "schema registry" in str(s["problems"]), caught_up=False)

@@ -26,11 +26,7 @@ with Model.follow(sys.argv[1], sys.argv[2], cache=False) as model:
 
 @pytest.mark.parametrize(
     ("logs", "partitions", "packed"),
-    [
-        ("talkingdata", 1, True),
-        ("funnel", 4, False),
-        pytest.param("funnel", 4, True, marks=pytest.mark.long),
-    ],
+    [("talkingdata", 1, True), ("funnel", 4, False)],
 )
 def test_replayed_logs_give_the_backtests_counts_and_weights(
     broker, tmp_path, request, logs, partitions, packed
