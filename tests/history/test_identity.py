@@ -257,7 +257,7 @@ def test_the_command_the_report_audiences_and_forgetting(town):
     certain, found = pairs_of(links.filter(confidence=1), "person"), pairs_of(links, "person")
     true = pairs_of(devices, "person")
     assert len(certain) > 30 and certain <= true and len(found) > len(certain)
-    assert len(found & true) > 0.85 * len(found) and "1.00" in said
+    assert len(found & true) >= 0.9 * len(found) and "1.00" in said
 
     result = bidloop.backtest(config, out=config.parent / "out")
     assert "Links between devices" in result.report.read_text()
