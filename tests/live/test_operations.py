@@ -71,7 +71,7 @@ def test_a_rollback_outlives_its_publisher_and_new_versions_until_it_is_unpinned
 
     loop.command("models rollback", "--to", good)
     assert first.stop() == 0
-    loop.start("--role", "joiner", "--role", "learner")
+    loop.start("--role", "joiner", "--role", "learner", "--role", "recorder")
     loop.replay()
     pinned = loop.wait_until(lambda status: standby.said("Published version"))
     assert (pinned["version"], pinned["pinned"]) == (good, good)
