@@ -45,16 +45,30 @@ def logs_bench(parser):
         yield options, options.logs or Path(scratch)
 
 
-def logs_in(folder: Path, impressions: int, days: float, every: str = "never") -> Path:
+def logs_in(
+    folder: Path, impressions: int, days: float, every: str = "never", form: str = "csv"
+) -> Path:
     """The config of such logs, which are simulated unless they are there."""
-    config = folder / f"{impressions}-{days:g}" / "bidloop.toml"
+    config = folder / f"{impressions}-{days:g}-{form}" / "bidloop.toml"
     if not config.exists():
-        simulate("retail", config.parent, impressions=impressions, days=days, seed=1, fields=24)
+        simulate(
+            "retail",
+            config.parent,
+            impressions=impressions,
+            days=days,
+            seed=1,
+            fields=24,
+            format=form,
+        )
     return variant(config, f'[publish]\nevery = "{every}"', every)
 
 
+def backtest_command(config: Path) -> tuple[object, ...]:
+    return "bidloop", "backtest", config, "--out", config.with_name("out")
+
+
 def backtest(config: Path) -> Timing:
-    return timed("bidloop", "backtest", config, "--out", config.with_name("out"))
+    return timed(*backtest_command(config))
 
 
 def start_up(folder: Path, every: str = "never") -> Timing:

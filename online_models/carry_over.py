@@ -158,9 +158,8 @@ def _with_factors(state: Mapping[str, Any], head: KalmanHead) -> State:
 
 def _effects(head: KalmanHead, rows: Array) -> Array:
     """The part of these rows' scores that their features make."""
-    used, places = np.unique(rows, return_inverse=True)
-    scorer = head.scorer(used)
-    effects: Array = scorer.score(places.reshape(rows.shape)) - np.nan_to_num(scorer.bias)
+    scorer = head.scorer(np.arange(rows.max() + 1))
+    effects: Array = scorer.score(rows) - np.nan_to_num(scorer.bias)
     return effects
 
 
@@ -173,11 +172,11 @@ def _make_up_for_loss(head: KalmanHead, rows: Array, wanted: Array) -> None:
     if np.isnan(shared[0, WEIGHT]):
         return
     gaps = wanted - _effects(head, rows)
+    columns = [np.unique(own, return_inverse=True, return_counts=True) for own in rows.T]
     for _ in range(_SWEEPS):
         gaps -= gaps.mean()
-        for column in rows.T:
-            used, places = np.unique(column, return_inverse=True)
-            moves = np.bincount(places, gaps) / (np.bincount(places) + _PRIOR_ROWS)
+        for used, places, counts in columns:
+            moves = np.bincount(places, gaps) / (counts + _PRIOR_ROWS)
             moves *= table[used, VARIANCE] > 0
             table[used, WEIGHT] += moves
             gaps -= moves[places]

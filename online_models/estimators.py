@@ -31,6 +31,7 @@ from online_models.one_hot import (
     encode_many,
     encode_one,
 )
+from online_models.segments import sparse_zeros
 from online_models.teacher import Link
 
 
@@ -57,7 +58,7 @@ class KalmanModel:
         shared = np.zeros((buckets, 3))
         shared[0], shared[1:, SHOWN] = (self.start_score, 4.0, 0.0), -np.inf
         table = np.zeros((0, FACTORS + 2 * self.factors), np.float32)
-        offsets, notes = np.zeros((segments, buckets, 2)), np.zeros((0, 4), np.float32)
+        offsets, notes = sparse_zeros((segments, buckets, 2)), np.zeros((0, 4), np.float32)
         cohorts = np.zeros((1, 3)) if cohorts is None else cohorts
         self.weights = Weights(table, shared, offsets, notes, cohorts)
 

@@ -25,6 +25,7 @@ from online_models.kalman import (
 )
 from online_models.layout import IndexSource, Layout
 from online_models.level import Level
+from online_models.segments import segment_count
 from online_models.settings import ModelSettings
 from online_models.teacher import Link, TeacherHead
 
@@ -89,10 +90,6 @@ def sample_negatives(labels: Array, draws: Array, keep: float) -> Array:
     return labels if keep == 1 else np.where((labels == 0) & (draws >= keep), np.nan, labels)
 
 
-def segment_count(layout: Layout) -> int:
-    return layout.fields[0].rare_slot + 2
-
-
 class KalmanHead:
     """One of our estimators, with a prior for each field and offsets for the delay buckets."""
 
@@ -124,6 +121,8 @@ class KalmanHead:
         self.loss = Loss(
             int(link), keep, fake_negatives, poisson=poisson, lateness=lateness and buckets > 1
         )
+        self.knows_all_buckets = False
+        """Until then it learns no lateness, which would tilt the guesses at the open buckets."""
         self.priors = self.model.priors(len(layout.columns), len(layout.fields))
         self.priors.drift[0] = settings.campaign_drift
         self.priors = self.priors._replace(offset_drift=float(settings.campaign_drift))
@@ -155,14 +154,15 @@ class KalmanHead:
             None if shifts is None else shifts[picks],
             self.level.cohorts_of(batch.opened[picks]),
         )
+        loss = self.loss if self.knows_all_buckets else self.loss._replace(lateness=False)
         if self.trainers > 1:
-            model = self.model.weights, self.priors, self.loss
+            model = self.model.weights, self.priors, loss
             scores = trainers.test_then_train(
                 *model, batch.rows, batch.keys, steps, self.trainers, batch.events_before
             )
         else:
             scores = self.model.test_then_train(
-                batch.rows, steps, self.priors, self.loss, keys=batch.keys
+                batch.rows, steps, self.priors, loss, keys=batch.keys
             )
         learned = np.flatnonzero(learning[picks])
         before = scores[learned, steps.buckets[learned]]
@@ -237,11 +237,12 @@ class KalmanHead:
 
     def state(self) -> dict[str, Any]:
         times = {"level": self.level.state(), "drift": self.drift.state()}
-        own = {"tag": self.tag} | ({"content": self.content.state()} if self.content else {})
+        own: dict[str, Any] = {"tag": self.tag, "knows_all_buckets": self.knows_all_buckets}
+        own |= {"content": self.content.state()} if self.content else {}
         return own | self.model.state() | self._field_priors.state() | times
 
     def restore(self, state: Mapping[str, Any], earlier: Layout) -> None:
-        self.tag = state["tag"] or self.tag
+        self.tag, self.knows_all_buckets = state["tag"] or self.tag, state["knows_all_buckets"]
         self.model.restore(state)
         self._field_priors.restore(state, earlier)
         self.drift.restore(state["drift"], earlier)

@@ -8,6 +8,7 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models import slot_lookup
 from online_models.layout import NO_SLOT, Field, IndexSource, Layout
+from online_models.slot_index import SlotIndex
 from online_models.slot_lookup import CELL, COLUMN, Asked, Index, LookupBatch, WeightRows
 from streams.features import CHECK_SEED, field_key
 from streams.hashing import murmur3
@@ -108,9 +109,7 @@ class SlotTable:
 
     def rows_at(self, slots: Array) -> Array:
         """The row of each slot, or 0 for one that is not in use."""
-        rows = self.rows_in_use()
-        found = rows[self.slot_of[rows].searchsorted(slots).clip(max=len(rows) - 1)]
-        return np.where(self.slot_of[found] == slots, found, 0)
+        return SlotIndex(self.slot_of).find(slots, absent=0)
 
     def rows_like(self, other: "SlotTable", rows: Array) -> Array:
         """The rows of the values that have these rows in another table, or 0."""

@@ -10,7 +10,8 @@ import numpy as np
 from bidloop_contract.arrays import Array, Float32s, Int32s
 from online_models.content.published import Content
 from online_models.goal_outputs import GoalOutputs
-from online_models.layout import NO_SLOT, Layout
+from online_models.layout import Layout
+from online_models.slot_index import SlotIndex
 
 HEADS = ("p_click", "p_conversion", "value")
 """Those of a config without [goals]."""
@@ -57,9 +58,10 @@ class TeacherHead:
 
     def score(self, rows: Array) -> Array:
         """bias + Σ w + ½ Σ_k ((Σ f)² − Σ f²), over the columns of `rows`."""
-        factors = self.factors[rows]
-        pairs = np.square(factors.sum(axis=1)) - np.square(factors).sum(axis=1)
-        scores: Array = self.bias + self.weights[rows].sum(axis=1) + pairs.sum(axis=1) / 2
+        columns = np.ascontiguousarray(rows.T)  # numpy sums fastest over the first axis
+        factors = self.factors.take(columns, axis=0)
+        pairs = np.square(factors.sum(axis=0)) - np.square(factors).sum(axis=0)
+        scores: Array = self.bias + self.weights.take(columns).sum(axis=0) + pairs.sum(axis=1) / 2
         return scores
 
 
@@ -115,5 +117,4 @@ class Teacher:
     def rows_of(self, slots: Array) -> Array:
         """The row of each slot, or of its field's rare slot where it is not in use."""
         rare = np.searchsorted(self.slots, [field.rare_slot for field in self.layout.columns])
-        rows = np.minimum(np.searchsorted(self.slots, slots), len(self.slots) - 1)
-        return np.where((self.slots[rows] == slots) | (slots == NO_SLOT), rows, rare)
+        return SlotIndex(self.slots).find(slots, absent=rare)

@@ -17,9 +17,9 @@ from pydantic import BaseModel
 
 from agents.cluster import DaskCluster
 from agents.learner.catalogue_watch import CatalogueWatch
+from agents.learner.periods import on_grid
 from agents.learner.sending import WorkSender
 from agents.learner.servers import ParameterServers
-from agents.learner.snapshot_schedule import on_grid
 from agents.learner.snapshots import Snapshot
 from agents.learner.stage import Learner
 from agents.plan import Plan

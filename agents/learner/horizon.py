@@ -25,8 +25,12 @@ class Horizon:
         return self._head.edges[len(self.first_closed) - 1] if self.first_closed else None
 
     @property
+    def is_whole(self) -> bool:
+        return len(self.first_closed) == len(self._head.edges)
+
+    @property
     def guesses(self) -> bool:
-        return bool(self._curve) and 0 < len(self.first_closed) < len(self._head.edges)
+        return bool(self._curve and self.first_closed) and not self.is_whole
 
     def close(self, buckets: Array, due: Array) -> None:
         later = range(len(self.first_closed), int(buckets.max()) + 1)

@@ -24,9 +24,9 @@ class Merge:
         return min(self._clocks)
 
     @property
-    def ready(self) -> int:
-        """After `next_due`: how many rows `pop` can give."""
-        return len(self._ready)
+    def ready(self) -> Examples:
+        """After `next_due`: the rows that `pop` can give."""
+        return self._ready
 
     def push(self, batch: ExampleBatch) -> None:
         partition, expected = batch.partition, self._expected[batch.partition]

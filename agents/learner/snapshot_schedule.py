@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from agents.learner.periods import on_grid
 from agents.learner.snapshots import Snapshot
 from agents.learner.trainer import Trainer
 from streams.examples import NEVER
-
-
-def on_grid(time: int, step: int) -> int:
-    """The first multiple of `step` at or after `time`."""
-    return -(-time // step) * step
 
 
 class SnapshotSchedule:

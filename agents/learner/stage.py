@@ -13,13 +13,14 @@ from agents.learner.drift import DriftMonitor
 from agents.learner.feedback import Labels, feedback_of, outside
 from agents.learner.guard import Guard
 from agents.learner.merge import Merge
-from agents.learner.snapshot_schedule import SnapshotSchedule, on_grid
+from agents.learner.periods import Periods, on_grid
+from agents.learner.snapshot_schedule import SnapshotSchedule
 from agents.learner.snapshots import Snapshot
 from agents.learner.steps import Step, Work, predictions_of
 from agents.learner.trainer import Trainer
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
-from bidloop_contract.durations import MINUTE, format_duration
+from bidloop_contract.durations import format_duration
 from bidloop_contract.errors import InputError
 from online_models.heads import Batch
 from online_models.shards.evicted import Bounds, runs_in_use
@@ -33,8 +34,6 @@ from streams.examples import NEVER, NOT_CONVERTED, ExampleBatch, Examples
 from streams.features import CAMPAIGN
 
 _ROWS_AT_ONCE = 1 << 15
-_UNTIMED_CELLS = 256, 8192
-"""The fewest and most rows between two upkeeps, in a log without time."""
 
 
 class Learner:
@@ -62,18 +61,14 @@ class Learner:
         self._challengers = dict(zip(plan.challengers, self._trainers[1:], strict=True))
         self._contests = {name: Contest() for name in plan.challengers}
         self.funnel = self._trainer.funnel
-        finest = min(head.edges[0] for head in plan.goals.heads)
-        self._cell = min(max(finest, MINUTE), 15 * MINUTE)
-        self._schedule = SnapshotSchedule(self._trainer)
-        self._guard = Guard(plan, [trainer.funnel for trainer in self._trainers], self._cell)
+        self._periods, self._schedule = Periods(plan), SnapshotSchedule(self._trainer)
+        self._guard = Guard(plan, [trainer.funnel for trainer in self._trainers], self._periods)
         watches_drift = bool(plan.publish.every and plan.publish.on_drift and plan.timed)
         self._drift = DriftMonitor(plan.goals, watches_drift)
         self._canary, self._currencies = CanaryTally(plan), Currencies()
         # No stretch of rows can bring more new values than half a working set.
         most = min(own.features.working_set // 2 // len(own.layout.columns) for own in plans)
         self._stretch = min(max(most, 1), _ROWS_AT_ONCE)
-        self._cell_ends: int | None = None
-        self._last_upkeep = NEVER
 
     def push(self, batch: ExampleBatch) -> None:
         self._merge.push(batch)
@@ -85,23 +80,25 @@ class Learner:
         not depend on how the rows came.
         """
         end = self._merge.clock if until is None else min(until, self._merge.clock)
+        periods = self._periods
         while self.clock < end:
             next_due = self._merge.next_due()
-            if self._cell_ends is None and next_due is not None:
-                self._cell_ends = on_grid(next_due, self._cell_at(next_due))
             stops = self._schedule.stops(next_due)
-            stops += [] if self._cell_ends is None else [self._cell_ends]
-            if self._guard.active and next_due is not None:
-                stops.append(on_grid(next_due, self._guard.step))
+            if next_due is not None:
+                periods.begin(next_due)
+                if self._guard.active and not periods.is_long:
+                    stops.append(on_grid(next_due, self._guard.step))
+            stops += [] if periods.end is None else [periods.end]
             stretches, begun = divmod(self._merge.popped, self._stretch)
-            most = self._stretch - begun
-            if patient and self._merge.ready < most and all(stop > end for stop in stops):
+            most = periods.room(self._merge.ready, self._stretch - begun)
+            if patient and len(self._merge.ready) < most and all(stop > end for stop in stops):
                 return
             rows, self.clock = self._merge.pop(min([end, *stops]), most)
             work = self._handle(rows.like(self._plan.joining.no_examples)) if len(rows) else None
             if self._merge.popped // self._stretch > stretches:
                 self._make_room()
-            drifted = self.clock == self._cell_ends and self._upkeep()
+            periods.add(rows, self.clock)
+            drifted = self.clock == periods.end and self._upkeep()
             snapshot, fell = self._schedule.reach(self.clock, drifted=drifted)
             if fell:
                 self._drift.reset()
@@ -130,7 +127,7 @@ class Learner:
         With `promoted`, that challenger's models become those in service.
         """
         new = type(self)(plan, 1, upcoming, self._servers)
-        new.clock, new.skips, new._last_upkeep = self.clock, self.skips, self._last_upkeep
+        new.clock, new.skips, new._periods.last_end = self.clock, self.skips, self._periods.last_end
         for name in ("merge", "canary", "currencies"):
             new._parts()[name].restore(self._parts()[name].state())
         new._trainer.take_over(self._challengers[promoted] if promoted else self._trainer)
@@ -144,7 +141,7 @@ class Learner:
                 new._contests[name] = self._contests[name]
         new._guard.take_over(self._guard, self.clock)
         if self.clock > NEVER:
-            new._cell_ends = on_grid(self.clock + 1, new._cell)
+            new._periods.begin(self.clock + 1)
             new._schedule.take(self.clock, "change")
         new._hold_runs()
         return new
@@ -188,9 +185,10 @@ class Learner:
         }
 
     def to_bytes(self) -> bytes:
-        marks = [self.clock, self._cell_ends, self._last_upkeep]
         states = {name: part.state() for name, part in self._parts().items()}
-        return pack_tree({"format": STATE_FORMAT, "marks": marks, "skips": self.skips, **states})
+        return pack_tree(
+            {"format": STATE_FORMAT, "clock": self.clock, "skips": self.skips, **states}
+        )
 
     @classmethod
     def from_bytes(
@@ -210,20 +208,13 @@ class Learner:
             )
         learner, state = cls(plan, 1, upcoming, servers), unpack_tree(data)
         upgrade_learner(state, plan.layout.record, [vars(field) for field in plan.layout.fields])
-        learner.clock, learner._cell_ends, learner._last_upkeep = state["marks"]
+        learner.clock = state["clock"]
         learner.skips = [(start, end) for start, end in state["skips"]]
         for name, part in learner._parts().items():
             if name in state:
                 part.restore(state[name])
         learner._hold_runs()
         return learner
-
-    def _cell_at(self, time: int) -> int:
-        """The grid on which the models are kept up. It depends on no setting that is tuned."""
-        if self._plan.timed:
-            return self._cell
-        fewest, most = _UNTIMED_CELLS
-        return min(max(1 << (time // 32).bit_length(), fewest), most)
 
     def _handle(self, rows: Examples) -> Work:
         plan, trainer = self._plan, self._trainer
@@ -236,7 +227,7 @@ class Learner:
         ours = trainer.handle(rows, batch, said, labels)
         theirs = [c.handle(rows, c.look_up(rows), said, labels) for c in self._challengers.values()]
         if self._guard.active:
-            self._guard.expect(ours.chance_next * labels.stands_for)
+            self._guard.expect(ours.chance, ours.chance_next, labels.stands_for)
         for contest, own in zip(self._contests.values(), theirs, strict=True):
             contest.add(rows.due, labels, ours, own)
         self._drift.add(labels, batch.rows[:, 0], ours.chance)
@@ -264,16 +255,17 @@ class Learner:
         return rows
 
     def _upkeep(self) -> bool:
-        """What is done at the end of each cell of the grid. Returns whether rates have changed."""
-        changed = self._learn_held()
+        """What is done at the end of each period. Returns whether rates have changed."""
+        changed, before = self._learn_held(), self._periods.last_end
         for trainer in self._trainers:
             sweep = (trainer.plan.features.forget_after or 0) // SWEEPS_TO_FORGET
-            if sweep and NEVER < self._last_upkeep < self.clock // sweep * sweep:
+            if sweep and NEVER < before < self.clock // sweep * sweep:
                 self._let_go(trainer, trainer.funnel.forget_stale())
             trainer.upkeep(self.clock)
-        elapsed = self.clock - self._last_upkeep
-        self._cell_ends, self._last_upkeep = None, self.clock
-        return self._drift.close_cell(elapsed) or (changed and self._plan.publish.on_drift)
+        self._periods.close(self.clock, hurry=self._guard.is_alert())
+        return self._drift.close_period(self.clock - before) or (
+            changed and self._plan.publish.on_drift
+        )
 
     def _make_room(self) -> None:
         for trainer in self._trainers:
@@ -295,7 +287,7 @@ class Learner:
 
     def _learn_held(self) -> bool:
         """Learn the labels that the guard lets go. Returns whether it believed a change."""
-        rows, believed = self._guard.close_cell(self.clock)
+        rows, believed = self._guard.close_period(self.clock)
         if len(rows):
             allowed = outside(rows, self.skips, self._plan)
             rows = replace(rows, due=np.full(len(rows), self.clock))  # samples stay in order
@@ -305,7 +297,7 @@ class Learner:
         return believed
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"merge": self._merge, **self._trainer.parts()}
+        parts = {"merge": self._merge, "periods": self._periods, **self._trainer.parts()}
         for name, trainer in self._challengers.items():
             own = trainer.parts() | {"contest": self._contests[name]}
             parts |= {f"challengers.{name}.{key}": part for key, part in own.items()}

@@ -116,6 +116,8 @@ class Trainer:
         for name, horizon in self.horizons.items():
             if guess := horizon.guess(clock):
                 self.funnel.models[name].guess_buckets(*guess)
+            elif horizon.is_whole and (head := self.funnel.models[name].kalman):
+                head.knows_all_buckets = True
         if self.plan.timed:
             self.funnel.follow_time(clock)
         self.funnel.upkeep(clock)

@@ -12,9 +12,9 @@ from online_models.distillation import network
 from online_models.distillation.adamw import AdamW
 from online_models.distillation.losses import slope
 from online_models.distillation.settings import NetSettings
-from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import NO_SLOT, Layout
+from online_models.slot_index import SlotIndex
 from online_models.teacher import Teacher
 
 BATCH = 256

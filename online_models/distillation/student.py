@@ -11,9 +11,9 @@ from bidloop_contract.models.outputs import EXPECTED_VALUE, expected_value
 from online_models.distillation.calibration import calibrated
 from online_models.distillation.losses import SCORE_LIMIT
 from online_models.distillation.network import Layers, field_of_column, forward, pool
-from online_models.distillation.slot_index import SlotIndex
 from online_models.goal_outputs import GoalOutputs
 from online_models.layout import Layout
+from online_models.slot_index import SlotIndex
 from online_models.teacher import Link
 
 

@@ -50,7 +50,6 @@ class ModelFile:
         self.layout = Layout(tuple(map(Field.from_json, self._notes["fields"])))
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
-        self._sessions: dict[tuple[str, ...], Session] = {}
 
     @classmethod
     def of(
@@ -104,16 +103,12 @@ class ModelFile:
 
     def score(self, slots: Array, names: Sequence[str]) -> Array:
         """The model graph alone: a float32 column for each output or head, NaN if it is absent."""
-        present = tuple(name for name in names if name in (*self.outputs, *self._notes["links"]))
-        if present and present not in self._sessions:
-            model = self.graph().model([SLOTS], present)
-            self._sessions[present] = Session(model.SerializeToString())
         predictions = np.full((len(slots), len(names)), np.nan, np.float32)
-        for start in range(0, len(slots), _SCORED_AT_ONCE) if present else ():
+        for start in range(0, len(slots), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
-            found = self._sessions[present].run({SLOTS: slots[part].astype(np.int64)})
-            for name, values in found.items():
-                predictions[part, names.index(name)] = values
+            found = self._scorer.run({SLOTS: slots[part].astype(np.int64)})
+            for name in found.keys() & names:
+                predictions[part, names.index(name)] = found[name]
         return predictions
 
     def check(self, student: Student, traffic: Array) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -168,6 +163,11 @@ class ModelFile:
             shifts=stored["rises"].sum(axis=1).reshape(heads, -1).cumsum(axis=1),
             outputs=(outputs := self._notes.get("outputs")) and GoalOutputs(**outputs),
         )
+
+    @cached_property
+    def _scorer(self) -> Session:
+        names = dict.fromkeys([*self.outputs, *self._notes["links"]])
+        return Session(self.graph().model([SLOTS], [*names]).SerializeToString())
 
     def _vocabulary(self, field: Field) -> dict[str, int]:
         lookup = self._lookup(lookup_name(field))

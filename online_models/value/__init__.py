@@ -8,9 +8,10 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.estimators import GammaRegressor
-from online_models.heads import Batch, HeadScores, KalmanHead, segment_count
+from online_models.heads import Batch, HeadScores, KalmanHead
 from online_models.kalman import WEIGHT
 from online_models.layout import Layout
+from online_models.segments import segment_count
 from online_models.settings import ModelSettings
 from online_models.teacher import Link
 from online_models.value.payers import Payers

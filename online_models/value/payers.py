@@ -7,6 +7,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array
 from online_models.delay import Feedback
+from online_models.segments import sparse_zeros
 
 _PRIOR_PAYERS, _PRIOR_CONVERSIONS = 5.0, 100.0
 _REMEMBERED_PAYERS = 1000.0
@@ -16,7 +17,7 @@ _AT_ONCE, _IN_ALL = range(2)
 
 class Payers:
     def __init__(self, segments: int, buckets: int) -> None:
-        self._closed = np.zeros((segments, buckets, 3))
+        self._closed = sparse_zeros((segments, buckets, 3))
         """As each bucket closes: conversions that have paid, were worth 0, or have no value."""
         self._payers = np.zeros((segments, 2))
         """Those whose conversion itself paid, and all."""

@@ -9,9 +9,10 @@ import numpy as np
 from bidloop_contract.arrays import Array
 from online_models.delay import Feedback, labels_where
 from online_models.estimators import GammaRegressor
-from online_models.heads import Batch, HeadScores, KalmanHead, segment_count
+from online_models.heads import Batch, HeadScores, KalmanHead
 from online_models.kalman import VARIANCE, WEIGHT
 from online_models.layout import Layout
+from online_models.segments import segment_count, sparse_zeros
 from online_models.settings import ModelSettings
 from online_models.teacher import Link
 from online_models.value.payers import Payers
@@ -50,7 +51,7 @@ class RevenueModel:
         self._trust = np.zeros(2 * buckets - 1)
         """How much a label counts. While its level is unsure, so is what it says of features."""
         self.payers, self._buckets = Payers(segments, buckets), buckets
-        self._sizes = np.zeros((segments, len(_SIZES)), np.float32)
+        self._sizes = sparse_zeros((segments, len(_SIZES)), np.float32)
         self._scales = np.zeros((segments, 3))
         """The amount that counts as one event, and the most that counts in the regression and in
         the net sum. A campaign that has none yet takes those of segment 0."""

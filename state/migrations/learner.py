@@ -42,10 +42,12 @@ def upgrade_learner(state: dict[str, Any], record: Dtype, fields: Sequence[Json]
         "found": [],
         "evicted": None,
     }
-    state["horizon.p_conversion"] = {"first_closed": [NEVER] * state["marks"].pop(), "curve": None}
+    clock, *period, closed = state["marks"]
+    state |= {"clock": clock, "periods": {"ends": period, "counts": [1, 0, 0, 0]}}
+    state["horizon.p_conversion"] = {"first_closed": [NEVER] * closed, "curve": None}
     samples = state["schedule"]["samples"]
     state["samples"] = {"traffic": samples["traffic"], "samples": by_head(samples)}
-    held, clock = upgrade_examples(guard["held"], record), state["marks"][0]
+    held = upgrade_examples(guard["held"], record)
     state["guard"] = {
         "alarms": [_alarm(record, clock) for record in guard["records"]],
         "held": [{name: column[:0] for name, column in held.items()}, held],
@@ -60,7 +62,7 @@ def _upgrade_head(head: dict[str, Any], fields: int) -> None:
     head["notes"][:, 1], head["notes"][:, 2] = lateness, weights
     for name, start in (("priors", lateness), ("evidence", 0), ("precision", 0.25)):
         head[name] = np.insert(head[name], 2, start, axis=1)
-    head |= {"tag": None, "means": {}, "level": {"width": None}}
+    head |= {"tag": None, "knows_all_buckets": False, "means": {}, "level": {"width": None}}
     head["drift"] = {"period": 0, "fields": np.zeros((fields, 3))}
 
 

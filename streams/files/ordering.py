@@ -17,7 +17,8 @@ END = int(np.iinfo(np.int64).max)
 MOST_HELD = 400_000
 """Rows of one table that wait in memory for their turn."""
 
-_STEP = 70_000
+_STEP, _USUAL_COLUMNS = 70_000, 20
+"""So many rows go on at once, and fewer of a table with more columns."""
 _MARKS = 16
 
 Step = tuple[pl.DataFrame | None, int]
@@ -129,7 +130,7 @@ def _most_held(runs: Sequence[Run]) -> float:
 
 def _merge(runs: Sequence[Run]) -> Iterator[Step]:
     readers: dict[int, Iterator[pl.DataFrame]] = {}
-    waiting, fresh = ReorderQueue(), 0
+    waiting, fresh = ReorderQueue(), 0.0
     for run, batch, floor in _schedule(runs):
         if batch == 0:
             readers[run] = runs[run].read()
@@ -137,7 +138,7 @@ def _merge(runs: Sequence[Run]) -> Iterator[Step]:
         if batch + 1 == len(runs[run].spans):
             next(readers.pop(run), None)  # lets the reader finish, and close its file
         waiting.add(frame)
-        fresh += max(len(frame), _STEP // 100)
+        fresh += max(len(frame) * max(frame.width / _USUAL_COLUMNS, 1), _STEP // 100)
         if fresh >= _STEP or floor == END:
             yield waiting.take(floor - 1), floor
             fresh = 0

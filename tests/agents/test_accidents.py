@@ -6,13 +6,9 @@ import pytest
 
 from agents.learner import guard
 from agents.learner.stage import Learner
-from agents.plan import Plan
-from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import HOUR
-from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from streams.examples import ExampleBatch, Examples
 from tests.support.stages import drive
-from tests.support.timeline import ORIGIN
 from tests.support.traffic import SLOW, Traffic
 
 NEVER = '[publish]\nevery = "never"\n'
@@ -38,16 +34,6 @@ def furthest(run, calm):
 
 def told(run):
     return [(a["feed"], a["segment"], a["cause"], a["believed"]) for a in run.alarms]
-
-
-def staged(market):
-    stamps = (pl.col("time", "received") * HOUR).cast(pl.Int64) + ORIGIN
-    frames = {
-        kind: getattr(market, f"{kind}s").with_columns(stamps).sort("received") for kind in Kind
-    }
-    frames[Kind.IMPRESSION] = frames[Kind.IMPRESSION].rename({"site": feature_column("site")})
-    names, join = FeatureNames(categorical=("site",)), JoinSettings(conversion_window="1d")
-    return Plan.of(tuple(Kind), names, join=join), frames
 
 
 def test_a_calm_market_raises_no_alarm(calm):
@@ -145,7 +131,7 @@ def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
     market = Traffic.of(48, hourly=600, click_rate=0.2, conversion_rate=0.3)
     market = market.flooded(8, 1, 500, "new").stalled("clicks", 12, 2).fallen("p_click", 20, 0.5)
     market = market.lost("conversions", 16, 3, 1)
-    plan, frames = staged(market)
+    plan, frames = market.staged()
     whole, parts = drive(plan, frames), drive(plan, frames, partitions=2, batches=60, restarts=0.4)
     alarms = whole.learner.summary()["outages"]
     assert {alarm["cause"] for alarm in alarms} == {"surged", "came late", "went missing"}
@@ -158,7 +144,7 @@ def test_accidents_end_alike_in_any_batches_and_through_restarts(monkeypatch):
 
 
 def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
-    plan, frames = staged(Traffic.of(12, hourly=600, click_rate=0.2).lost("clicks", 8, 9, 1))
+    plan, frames = Traffic.of(12, hourly=600, click_rate=0.2).lost("clicks", 8, 9, 1).staged()
     guarded = drive(plan, frames).learner
     assert [alarm["end"] for alarm in guarded.summary()["outages"]] == [None]
     learner = Learner.from_bytes(plan.tuned({"outage": {"detect": False}}), guarded.to_bytes())
@@ -171,6 +157,16 @@ def test_switching_the_guard_off_ends_its_alarm_and_learns_what_it_held():
     assert [alarm["believed"] for alarm in learner.summary()["outages"]] == [True]
     before, after = (each.funnel.teacher().heads["p_click"].bias for each in (guarded, learner))
     assert after < before - 0.1
+
+
+def test_an_empty_first_bucket_does_not_inflate_the_guesses():
+    def delays(rng, count):
+        return np.where(rng.random(count) < 0.35, 0.9, rng.weibull(0.6, count).clip(0, 3) * 50 + 1)
+
+    market = Traffic.of(96, **SLOW | {"delay": delays, "conversion_rate": 0.33, "window": "30d"})
+    run = market.backtest(NEVER)
+    ratios = run.means(RATES[1], 24, 96, 6) / run.means("p_conversion", 24, 96, 6)
+    assert ratios == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize(("delay", "low", "high"), [(40.0, 0.75, 1.25), (1.0, 0.85, 1.15)])

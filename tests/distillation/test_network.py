@@ -9,9 +9,9 @@ from online_models.distillation import network
 from online_models.distillation.adamw import AdamW
 from online_models.distillation.losses import curvature, loss, score_of, slope
 from online_models.distillation.residual import loss_slopes
-from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import TrainingBatch
 from online_models.layout import Field, IndexSource, Layout
+from online_models.slot_index import SlotIndex
 from online_models.teacher import HEADS, Link
 
 LAYOUT = Layout.of(

@@ -8,7 +8,7 @@ import zlib
 import pytest
 from kafka import KafkaAdminClient
 
-from agents.learner.snapshot_schedule import on_grid
+from agents.learner.periods import on_grid
 from bidloop_contract.durations import MINUTE, format_time
 from bidloop_contract.kafka.cluster import client_options, open_producer
 from bidloop_contract.kafka.topics import ensure_topics

@@ -13,11 +13,11 @@ from online_models.distillation.calibration import KNOTS
 from online_models.distillation.contributions import AverageRow
 from online_models.distillation.distiller import Distiller
 from online_models.distillation.settings import NetSettings
-from online_models.distillation.slot_index import SlotIndex
 from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import ModelFile
 from online_models.export.raw_rows import slots_of
 from online_models.layout import NO_SLOT, IndexSource
+from online_models.slot_index import SlotIndex
 from online_models.teacher import HEADS, Link, Teacher, TeacherHead
 
 SHARES = np.array([0.5, 0.3, 0.2], np.float32)

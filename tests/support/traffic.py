@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from agents.plan import Plan
+from bidloop_contract.config.join import JoinSettings
 from bidloop_contract.durations import HOUR
+from bidloop_contract.events.kinds import FeatureNames, Kind, feature_column
 from tests.support.stages import backtest
 from tests.support.timeline import ORIGIN
 
@@ -122,6 +125,14 @@ class Traffic:
         uploaded = pl.when(start <= RECEIVED).then((RECEIVED / every).ceil() * every)
         uploaded = uploaded.otherwise(RECEIVED)
         return replace(self, conversions=self.conversions.with_columns(uploaded))
+
+    def staged(self):
+        """A plan and frames, for `drive`."""
+        stamps = (pl.col("time", "received") * HOUR).cast(pl.Int64) + ORIGIN
+        frames = {k: getattr(self, f"{k}s").with_columns(stamps).sort("received") for k in Kind}
+        frames[Kind.IMPRESSION] = frames[Kind.IMPRESSION].rename({"site": feature_column("site")})
+        names = FeatureNames(categorical=("site",))
+        return Plan.of(tuple(Kind), names, join=JoinSettings(conversion_window=self.window)), frames
 
     def backtest(self, tables=""):
         text = f'{tables}\n[join]\nconversion_window = "{self.window}"\n'

@@ -6,7 +6,7 @@ change lasts, and skipped if it was an accident.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from agents.learner.guard.roster import Roster
 from agents.learner.guard.rulings import Rulings
 from agents.learner.guard.screening import ACCIDENT, HOLD, LEARN, Heard, Windows
 from agents.learner.guard.watches import CLICKS, EVERYONE
-from agents.learner.snapshot_schedule import on_grid
+from agents.learner.periods import Periods, on_grid
 from agents.plan import Plan
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.goals import VIEW_SAMPLE
@@ -39,16 +39,16 @@ _LONG_SILENCE = 0.2
 
 
 class Guard:
-    def __init__(self, plan: Plan, funnels: Sequence[Funnel], cell: int) -> None:
+    def __init__(self, plan: Plan, funnels: Sequence[Funnel], periods: Periods) -> None:
         """It goes by the first of the funnels, and tells all of what it believes."""
-        self._plan, self._funnels, self._cell = plan, funnels, cell
+        self._plan, self._funnels, self._periods = plan, funnels, periods
         empty = plan.joining.no_examples
         self.active = plan.outage.detect and plan.timed
-        self.step = cell
-        """No stretch that the learner handles at once may pass a multiple of this, so that the
-        prediction for a label is on record by the time that the label is screened."""
+        self.step = periods.shortest
+        """In a short period, no stretch that the learner handles at once may pass a multiple of
+        this, so that the prediction for a label is on record by the time that it is screened."""
         if self.active and Kind.IMPRESSION in plan.kinds:
-            self.step = min(cell, max(plan.join.click_window, MINUTE))
+            self.step = min(self.step, max(plan.join.click_window, MINUTE))
         self._heads = plan.goals.heads
         self._windows = _windows_of(plan)
         self._roster = Roster(plan)
@@ -57,6 +57,8 @@ class Guard:
         )
         self._held = [[empty], [empty]]
         """The labels of clicks, and those of goals."""
+        self._unheard: list[Heard] = []
+        """A long period is handled at once, so its labels reach the watches only at its end."""
         self._accidents = np.empty(0, ACCIDENT)
         self._closed = self._opened = NEVER
         self._first = np.full(self._windows.starts.shape, NEVER)
@@ -64,8 +66,8 @@ class Guard:
 
     def screen(self, rows: Examples, table_rows: Array, chances: FirstChances) -> Array:
         """Which rows may be learned now. The others are held or skipped."""
-        if self._opened < rows.due[0]:
-            self._open_cell(on_grid(int(rows.due[0]), self._cell))
+        if self._opened < rows.due[0] and not self._periods.is_long:
+            self._open_period(on_grid(int(rows.due[0]), self._periods.shortest))
         roster = self._roster
         roster.enrol(rows, table_rows)
         labels = (rows.row_type == RowType.CLICK_LABEL) | is_late_click(rows, self._plan)
@@ -74,8 +76,12 @@ class Guard:
             labels |= rows.row_type == RowType.CONVERSION
         at = np.flatnonzero(labels)
         heard, verdicts = self._hear(rows, table_rows, at), np.empty(len(at), np.int8)
-        self._recall(heard, rows, at, chances)
-        screening.listen(roster.watches, self._accidents, self._windows, heard, verdicts)
+        known = roster.watches, self._accidents, self._windows
+        if self._periods.is_long:
+            screening.judge(*known, heard, verdicts)
+        else:
+            self._recall(heard, rows, at, chances)
+            screening.listen(*known, heard, 0, len(at), verdicts)
         self._screened = heard, at
         if len(held := at[verdicts == HOLD]):
             converts = rows.row_type[held] >= RowType.BUCKET
@@ -85,22 +91,34 @@ class Guard:
         allowed[at] = verdicts == LEARN
         return allowed
 
-    def expect(self, chances: Array) -> None:
-        """For the buckets among the rows just screened, the conversions expected in the next."""
+    def expect(self, chance: Array, chance_next: Array, stands_for: Array) -> None:
+        """What was predicted for the rows just screened, as `Forecasts` and `Labels` have it."""
         heard, at = self._screened
-        screening.fill(self._roster.pools, heard, chances[at])
+        weights = stands_for[at]
+        heard.chance_next[:] = chance_next[at] * weights
+        if self._periods.is_long:
+            chances = np.where(weights > 0, chance[at] * weights, 0)
+            heard.chance[:] = np.where(heard.bucket == 0, chances, np.nan)
+            self._unheard.append(heard)
+        else:
+            screening.fill(self._roster.pools, heard, 0, len(at))
 
-    def close_cell(self, clock: int) -> tuple[Examples, bool]:
+    def is_alert(self) -> bool:
+        """Whether it has an alarm to follow, or labels to let go."""
+        return bool(self._rulings.open_alarms()) or any(map(len, chain(*self._held)))
+
+    def close_period(self, clock: int) -> tuple[Examples, bool]:
         """Returns the labels that are held no longer, and whether a change was believed."""
         if not self.active:
             return self._release(), False
-        roster = self._roster
+        self._catch_up(clock)
+        roster, short = self._roster, self._periods.shortest
         suspects = np.empty(roster.watches.shape, np.bool_)
         beliefs = []
         if watches.find_suspects(roster.watches, clock, suspects) or self._rulings.open_alarms():
             beliefs = self._rulings.rule(roster.watches, roster.kinds, suspects, clock)
             self._list_accidents(clock)
-        watches.close_cell(roster.watches, suspects, clock, max(clock - self._closed, self._cell))
+        watches.close_period(roster.watches, suspects, clock, max(clock - self._closed, short))
         self._closed = clock
         for (owner, feed, change), funnel in product(beliefs, self._funnels):
             (row,) = funnel.table.rows_like(self._table, roster.rows[[owner]]).tolist()
@@ -119,10 +137,12 @@ class Guard:
         return self._funnels[0].table
 
     def forget(self, table_rows: Array, clock: int) -> None:
+        self._catch_up(clock)
         self._renumber(self._roster.forget(table_rows), clock)
 
     def take_over(self, old: "Guard", clock: int) -> None:
         """Go on from the guard of another plan, for the heads and buckets that are still there."""
+        old._catch_up(clock)
         kept, (clicks, goals) = [], map(_sampled, old._held)
         self._held[0] = [clicks.like(self._plan.joining.no_examples)]
         for was, head in self._plan.goals.kept_from(old._plan.goals):
@@ -153,6 +173,7 @@ class Guard:
             "roster": self._roster.state() if self.active else None,
             "alarms": [vars(alarm) for alarm in self._rulings.alarms],
             "held": [_sampled(parts).arrays() for parts in self._held],
+            "unheard": [*map(list, self._unheard and [_joined(self._unheard)])],
             "times": [self._first, self._closed, self._opened],
         }
 
@@ -164,6 +185,7 @@ class Guard:
         if self.active and state["roster"]:
             self._roster.restore(state["roster"])
             self._first, self._closed, self._opened = state["times"]
+            self._unheard = [Heard(*columns) for columns in state["unheard"]]
         else:  # it starts afresh, and lets go of what it held
             for alarm in self._rulings.alarms:
                 alarm.owner = EVERYONE if alarm.owner == EVERYONE else -1
@@ -180,15 +202,24 @@ class Guard:
                 alarm.end = clock
         self._list_accidents(clock)
 
-    def _open_cell(self, ends: int) -> None:
+    def _open_period(self, ends: int) -> None:
         self._first[self._first == NEVER] = ends
-        self._closed = ends - self._cell if self._closed == NEVER else self._closed
+        self._closed = ends - self._periods.shortest if self._closed == NEVER else self._closed
         self._opened, roster = ends, self._roster
         self._trust_buckets()
         screening.drain(roster.watches, roster.pools, self._windows, self._closed, ends)
         if self._rulings.open_alarms():
             for feed in range(1, len(self._heads) + 1):
                 self._discount_alarmed(feed)
+
+    def _catch_up(self, clock: int) -> None:
+        if self._unheard:
+            heard, roster, self._unheard = _joined(self._unheard), self._roster, []
+            span = max(self._closed, self._opened), clock, self._periods.shortest
+            known = roster.watches, roster.pools, self._accidents, self._windows
+            screening.catch_up(*known, heard, span, np.empty(len(heard.due), np.int8))
+            self._opened = clock
+            self._trust_buckets()
 
     def _trust_buckets(self) -> None:
         """Predictions for a bucket are guesses until it has closed."""
@@ -212,7 +243,7 @@ class Guard:
         known = rows.opened[at], rows.bucket[at], rows.clicked[at], rows.converted_in[at], happened
         of_goals = (row_type >= RowType.BUCKET) | (row_type == RowType.CONVERSION)
         feed = (heads_of(rows, self._plan.goals)[at] + 1) * of_goals
-        return Heard(due, row_type, feed, *known, chance, sound, owners)
+        return Heard(due, row_type, feed, *known, chance, chance.copy(), sound, owners)
 
     def _recall(self, heard: Heard, rows: Examples, at: Array, chances: FirstChances) -> None:
         """Fill in the predictions that were made in an earlier step."""
@@ -267,6 +298,10 @@ def _windows_of(plan: Plan) -> Windows:
     starts = by_bucket([head.starts for head in goals.heads])
     closes = by_bucket([head.closes for head in goals.heads])
     return Windows(plan.join.click_window, parents, buckets, starts, closes, starts < 0)
+
+
+def _joined(parts: list[Heard]) -> Heard:
+    return Heard(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _sampled(parts: list[Examples]) -> Examples:

@@ -53,7 +53,7 @@ class Alarm:
         return self.expected_since * (ratio - 1) - self.observed_since * math.log(ratio)
 
     def follow(self, observed: float, expected: float, stale: float, clock: int) -> bool:
-        """Take in one cell. Returns whether traffic is normal again, and any backlog through."""
+        """Take in one period. Returns whether traffic is normal again, and any backlog through."""
         self.observed_since += observed
         self.expected_since += expected
         if self.recovery < _STILL_ASTRAY:

@@ -1,4 +1,4 @@
-"""What follows from the watches at the end of a cell: alarms, their ends, and beliefs."""
+"""What follows from the watches at the end of a period: alarms, their ends, and beliefs."""
 
 import math
 from collections.abc import Callable
@@ -84,11 +84,11 @@ class Rulings:
 
     def _follow(self, alarm: Alarm, watches: Array, kinds: Array, clock: int) -> list[Belief]:
         watch = watches[alarm.owner, alarm.feed]
-        cell = watch["cell"].tolist()
-        expected = cell[FEWEST] * watch["low"] if alarm.falls else cell[MOST] * watch["high"]
+        period = watch["period"].tolist()
+        expected = period[FEWEST] * watch["low"] if alarm.falls else period[MOST] * watch["high"]
         if alarm.most_per_label:
             expected = min(expected, alarm.most_per_label * watch["labels"])
-        recovered = alarm.follow(cell[CAME], float(expected), float(watch["stale"]), clock)
+        recovered = alarm.follow(period[CAME], float(expected), float(watch["stale"]), clock)
         alarm.late += float(watch["late"])
         watch["stale_before"] = alarm.until
         case = _Case(alarm.owner, alarm.start, 0.0, alarm.observed, alarm.expected, 0.0, True)

@@ -31,6 +31,8 @@ class Heard(NamedTuple):
     """When a conversion did."""
     chance: Float64s
     """What was predicted for a click label or a first bucket. NaN if that is not known."""
+    chance_next: Float64s
+    """For a bucket, the conversions that are expected in the next."""
     sound: Bools
     """No accident has touched its parent event. `listen` fills this in."""
     owners: Int32s
@@ -52,14 +54,20 @@ class Windows(NamedTuple):
 
 @kernel
 def listen(
-    watches: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array
+    watches: Array,
+    accidents: Array,
+    windows: Windows,
+    rows: Heard,
+    first: int,
+    end: int,
+    verdicts: Array,
 ) -> None:
     """Judge rows in order, and feed each to its watches.
 
     Clicks and first buckets are compared with their predictions as they close. That would be too
     slow for later buckets, so their predictions enter pools, which drain as conversions fall due.
     """
-    for i in range(len(rows.due)):
+    for i in range(first, end):
         row_type, bucket, due = rows.row_type[i], rows.bucket[i], rows.due[i]
         feed = rows.feed[i]
         if row_type == RowType.VIEW_REVENUE:
@@ -97,9 +105,10 @@ def listen(
 
 
 @kernel
-def fill(pools: Array, rows: Heard, chances: Array) -> None:
+def fill(pools: Array, rows: Heard, first: int, end: int) -> None:
     """Expect the conversions of each bucket that opens, as the one before it closes."""
-    for i in range(len(rows.due)):
+    chances = rows.chance_next
+    for i in range(first, end):
         if rows.converted_in[i] > rows.bucket[i] and chances[i] > 0:
             for column in range(3):
                 owner, head, bucket = rows.owners[i, column], rows.feed[i] - 1, rows.bucket[i] + 1
@@ -112,14 +121,14 @@ def fill(pools: Array, rows: Heard, chances: Array) -> None:
 
 @kernel
 def judge(watches: Array, accidents: Array, windows: Windows, rows: Heard, verdicts: Array) -> None:
-    """Judge rows that were held."""
+    """Judge rows without telling the watches of them."""
     for i in range(len(rows.due)):
         verdicts[i] = _verdict(watches, accidents, windows, rows, i)
 
 
 @kernel
 def drain(watches: Array, pools: Array, windows: Windows, since: int, until: int) -> None:
-    """Set each watch's flow of conversions for the cell that ends at `until`."""
+    """Set each watch's flow of conversions for the period that ends at `until`."""
     for head in range(len(windows.buckets)):
         for owner in range(len(watches)):
             watch = watches[owner, head + 1]
@@ -136,6 +145,35 @@ def drain(watches: Array, pools: Array, windows: Windows, since: int, until: int
                 for part in (_SURE, _ALL):
                     pool[part, 0] *= 1 - fast
                     pool[part, 1] *= 1 - slow
+
+
+@kernel
+def catch_up(
+    watches: Array,
+    pools: Array,
+    accidents: Array,
+    windows: Windows,
+    rows: Heard,
+    span: tuple[int, int, int],
+    verdicts: Array,
+) -> None:
+    """Feed the watches a long period's rows, as short ones would have.
+
+    `span` is its start, its end and the length of a short one.
+    """
+    (since, until, short), first = span, 0
+    while since < until:
+        ends = min(-(-rows.due[first] // short) * short, until) if first < len(rows.due) else until
+        end = first
+        while end < len(rows.due) and rows.due[end] <= ends:
+            end += 1
+        drain(watches, pools, windows, since, ends)
+        listen(watches, accidents, windows, rows, first, end, verdicts)
+        fill(pools, rows, first, end)
+        for owner in range(len(watches)):
+            for feed in range(1, watches.shape[1]):
+                flow_until(watches[owner, feed], ends)
+        since, first = ends, end
 
 
 @step

@@ -29,7 +29,7 @@ _RHYTHM_MARGIN, _BACKLOG = 1.5, 4.0
 _ONE_OF_MANY = 2.0
 """Among many advertisers and publishers, chance brings some to a higher score."""
 _LEVEL_EVENTS, _UNKNOWN_EVENTS = 1000.0, 8.0
-_WARM_CELLS = 12
+_WARM_PERIODS = 12
 _LONGEST_WARM_UP, _EARLY = 3 * DAY, 6 * DAY
 
 TEST = np.dtype(
@@ -43,23 +43,23 @@ WATCH = np.dtype(
         ("alarmed", "?"),
         ("low", "f8"),  # events are in order from `low` to `high` times the prediction
         ("high", "f8"),
-        ("cell", "f8", (3,)),  # in this cell: events, and the fewest and most predicted
-        ("labels", "f8"),  # in this cell. For clicks, the impressions
+        ("period", "f8", (3,)),  # in this period: events, and the fewest and most predicted
+        ("labels", "f8"),  # in this period. For clicks, the impressions
         ("flow", "f8", (2,)),  # the fewest and most conversions due per microsecond
         ("flowed_until", "i8"),
         ("backlog", "f8"),  # so many conversions may yet make up for a silence
-        ("stale", "f8"),  # events in this cell that happened before `stale_before`
+        ("stale", "f8"),  # events in this period that happened before `stale_before`
         ("stale_before", "i8"),
-        ("late", "f8"),  # clicks in this cell that came after their window
-        ("peaks", TEST, (len(RATIOS),)),  # each test at its highest in this cell
-        ("level", "f8", (3,)),  # like `cell`, over calm cells
+        ("late", "f8"),  # clicks in this period that came after their window
+        ("peaks", TEST, (len(RATIOS),)),  # each test at its highest in this period
+        ("level", "f8", (3,)),  # like `period`, over calm periods
         ("rate", "f8"),  # events predicted per day
         ("rate_weight", "f8"),
         ("rhythm", "f4", (RHYTHM_DAYS, len(RATIOS))),  # each day's highest scores, over `rate`
         ("early", "f4", (len(RATIOS),)),  # the highest while warming up
         ("usual", "f4", (len(RATIOS),)),
         ("day", "i8"),
-        ("heard", "i8"),  # in so many cells
+        ("heard", "i8"),  # in so many periods
         ("first_heard", "i8"),
         ("believed", "f8"),  # the log of the changes that were believed of late
     ],
@@ -82,9 +82,9 @@ def flow_until(watch: Any, now: int) -> None:
 def observe(watch: Any, came: float, fewest: float, most: float, since: int, overdue: bool) -> None:
     """An event that is `overdue` was missing earlier, and so is no sign of a rise."""
     watch.labels += 1
-    watch.cell[CAME] += came
-    watch.cell[FEWEST] += fewest
-    watch.cell[MOST] += most
+    watch.period[CAME] += came
+    watch.period[FEWEST] += fewest
+    watch.period[MOST] += most
     doubted_since = OPEN
     for j in range(len(RATIOS)):
         test, peak = watch.tests[j], watch.peaks[j]
@@ -107,7 +107,7 @@ def observe(watch: Any, came: float, fewest: float, most: float, since: int, ove
 
 @kernel
 def find_suspects(watches: Array, now: int, suspects: Array) -> int:
-    """At the end of a cell, mark the watches in which a test passed its limit. Counts them."""
+    """At the end of a period, mark the watches in which a test passed its limit. Counts them."""
     count = 0
     for owner in range(len(watches)):
         for feed in range(watches.shape[1]):
@@ -121,29 +121,29 @@ def find_suspects(watches: Array, now: int, suspects: Array) -> int:
 
 
 @kernel
-def close_cell(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
-    """Learn from the cell what is normal for each watch."""
+def close_period(watches: Array, suspects: Array, now: int, elapsed: int) -> None:
+    """Learn from the period what is normal for each watch."""
     for owner in range(len(watches)):
         for feed in range(watches.shape[1]):
             watch = watches[owner, feed]
-            if watch.cell[CAME]:
+            if watch.period[CAME]:
                 watch.first_heard = watch.first_heard if watch.heard else now
                 watch.heard += 1
                 watch.backlog /= 2
             else:
-                watch.backlog += _BACKLOG * watch.cell[MOST]
-            if watch.cell[MOST] or watch.cell[CAME]:
+                watch.backlog += _BACKLOG * watch.period[MOST]
+            if watch.period[MOST] or watch.period[CAME]:
                 if not suspects[owner, feed] and not watch.alarmed:
                     _learn_level(watch, now, elapsed)
                 gain = -np.expm1(-elapsed / (12 * HOUR))
                 watch.rate_weight += (1 - watch.rate_weight) * gain
-                rate = watch.cell[FEWEST] * DAY / elapsed
+                rate = watch.period[FEWEST] * DAY / elapsed
                 watch.rate += (rate - watch.rate) * gain / watch.rate_weight
             _learn_rhythm(watch, now)
             _set_limits(watch, watches[EVERYONE, feed], now, _ONE_OF_MANY * (owner != EVERYONE))
             if watch.believed and not watch.alarmed:
                 watch.believed *= np.exp(-elapsed / (RHYTHM_DAYS * DAY))
-            watch.cell[:], watch.labels, watch.stale, watch.late = 0, 0, 0, 0
+            watch.period[:], watch.labels, watch.stale, watch.late = 0, 0, 0, 0
 
 
 @step
@@ -152,7 +152,7 @@ def _learn_level(watch: Any, now: int, elapsed: int) -> None:
     level = watch.level
     fade = max(_LEVEL_EVENTS / max(level[CAME], level[MOST], _LEVEL_EVENTS), np.exp(-elapsed / DAY))
     for part in range(len(level)):
-        level[part] = level[part] * fade + watch.cell[part]
+        level[part] = level[part] * fade + watch.period[part]
     chance, unknown = np.sqrt(level[CAME]), _UNKNOWN_EVENTS / (level[CAME] + _UNKNOWN_EVENTS)
     watch.low = min((level[CAME] + chance) / (level[FEWEST] + 1), 1.0) * (1 - unknown)
     watch.high = max((level[CAME] - chance) / (level[MOST] + 1), 1.0) * (1 + unknown)
@@ -188,7 +188,7 @@ def _learn_rhythm(watch: Any, now: int) -> None:
 def _set_limits(watch: Any, everyone: Any, now: int, least_habit: float) -> None:
     """None holds before the watch has had time to see a rhythm."""
     age = now - watch.first_heard
-    if watch.heard < _WARM_CELLS and not (watch.heard and age >= _LONGEST_WARM_UP):
+    if watch.heard < _WARM_PERIODS and not (watch.heard and age >= _LONGEST_WARM_UP):
         return
     for mild, extreme in ((1, 0), (2, 3)):
         habit = least_habit
