@@ -2,14 +2,14 @@
 
 from time import monotonic
 
-from agents.learner.steps import Work
+from agents.learner.steps import Gathering, Work
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.limits import RECORD_BYTES
 from streams.examples import NEVER
 from streams.kafka.outbox import Outbox
 from streams.kafka.partitioning import partition_of_hashes
 
-_ROWS, _PATIENCE_S = 100_000, 1.0
+_PATIENCE_S = 1.0
 
 
 class WorkSender:
@@ -17,31 +17,30 @@ class WorkSender:
 
     def __init__(self, outbox: Outbox, kafka: KafkaSettings) -> None:
         self._outbox, self._kafka = outbox, kafka
-        self._waiting: list[Work] = []
-        self._config, self._rows, self._due = 0, 0, 0.0
+        self._gathering, self._config, self._due = Gathering(self._send), 0, 0.0
         self.sent_until = NEVER
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting
+        return not self._gathering.waiting
 
     def add(self, work: Work, config: int) -> None:
-        if config != self._config or self._rows >= _ROWS:
+        if config != self._config:
             self.send()
-        if not self._waiting:
-            self._due = monotonic() + _PATIENCE_S
-        self._waiting.append(work)
-        self._config, self._rows = config, self._rows + len(work.rows)
+        if self.is_idle:
+            self._config, self._due = config, monotonic() + _PATIENCE_S
+        self._gathering.add(work)
 
     def send_if_due(self) -> None:
         if monotonic() >= self._due:
             self.send()
 
     def send(self) -> None:
+        self._gathering.flush()
+
+    def _send(self, work: Work) -> None:
         """A key has the config's number, and says whether the record ends an instant."""
-        if not self._waiting:
-            return
-        work, topic = Work.concat(self._waiting), self._kafka.topic("predictions")
+        topic = self._kafka.topic("predictions")
         homes = partition_of_hashes(work.rows.key, self._kafka.partitions)
         with self._outbox.transaction():
             for partition in sorted(set(homes.tolist())):
@@ -49,4 +48,4 @@ class WorkSender:
                 for part in parts:
                     key = f"{self._config}/{int(part is parts[-1])}".encode()
                     self._outbox.send(topic, part.to_bytes(), key, partition=partition)
-        self._waiting, self._rows, self.sent_until = [], 0, int(work.rows.due[-1])
+        self.sent_until = int(work.rows.due[-1])

@@ -1,6 +1,6 @@
 """What the learner gives back for each stretch of events."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,6 +15,8 @@ from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.models.outputs import P_CLICK
 from streams.columns import pack_tree, unpack_tree
 from streams.examples import Examples
+
+_ROWS_AT_ONCE = 1 << 16
 
 
 def hazard_column(plan: Plan, head: GoalHead, edge: int) -> str:
@@ -93,6 +95,25 @@ class Work:
     def from_bytes(cls, data: bytes) -> Self:
         stored = unpack_tree(data)
         return cls(**stored | {"rows": Examples(**stored["rows"])})
+
+
+class Gathering:
+    """The learner's steps are small, and each call of a recorder has a fixed cost."""
+
+    def __init__(self, record: Callable[[Work], None]) -> None:
+        self._record, self._rows = record, 0
+        self.waiting: list[Work] = []
+
+    def add(self, work: Work) -> None:
+        self.waiting.append(work)
+        self._rows += len(work.rows) + 64
+        if self._rows >= _ROWS_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.waiting:
+            self._record(Work.concat(self.waiting))
+        self.waiting, self._rows = [], 0
 
 
 @dataclass(frozen=True)

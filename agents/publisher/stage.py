@@ -25,6 +25,7 @@ from online_models.distillation.training_batches import training_batches_of
 from online_models.export.model import GraphError, ModelFile
 from online_models.layout import Layout
 from state.migrations import READABLE_FORMATS, STATE_FORMAT
+from state.migrations.publisher import upgrade_publisher
 
 __all__ = ["PublishDecision", "Publisher"]
 
@@ -134,8 +135,8 @@ class Publisher:
         publisher = cls(plan)
         publisher.next_version, publisher._holds = facts["next_version"], facts["holds"]
         publisher._traffic = arrays["traffic"]
-        fields = {"fields": [*map(vars, plan.layout.fields)]}  # format 1 had no others
-        publisher._distiller.restore(arrays, fields | facts["distiller"])
+        upgrade_publisher(facts, [*map(vars, plan.layout.fields)])
+        publisher._distiller.restore(arrays, facts["distiller"])
         if model := arrays["in_service"].tobytes():
             publisher._in_service = ModelFile.from_bytes(model)
         return publisher

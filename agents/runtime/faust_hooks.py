@@ -37,7 +37,8 @@ _FETCH_BYTES = 4 << 20
 _FETCH_RECORDS = 60_000
 _WAIT_MS = 100
 _COMMIT_S = 1.0
-_SMALL_FETCH_BYTES = 256 << 10
+_DOZE, _LONGEST_DOZE_S = 0.1, 3.0
+"""With no records, the next fetch waits for this share of the time since the last ones."""
 
 
 Wanted = Callable[[set[Partition], int], Awaitable[Mapping[Partition, int]]]
@@ -62,9 +63,17 @@ class SliceApp(faust.App):
             """Faust lets variables such as BROKER_URL, and even its `env_prefix`, override ours."""
 
     def __init__(
-        self, kafka: KafkaSettings, role: str, folder: Path, wanted: Wanted, rule: "Assignor"
+        self,
+        kafka: KafkaSettings,
+        role: str,
+        folder: Path,
+        wanted: Wanted,
+        rule: "Assignor",
+        gather_s: float,
     ) -> None:
+        """A step has a fixed cost, so unless there is a backlog, records gather for `gather_s`."""
         self.kafka, self.wanted, self.assignment_rule = kafka, wanted, rule
+        self.gather_s = gather_s
         super().__init__(
             kafka.topic(role),
             broker=[f"kafka://{broker}" for broker in kafka.brokers],
@@ -76,6 +85,7 @@ class SliceApp(faust.App):
             table_standby_replicas=0,
             stream_recovery_delay=0,
             stream_wait_empty=False,
+            broker_commit_interval=3600,  # Faust has nothing to commit
         )
 
     def fetches(self, topics: Iterable[str]) -> Any:
@@ -149,10 +159,11 @@ class _Consumer(driver.Consumer):
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, ConsumerMessage]]:
         if not self.flow_active:
             await self.wait(self.can_resume_flow)  # type: ignore[arg-type]
+        await asyncio.sleep(max(0.0, self._thread.next_fetch - time.monotonic()))
         generation, assigned = self.app.consumer_generation_id, self.assignment()
         wanted = await self.app.wanted({(tp.topic, tp.partition) for tp in assigned}, generation)
         if not assigned:
-            await asyncio.sleep(_WAIT_MS / 1000)
+            await asyncio.sleep(self.app.gather_s / 2)
             return
         fetch = Fetch(await self._thread.call_thread(self._thread.fetch, wanted))
         if self.flow_active and generation == self.app.consumer_generation_id:
@@ -171,8 +182,7 @@ class _Consumer(driver.Consumer):
 
 class _Thread(driver.AIOKafkaConsumerThread):
     app: SliceApp
-    _next_fetch = 0.0
-    _delivered: tuple[TopicPartition, ...] = ()
+    next_fetch = _heard_at = 0.0
     _committed: Mapping[TopicPartition, int] = {}
     _committing: asyncio.Task[None] | None = None
 
@@ -193,6 +203,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             client_id=f"bidloop-{time.time_ns()}",  # member ids start with it, and so sort by age
             group_id=self.app.conf.id,
             partition_assignment_strategy=[self.app.assignment_rule],
+            consumer_timeout_ms=5000,  # how often the fetcher wakes without a cause
             metadata_max_age_ms=5000,  # how soon the group hears of new partitions
             enable_auto_commit=False,
             auto_offset_reset="none",
@@ -200,19 +211,16 @@ class _Thread(driver.AIOKafkaConsumerThread):
             max_partition_fetch_bytes=_FETCH_BYTES,
             fetch_max_wait_ms=_WAIT_MS // 2,
             session_timeout_ms=session_ms,
-            heartbeat_interval_ms=min(session_ms // 4, 1000),
+            heartbeat_interval_ms=min(session_ms // 4, 3000),
             rebalance_timeout_ms=30_000,
             max_poll_interval_ms=900_000,
         )
 
     async def fetch(self, wanted: Mapping[Partition, int]) -> Slices:
         consumer = self._ensure_consumer()
-        # A step has a fixed cost, so thin traffic is left to gather for a moment.
-        await asyncio.sleep(max(0.0, self._next_fetch - time.monotonic()))
-        # What was fetched ahead of that is little and stale, and a seek drops it. Only straight
-        # after a delivery, or a slow broker's answers would be dropped for ever.
-        stale, self._delivered = self._delivered if self._next_fetch else (), ()
-        self._next_fetch = time.monotonic() + _WAIT_MS / 1000
+        now = time.monotonic()
+        doze = min(_DOZE * (now - (self._heard_at or now)), _LONGEST_DOZE_S)
+        self.next_fetch, self._heard_at = now + self.app.gather_s, self._heard_at or now
         assignment = consumer._subscription.subscription.assignment
         offsets = {TopicPartition(*partition): offset for partition, offset in wanted.items()}
         if not (offsets and assignment and assignment.active and offsets.keys() <= assignment.tps):
@@ -221,11 +229,14 @@ class _Thread(driver.AIOKafkaConsumerThread):
             self._committing = asyncio.create_task(self._commit_for_lag_tools(offsets))
         states = {tp: assignment.state_value(tp) for tp in offsets}
         for tp, state in states.items():
-            if tp in stale or not state.has_valid_position or state.position != offsets[tp]:
+            if not state.has_valid_position or state.position != offsets[tp]:
                 consumer.seek(tp, offsets[tp])
+        if paused := consumer.paused() & offsets.keys():
+            consumer.resume(*paused)
+            await asyncio.sleep(_WAIT_MS / 2000)  # so that every broker can answer
         try:
             found = await consumer.getmany(
-                *offsets, timeout_ms=_WAIT_MS, max_records=_FETCH_RECORDS
+                *offsets, timeout_ms=_WAIT_MS // 2, max_records=_FETCH_RECORDS
             )
         except OffsetOutOfRangeError as error:
             gone = error.args[0].items()
@@ -234,13 +245,19 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return {}
         if not assignment.active:
             return {}
-        slices, self._delivered = {}, tuple(found)
+        slices = {}
         for tp, state in states.items():
             records, end = found.get(tp, ()), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
             slices[tp.topic, tp.partition] = Slice(offsets[tp], end, records, lag)
-            if records and (lag or _bytes_in(records) > _SMALL_FETCH_BYTES):
-                self._next_fetch = 0.0
+        if any(piece.records and piece.lag for piece in slices.values()):
+            self.next_fetch = 0.0
+        else:
+            consumer.pause(*assignment.tps)  # or aiokafka would go on asking
+        if found:
+            self._heard_at = now
+        else:
+            self.next_fetch = now + max(doze, self.app.gather_s)
         return slices
 
     async def _commit_for_lag_tools(self, offsets: Mapping[TopicPartition, int]) -> None:
@@ -249,7 +266,3 @@ class _Thread(driver.AIOKafkaConsumerThread):
             await self._ensure_consumer().commit(dict(offsets))
             self._committed = offsets
         await asyncio.sleep(_COMMIT_S)
-
-
-def _bytes_in(records: Iterable[Any]) -> int:
-    return sum(record.serialized_value_size for record in records)

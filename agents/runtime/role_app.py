@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from agents.runtime.faust_hooks import Assignor, Fetch, SliceApp
 from agents.runtime.task_manager import TaskManager
+from bidloop_contract.durations import MINUTE
 from bidloop_contract.kafka.cluster import Partition
 
 _CLOSE_S = 20
@@ -26,7 +27,10 @@ class RoleApp(SliceApp):
         role = manager.role
         self._role_thread = ThreadPoolExecutor(1, role.name)
         rule = Assignor(role.topics, shared=role.shared)
-        super().__init__(manager.service.kafka, role.name, manager.folder, self._wanted, rule)
+        # Every event waits for `reorder` as it is, so a small part more costs little.
+        gather_s = min(max(manager.service.plan.join.reorder / MINUTE, 0.1), 1.0)
+        kafka = manager.service.kafka
+        super().__init__(kafka, role.name, manager.folder, self._wanted, rule, gather_s)
         self.inputs = self.fetches(role.topics)
         """The channel for the role's agent."""
 
@@ -44,7 +48,7 @@ class RoleApp(SliceApp):
     async def keep_running(self) -> None:
         starting = asyncio.create_task(self.start())
         while not (self.crashed or (starting.done() and starting.exception())):
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(1)
         reason = self.crash_reason or starting.exception()
         self._end_worker(
             ConnectionError(f"the {self._manager.role.name}'s consumer failed: {reason!r}")

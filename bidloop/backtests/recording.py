@@ -15,27 +15,6 @@ from bidloop_contract.store import Store
 from state.outcome_files import OutcomeFiles
 from streams.columns import order_of
 
-_ROWS_AT_ONCE = 1 << 16
-
-
-class Gathering:
-    """The learner's steps are small, and each call of a recorder has a fixed cost."""
-
-    def __init__(self, record: Callable[[Work], None]) -> None:
-        self._record, self._rows = record, 0
-        self._waiting: list[Work] = []
-
-    def add(self, work: Work) -> None:
-        self._waiting.append(work)
-        self._rows += len(work.rows) + 64
-        if self._rows >= _ROWS_AT_ONCE:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._waiting:
-            self._record(Work.concat(self._waiting))
-        self._waiting, self._rows = [], 0
-
 
 class Recording:
     def __init__(

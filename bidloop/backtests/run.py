@@ -14,11 +14,10 @@ from agents.joiner.stage import scratch_joiner
 from agents.learner.feedback import converters_of
 from agents.learner.servers import ParameterServers
 from agents.learner.stage import Learner
-from agents.learner.steps import Step
+from agents.learner.steps import Gathering, Step
 from agents.plan import Plan
 from agents.runtime import heap
 from bidloop.backtests.folder import RejectedRows, prepare
-from bidloop.backtests.recording import Gathering
 from bidloop.backtests.sharding.stages import ShardedStages
 from bidloop.backtests.stages import LocalStages
 from bidloop.backtests.user_logs import UserLogs

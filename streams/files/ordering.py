@@ -11,9 +11,8 @@ import polars as pl
 
 from bidloop_contract.arrays import Array
 from streams.files.disk_sort import sort_on_disk
+from streams.interleaving import END
 
-END = int(np.iinfo(np.int64).max)
-"""The floor of a stream that has nothing more to give."""
 MOST_HELD = 400_000
 """Rows of one table that wait in memory for their turn."""
 

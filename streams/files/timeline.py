@@ -13,9 +13,10 @@ from bidloop_contract.errors import InputError
 from bidloop_contract.events.kinds import Kind
 from streams.decoding.layout import OUTCOMES
 from streams.decoding.times import NO_TIME
-from streams.files.ordering import END, ReorderQueue, Run, Step, in_order
+from streams.files.ordering import ReorderQueue, Run, Step, in_order
 from streams.files.table import LogPass, LogTable, ReadCounts
 from streams.frames import LogSlice
+from streams.interleaving import END
 
 SLICE_ROWS = 120_000
 

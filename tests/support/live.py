@@ -116,7 +116,7 @@ class Loop:
     `base` is a config file or its tables, and keyword arguments add to those tables.
     """
 
-    def __init__(self, broker, folder, base, **tables):
+    def __init__(self, broker, folder, base, *, quick=True, **tables):
         self.folder, self.workers, self._started = Path(folder), [], 0
         self.folder.mkdir(parents=True, exist_ok=True)
         self.tables = {}
@@ -126,7 +126,7 @@ class Loop:
                 if "files" in table:
                     table["files"] = [str(home / pattern) for pattern in table["files"]]
         place = {"kafka": {"brokers": [broker], "prefix": f"test-{uuid.uuid4().hex[:8]}"}}
-        for changes in (QUICK, base, place, tables):
+        for changes in (QUICK if quick else {"state": {"dir": "state"}}, base, place, tables):
             self._merge(changes)
         self.configure()
 

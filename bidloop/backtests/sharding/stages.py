@@ -20,9 +20,9 @@ from bidloop.backtests.recording import PredictionsFile
 from bidloop.backtests.sharding import tasks
 from bidloop.backtests.sharding.spool import Spool
 from bidloop.backtests.user_logs import UserLogs
-from streams.examples import NEVER, ExampleBatch
+from streams.examples import ExampleBatch
 from streams.frames import LogSlice
-from streams.interleaving import in_step
+from streams.interleaving import in_step, slowest_first
 from streams.kafka.partitioning import partition_of_hashes
 
 if TYPE_CHECKING:
@@ -60,15 +60,11 @@ class ShardedStages:
 
     def batches(self) -> Iterator[tuple[LogSlice, ExampleBatch]]:
         """Always from the slowest joiner, so that few rows wait in the learner."""
-        clocks = {spool.read(0, self._watch, once=True): NEVER for spool in self._examples}
-        while clocks:
-            slowest = min(clocks, key=clocks.__getitem__)
-            if item := next(slowest, None):
-                clocks[slowest] = item[1].clock
+        joiners = (spool.read(0, self._watch, once=True) for spool in self._examples)
+        for item, _ in slowest_first(joiners, lambda item: item[1].clock):
+            if item:
                 self._watch()
                 yield item
-            else:
-                del clocks[slowest]
 
     def record(self, work: Work) -> None:
         homes = partition_of_hashes(work.rows.key, self.partitions)

@@ -22,6 +22,7 @@ from streams.files import Timeline
 from streams.files.ordering import ReorderQueue
 from streams.files.table import LogPass
 from streams.frames import LogSlice
+from streams.interleaving import slowest_first
 from streams.kafka.partitioning import partition_of_hashes
 
 
@@ -93,22 +94,18 @@ def _new_store(scratch: Path) -> Iterator[tuple[Path, Store]]:
 
 def _merged(shares: Sequence[Iterator[LogSlice]]) -> Iterator[LogSlice]:
     """As one reader of all the files would have ordered the events."""
-    reached, done = dict.fromkeys(shares, -1), dict.fromkeys(shares, 0.0)
-    waiting, greatest = {kind: ReorderQueue() for kind in Kind}, -1
-    while reached:
-        slowest = min(reached, key=reached.__getitem__)
-        if piece := next(slowest, None):
-            reached[slowest], done[slowest] = (
-                -1 if piece.until is None else piece.until,
-                piece.progress,
-            )
-            greatest = max(greatest, reached[slowest])
+    waiting, greatest, done = {kind: ReorderQueue() for kind in Kind}, -1, 0.0
+    for piece, floor in slowest_first(shares, _reach):
+        if piece:
+            greatest, done = max(greatest, _reach(piece)), piece.progress
             for kind, frame in piece.frames.items():
                 waiting[kind].add(frame)
-        else:
-            del reached[slowest]
-        until = min(reached.values(), default=greatest)
+        until = min(floor, greatest)
         due = {kind: held.take(until) for kind, held in waiting.items()}
         frames = {kind: frame for kind, frame in due.items() if frame is not None}
         rejections = piece.rejections if piece else ()
-        yield LogSlice(frames, until if until >= 0 else None, rejections, min(done.values()))
+        yield LogSlice(frames, until if until >= 0 else None, rejections, done)
+
+
+def _reach(piece: LogSlice) -> int:
+    return -1 if piece.until is None else piece.until
