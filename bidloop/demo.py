@@ -20,8 +20,8 @@ from bidloop.simulator.truth import against_truth
 from streams.files import open_logs
 
 # Busier than most markets, so that a minute's work holds enough conversions to judge by.
-_WORLD = replace(WORLDS["retail"], click_rate=0.12, conversion_rate=0.15)
-_IMPRESSIONS, _DAYS, _EVERY = 400_000, 21, "12h"
+_WORLD = replace(WORLDS["app-funnel"], click_rate=0.1, payers=0.2, campaigns=12, advertisers=8)
+_IMPRESSIONS, _DAYS, _EVERY = 300_000, 40, "2d"
 _MARKET = MarketSettings(
     days=3, visits_a_day=500, lot=400, slots=2, conversion_days=1, target_cpa=8
 )

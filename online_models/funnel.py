@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bidloop_contract.arrays import Array, Float32s
-from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
+from bidloop_contract.config.goals import GoalHead, Goals
 from bidloop_contract.models.outputs import P_CLICK
 from online_models.campaign_outputs import campaign_outputs
 from online_models.content.creatives import KnownCreatives
@@ -305,7 +305,7 @@ class Funnel:
     def _add_goal(self, head: GoalHead) -> None:
         settings, goals = self._settings, self.goals
         if head.of_views:
-            settings = settings.model_copy(update={"keep_negatives": 1 / VIEW_SAMPLE})
+            settings = settings.model_copy(update={"keep_negatives": 1 / head.negative_weight})
         after_views = bool(head.after and goals.views_before(head.goal))
         make_head = partial(self._add_head, settings, goal=head)
         self.models[head.name] = GoalModel(head, settings.delay, make_head, after_views)

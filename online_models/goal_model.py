@@ -44,8 +44,6 @@ class GoalModel:
         """Those who came by a view go on so much more or less often."""
 
     def run(self, batch: Batch, said: Feedback) -> GoalScores:
-        if self._of_views:  # the joiner has sampled the negatives
-            batch = replace(batch, draws=np.zeros(len(batch.draws)))
         if self._lifts and isinstance(self._delay, DelayBuckets):
             result = self._delay.run(batch, said, said.viewed * np.log(self.view_lift))
             self._tally_origins(result, said)

@@ -10,7 +10,7 @@ from agents.learner.snapshots import Labelled
 from agents.plan import Plan
 from bidloop_contract.arrays import Array, Bools, Float32s, Int8s, Int64s
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead, Goals
-from bidloop_contract.models.outputs import P_CLICK, P_STEP, P_VIEW_CONVERSION, kind_of
+from bidloop_contract.models.outputs import P_CLICK, P_STEP, kind_of
 from online_models.delay import Feedback, labels_where
 from online_models.heads import HeadScores
 from online_models.kalman import LATE_POSITIVE
@@ -117,7 +117,8 @@ def sample_of(head: str, rows: Examples, slots: Array, scores: HeadScores, plan:
     label, weight = scores.labels, scores.weights
     if label is None or weight is None:
         came = rows.clicked[learned] if kind == P_CLICK else rows.converted_in[learned] == bucket
-        stands_for = VIEW_SAMPLE if kind == P_VIEW_CONVERSION else 1 / plan.model.keep_negatives
+        views = {own.name: own.negative_weight for own in plan.goals.views.values()}
+        stands_for = views.get(head, 1 / plan.model.keep_negatives)
         label, weight = (
             came.astype(np.float32),
             np.where(came, np.float32(1), np.float32(stands_for)),
@@ -168,14 +169,13 @@ def _click_names(keys: Array, opened: Array) -> Array:
 
 def draws_of(rows: Examples, plan: Plan) -> Array:
     """From 0 to 1, and the same for an example however it was batched."""
-    if plan.model.keep_negatives == 1:
-        return np.zeros(len(rows))
-    salt = (
-        rows.row_type.astype(np.int64)
-        + (rows.bucket.astype(np.int64) << 8)
-        + (plan.model.seed << 16)
-    )
-    draws: Array = mix(rows.key, salt) / 2.0**64
+    draws = np.zeros(len(rows))
+    if plan.model.keep_negatives < 1:
+        salt = rows.row_type + (rows.bucket.astype(np.int64) << 8) + (plan.model.seed << 16)
+        draws = mix(rows.key, salt) / 2.0**64
+    for head in plan.goals.views.values():
+        own = np.flatnonzero(rows.head == head_tag(head))
+        draws[own] = (mix(rows.key[own]) % len(head.edges)).astype(np.int8) != rows.bucket[own]
     return draws
 
 

@@ -89,6 +89,15 @@ class GoalHead:
         """How long after the parent event each bucket opens."""
         return (0, *self.closes[:-1])
 
+    @property
+    def negative_weight(self) -> int:
+        """For how many a negative view that is learned stands.
+
+        A sampled impression is learned in only one of its buckets. In all of them, it would
+        foretell its own later labels, and the head would fit the sample and predict too much.
+        """
+        return VIEW_SAMPLE * len(self.edges)
+
 
 @dataclass(frozen=True)
 class Goals:

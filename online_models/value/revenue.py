@@ -57,6 +57,9 @@ class RevenueModel:
         the net sum. A campaign that has none yet takes those of segment 0."""
         self._sums = np.zeros((segments, 2))
         """In units: what the regression was taught, and net revenue, with refunds and whales."""
+        self._totals = np.zeros((1, 2))
+        """In units: what it was taught, and what it had predicted for that. A large amount moves
+        the weights by less than its share, so without this the sum would stay too low."""
         self.common_shift = np.nan
         self.shifts = np.zeros(segments, np.float32)
         """These two lead from the score without any offset to the log of the whole value."""
@@ -95,6 +98,8 @@ class RevenueModel:
         base = scores.asked[:, 0] + self.common_shift + self.shifts[own]
         learned, before = learned[has_level[learned]], scores.before[has_level[learned]]
         weights = np.exp(before) * importance[learned]
+        totals = np.stack([labels[learned] * importance[learned], weights], axis=1)
+        np.add.at(self._totals, np.zeros(len(learned), np.intp), totals)  # in order, unlike a sum
         return HeadScores(base[:, None], learned, before, labels[learned], weights)
 
     def refresh(self, segments: Array, shares: Array) -> None:
@@ -110,7 +115,9 @@ class RevenueModel:
         taught, net = self._sums[segments].T
         common = (net.sum() + _PRIOR_UNITS) / (taught.sum() + _PRIOR_UNITS)
         factors = np.maximum((net + _PRIOR_UNITS * common) / (taught + _PRIOR_UNITS), 0.01)
-        shifts = np.log(self.by_edge(segments, shares)[:, -1] * factors)
+        came, predicted = self._totals[0] + _PRIOR_UNITS
+        self._totals *= _REMEMBERED / max(came, _REMEMBERED)
+        shifts = np.log(self.by_edge(segments, shares)[:, -1] * factors * came / predicted)
         self.common_shift, self.shifts[segments] = float(shifts[0]), shifts - shifts[0]
         self._sums[segments] *= _REMEMBERED / np.maximum(taught, _REMEMBERED)[:, None]
 
@@ -134,13 +141,14 @@ class RevenueModel:
     def state(self, segments: Array) -> dict[str, Any]:
         own = {name: array[segments] for name, array in self._arrays().items()}
         own |= {"tallies": self._tallies, "levels": self._levels, "trust": self._trust}
-        return own | {"common_shift": self.common_shift, "payers": self.payers.state(segments)}
+        own |= {"totals": self._totals, "common_shift": self.common_shift}
+        return own | {"payers": self.payers.state(segments)}
 
     def restore(self, state: Mapping[str, Any], segments: Array) -> None:
         for name, array in self._arrays().items():
             array[segments] = state[name]
         self._tallies, self._levels, self._trust = state["tallies"], state["levels"], state["trust"]
-        self.common_shift = state["common_shift"]
+        self._totals, self.common_shift = state["totals"], state["common_shift"]
         self.payers.restore(state["payers"], segments)
 
     def _arrays(self) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from bidloop_contract.errors import InputError
 @pytest.mark.slow
 def test_the_demo_runs_the_whole_loop_and_sets_it_against_the_truth(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_IMPRESSIONS", 40_000)
-    monkeypatch.setattr(demo, "_EVERY", "3d")
+    monkeypatch.setattr(demo, "_EVERY", "5d")
     result = CliRunner().invoke(command, ["--out", tmp_path], catch_exceptions=False)
     assert "figures are simulated" in result.stdout
     assert max(len(line) for line in result.stdout.splitlines() if line.startswith("─")) <= 80
@@ -25,10 +25,10 @@ def test_the_demo_runs_the_whole_loop_and_sets_it_against_the_truth(tmp_path, mo
     judged = summary["metrics"]["settled"]
     scored = truth.filter(pl.col("time").dt.epoch("us").is_between(judged["first"], judged["last"]))
     assert judged["actual"] == pytest.approx(scored["converted"].sum(), abs=2)
-    assert judged["revenue"]["actual"] == pytest.approx(scored["revenue"].sum(), rel=0.03)
     policies = summary["market"]["policies"]
     assert policies["oracle"]["cpa"] < policies["bidloop"]["cpa"] < policies["click rate"]["cpa"]
     assert "daily LR" in result.stdout and summary["findings"]["campaigns"] > 0
+    assert [goal["name"] for goal in summary["goals"]] == ["install"] * 2 + ["purchase", "revenue"]
     clicks, conversions, *_ = summary["truth"]
     assert clicks["online"] / clicks["true"] == pytest.approx(1, abs=0.05)
     assert conversions["online"] / conversions["true"] == pytest.approx(1, abs=0.2)

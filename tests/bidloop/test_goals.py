@@ -1,6 +1,7 @@
 """Several goals, from the config to a bid, on a simulated app market."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
@@ -17,7 +18,7 @@ from bidloop.cli import cli
 from bidloop.config import load_config, parse_config
 from bidloop.config.inference import guess_config
 from bidloop.report import write_report
-from bidloop.simulator import START, TRUTH_FILE
+from bidloop.simulator import START, TRUTH_FILE, WORLDS, simulate
 from bidloop.simulator.truth import against_truth
 from bidloop.versions.explanation import explain
 from bidloop.versions.stored_versions import open_version
@@ -122,6 +123,22 @@ def test_each_head_is_near_the_truth(logs, out):
     for name in ("revenue", "revenue by view"):  # the end of its first window is still a guess
         assert online[name] == pytest.approx(1, abs=0.1), name
         assert served[name] == pytest.approx(1, abs=0.25), name
+
+
+def test_sampled_views_and_rare_large_amounts_leave_the_sums_right(tmp_path):
+    world = replace(WORLDS["app-funnel"], click_rate=0.1, payers=0.2, campaigns=12, advertisers=8)
+    config = simulate(world, tmp_path, impressions=200_000, days=20, format="parquet")
+    backtest(variant(config, '[publish]\nevery = "never"', "never"), tmp_path / "out")
+    made = pl.read_parquet(tmp_path / "out" / "predictions.parquet").drop("time")
+    rows = pl.read_parquet(tmp_path / TRUTH_FILE).join(made, on="id", suffix="_online")
+    rows = rows.filter(pl.col("time").dt.epoch("us") > START + 10 * DAY)
+
+    def ratio(*names):
+        true, online = (np.prod([rows[n + end] for n in names], 0) for end in ("", "_online"))
+        return online.sum() / true.sum()
+
+    assert ratio("p_view_conversion.install") == pytest.approx(1, abs=0.06)
+    assert ratio("p_conversion.revenue", "value.revenue") == pytest.approx(1, abs=0.08)
 
 
 def test_the_weights_do_not_depend_on_batches_partitions_or_restarts(logs, out):

@@ -98,7 +98,7 @@ def test_the_environment_does_not_configure_faust(tmp_path, monkeypatch):
     monkeypatch.setenv("APP_ENV_PREFIX", "SHOP")
 
     async def settings():
-        return SliceApp(KafkaSettings(), "joiner", tmp_path, None, None).conf
+        return SliceApp(KafkaSettings(), "joiner", tmp_path, None, None, 1.0).conf
 
     found = asyncio.run(settings())
     assert (found.id, str(found.broker[0])) == ("bidloop.joiner", "kafka://127.0.0.1:9092")
