@@ -14,6 +14,7 @@ class GoalPart:
     after: str | None
     edges: Sequence[str]
     metrics: Json
+    has_views: bool
 
     @property
     def judged(self) -> Json | None:
@@ -39,8 +40,9 @@ class GoalPart:
 def goal_parts(summary: Mapping[str, Any], *, of_views: bool = False) -> list[GoalPart]:
     goals = summary.get("goals") or [{"name": "", "after": None, "edges": summary["edges"]}]
     metrics = [summary["metrics"], *summary["metrics"].get("goals", [])]
+    viewed = {goal["name"] for goal in goals if goal.get("of_views")}
     return [
-        GoalPart(goal["name"], goal["after"], goal["edges"], own)
+        GoalPart(goal["name"], goal["after"], goal["edges"], own, goal["name"] in viewed)
         for goal, own in zip(goals, metrics, strict=True)
         if goal.get("of_views", False) == of_views
     ]

@@ -99,9 +99,7 @@ def _on_goal(goal: GoalPart, timed: bool) -> Iterator[Finding]:
     subject = f"{nouns} within {conversions['edge']}" if timed else nouns
     yield from _on_head(conversions, goal.noun, subject)
     if revenue := conversions["revenue"]:
-        yield _on_calibration(
-            revenue, f"Revenue of “{goal.name}”" if goal.name else "Revenue", "is"
-        )
+        yield _on_revenue(revenue, goal)
     if not conversions["whole_window"]:
         window = goal.edges[-1]
         yield Finding(
@@ -110,6 +108,18 @@ def _on_goal(goal: GoalPart, timed: bool) -> Iterator[Finding]:
             f"Testing the whole {window} window takes about "
             f"{figures.span(_WINDOWS_TO_TEST * parse_duration(window))} of logs.",
         )
+
+
+def _on_revenue(revenue: Json, goal: GoalPart) -> Finding:
+    subject = f"Revenue of “{goal.name}”" if goal.name else "Revenue"
+    found = _on_calibration(revenue, subject, "is")
+    if goal.has_views and found.tone == "bad" and (revenue["ratio"] or 1) < 1:
+        why = (
+            "A value is the mean over clicks and views, and those who came by a view may pay less."
+        )
+        claim = f"{subject} is above its prediction after clicks."
+        return Finding("unsure", claim, f"{found.evidence} {why}")
+    return found
 
 
 def _on_head(head: Json, noun: str, subject: str) -> Iterator[Finding]:

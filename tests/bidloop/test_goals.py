@@ -18,6 +18,7 @@ from bidloop.cli import cli
 from bidloop.config import load_config, parse_config
 from bidloop.config.inference import guess_config
 from bidloop.report import write_report
+from bidloop.report.verdict import judge
 from bidloop.simulator import START, TRUTH_FILE, WORLDS, simulate
 from bidloop.simulator.truth import against_truth
 from bidloop.versions.explanation import explain
@@ -123,6 +124,15 @@ def test_each_head_is_near_the_truth(logs, out):
     for name in ("revenue", "revenue by view"):  # the end of its first window is still a guess
         assert online[name] == pytest.approx(1, abs=0.1), name
         assert served[name] == pytest.approx(1, abs=0.25), name
+
+
+@pytest.mark.parametrize(("ratio", "tone"), [(0.8, "unsure"), (1.2, "bad")])
+def test_revenue_after_clicks_may_exceed_a_mean_that_includes_views(out, ratio, tone):
+    summary = json.loads((out / "summary.json").read_text())
+    off = {"ratio": ratio, "ratio_interval": [ratio - 0.05, ratio + 0.05]}
+    summary["metrics"]["settled"]["revenue"] |= off
+    found = [own for own in judge(summary).findings if own.claim.startswith("Revenue of “install”")]
+    assert [own.tone for own in found] == [tone]
 
 
 def test_sampled_views_and_rare_large_amounts_leave_the_sums_right(tmp_path):
