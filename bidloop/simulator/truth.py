@@ -6,10 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from bidloop_contract.durations import DAY
 from bidloop_contract.models.outputs import P_CLICK, P_CONVERSION, P_VIEW_CONVERSION, VALUE, of_goal
-
-_YOUNG = 3 * DAY
 
 
 def against_truth(truth: Path, predictions: Path, since: int) -> list[dict[str, Any]]:
@@ -24,7 +21,7 @@ def against_truth(truth: Path, predictions: Path, since: int) -> list[dict[str, 
         .filter(time >= since)
         .join(pl.scan_parquet(predictions).drop("time"), on="id", suffix="_online")
     )
-    clicked, young = pl.col("clicked"), time - pl.col("launched").dt.epoch("us") < _YOUNG
+    clicked = pl.col("clicked")
     checks = {"clicks": (pl.lit(True), [P_CLICK])}
     goals = [name.partition(".")[2] for name in known if name.startswith(f"{P_CONVERSION}.")]
     for goal in goals or [""]:
@@ -32,8 +29,6 @@ def against_truth(truth: Path, predictions: Path, since: int) -> list[dict[str, 
             of_goal(k, goal) for k in (P_CONVERSION, P_VIEW_CONVERSION, VALUE)
         )
         checks[goal or "conversions"] = clicked, [conversion]
-        if not goal:
-            checks["conversions, new campaigns"] = clicked & young, [conversion]
         if view in known:
             checks[f"{goal} by view"] = ~clicked, [view]
         if value in known:
