@@ -141,8 +141,8 @@ class RevenueModel:
     def state(self, segments: Array) -> dict[str, Any]:
         own = {name: array[segments] for name, array in self._arrays().items()}
         own |= {"tallies": self._tallies, "levels": self._levels, "trust": self._trust}
-        own |= {"totals": self._totals, "common_shift": self.common_shift}
-        return own | {"payers": self.payers.state(segments)}
+        own["totals"] = self._totals
+        return own | {"common_shift": self.common_shift, "payers": self.payers.state(segments)}
 
     def restore(self, state: Mapping[str, Any], segments: Array) -> None:
         for name, array in self._arrays().items():
