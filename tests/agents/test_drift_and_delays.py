@@ -130,9 +130,11 @@ def test_a_new_campaign_is_not_thought_worse_than_the_old_ones():
 
 
 def test_a_numbers_buckets_learn_from_each_other():
-    clicks = Clicks(4000, days=8)
-    clicks.rate *= (clicks.visits / 4096) ** 0.1
-    late = clicks.day > 4
+    def error(seed):
+        clicks = Clicks(4000, days=8, seed=seed)
+        clicks.rate *= (clicks.visits / 4096) ** 0.1
+        return clicks.error(clicks.learn(), clicks.day > 4)
+
     with patch.object(FieldPriors, "_adapt_means"):
-        without = clicks.error(clicks.learn(), late)
-    assert clicks.error(clicks.learn(), late) < 0.8 * without
+        without = sum(map(error, range(6)))
+    assert sum(map(error, range(6))) < 0.8 * without
