@@ -250,7 +250,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
             records, end = found.get(tp, ()), state.position
             lag = None if state.highwater is None else max(state.highwater - end, 0)
             slices[tp.topic, tp.partition] = Slice(offsets[tp], end, records, lag)
-        if any(piece.records and piece.lag for piece in slices.values()):
+        # There is a backlog, whether or not its next records have come in time.
+        if any((state.lso or 0) > state.position for state in states.values()):
             self.next_fetch = 0.0
         else:
             consumer.pause(*assignment.tps)  # or aiokafka would go on asking
