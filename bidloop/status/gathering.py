@@ -99,10 +99,13 @@ def _follow(
     optional = {"profilers": "profiler-0", "shader": "shader", "recorders": "recorder-0"}
     read = partial(read_reports, cluster, **{k: part in reading for k, part in optional.items()})
     deadline, reports = time.monotonic() + _PATIENCE_S, read()
+    conditions = []
 
     def soon(condition: Callable[[], object]) -> bool:
+        """The earlier ones must still hold, since a part that restarts meanwhile falls back."""
         nonlocal reports
-        while not condition():
+        conditions.append(condition)
+        while not all(own() for own in conditions):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.2)

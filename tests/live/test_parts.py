@@ -7,6 +7,7 @@ import shutil
 import ssl
 import subprocess
 from contextlib import suppress
+from itertools import chain, repeat
 from types import SimpleNamespace
 
 import polars as pl
@@ -19,13 +20,16 @@ from kafka.partitioner.default import murmur2
 from agents.learner.agent import thin_out
 from agents.runtime.faust_hooks import Assignor, SliceApp
 from agents.runtime.monitoring.log_lines import log_to_stderr
+from bidloop.status import gathering
 from bidloop_contract.config.kafka import KafkaSettings
 from bidloop_contract.durations import DAY, HOUR, MINUTE
 from bidloop_contract.events.kinds import Kind
 from state.checkpoints import Checkpoint
 from streams.frames import LogSlice
+from streams.kafka.control import Control
 from streams.kafka.partitioning import partition_of
 from streams.kafka.replay import stretches
+from streams.kafka.reports import JoinerReport, LearnerReport, Reports
 from streams.kafka.snapshot_topic import SnapshotAssembler, SnapshotName
 from tests.support.needs import need
 
@@ -131,3 +135,17 @@ def test_a_private_ca_needs_no_key_usage_and_host_names_are_still_checked(tmp_pa
     assert greet("broker")["subjectAltName"] == (("DNS", "broker"),)
     with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
         greet("stranger")
+
+
+@pytest.mark.parametrize(("offset", "caught_up"), [(5, True), (0, False)])
+def test_a_joiner_that_restarts_while_status_waits_is_not_caught_up(monkeypatch, offset, caught_up):
+    def reports(offset, learned):
+        joiner = JoinerReport(offsets={"clicks": {0: offset}}, clock=7)
+        return Reports([joiner], LearnerReport(clock=learned), None, None, [], None, [])
+
+    coming = chain([reports(5, learned=3)], repeat(reports(offset, learned=7)))
+    monkeypatch.setattr(gathering, "read_reports", lambda *_, **__: next(coming))
+    monkeypatch.setattr(gathering, "_PATIENCE_S", 1)
+    cluster = SimpleNamespace(ends=lambda partitions: dict.fromkeys(partitions, 5))
+    found, _ = gathering._follow(cluster, Control(), {"joiner-0": [("clicks", 0)]}, {})
+    assert found is caught_up
