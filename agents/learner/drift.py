@@ -47,11 +47,11 @@ class DriftMonitor:
                 np.insert(sums, where, 0, axis=0) for sums in (self._recent, self._tallies)
             )
             places = self._campaigns.searchsorted(campaigns)
-        periods, which = np.unique(places * len(self._heads) + labels.feed[at], return_inverse=True)
+        cells, which = np.unique(places * len(self._heads) + labels.feed[at], return_inverse=True)
         amounts = weights, weights * chances, labels.came[at], labels.log_losses(at, chances)
         sums = np.array([np.bincount(which, np.rint(own * np.float64(1e6))) for own in amounts]).T
-        self._recent.reshape(-1, len(_SUMS))[periods] += sums
-        self._tallies.reshape(-1, 2)[periods] += sums[:, 1:3] * self._watching
+        self._recent.reshape(-1, len(_SUMS))[cells] += sums
+        self._tallies.reshape(-1, 2)[cells] += sums[:, 1:3] * self._watching
 
     def close_period(self, elapsed: int) -> bool:
         """Whether a campaign has drifted since the last `reset`."""
