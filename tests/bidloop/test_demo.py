@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -6,7 +7,9 @@ from click.testing import CliRunner
 
 from bidloop import demo
 from bidloop.cli.commands.demo import command
+from bidloop.simulator import WORLDS, simulate
 from bidloop_contract.errors import InputError
+from tests.support.stages import backtest, variant
 
 
 @pytest.mark.slow
@@ -32,6 +35,16 @@ def test_the_demo_runs_the_whole_loop_and_sets_it_against_the_truth(tmp_path, mo
     clicks, conversions, *_ = summary["truth"]
     assert clicks["online"] / clicks["true"] == pytest.approx(1, abs=0.05)
     assert conversions["online"] / conversions["true"] == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.slow
+def test_the_reports_revenue_is_that_of_the_simulators_truth(tmp_path):
+    world = replace(WORLDS["retail"], click_rate=0.12, conversion_rate=0.15)
+    config = simulate(world, tmp_path, impressions=40_000, days=21)
+    summary = backtest(variant(config, '[publish]\nevery = "never"', "never"), tmp_path / "out")
+    judged, truth = summary["metrics"]["settled"], pl.read_parquet(tmp_path / "truth.parquet")
+    scored = truth.filter(pl.col("time").dt.epoch("us").is_between(judged["first"], judged["last"]))
+    assert judged["revenue"]["actual"] == pytest.approx(scored["revenue"].sum(), rel=0.03)
 
 
 def test_the_demo_leaves_other_peoples_files_alone(tmp_path):
