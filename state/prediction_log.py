@@ -2,14 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 
 from bidloop_contract.arrays import Array, pack, unpack, whole
 from bidloop_contract.store import Store
 from streams.hashing import mix
-from streams.named_columns import Dtype, concatenate, conform
+from streams.named_columns import Dtype, concatenate, conform, taken
 
 _BLOCK, _CACHED_BLOCKS = 2048, 48
 
@@ -27,9 +26,12 @@ class PredictionLog:
         arrays = unpack(saved)[0] if saved else {"starts": np.empty(0), "tail": np.empty(0, record)}
         self._starts: list[int] = arrays["starts"].tolist()
         self._tail = conform(arrays["tail"], record)
-        self._block = lru_cache(_CACHED_BLOCKS)(self._read)
+        self._cache: dict[int, tuple[Array, Array, Array]] = {}
+        """The least recently used come first. A block holds whole instants, so it can be large."""
 
     def append(self, entries: Array) -> None:
+        if not len(entries):
+            return
         tail = concatenate([self._tail, entries]) if len(self._tail) else entries
         opened, first = np.ascontiguousarray(tail["opened"]), 0
         while first + _BLOCK < len(tail):
@@ -39,7 +41,7 @@ class PredictionLog:
             self._starts.append(int(opened[first]))
             self._store.put(self._key(self._starts[-1]), pack({"entries": tail[first:end]}))
             first = end
-        self._tail = whole(tail)[first:].copy().view(tail.dtype)
+        self._tail = whole(tail)[first:].copy().view(tail.dtype) if first else tail
 
     def find(self, keys: Array, opened: Array) -> tuple[Array, Array]:
         """Which of these there are, in their order, and their entries."""
@@ -56,10 +58,15 @@ class PredictionLog:
                 at = held.searchsorted(names[asking]).clip(max=len(held) - 1)
                 there = held[at] == names[asking]
                 found.append(asking[there])
-                parts.append(whole(entries).take(places[at[there]]).view(entries.dtype))
-        positions, entries = np.concatenate(found), concatenate(parts or [self._tail[:0]])
+                parts.append(taken(entries, places[at[there]]))
+        positions, entries = (
+            np.concatenate(found),
+            concatenate(parts or [self._tail[:0]]),
+        )
+        if (positions[1:] > positions[:-1]).all():
+            return positions, entries
         order = np.argsort(positions, kind="stable")
-        return positions[order], whole(entries).take(order).view(entries.dtype)
+        return positions[order], taken(entries, order)
 
     def stored(self) -> Iterator[Array]:
         yield from (self._read(start)[2] for start in self._starts)
@@ -70,6 +77,7 @@ class PredictionLog:
         ends = [*self._starts[1:], *self._tail["opened"][:1].tolist()]
         for start in self._starts[: (count := bisect_right(ends, until))]:
             self._store.delete(self._key(start))
+            self._cache.pop(start, None)
         del self._starts[:count]
         if not self._starts:
             self._tail = self._tail[self._tail["opened"].searchsorted(until) :]
@@ -78,6 +86,12 @@ class PredictionLog:
         """Stage the rest, for the store's next commit."""
         starts = np.array(self._starts, np.int64)
         self._store.put(self._prefix, pack({"starts": starts, "tail": self._tail}))
+
+    def _block(self, start: int) -> tuple[Array, Array, Array]:
+        self._cache[start] = block = self._cache.pop(start, None) or self._read(start)
+        if len(self._cache) > _CACHED_BLOCKS:
+            del self._cache[next(iter(self._cache))]
+        return block
 
     def _read(self, start: int) -> tuple[Array, Array, Array]:
         if (value := self._store.get(self._key(start))) is None:

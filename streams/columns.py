@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array, pack, unpack, whole
-from streams.named_columns import concatenate, conform
+from bidloop_contract.arrays import Array, pack, unpack
+from streams.named_columns import concatenate, conform, taken
 
 _ARRAY = "\0array"
 
@@ -68,12 +68,7 @@ class Columns:
             return type(self)(**{name: array[rows] for name, array in vars(self).items()})
         if rows.dtype == np.bool_:
             rows = np.flatnonzero(rows)
-        return type(self)(
-            **{
-                name: whole(array).take(rows, axis=0).view(array.dtype)
-                for name, array in vars(self).items()
-            }
-        )
+        return type(self)(**{name: taken(array, rows) for name, array in vars(self).items()})
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:

@@ -23,7 +23,7 @@ from bidloop_contract.arrays import (
 )
 from bidloop_contract.config.goals import VIEW_SAMPLE, GoalHead
 from streams.columns import Columns, order_of
-from streams.named_columns import Dtype
+from streams.named_columns import Dtype, concatenate, taken
 
 NEVER = -(2**62)
 """A clock before it has started."""
@@ -149,11 +149,14 @@ class Examples(Columns):
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
-        """The rows of all parts, sorted."""
-        return cls.concat(parts).sorted()
+        """The rows of all parts, sorted. A column at a time, which takes less memory."""
+        filled = [vars(part) for part in parts if len(part)] or [vars(parts[0])]
 
-    def sorted(self) -> Self:
-        return self[order_of(self.due, self.row_type, self.key)]
+        def column(name: str) -> Array:
+            return concatenate([part[name] for part in filled])
+
+        order = order_of(column("due"), column("row_type"), column("key"))
+        return cls(**{name: taken(column(name), order) for name in filled[0]})
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,18 @@ def blank(count: int, dtype: Dtype) -> Array:
 
 def concatenate(parts: Sequence[Array]) -> Array:
     """Arrays end to end. Records must have the same columns."""
+    if len(parts) == 1:
+        return parts[0]
     dtype = parts[0].dtype
     if dtype.names and dtype.itemsize and all(part.dtype == dtype for part in parts):
         return np.concatenate([whole(part) for part in parts]).view(dtype)
     return np.concatenate(parts)
+
+
+def taken(array: Array, rows: Array) -> Array:
+    """The rows at these positions, or of this mask. Records are copied whole."""
+    positions = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
+    return whole(array).take(positions, axis=0).view(array.dtype)
 
 
 @lru_cache

@@ -68,6 +68,8 @@ class Work:
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         predictions = np.concatenate([part.predictions for part in parts])
         slots = np.concatenate([part.slots for part in parts])
         rows = Examples.concat([part.rows for part in parts])

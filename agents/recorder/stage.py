@@ -19,7 +19,7 @@ from streams.examples import Examples, RowType, head_tag
 from streams.features import CAMPAIGN
 from streams.interleaving import by_opening
 from streams.kafka.partitioning import partition_of_hashes
-from streams.named_columns import concatenate
+from streams.named_columns import concatenate, taken
 
 IMPRESSIONS, CLICKS = "impressions", "clicks"
 _FACTS = [("key", "<u8"), *((name, "<i8") for name in ("opened", "time", "scored_at"))]
@@ -52,7 +52,7 @@ class Recorder:
         plan, rows, found = self._plan, work.rows, {}
         self.scored = entries = self._entries(work)
         alone = rows.row_type[is_scored(rows)] == RowType.LONE_CLICK
-        self._logs[IMPRESSIONS].append(_taken(entries, ~alone) if alone.any() else entries)
+        self._logs[IMPRESSIONS].append(taken(entries, ~alone) if alone.any() else entries)
         closed, known = self._recall(IMPRESSIONS, rows, rows.row_type == RowType.CLICK_LABEL)
         if len(closed):
             found[IMPRESSIONS] = tables.impressions(plan, closed, known)
@@ -61,10 +61,10 @@ class Recorder:
         clicks = Examples.concat([joined, rows[rows.row_type == RowType.LONE_CLICK]])
         if len(clicks):
             order = np.lexsort([clicks.key, clicks.due])
-            known = concatenate([known, _taken(entries, alone)]) if alone.any() else known
-            clicks, known = clicks[order], _taken(known, order)
+            known = concatenate([known, taken(entries, alone)]) if alone.any() else known
+            clicks, known = clicks[order], taken(known, order)
             found[CLICKS] = tables.clicks(clicks, known)
-            self._pass_on(CLICKS, [(clicks[clicks.observable], _taken(known, clicks.observable))])
+            self._pass_on(CLICKS, [(clicks[clicks.observable], taken(known, clicks.observable))])
 
         for head in plan.converting:
             if not head.of_views and (target := f"after.{head.goal}") in self._logs:
@@ -98,7 +98,7 @@ class Recorder:
         for name, log in self._logs.items():
             for entries in by_opening(other._logs[name].stored() for other in others):
                 own = partition_of_hashes(entries["key"], partitions) == partition
-                log.append(_taken(entries, own))
+                log.append(taken(entries, own))
 
     def _parents(self, head: GoalHead) -> str:
         return IMPRESSIONS if head.of_views else f"after.{head.after}" if head.after else CLICKS
@@ -139,9 +139,4 @@ class Recorder:
     def _pass_on(self, log: str, parts: list[tuple[Examples, Array]]) -> None:
         entries = concatenate([own for _, own in parts]).copy()
         entries["opened"] = np.concatenate([rows.due for rows, _ in parts])
-        self._logs[log].append(_taken(entries, np.argsort(entries["opened"], kind="stable")))
-
-
-def _taken(entries: Array, chosen: Array) -> Array:
-    taken: Array = whole(entries)[chosen].view(entries.dtype)
-    return taken
+        self._logs[log].append(taken(entries, np.argsort(entries["opened"], kind="stable")))

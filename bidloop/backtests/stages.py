@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from agents.joiner.counts import Counts
@@ -28,8 +29,8 @@ class LocalStages:
         serving, predictions = Serving(), stack.enter_context(closing(PredictionsFile(out)))
         self._recording = Recording(plan, out, log, serving, predictions.write)
         self.record, self.serve = self._recording.record, serving.add
-        self._joiner = joiner = Joiner(plan.joining, windows, keep_ids=True)
-        self._joined = stack.enter_context(ahead((piece, joiner.take(piece)) for piece in logs))
+        self._joiner = Joiner(plan.joining, windows, keep_ids=True)
+        self._joined = stack.enter_context(ahead(self._join(piece) for piece in logs))
 
     def batches(self) -> Iterator[tuple[LogSlice, ExampleBatch]]:
         return self._joined
@@ -38,3 +39,7 @@ class LocalStages:
         """Returns what became of the events, and the conversions by their names."""
         self._recording.close()
         return self._joiner.counts, self._joiner.event_names
+
+    def _join(self, piece: LogSlice) -> tuple[LogSlice, ExampleBatch]:
+        """The text of the events is several times their size, so it is let go here."""
+        return replace(piece, frames={}), self._joiner.take(piece)

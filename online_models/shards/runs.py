@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bidloop_contract.arrays import Array, Int32s, Records, UInt64s, pack, unpack, whole
-from streams.named_columns import concatenate
+from bidloop_contract.arrays import Array, Int32s, Records, UInt64s, pack, unpack
+from streams.named_columns import concatenate, taken
 
 FACTS = np.dtype([("sweep", "<i4"), ("sightings", "<f4"), ("worth", "<f4")])
 """`sweep` is how many sweeps there had been when the value was last seen."""
@@ -37,7 +37,7 @@ class Run:
             found, rows = matches(part.at, places.astype(np.int32))
             if len(found):
                 parts[name] = Part(found.astype(np.int32), part.rows.take(rows, axis=0))
-        return type(self)(self.keys[places], whole(self.facts)[places].view(FACTS), parts)
+        return type(self)(self.keys[places], taken(self.facts, places), parts)
 
     @classmethod
     def merged(cls, runs: Sequence[Self]) -> Self:
@@ -58,7 +58,7 @@ class Run:
             kept = np.argsort(at, kind="stable")[np.count_nonzero(at < 0) :]
             parts[name] = Part(at[kept], np.concatenate([p.rows for _, p in own]).take(kept, 0))
         facts = concatenate([np.empty(0, FACTS), *(run.facts for run in runs)])
-        return cls(keys[order], whole(facts)[order].view(FACTS), parts)
+        return cls(keys[order], taken(facts, order), parts)
 
     def to_bytes(self, note: Any = None) -> bytes:
         arrays: dict[str, Array] = {"keys": self.keys, "facts": self.facts}

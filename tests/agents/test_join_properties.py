@@ -149,5 +149,5 @@ def test_partitions_that_adopt_one_joiners_state_go_on_as_it_would_have(seed, tm
             set_watermark(joiner, END)
             parts.append(joiner.advance().examples)
             counts.append(joiner.counts)
-    assert as_rows([Examples.concat(parts).sorted()]) == as_rows([whole])
+    assert as_rows([Examples.merged(parts)]) == as_rows([whole])
     assert counts[0] + counts[1] + counts[2] == expected_counts

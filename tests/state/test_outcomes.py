@@ -1,5 +1,7 @@
 """The prediction log, and the files of outcomes."""
 
+import tracemalloc
+
 import numpy as np
 import polars as pl
 import pytest
@@ -36,6 +38,26 @@ def test_the_log_finds_each_entry_after_a_restart_until_it_expires(tmp_path):
         log.expire(entries["opened"][15_000])
         left = log.find(entries["key"], entries["opened"])[0]
         assert 12_000 < left[0] <= 15_000 and len(left) == 20_000 - left[0]
+
+
+def test_the_log_holds_no_memory_for_days_that_have_expired(tmp_path):
+    """Where times are only dates, a block is a whole day."""
+    entries, held = np.zeros(50_000, RECORD), []
+    entries["key"] = np.arange(len(entries))
+    with Store(tmp_path) as store:
+        log = PredictionLog(store, b"log/", RECORD)
+        tracemalloc.start()
+        for day in range(1, 21):
+            entries = entries.copy()
+            entries["opened"] = day * DAY
+            log.append(entries)
+            found = log.find(entries["key"], entries["opened"] - DAY)[0]
+            assert len(found) == len(entries) * (day > 1)
+            log.expire((day - 2) * DAY)
+            store.commit()
+            held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert held[-1] < 1.2 * held[4]
 
 
 @pytest.fixture(params=["folder", "bucket"])
