@@ -158,13 +158,18 @@ class Layout:
         and a cross follows from its parts."""
         if earlier.fields == self.fields:
             return slots
-        missing = np.array([field.missing_slot for field in self.columns], np.int32)
-        found = np.tile(missing, (len(slots), 1))
-        kept = self.kept_from(earlier)
+        kept, sources = self.kept_from(earlier), np.full(len(self.columns), -1)
+        shifts = np.zeros(len(self.columns), np.int32)
         for old, field in kept:
-            own = slots[:, earlier.columns_of(old)][:, : field.width]
-            moved = np.where(own == NO_SLOT, NO_SLOT, own + (field.offset - old.offset))
-            found[:, self.columns_of(field)][:, : old.width] = moved
+            own = np.arange(min(old.width, field.width)) + earlier.column_of(old.name)
+            sources[self.columns_of(field)][: len(own)] = own
+            shifts[self.columns_of(field)] = field.offset - old.offset
+        found = slots.take(sources, axis=1).astype(np.int32, copy=False)
+        if shifts.any():
+            np.add(found, shifts, out=found, where=found != NO_SLOT)
+        found[:, sources < 0] = [
+            self.columns[at].missing_slot for at in np.flatnonzero(sources < 0)
+        ]
         for field in {*self.having(IndexSource.CROSS)} - {field for _, field in kept}:
             found[:, self.column_of(field.name)] = self.crossed(field, found)
         return found

@@ -8,6 +8,7 @@ from numpy.random import Generator
 
 from bidloop_contract.arrays import Array
 from online_models.layout import Layout
+from streams.kernels import kernel
 
 Parameters = dict[str, Array]
 """`embeddings` [E, width], whose row 0 stays zero, then `w0`, `b0`, `w1`, `b1` and so on."""
@@ -80,10 +81,16 @@ def backward(
         if depth:
             slopes *= (flow[depth] > 0) * masks[depth - 1] if masks else flow[depth] > 0
     embeddings = gradients["embeddings"] = np.zeros_like(parameters["embeddings"])
-    width, (example, column) = embeddings.shape[1], np.nonzero(rows)
-    by_field = slopes.reshape(len(rows), len(layout.fields), width)
-    by_column = by_field.take(field_of_column(layout), axis=1)
-    parts = by_column.reshape(-1, width).take(example * rows.shape[1] + column, axis=0)
-    cells = rows[example, column, None] * np.intp(width) + np.arange(width)
-    np.add.at(embeddings.reshape(-1), cells.reshape(-1), parts.reshape(-1))  # fast only when flat
+    by_field = slopes.reshape(len(rows), len(layout.fields), embeddings.shape[1])
+    _unpool(by_field, rows, field_of_column(layout), embeddings)
     return gradients
+
+
+@kernel
+def _unpool(by_field: Array, rows: Array, fields: Array, table: Array) -> None:
+    for example in range(len(rows)):
+        for column in range(len(fields)):
+            row = rows[example, column]
+            if row != 0:
+                for unit in range(table.shape[1]):
+                    table[row, unit] += by_field[example, fields[column], unit]
