@@ -62,6 +62,14 @@ def calibration(labels: ArrayLike, predictions: ArrayLike) -> "Calibration":
     return Calibration(np.size(labels), predicted, int(np.count_nonzero(labels)))
 
 
+def wilson_interval(positives: float, rows: float, z: float = Z_95) -> tuple[float, float]:
+    """For the number of positives to expect of so many such rows."""
+    centre = positives + z * z / 2
+    reach = z * math.sqrt(positives * (1 - positives / rows) + z * z / 4)
+    shrink = rows / (rows + z * z)
+    return (shrink * (centre - reach) if positives else 0.0), shrink * (centre + reach)
+
+
 @dataclass(frozen=True)
 class Calibration:
     """How many positives were predicted among some rows, and how many there were."""
@@ -76,12 +84,7 @@ class Calibration:
         return self.predicted / self.actual if self.actual else None
 
     def actual_interval(self, z: float = Z_95) -> tuple[float, float]:
-        """Wilson's interval for the number of positives to expect of such rows."""
-        rows = max(self.rows, 1)
-        centre = self.actual + z * z / 2
-        reach = z * math.sqrt(self.actual * (1 - self.actual / rows) + z * z / 4)
-        shrink = rows / (rows + z * z)
-        return (shrink * (centre - reach) if self.actual else 0.0), shrink * (centre + reach)
+        return wilson_interval(self.actual, max(self.rows, 1), z)
 
     def interval(self, z: float = Z_95) -> tuple[float, float]:
         """The ratios that chance leaves open. Without positives there is no upper bound."""

@@ -9,8 +9,8 @@ from bisect import bisect_right
 from typing import Any
 
 from msgspec import Struct, msgpack
-from scipy.special import betaincinv
 
+from online_models.metrics import wilson_interval
 from state.profiles import CALIBRATION, ProfileStore
 
 EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
@@ -65,7 +65,7 @@ class Calibration:
     def summary(self, least: float) -> dict[str, Any]:
         """`precision` is that of the grades whose confidence is enough, or None without logins.
 
-        Its `interval` is Jeffreys', at 95%.
+        Its `interval` is Wilson's, at 95%.
         """
 
         def measured(tallies: list[_Tally]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Calibration:
             if checks < _PRIOR_CHECKS:
                 return {"checks": round(checks), "precision": None, "interval": None}
             right = max(checks - wrong, 0.0)
-            bounds = betaincinv(right + 0.5, checks - right + 0.5, [0.025, 0.975]).tolist()
+            bounds = [min(bound / checks, 1.0) for bound in wilson_interval(right, checks)]
             return {"checks": round(checks), "precision": right / checks, "interval": bounds}
 
         grades = [
