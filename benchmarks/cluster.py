@@ -22,9 +22,10 @@ from agents.cluster import DaskCluster
 from agents.joiner.stage import scratch_joiner
 from agents.learner.servers import ParameterServers
 from agents.learner.stage import Learner
+from agents.learner.steps import Gathering
 from agents.recorder.serving import Serving
 from benchmarks.backtests import backtest, logs_bench, logs_in, start_up
-from bidloop.backtests.recording import Gathering, PredictionsFile, Recording
+from bidloop.backtests.recording import PredictionsFile, Recording
 from bidloop.backtests.versions import Versions
 from bidloop.bidder import Model
 from bidloop.config import load_config
