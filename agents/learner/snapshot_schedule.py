@@ -9,7 +9,10 @@ import numpy as np
 from agents.learner.periods import on_grid
 from agents.learner.snapshots import Snapshot
 from agents.learner.trainer import Trainer
+from bidloop_contract.durations import HOUR
 from streams.examples import NEVER
+
+_SILENCE = 6 * HOUR
 
 
 class SnapshotSchedule:
@@ -39,10 +42,25 @@ class SnapshotSchedule:
         due = self._next is not None and clock >= self._next
         if due:
             self._next = None
-        if self._waiting or not (due or (drifted and self._has_room(clock))):
+        if self._waiting or not (due or (drifted and self._has_room(clock))) or self.rests(clock):
             return ready, False
         self.take(clock, "schedule" if due else "drift")
         return ready, True
+
+    def rests(self, clock: int) -> bool:
+        """Whether traffic has stopped, and the last snapshot has seen all of it and every bucket.
+
+        Only late buckets close then. With no early ones to offset them, they would skew
+        the values that convert early.
+        """
+        trainer, scored = self._trainer, self._samples.traffic.rows().due
+        horizons = [trainer.horizons[head.name] for head in trainer.plan.converting]
+        return (
+            not self._waiting
+            and len(scored) > 0
+            and int(scored[-1]) <= min(self._last, clock - _SILENCE - 1)
+            and all(own.is_whole and own.first_closed[-1] <= self._last for own in horizons)
+        )
 
     def take(self, clock: int, cause: str) -> None:
         if self._every:

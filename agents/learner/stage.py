@@ -104,6 +104,10 @@ class Learner:
                 self._drift.reset()
             yield Step(work, snapshot)
 
+    def rests(self) -> bool:
+        """Whether its last snapshot stands until traffic comes again."""
+        return self._schedule.rests(self.clock)
+
     def final_snapshot(self) -> Snapshot:
         """The models as they stand at the end of a log."""
         return self._trainer.snapshot(self.clock, "end")

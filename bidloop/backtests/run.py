@@ -90,7 +90,7 @@ def run_backtest(
             if step.snapshot and versions:
                 versions.consider(step.snapshot, learner.clock)
         recording.flush()
-        if versions and start is not None:
+        if versions and start is not None and not (learner.rests() and versions.is_current):
             versions.consider(learner.final_snapshot(), learner.clock)
         counts, event_names = stages.finish()
 

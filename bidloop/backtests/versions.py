@@ -21,6 +21,11 @@ class Versions:
         self._folder, self._keep, self._serve = folder, plan.publish.keep, serve
         self._written: list[int] = []
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the last snapshot became a version."""
+        return bool(self.records and self.records[-1]["published"])
+
     def consider(self, snapshot: Snapshot, clock: int) -> None:
         decision = self.publisher.consider(snapshot)
         self.records.append(decision.record)

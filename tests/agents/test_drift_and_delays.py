@@ -6,12 +6,14 @@ import numpy as np
 import polars as pl
 import pytest
 
+import bidloop
 from agents.plan import Plan
 from agents.publisher.stage import Publisher
 from agents.settings.outage import OutageSettings
 from agents.settings.publishing import PublishSettings
+from bidloop.bidder import Model
 from bidloop_contract.config.join import JoinSettings
-from bidloop_contract.durations import HOUR
+from bidloop_contract.durations import DAY, HOUR
 from bidloop_contract.events.kinds import FeatureNames, Kind
 from online_models.estimators import KalmanModel
 from online_models.field_drift import FieldDrift
@@ -138,3 +140,28 @@ def test_a_numbers_buckets_learn_from_each_other():
     with patch.object(FieldPriors, "_adapt_means"):
         without = sum(map(error, range(6)))
     assert sum(map(error, range(6))) < 0.8 * without
+
+
+def test_conversions_that_go_on_past_the_last_click_do_not_skew_the_last_version(tmp_path):
+    """One device converts at once and the other a day or two later, in the late buckets."""
+    rng, count = np.random.default_rng(0), 12_000
+    time = ORIGIN + np.sort(rng.integers(0, 6 * DAY, count))
+    slow = rng.random(count) < 0.5
+    clicks = pl.DataFrame({"id": range(count), "time": time, "device": np.where(slow, "a", "b")})
+    delays = np.where(slow, rng.uniform(DAY, 2 * DAY, count), 60e6).astype(np.int64)
+    orders = clicks.select("id", pl.col("time") + delays).filter(
+        rng.random(count) < 0.2 + 0.2 * slow
+    )
+    config = {
+        "clicks": {"features": ["device"]},
+        "join": {"conversion_window": "3d"},
+        "publish": {"every": "6h"},
+    }
+    ends, quick = [], []
+    for own in (orders, orders.filter(pl.col("time") <= time[-1])):
+        result = bidloop.backtest(config, clicks=clicks, conversions=own, out=tmp_path)
+        row = {"device": "b", "time": time[-1] // 10**6}
+        ends.append(result.summary["end"])
+        quick.append(Model.load(tmp_path).score([row]).p_conversion[0])
+    assert ends[0] > ends[1] + 1.9 * DAY
+    assert quick[0] == pytest.approx(quick[1], rel=0.03)
