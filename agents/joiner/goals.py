@@ -19,6 +19,9 @@ _BROWSING = (
 )
 _REFUND = r"(?:^|_)(?:refund(?:ed)?|chargeback)$"
 _MOST_NAMES = 50
+FOLDERS_BY_EVENT = (
+    "Where each event has a file of its own, put those in folders such as event=install/."
+)
 VIEW_THROUGH = (
     "view-through: they have their impression, and it had no click. To count them, give their "
     "goal a view_window under [goals]."
@@ -82,7 +85,8 @@ def unmet_goal(names: Mapping[str, int], head: GoalHead) -> str | None:
     remedy = (
         f"They have: {seen}. Set {key} to one of these."
         if seen
-        else "They have none: name its column as event under [conversions], or remove the goal."
+        else "They have none: name its column as event under [conversions], or remove the goal. "
+        + FOLDERS_BY_EVENT
     )
     setting = f"[goals.{head.goal}] needs" if head.goal else "[join] goal is"
     return f"{setting} {wanted}, which no conversion has as its event. {remedy}"

@@ -1,5 +1,6 @@
 """What a survey says: repeats, join rates, delays against the windows, and likely mistakes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from bidloop.checks.survey import Seen, Survey, loosely
 from bidloop.config import Config
 from bidloop_contract.arrays import Array
 from bidloop_contract.config.goals import GoalHead
-from bidloop_contract.durations import HOUR, MINUTE, format_duration
+from bidloop_contract.durations import DAY, HOUR, MINUTE, format_duration
 from bidloop_contract.events.kinds import Kind, feature_column
 
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
@@ -169,8 +170,13 @@ def _join(
         children = read_orders(children, goals, head.goal).filter("converts")
     if not len(parents) or not len(children):
         return
-    pairs = children.join(parents.select("id", start="time"), on="id", maintain_order="left")
+    starts = parents.select("id", start="time", opened="received")
+    pairs = children.join(starts, on="id", maintain_order="left")
     delays = (pairs["time"] - pairs["start"]).to_numpy()
+    if head and head.after:  # a step on the day of a dated one may well have followed it
+        delays = np.where(
+            _is_day_end(pairs["start"].to_numpy()) & (delays > -DAY), delays.clip(0), delays
+        )
     firsts = delays[pairs["id"].is_first_distinct().to_numpy()]
     outcome = parents["id"].is_in(children["id"].implode())
     measured = timed and len(pairs) > 0
@@ -196,19 +202,14 @@ def _join(
             )
     findings.mistakes += _unmatched(parents, children, join)
     if measured:
-        by_day = np.median(pairs["time"].to_numpy() % MINUTE) == MINUTE - 1
+        by_day = bool(_is_day_end(pairs["time"].to_numpy()).mean() > 0.5)
         by_day |= not (pairs["start"].to_numpy() % HOUR).any()
         one_clock = any(getattr(t, "converted_after", None) for t in config.tables().values())
         one_clock |= bool(join.after)
         findings.mistakes += _odd_delays(
             firsts, join, by_day or (one_clock and child is Kind.CONVERSION)
         )
-        late = (pairs["received"] - pairs["start"]).to_numpy() > window + config.join.grace
-        if (share := (late & (delays <= window)).mean()) > 0.05 and child is Kind.CONVERSION:
-            findings.mistakes.append(
-                f"{share:.0%} of the conversions happen within the window but arrive too late to "
-                "count. Raise grace under [join]."
-            )
+        findings.mistakes += _beyond_grace(pairs, join, config.join.grace) if head else ()
     if join.after:
         return
     if child is Kind.CONVERSION and Kind.IMPRESSION in found.seen:
@@ -217,6 +218,32 @@ def _join(
         findings.mistakes += _leaks(shown, shown["id"].is_in(children["id"].implode()), child)
     leaks = _leaks(parents, outcome, child)
     findings.mistakes += [leak for leak in leaks if leak not in findings.mistakes]
+
+
+def _beyond_grace(pairs: pl.DataFrame, join: Join, grace: int) -> Iterator[str]:
+    """Conversions that happen in time, and are lost by when they or their step before arrive."""
+    delays = (pairs["time"] - pairs["start"]).to_numpy()
+    late = (pairs["received"] - pairs["start"]).to_numpy() - join.window
+    ways = {"happen within the window but arrive too late to count": (late, 0.05)}
+    if join.after:
+        dated = _is_day_end(pairs["start"].to_numpy())
+        early = (pairs["opened"] - pairs["received"]).to_numpy() * (delays >= -DAY * dated)
+        why = "is dated only by its day, and so counts at the day's end"
+        why = why if dated.mean() > 0.5 else "arrives later"
+        ways[f'are lost because their "{join.after}" {why}'] = early, 0.01
+    for what, (gaps, tolerated) in ways.items():
+        lost = gaps[(gaps > grace) & (delays <= join.window)]
+        if (share := len(lost) / len(pairs)) > tolerated:
+            enough = format_duration(
+                math.ceil(np.quantile(lost, 0.99, method="higher") / HOUR) * HOUR
+            )
+            yield f"{share:.0%} of the {_nouns(join)} {what}. Raise grace under [join] to {enough}."
+
+
+def _is_day_end(times: Array) -> Array:
+    """In any time zone, a date is read as its last microsecond."""
+    found: Array = times % MINUTE == MINUTE - 1
+    return found
 
 
 def _view_through(shown: Seen, clicks: pl.DataFrame, conversions: pl.DataFrame) -> float:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import polars as pl
@@ -11,6 +12,7 @@ from bidloop_contract.events.feature_text import spelled
 from streams.decoding.fields import Rows
 from streams.decoding.layout import ColumnMapping
 from streams.decoding.names import plain
+from streams.decoding.times import read_times
 
 _ROWS = 4000
 _VALUES = 300
@@ -64,6 +66,24 @@ def changed_values(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
         ]
         if values and (sign := signs(values)):
             yield f'column "{column}" {sign}'
+
+
+def merged_orders(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
+    """With only a date and no id of their own, two equal orders cannot be told from a repeat."""
+    own = [
+        c for c in (*layout.id, *layout.columns_of(("event", "time", "value"))) if c in rows.columns
+    ]
+    time, value, event_id = map(layout.columns.get, ("time", "value", "event_id"))
+    if not (event_id and time and layout.id and {*layout.id, time, value} <= {*own}):
+        return
+    dated = read_times(rows.columns[time], replace(layout.times, day_end=True)).date_only
+    orders = pl.DataFrame({c: rows.columns[c] for c in own}).filter(dated).drop_nulls(value)
+    if event_id not in rows.columns and orders.is_duplicated().any():
+        yield (
+            "has orders with the same auction, date and value, which count as one. If they "
+            "are several, export their times or name their ids as event_id. If not, set "
+            'event_id = "".'
+        )
 
 
 def _in_ids(values: list[str]) -> str | None:

@@ -167,8 +167,9 @@ class LogTable:
 
     def _try_out(self, name: str, rows: Rows) -> None:
         """Say now what the first rows already show, not after an hour of reading."""
-        for sign in suspicions.changed_values(rows, self.layout):
-            self._warn(f"{self.name} {sign}")
+        for signs in (suspicions.changed_values, suspicions.merged_orders):
+            for sign in signs(rows, self.layout):
+                self._warn(f"{self.name} {sign}")
         file = next(file for file in self.files if file.name == name)
         tally = ReadCounts()
         self._count(self._map(rows, self._layout_of(file, rows), name), name, tally)

@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
+from bidloop import backtest
 from bidloop.checks import survey
 from bidloop.cli import cli
 from bidloop_contract.errors import InputError
@@ -80,6 +81,33 @@ MISTAKES = {
 def test_a_likely_mistake_is_named(tmp_path, message):
     mistakes = check(write_funnel(tmp_path, MISTAKES[message], FUNNEL))["mistakes"]
     assert any(message in mistake for mistake in mistakes), mistakes
+
+
+STEPS = '[goals.install]\nwindow = "2d"\n[goals.purchase]\nafter = "install"\nwindow = "2d"\n'
+INSTALLS = {
+    "arrives later": lambda row: {"received": row["time"] + timedelta(hours=5)},
+    "is dated only by its day": lambda row: dict.fromkeys(["time", "received"], row["time"].date()),
+}
+
+
+@pytest.mark.parametrize("cause", INSTALLS)
+def test_steps_that_overtake_the_one_before_are_kept_by_the_grace_that_it_names(tmp_path, cause):
+    orders = [row | {"received": row["time"], "event": "purchase"} for row in ROWS["conversions"]]
+    installs = [row | INSTALLS[cause](row) | {"event": "install", "value": None} for row in orders]
+    text = f'{FUNNEL}timezone = "UTC"\n{STEPS}' + '[publish]\nevery = "never"\n'
+    config = write_funnel(tmp_path, ROWS | {"conversions": installs + orders}, text)
+    (mistake,) = check(config)["mistakes"]
+    assert f'"purchase" conversions are lost because their "install" {cause}' in mistake
+    config.write_text(f'{text}[join]\ngrace = "{mistake.split()[-1].rstrip(".")}"')
+    assert check(config)["mistakes"] == []
+    assert backtest(config).summary["events"]["conversion"]["dropped"]["unmatched"] == 0
+
+
+@pytest.mark.parametrize(("setting", "warns"), [("", True), ('event_id = ""', False)])
+def test_equal_orders_of_one_date_are_not_merged_in_silence(tmp_path, setting, warns):
+    orders = changed("conversions", time=lambda row: row["time"].date())["conversions"]
+    config = write_funnel(tmp_path, ROWS | {"conversions": orders + orders[:3]}, FUNNEL + setting)
+    assert any("same auction, date and value" in own for own in check(config)["mistakes"]) == warns
 
 
 def test_strict_fails_on_a_mistake(tmp_path):

@@ -385,3 +385,21 @@ def test_kinds_that_are_partitioned_below_the_day(tmp_path):
     assert [tables[name]["files"] for name in ROWS] == [
         [f"x/dt=*/type={name[:-1]}"] for name in ROWS
     ]
+
+
+def test_a_status_that_marks_refunds_is_the_event_and_a_postback_is_the_arrival(tmp_path):
+    orders = [
+        row
+        | {"order_id": f"o{n}", "status": "paid", "postback_time": row["time"] + timedelta(hours=1)}
+        for n, row in enumerate(ROWS["conversions"])
+    ]
+    later = timedelta(minutes=5)
+    refunds = [row | {"status": "refunded", "time": row["time"] + later} for row in orders[:8]]
+    rows = ROWS | {"conversions": orders + refunds}
+    config, draft = guessed(tmp_path, {f"{name}.csv": as_csv(part) for name, part in rows.items()})
+    assert (config["conversions"]["event"], config["conversions"]["received"]) == (
+        "status",
+        "postback_time",
+    )
+    (tmp_path / "guessed.toml").write_text(draft.text)
+    assert counts(tmp_path / "guessed.toml")["conversion"]["used"] == len(orders) + len(refunds)

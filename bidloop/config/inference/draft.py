@@ -11,7 +11,7 @@ from pathlib import Path
 
 import polars as pl
 
-from agents.joiner.goals import converts
+from agents.joiner.goals import FOLDERS_BY_EVENT, converts
 from bidloop.config import parse_config
 from bidloop.config.inference.evidence import find_ids
 from bidloop.config.inference.groups import group_files, patterns_of
@@ -90,8 +90,8 @@ def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
             doubts.append(f"{sample.name} has no {what} that can be read, and is left out.")
         elif sample.kind is None or chosen.setdefault(sample.kind, sample) is not sample:
             doubts.append(
-                f"{sample.name} is no log of a kind that is missing, and is left out. If it holds "
-                "more of one, add it to that table's files."
+                f"{sample.name} is left out, since each kind of log has been found already. If it "
+                f"holds more of one, add it to that table's files. {FOLDERS_BY_EVENT}"
             )
     if not chosen:
         raise InputError(" ".join(["There is no log to write a config for.", *doubts]))

@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from agents.joiner.goals import is_refund
 from bidloop.checks.leakage import TOO_WELL, leakage_score
 from bidloop.config.inference.kinds import label_named, preset_for
 from bidloop.config.inference.names import CLICKED, CONVERTED, LOADER, VALUE
@@ -18,7 +19,7 @@ from streams.decoding import cells
 from streams.decoding.layout import ColumnMapping
 
 _TIME = r"time|timestamp|ts|datetime|date|at|hour|when"
-_ARRIVAL = r"received|arrived|arrival|ingested|ingestion|ingest|logged|server|collector"
+_ARRIVAL = r"received|arrived|arrival|ingested|ingestion|ingest|postback|logged|server|collector"
 _OWN_TIME = {
     Kind.IMPRESSION: r"imp|impression|view|served|bid|event",
     Kind.CLICK: r"click|clicked|event",
@@ -120,6 +121,8 @@ def guess_roles(
     if kind is Kind.CONVERSION:
         guess.take("event_id", _order_id(guess))
         guess.take("event", guess.first(r"^(?:event|(?:event|conversion)_(?:name|type)|goal)$"))
+        if "event" not in guess.used:  # or a refund would pass for a repeat of its order
+            guess.take("event", guess.first("status|state|type|kind|action", _names_refunds))
         if sample.only and "event" not in guess.used and len(*sample.only.values()) > 1:
             guess.take("event", sample.column(*sample.only))
         _value(guess)
@@ -178,6 +181,11 @@ def _scale(guess: Guess, name: str, setting: str) -> None:
 
 def _is_number(column: Column) -> bool:
     return column.numbers is not None or not column.distinct
+
+
+def _names_refunds(column: Column) -> bool:
+    refunds = is_refund(column.values)
+    return bool(refunds.any() and not refunds.all())
 
 
 def _is_delay(column: Column) -> bool:
