@@ -89,9 +89,10 @@ def _one_of_each_kind(samples: list[Sample], doubts: list[str]) -> list[Sample]:
             what = f"{sample.kind}s" if sample.only else "rows"
             doubts.append(f"{sample.name} has no {what} that can be read, and is left out.")
         elif sample.kind is None or chosen.setdefault(sample.kind, sample) is not sample:
+            what = f"a second log of {sample.kind}s" if sample.kind else "no log of a missing kind"
             doubts.append(
-                f"{sample.name} is left out, since each kind of log has been found already. If it "
-                f"holds more of one, add it to that table's files. {FOLDERS_BY_EVENT}"
+                f"{sample.name} is {what}, and is left out. If it holds more events, add it to "
+                f"their table's files. {FOLDERS_BY_EVENT}"
             )
     if not chosen:
         raise InputError(" ".join(["There is no log to write a config for.", *doubts]))
