@@ -28,7 +28,7 @@ _MANY_DROPPED, _TOO_MANY_DROPPED = 0.05, 0.15
 _UNUSED = {
     "invalid": "invalid: rejected.csv says why",
     "future": "dated in the future",
-    "unmatched": "unmatched: the parent is missing, late or closed, as `bidloop check` shows",
+    "unmatched": "unmatched: the parent is missing, late or closed, as bidloop check shows",
     "outside_window": "outside their window: check the clocks, and the window under [join]",
 }
 _ENOUGH_POSITIVES = 100
