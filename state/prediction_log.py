@@ -59,10 +59,7 @@ class PredictionLog:
                 there = held[at] == names[asking]
                 found.append(asking[there])
                 parts.append(taken(entries, places[at[there]]))
-        positions, entries = (
-            np.concatenate(found),
-            concatenate(parts or [self._tail[:0]]),
-        )
+        positions, entries = np.concatenate(found), concatenate(parts or [self._tail[:0]])
         if (positions[1:] > positions[:-1]).all():
             return positions, entries
         order = np.argsort(positions, kind="stable")

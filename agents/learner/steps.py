@@ -15,6 +15,7 @@ from bidloop_contract.config.goals import GoalHead
 from bidloop_contract.models.outputs import P_CLICK
 from streams.columns import pack_tree, unpack_tree
 from streams.examples import Examples
+from streams.named_columns import concatenate
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -68,10 +69,8 @@ class Work:
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        predictions = np.concatenate([part.predictions for part in parts])
-        slots = np.concatenate([part.slots for part in parts])
+        predictions = concatenate([part.predictions for part in parts])
+        slots = concatenate([part.slots for part in parts])
         rows = Examples.concat([part.rows for part in parts])
         return cls(rows, predictions, slots, parts[-1].first_closed)
 

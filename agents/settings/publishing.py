@@ -22,7 +22,8 @@ class PublishSettings(Section):
     """When versions are made."""
 
     every: DurationOrNever = Field(default="2h", ge=SECOND)  # type: ignore[assignment]
-    """The time between versions, or "never". A backtest also publishes at its end."""
+    """The time between versions, or "never". A backtest also publishes at its end. Both pause
+    once traffic has stopped."""
     on_drift: bool = True
     """Publish early when a large campaign's rates move away from the version in service."""
     max_size: ByteSize = Field(default="32MB", ge=250_000, le=2**30)  # type: ignore[assignment]

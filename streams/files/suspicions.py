@@ -70,15 +70,15 @@ def changed_values(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
 
 def merged_orders(rows: Rows, layout: ColumnMapping) -> Iterator[str]:
     """With only a date and no id of their own, two equal orders cannot be told from a repeat."""
-    own = [
-        c for c in (*layout.id, *layout.columns_of(("event", "time", "value"))) if c in rows.columns
-    ]
     time, value, event_id = map(layout.columns.get, ("time", "value", "event_id"))
-    if not (event_id and time and layout.id and {*layout.id, time, value} <= {*own}):
+    if not event_id or event_id in rows.columns:
         return
+    if not (time and layout.id and {*layout.id, time, value} <= rows.columns.keys()):
+        return
+    alike = (*layout.id, *layout.columns_of(("event", "time", "value")))
+    orders = pl.DataFrame({c: rows.columns[c] for c in alike if c in rows.columns})
     dated = read_times(rows.columns[time], replace(layout.times, day_end=True)).date_only
-    orders = pl.DataFrame({c: rows.columns[c] for c in own}).filter(dated).drop_nulls(value)
-    if event_id not in rows.columns and orders.is_duplicated().any():
+    if orders.filter(dated).drop_nulls(value).is_duplicated().any():
         yield (
             "has orders with the same auction, date and value, which count as one. If they "
             "are several, export their times or name their ids as event_id. If not, set "
