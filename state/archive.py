@@ -11,6 +11,7 @@ from bidloop_contract.durations import MINUTE
 from bidloop_contract.store import Store
 from state.blocks import Blocks
 from state.open_index import ALWAYS, OpenIndex
+from streams.named_columns import taken
 
 RUN = 1 << 19
 """So many records' keys are sorted and written at a time. No more are in memory."""
@@ -50,7 +51,7 @@ class Archive:
         fits = (earliest[askers] <= records["opened"]) & (records["opened"] <= latest[askers])
         inside = np.flatnonzero(fits)[np.argsort(-numbers[fits])]
         found, last = np.unique(askers[inside], return_index=True)
-        return found, records.take(inside[last])
+        return found, taken(records, inside[last])
 
     def stored(self, size: int = 1 << 16) -> Iterator[Array]:
         for start in range(self._first, self._blocks.end, size):

@@ -10,7 +10,7 @@ import numpy as np
 
 from bidloop_contract.arrays import Array, pack, unpack, whole
 from bidloop_contract.store import Store
-from streams.named_columns import conform
+from streams.named_columns import conform, taken
 
 _BLOCK_BYTES = 128 << 10
 _SMALL_BYTES = 8 << 10  # thin traffic rewrites its last block until it is so large
@@ -59,7 +59,7 @@ class Blocks:
             order = np.argsort(numbers)
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
-            return self.read(numbers[order]).view(self._raw).take(places).view(self._record)
+            return taken(self.read(numbers[order]), places)
         records = np.empty(len(numbers), self._raw)
         done = 0
         while done < len(numbers):

@@ -9,6 +9,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.store import Store
 from state.blocks import Blocks
 from state.open_index import OpenIndex
+from streams.named_columns import taken
 
 _RECORDS_AT_ONCE = 1 << 16
 
@@ -35,7 +36,7 @@ class Window:
         """
         since = (records["opened"] if arrived is None else arrived) - self.kept
         added = self.index.add(records["key"], records["opened"], since)
-        self._blocks.append(records if added.all() else records.take(np.flatnonzero(added)))
+        self._blocks.append(records if added.all() else taken(records, added))
         return added
 
     def find(self, keys: Array, arrived: Array, patience: int | Array = 0) -> Array:

@@ -22,7 +22,7 @@ from state.open_index import ALWAYS
 from streams.activity import Credit
 from streams.columns import order_of
 from streams.examples import Examples, RowType, head_tag
-from streams.named_columns import concatenate
+from streams.named_columns import concatenate, taken
 
 
 class _Round:
@@ -116,7 +116,8 @@ class ConversionJoin:
         roles[own[~orphans | expired]] = Role.NONE
         if head.goal in self._reached:
             records = concatenate(reached)
-            self._reached[head.goal].open(records.take(order_of(records["opened"], records["key"])))
+            in_order = order_of(records["opened"], records["key"])
+            self._reached[head.goal].open(taken(records, in_order))
         given_up: Array = own[expired]
         return given_up
 

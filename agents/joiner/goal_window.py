@@ -18,6 +18,7 @@ from state.window import Window
 from streams.columns import order_of
 from streams.examples import NEVER, NOT_CONVERTED, Examples, RowType, head_tag
 from streams.hashing import mix
+from streams.named_columns import taken
 
 
 class Fate(IntEnum):
@@ -79,7 +80,7 @@ class GoalWindow:
         if persons.itemsize:
             persons = persons.copy()
             persons[used] = inherited(persons[used], parents["person"][inside])
-        return Joined(fates, at, persons, used[firsts], parents.take(inside[firsts]))
+        return Joined(fates, at, persons, used[firsts], taken(parents, inside[firsts]))
 
     def closed(self, after: int, until: int, row_type: RowType) -> list[Examples]:
         closed, bucket, records = closing(

@@ -11,6 +11,7 @@ from bidloop_contract.arrays import Array
 from bidloop_contract.models.outputs import P_CLICK
 from state.window import Window
 from streams.examples import NEVER, Examples, RowType
+from streams.named_columns import taken
 
 _CARRIED = (
     *("key", "time", "features", "observable", "id", "texts", "price", "version"),
@@ -50,7 +51,7 @@ def closing(
     closed, bucket = np.concatenate(spans), np.repeat(range(len(spans)), list(map(len, spans)))
     records = parents.read(closed)
     seen = np.flatnonzero(records["observable"])
-    return closed[seen], bucket[seen], records.take(seen)
+    return closed[seen], bucket[seen], taken(records, seen)
 
 
 def as_float32(amounts: Array) -> Array:
