@@ -145,7 +145,7 @@ def gate(market: Market, world: str, trials: int = 6) -> None:
     def with_trials(publisher: Publisher, snapshot: Snapshot) -> PublishDecision:
         tried = len(held[next(iter(PLANTS))])
         if snapshot.cause == "schedule" and snapshot.time > START + DAY // 2 and tried < trials:
-            copy = partial(Publisher.from_bytes, publisher._plan, publisher.to_bytes())
+            copy = partial(Publisher.from_bytes, publisher.plan, publisher.to_bytes())
             for name, (head, spoil) in PLANTS.items():
                 with patch.object(Distiller, "distil", _spoiling(distil, head, spoil, snapshot)):
                     after = consider(copy(), snapshot)
