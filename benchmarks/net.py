@@ -68,8 +68,9 @@ class Market:
         )
         self._folder, self._tables = folder, self._config.read_text()
 
-    def run(self, tables: str = "") -> Run:
-        self._config.write_text(f"{self._tables}\n{tables}\n")
+    def run(self, tables: str = "", features: str = "") -> Run:
+        own = self._tables.replace("[features]", f"[features]\n{features}")
+        self._config.write_text(f"{own}\n{tables}\n")
         config, out = load_config(self._config), self._folder / "out"
         with tempfile.TemporaryDirectory() as scratch:
             summary = run_backtest(config, open_logs(config, Path(scratch)), out, report=False)
@@ -95,12 +96,24 @@ def quality(market: Market, world: str) -> None:
         }
     figures["Held"] = f"{len(held)} of {len(fm.records)}"
     if world in INTERACTIONS:
-        lr = market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"')
-        with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
-        figures["FM against LR, clicks"] = f"{with_fm / with_lr - 1:+.2%}"
+        figures |= _without_found_crosses(market, fm)
     print_table(["Simulated", world], list(figures.items()))
     for record in held:
         print(f"Held at {record['time']}: {record['reason']}")
+
+
+def _without_found_crosses(market: Market, default: Run) -> dict[str, str]:
+    """Found crosses would do most of what the FM's factors and the net are there for."""
+    off, served = "found_crosses = 0", pl.col("served_p_click").is_not_null()
+    fm = market.run(features=off)
+    lr = market.run('[model]\nkind = "lr"\n[publish]\nevery = "never"', off)
+    with_fm, with_lr = (run.log_loss("p_click", pl.lit(value=True)) for run in (fm, lr))
+    cost = fm.log_loss("served_p_click", served) / default.log_loss("served_p_click", served)
+    return {
+        "No found crosses: FM against LR, clicks": f"{with_fm / with_lr - 1:+.2%}",
+        "No found crosses: served against FM": fm.served_change("p_click", served),
+        "No found crosses: served against the default's": f"{cost - 1:+.2%}",
+    }
 
 
 def slimming(market: Market, world: str) -> None:
