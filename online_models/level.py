@@ -19,7 +19,7 @@ from bidloop_contract.durations import DAY, HOUR
 COHORTS = 128
 _SHORTEST, _IN_A_WINDOW, _FITS_IN_A_COHORT = 6 * HOUR, 28, 3
 _SETTLING = 2 * DAY
-"""A new model's errors fade, which looks like a trend. So the first clicks' labels are left out."""
+"""A new model's errors fade, which looks like a trend. So its first labels count as predicted."""
 _WALKS = (1e-5, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 """The variance that the level gains in a day."""
 _TRENDS, _TREND_DAYS = (0.01, 0.02, 0.04, 0.08), 20
@@ -54,8 +54,9 @@ class Level:
         elif new := min(clock // self._width - last // self._width, COHORTS):
             cohorts[:] = np.pad(cohorts[new:], [(0, new), (0, 0)])
         starts = (clock // self._width - np.arange(COHORTS)[::-1]) * self._width
-        cohorts[starts < self._counts_from] = 0
         levels, came, expected = cohorts.T
+        # The weights have learned these labels. Without them, the next few would set the level.
+        came[starts < self._counts_from] = expected[starts < self._counts_from]
         found = _smoothed(came + expected * (levels - 1), expected, self._width / DAY)
         found = found.clip(levels - _MOST_STEP, levels + _MOST_STEP)  # a step of Newton's method
         expected *= np.exp(found - levels)
@@ -63,7 +64,7 @@ class Level:
         return float(found[-1])
 
     def start_afresh(self, clock: int) -> None:
-        self._counts_from = clock + _SETTLING
+        self._counts_from, self.cohorts[:, 0] = clock + _SETTLING, 0
 
     def state(self) -> dict[str, Any]:
         times = [self._fitted, self._counts_from]

@@ -84,6 +84,18 @@ def test_it_stays_still_in_a_steady_market():
     assert daily == pytest.approx(np.ones(16), abs=0.12) and abs(np.mean(daily) - 1) < 0.04
 
 
+def test_the_first_labels_that_count_do_not_set_the_level_alone():
+    def error(seed):
+        clicks = Clicks(8000, days=4, seed=seed)
+        made = clicks.learn()
+        ratios = [clicks.ratio(made, np.round(clicks.day * 6) == step) for step in range(13, 20)]
+        return np.mean(np.log(ratios) ** 2)
+
+    with patch.object(Level, "fit", return_value=0.0):
+        without = sum(map(error, range(8)))
+    assert sum(map(error, range(8))) < 1.15 * without
+
+
 def test_only_the_field_that_drifts_is_given_a_drift():
     clicks = Clicks(60_000, days=24)
     phases = clicks.rng.uniform(0, 2 * np.pi, 20)
