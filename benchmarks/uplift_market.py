@@ -10,6 +10,7 @@ import json
 import tempfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 from agents.settings.publishing import PublishSettings
 from bidloop.bidder import CellBidder, MemoryLedger, Model
@@ -49,7 +50,7 @@ class AsScorer:
     """The market keeps each version's scores in a table, which is quicker than to run it."""
 
     def __init__(self, forecast):
-        self.manifest, self.encoder = forecast, self
+        self.manifest, self.encoder, self.gaps = forecast, self, SimpleNamespace()
 
     def encode(self, rows, shared):
         return rows, shared
