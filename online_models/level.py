@@ -15,6 +15,7 @@ from scipy.linalg import cho_solve_banded, cholesky_banded
 
 from bidloop_contract.arrays import Array
 from bidloop_contract.durations import DAY, HOUR
+from online_models.kalman import LEVEL
 
 COHORTS = 128
 _SHORTEST, _IN_A_WINDOW, _FITS_IN_A_COHORT = 6 * HOUR, 28, 3
@@ -56,7 +57,8 @@ class Level:
         starts = (clock // self._width - np.arange(COHORTS)[::-1]) * self._width
         levels, came, expected = cohorts.T
         # The weights have learned these labels. Without them, the next few would set the level.
-        came[starts < self._counts_from] = expected[starts < self._counts_from]
+        settling = starts < self._counts_from
+        came[settling] = expected[settling]
         found = _smoothed(came + expected * (levels - 1), expected, self._width / DAY)
         found = found.clip(levels - _MOST_STEP, levels + _MOST_STEP)  # a step of Newton's method
         expected *= np.exp(found - levels)
@@ -64,7 +66,8 @@ class Level:
         return float(found[-1])
 
     def start_afresh(self, clock: int) -> None:
-        self._counts_from, self.cohorts[:, 0] = clock + _SETTLING, 0
+        self._counts_from = clock + _SETTLING
+        self.cohorts[:, LEVEL] = 0
 
     def state(self) -> dict[str, Any]:
         times = [self._fitted, self._counts_from]
