@@ -3,10 +3,11 @@
 python -m benchmarks.scale [SIDE ...] [--data DATA]
 
 The logs are random. With `--data`, Airbnb's real sign-ups also run over their own months and
-squeezed into a week.
+squeezed into a week, without versions and with one every 7 days.
 """
 
 import argparse
+import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -70,7 +71,7 @@ def write(job: Job, folder: Path) -> Path:
     return config
 
 
-def airbnb(data: Path, folder: Path) -> dict[str, Path]:
+def airbnb(data: Path, folder: Path, every: str) -> dict[str, Path]:
     """Configs of the log as it is, and with all its times squeezed."""
     whole, week = (example_config("airbnb", data, folder / name) for name in ("whole", "week"))
     rows = pl.read_csv(data / "airbnb" / "signups.csv", try_parse_dates=True)
@@ -83,7 +84,9 @@ def airbnb(data: Path, folder: Path) -> dict[str, Path]:
     rows.with_columns(**dict(zip(("time", "booked_on"), squeezed, strict=True))).write_csv(
         own / "signups.csv"
     )
-    return {"Airbnb in a week": week, "over 18 months": whole}
+    for config in (whole, week):
+        config.write_text(re.sub("every = .*", f'every = "{every}"', config.read_text()))
+    return {f"Airbnb in a week, every {every}": week, f"over 18 months, every {every}": whole}
 
 
 def lines(configs: dict[str, Path]) -> list[list[str]]:
@@ -111,7 +114,8 @@ def main():
         with ProcessPoolExecutor(1, get_context("spawn")) as writer:
             configs = [*writer.map(write, jobs.values(), map(folder.joinpath, jobs))]
         found = lines(dict(zip(jobs, configs, strict=True)))
-        found += lines(airbnb(options.data, folder)) if options.data else []
+        for every in ("never", "7d") if options.data else ():
+            found += lines(airbnb(options.data, folder / every, every))
     print_table(["", "CPU s", "times the first", "peak MiB", "times the first"], found)
 
 

@@ -20,6 +20,7 @@ from bidloop_contract.events.kinds import Kind, feature_column
 QUANTILES = (0.1, 0.5, 0.9, 0.99)
 
 _ENOUGH, _FEW_VIEWS = 10, 0.05
+_MANY_VERSIONS, _ENOUGH_VERSIONS, _FEW_AUCTIONS = 500, 100, 1000
 _ZONE_STEP = 30 * MINUTE
 _WIDEST_OFFSET = 26 * HOUR
 
@@ -67,6 +68,8 @@ class Findings:
     events: list[CheckedLog] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    """On what is slow, though not wrong."""
 
 
 def examine(found: Survey, config: Config, timed: bool) -> Findings:
@@ -100,7 +103,21 @@ def examine(found: Survey, config: Config, timed: bool) -> Findings:
             _join(found, head, config, timed, findings)
     findings.mistakes += absent_events(found.event_names, config.goals)
     findings.mistakes += [*_misspelt_campaigns(found, config), *_unknown_users(found)]
+    if timed and config.publish.every and (kinds := [kind for kind in Kind if kind in found.seen]):
+        findings.advice += _needless_versions(found.seen[kinds[0]], config.publish.every)
     return findings
+
+
+def _needless_versions(auctions: Seen, every: int) -> Iterator[str]:
+    """A version costs as much as thousands of events, however few of them are new."""
+    versions = (auctions.sample()["received"] // every).n_unique()
+    if versions >= _MANY_VERSIONS and (each := auctions.count / versions) < _FEW_AUCTIONS:
+        days = math.ceil(every * min(_FEW_AUCTIONS / each, versions / _ENOUGH_VERSIONS) / DAY)
+        yield (
+            f"A backtest will spend most of its time on about {versions:,} versions, one for every "
+            f"{each:,.0f} auctions. It is quicker with a longer every under [publish], such as "
+            f'"{days}d". A live service with that config publishes as rarely.'
+        )
 
 
 def _misspelt_campaigns(found: Survey, config: Config) -> Iterator[str]:

@@ -51,6 +51,24 @@ def test_sound_logs_give_their_rates_and_no_mistake(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("every", "advised"), [("2h", True), ("2d", False), ("never", False)], ids=str
+)
+def test_a_thin_log_of_months_is_advised_to_have_fewer_versions(tmp_path, every, advised):
+    start = ROWS["impressions"][0]["time"]
+    shown = [
+        row | {"time": start + timedelta(hours=at)}
+        for at, row in enumerate(funnel_rows(2000)["impressions"])
+    ]
+    config = write_funnel(
+        tmp_path, ROWS | {"impressions": shown}, f'{FUNNEL}\n[publish]\nevery = "{every}"'
+    )
+    said = CliRunner().invoke(cli, ["check", str(config)]).stdout
+    assert ("1,000 versions, one for every 2 auctions" in said) is advised
+    assert ('such as "1d"' in said) is advised
+    assert len(check(config)["advice"]) == advised
+
+
 CLICKED = {row["id"] for row in ROWS["clicks"]}
 BOUGHT = {row["id"] for row in ROWS["conversions"]}
 MISTAKES = {

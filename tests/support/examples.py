@@ -13,7 +13,7 @@ def example_config(name, public_data, folder, extra=""):
     """
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / name).exists():
-        (folder / name).symlink_to(public_data / name, target_is_directory=True)
+        (folder / name).symlink_to(public_data.resolve() / name, target_is_directory=True)
     config = Path(shutil.copy(EXAMPLES / f"{name}.toml", folder))
     config.write_text(f"{config.read_text()}\n{extra}")
     return config

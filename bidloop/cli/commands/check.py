@@ -103,3 +103,5 @@ def _show(findings: "Findings") -> None:
     click.echo("\nTo look at:" if findings.mistakes else "\nNothing looks wrong.")
     for mistake in findings.mistakes:
         click.echo("- " + "".join(c if c.isprintable() else "?" for c in mistake))
+    for advice in findings.advice:
+        click.echo(f"\n{advice}")
