@@ -36,7 +36,7 @@ def with_peak_memory(worker, work, *arguments):
 
 
 def checkpoint_sizes(folder):
-    """Of each task: the MiB, and how many checkpoints share them."""
+    """The MiB of each task, with its number of checkpoints. The outcomes lie there too."""
     return "  ".join(
         f"{task.name} {folder_bytes(task) >> 20} ({len([*task.glob('manifests/*')])})"
         for task in sorted(folder.glob("*/*"))
